@@ -1,0 +1,118 @@
+"""What the scheduler asks of workers. It knows nothing else about them."""
+
+from __future__ import annotations
+
+import enum
+from typing import Protocol
+
+import msgspec
+
+
+class WorkerInfo(msgspec.Struct, frozen=True):
+    """What a worker registers along with its lease."""
+
+    id: str  # New each time the worker's process starts.
+    name: str  # Stable across restarts; what users see.
+    node: str  # Workers on one node share a cache.
+    pid: int
+    address: str
+    slots: int
+    memory: int
+    # What the worker can restore. An actor fits if its `needs` are a subset.
+    offers: frozenset[str] = frozenset()
+
+
+class Activation(msgspec.Struct, frozen=True):
+    """One stay of an actor in a slot."""
+
+    worker: str  # WorkerInfo.id
+    actor: str  # The actor's id.
+    epoch: int
+
+
+class Launch(msgspec.Struct, frozen=True):
+    activation: Activation
+    atespace: str
+    name: str
+    incarnation: int
+    spec: bytes  # Opaque to the scheduler.
+    snapshot: str | None
+    shared: bool  # Others refer to the snapshot too, so its cached copy must be left in place.
+    boot: bool  # Leave the snapshot's RAM aside and start from its files.
+
+
+class Started(msgspec.Struct, frozen=True):
+    tier: str  # "new", "cached" or "stored"
+    memory: int
+
+
+class Reason(enum.StrEnum):
+    """Why a snapshot is taken, which decides whether the worker may refuse."""
+
+    EVICT = "evict"  # Refused while the actor is working.
+    IDLE = "idle"  # Refused too if the actor needs turns.
+    EXPLICIT = "explicit"
+    CHECKPOINT = "checkpoint"
+
+
+class Saved(msgspec.Struct, frozen=True):
+    changed: bool  # False: nothing was written, and the actor's last snapshot still holds.
+    needs: frozenset[str]
+    needs_turns: bool  # The actor may be asleep on a timer that nobody else can see.
+    memory: int
+    held_bytes: int
+    uploaded_bytes: int
+
+
+class Resident(msgspec.Struct, frozen=True):
+    activation: Activation
+    paused: bool  # Saved, and waiting for `proceed` or `release`.
+    memory: int
+
+
+class Busy(Exception):
+    """The worker declines to park the actor now."""
+
+
+class Failed(Exception):
+    """The operation did not happen, for the stated cause, and nothing was lost."""
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code  # Opaque to the scheduler; passed on to whoever waits.
+
+
+class Gone(Exception):
+    """The sandbox no longer exists."""
+
+
+class Unreachable(Exception):
+    """The worker did not answer. The operation may or may not have happened."""
+
+
+class Fleet(Protocol):
+    """Calls may raise `Unreachable`. Each names its epoch, so a late one does no harm."""
+
+    async def start(self, launch: Launch) -> Started:
+        """Boot or restore, and return once the actor can serve. `Failed` leaves the slot empty."""
+
+    async def save(self, activation: Activation, snapshot: str, reason: Reason) -> Saved:
+        """Pause the actor and make it durable under the id `snapshot`.
+
+        It stays paused until `proceed` or `release`. After `Busy` or `Failed` it is running.
+        """
+
+    async def proceed(self, activation: Activation, committed: bool) -> None:
+        """Let a saved actor run on. `committed` says whether its snapshot became the actor's."""
+
+    async def release(self, activation: Activation, committed: bool) -> None:
+        """End the sandbox, in any state, and free the slot. A committed snapshot stays cached."""
+
+    async def terminate(self, activation: Activation) -> None:
+        """Give the actor's processes their grace period. `release` follows."""
+
+    async def freeze(self, activation: Activation) -> None:
+        """Take the CPU away, or raise `Busy`. Traffic and `save` thaw the actor by themselves."""
+
+    async def residents(self, worker: str) -> list[Resident]:
+        """What the worker holds, for a scheduler that takes over or that lost an answer."""
