@@ -1,0 +1,100 @@
+"""Every error that a user can meet, and how each crosses gRPC and HTTP."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+# Trailing gRPC metadata, and an HTTP header on the router's own replies: the name of the error's class.
+ERROR_KEY = "ate-error"
+
+
+class Error(Exception):
+    """A fault of the platform or of the request. A command's non-zero exit is never one."""
+
+    grpc_status: ClassVar[str] = "INTERNAL"
+    http_status: ClassVar[int] = 500
+
+
+class InvalidArgument(Error, ValueError):
+    grpc_status, http_status = "INVALID_ARGUMENT", 400
+
+
+class Unauthenticated(Error):
+    grpc_status, http_status = "UNAUTHENTICATED", 401
+
+
+class PermissionDenied(Error):
+    grpc_status, http_status = "PERMISSION_DENIED", 403
+
+
+class NotFound(Error):
+    grpc_status, http_status = "NOT_FOUND", 404
+
+
+class AlreadyExists(Error):
+    grpc_status, http_status = "ALREADY_EXISTS", 409
+
+
+class NoCapacity(Error):
+    """The queue is full, or no worker can ever hold the actor."""
+
+    grpc_status, http_status = "RESOURCE_EXHAUSTED", 503
+
+
+class Timeout(Error, TimeoutError):
+    grpc_status, http_status = "DEADLINE_EXCEEDED", 504
+
+
+class Unavailable(Error):
+    """The cluster, its records or its store cannot be reached."""
+
+    grpc_status, http_status = "UNAVAILABLE", 503
+
+
+class StartFailed(Error):
+    """The actor could not be started or restored. What it had stored is untouched."""
+
+    grpc_status, http_status = "FAILED_PRECONDITION", 502
+
+
+class Incompatible(StartFailed):
+    """Stored state needs another release, runsc build or CPU."""
+
+
+class SuspendFailed(Error):
+    """No snapshot was taken, and the actor is still running with its state."""
+
+    grpc_status, http_status = "ABORTED", 500
+
+
+class RolledBack(Error):
+    """The actor lost unsaved work and is back at its last snapshot."""
+
+    grpc_status, http_status = "ABORTED", 409
+
+
+class Corrupt(Error):
+    """The store holds damaged data."""
+
+    grpc_status, http_status = "DATA_LOSS", 500
+
+
+class ConnectionLost(Error, ConnectionError):
+    """A stream to or from an actor was refused or reset. Nothing is sent again."""
+
+    grpc_status, http_status = "ABORTED", 502
+
+
+class ImageError(Error):
+    grpc_status, http_status = "FAILED_PRECONDITION", 502
+
+
+class SetupError(Error):
+    """The machine or the cluster's settings need a fix, which the message names."""
+
+    grpc_status, http_status = "FAILED_PRECONDITION", 500
+
+
+def by_name(name: str, default: type[Error] = Error) -> type[Error]:
+    found = globals().get(name)
+    return found if isinstance(found, type) and issubclass(found, Error) else default

@@ -1,0 +1,1 @@
+"""PID 1 of every gVisor sandbox. Standard library only, and all imports happen at start."""

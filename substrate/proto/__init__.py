@@ -1,0 +1,1 @@
+"""The Control API's definition and generated code."""

@@ -1,0 +1,1 @@
+"""The server: the Control API, and the outer end of every stream."""
