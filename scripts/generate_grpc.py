@@ -13,10 +13,9 @@ def generate(into: Path) -> None:
     protos = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("[!.]*/proto/*.proto"))
     outputs = [f"--{kind}_out={into}" for kind in ("python", "grpc_python", "mypy", "mypy_grpc")]
     plugins = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", "--mypy_opt=quiet", "--mypy_grpc_opt=quiet"]
     subprocess.run(
-        [sys.executable, "-m", "grpc_tools.protoc", "-I.", "--mypy_opt=quiet", "--mypy_grpc_opt=quiet"]
-        + outputs
-        + protos,
+        [*protoc, *outputs, *protos],
         cwd=ROOT,
         env=os.environ | {"PATH": plugins},
         check=True,

@@ -649,6 +649,7 @@ class ActorSpec(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     ON_STATE_LOSS_FIELD_NUMBER: _builtins.int
     RUNTIME_DIGEST_FIELD_NUMBER: _builtins.int
+    LOG_PREFACE_FIELD_NUMBER: _builtins.int
     sandbox_class: _builtins.str
     """"gvisor" (the default) or "python"."""
     image: _builtins.str
@@ -677,6 +678,8 @@ class ActorSpec(_message.Message):
     """
     runtime_digest: _builtins.str
     """Set by the server: the digest of the image whose Python runs the guest."""
+    log_preface: _builtins.bytes
+    """Written to the log before the command starts."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -715,10 +718,11 @@ class ActorSpec(_message.Message):
         job: _builtins.bool = ...,
         on_state_loss: _builtins.str = ...,
         runtime_digest: _builtins.str = ...,
+        log_preface: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["access", b"access"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "command", b"command", "cpu", b"cpu", "cpu_request", b"cpu_request", "cwd", b"cwd", "env", b"env", "image", b"image", "image_digest", b"image_digest", "job", b"job", "memory", b"memory", "memory_request", b"memory_request", "metadata_port", b"metadata_port", "on_state_loss", b"on_state_loss", "persist", b"persist", "port", b"port", "runtime_digest", b"runtime_digest", "sandbox_class", b"sandbox_class", "secret_env", b"secret_env", "seeds", b"seeds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "command", b"command", "cpu", b"cpu", "cpu_request", b"cpu_request", "cwd", b"cwd", "env", b"env", "image", b"image", "image_digest", b"image_digest", "job", b"job", "log_preface", b"log_preface", "memory", b"memory", "memory_request", b"memory_request", "metadata_port", b"metadata_port", "on_state_loss", b"on_state_loss", "persist", b"persist", "port", b"port", "runtime_digest", b"runtime_digest", "sandbox_class", b"sandbox_class", "secret_env", b"secret_env", "seeds", b"seeds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
