@@ -1,0 +1,3 @@
+from ax_api.cli import main
+
+main()

@@ -1,0 +1,112 @@
+"""The table of commands. Each is imported only when it runs, which keeps the quick ones quick."""
+
+from __future__ import annotations
+
+import pkgutil
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ax_api.cli.session import Session, add_global_flags
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+# Heading -> name -> ("module:attribute" under ax_api.cli, summary).
+SECTIONS = {
+    "Resources": {
+        "apply": ("resources.apply:apply", "Create or update resources from manifests"),
+        "get": ("resources.read:get", "List resources, or print one"),
+        "describe": ("resources.read:describe", "Show a resource's state and events"),
+        "delete": ("resources.delete:delete", "Delete resources"),
+        "create": ("resources.secrets:create", "Create or rotate a secret"),
+    },
+    "Tasks and actors": {
+        "watch": ("tasks.follow:watch", "Follow a Task until it runs or ends"),
+        "wait": ("tasks.follow:wait", "Wait until a Task is Ready or Completed"),
+        "suspend": ("tasks.lifecycle:suspend", "Store a Task or actor and free its slot"),
+        "resume": ("tasks.lifecycle:resume", "Carry on where it was suspended"),
+        "fork": ("tasks.lifecycle:fork", "Copy a Task or actor, memory included"),
+        "logs": ("sandbox.logs:logs", "Print what its command wrote"),
+        "ssh": ("sandbox.ssh:ssh", "Run a command or a shell in it"),
+        "cp": ("sandbox.copy:cp", "Copy files into or out of it"),
+        "tunnel": ("sandbox.tunnel:tunnel", "Forward local ports to it"),
+    },
+    "Cluster": {
+        "up": ("cluster.up:command", "Start a cluster"),
+        "down": ("cluster.down:command", "Suspend everything and stop the cluster"),
+        "top": ("top:top", "Watch the slots change hands"),
+        "demo": ("cluster.demo:command", "Run many actors on a few slots, on a throwaway cluster"),
+        "setup": ("cluster.setup:command", "Fetch missing programs and the default image"),
+        "doctor": ("cluster.doctor:command", "Check that this machine can run sandboxes"),
+        "token": ("cluster.token:command", "Create or revoke access tokens"),
+        "drain": ("cluster.drain:command", "Move every actor off a worker"),
+        "check": ("cluster.check:command", "Verify the records and the store"),
+        "gc": ("cluster.gc:command", "Delete stored data that nothing refers to"),
+        "backup": ("cluster.backup:command", "Back up the cluster's records"),
+        "restore": ("cluster.restore:command", "Restore a backup"),
+    },
+    "Other": {
+        "ctx": ("about:ctx", "Show which server is used, and whether it answers"),
+        "completion": ("about:completion", "Print a shell completion script"),
+        "version": ("about:version", "Print the version"),
+        "help": ("about:help_command", "Show help for a command"),
+    },
+}
+COMMANDS = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
+ALIASES = {"context": "ctx"}
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        entry = COMMANDS.get(ALIASES.get(cmd_name, cmd_name))
+        return add_global_flags(pkgutil.resolve_name(f"ax_api.cli.{entry[0]}")) if entry else None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS | ALIASES and not ctx.resilient_parsing:
+            from ax_api.cli.suggest import did_you_mean
+
+            ctx.fail(f"unknown command {args[0]!r}{did_you_mean(args[0], COMMANDS)}")
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, section in SECTIONS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(10), summary) for name, (_, summary) in section.items()])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        from click.shell_completion import CompletionItem
+
+        names = [name for name in COMMANDS if name.startswith(incomplete)]
+        options = click.Command.shell_complete(self, ctx, incomplete)
+        return [CompletionItem(name, help=COMMANDS[name][1]) for name in names] + options
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            grpc = sys.modules.get("grpc")  # Commands that call no server never import it.
+            if grpc and isinstance(error, grpc.RpcError):
+                raise Session.of(ctx).explain(error) from error
+            raise
+
+
+@add_global_flags
+@click.group(
+    cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+def ax() -> None:
+    """Run many stateful agents on a few warm slots.
+
+    \b
+    Examples:
+      ax up --detach
+      ax apply -f task.yaml
+      ax get tasks
+    """

@@ -1,0 +1,146 @@
+"""The global flags, and the connection that they describe.
+
+A command takes `@pass_session` and calls `session.control.GetCluster(...)`. The stubs send the token, and a
+call that fails becomes `Error: ...`.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
+
+import click
+
+from substrate.errors import Error
+from substrate.names import check_atespace
+
+if TYPE_CHECKING:
+    import grpc
+
+    from ax_api.proto.ax_pb2_grpc import AXExtensionsStub, AXStub
+    from substrate.client.endpoint import Endpoint
+    from substrate.proto.control_pb2_grpc import ControlStub
+
+# The deadline, in seconds, of calls that only touch records.
+QUICK = 15
+UPSTREAM_NAMESPACE = "ax-system"
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+AnyCommand = TypeVar("AnyCommand", bound=click.Command)
+
+
+class Session:
+    def __init__(self) -> None:
+        self.flags: dict[str, str] = {}
+
+    @staticmethod
+    def of(ctx: click.Context) -> Session:
+        session: Session = ctx.meta.setdefault(__name__, Session())
+        return session
+
+    @property
+    def atespace(self) -> str:
+        return check_atespace(self.flags.get("atespace", ""))
+
+    @functools.cached_property
+    def endpoint(self) -> Endpoint:
+        from substrate.client.endpoint import Endpoint
+
+        # Ignoring either flag could aim a command at something other than what its user meant.
+        if "context" in self.flags and not (self.flags.get("server") or os.environ.get("AX_SERVER")):
+            raise click.ClickException(
+                "--context names a Kubernetes cluster, which ax does not use: choose the server with "
+                "--server or AX_SERVER"
+            )
+        if (namespace := self.flags.get("namespace", UPSTREAM_NAMESPACE)) != UPSTREAM_NAMESPACE:
+            raise click.ClickException(
+                f"-n names a Kubernetes namespace, which ax does not use: for an atespace, write -a {namespace}"
+            )
+        return Endpoint.find(self.flags.get("server"))
+
+    @functools.cached_property
+    def channel(self) -> grpc.Channel:
+        return cast("grpc.Channel", _Authorized(self.endpoint))
+
+    @functools.cached_property
+    def control(self) -> ControlStub:
+        from substrate.proto.control_pb2_grpc import ControlStub
+
+        return ControlStub(self.channel)
+
+    @functools.cached_property
+    def ax(self) -> AXStub:
+        from ax_api.proto.ax_pb2_grpc import AXStub
+
+        return AXStub(self.channel)
+
+    @functools.cached_property
+    def extensions(self) -> AXExtensionsStub:
+        from ax_api.proto.ax_pb2_grpc import AXExtensionsStub
+
+        return AXExtensionsStub(self.channel)
+
+    @contextmanager
+    def calls(self) -> Iterator[None]:
+        """Inside, a failed call raises its `substrate.Error`, for commands that catch one."""
+        import grpc
+
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise self.explain(error) from error
+
+    def explain(self, error: grpc.RpcError) -> Error:
+        return self.endpoint.translate(error)
+
+
+class _Authorized:
+    """As much of a channel as a stub needs. Every call made through it carries the token."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._channel, self._metadata = endpoint.channel(), endpoint.metadata
+
+    def __getattr__(self, shape: str) -> Callable[..., Any]:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return functools.partial(getattr(self._channel, shape)(*args, **kwargs), metadata=self._metadata)
+
+        return method
+
+
+def pass_session(
+    function: Callable[Concatenate[Session, Arguments], Result],
+) -> Callable[Arguments, Result]:
+    @functools.wraps(function)
+    def with_session(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return function(Session.of(click.get_current_context()), *args, **kwargs)
+
+    return with_session
+
+
+def _remember(ctx: click.Context, flag: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        Session.of(ctx).flags[str(flag.name)] = value
+
+
+_GLOBAL_FLAGS = [
+    click.Option(names, metavar=metavar, help=text, hidden=not text, expose_value=False, callback=_remember)
+    for names, metavar, text in (
+        (["-a", "--atespace"], "NAME", "The atespace.  [default: default]"),
+        (["--server"], "ADDRESS", "HOST:PORT or https://HOST:PORT.  [default: AX_SERVER, else AX_HOME's]"),
+        (["--context"], "NAME", ""),
+        (["-n", "--namespace"], "NAME", ""),
+    )
+]
+
+
+def add_global_flags(command: AnyCommand) -> AnyCommand:
+    """Let the command and its subcommands take each global flag whose spelling they do not use."""
+    taken = {spelling for parameter in command.params for spelling in parameter.opts}
+    command.params += [flag for flag in _GLOBAL_FLAGS if taken.isdisjoint(flag.opts)]
+    for subcommand in getattr(command, "commands", {}).values():
+        add_global_flags(subcommand)
+    return command
