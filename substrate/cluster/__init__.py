@@ -1,0 +1,1 @@
+"""The embedded cluster: the servers that `ax up` starts and stops."""

@@ -1,0 +1,117 @@
+"""The embedded Redis: reachable only through a private Unix socket, and durable before it replies."""
+
+import contextlib
+import shutil
+import time
+from pathlib import Path
+from urllib.parse import quote
+
+import psutil
+import redis
+from filelock import FileLock, Timeout
+
+from substrate.errors import SetupError
+from substrate.provision import Report
+from substrate.provision.programs import redis_server
+from substrate.provision.sockets import MAX_SOCKET_PATH, short_folder
+from substrate.provision.tether import TetheredProcess
+
+START_SECONDS = 120
+STOP_SECONDS = 10
+
+
+class RedisServer:
+    """One Redis with its data in `directory`. It never outlives this process."""
+
+    def __init__(self, directory: Path, report: Report | None = None) -> None:
+        self._directory = directory.resolve()
+        self._report = report
+        self._lock = FileLock(self._directory / "owner.lock", thread_local=False)
+        self._process: TetheredProcess | None = None
+
+    @property
+    def url(self) -> str:
+        """The same for every start on this directory."""
+        return f"unix://{quote(bytes(self._socket()))}"
+
+    @property
+    def pid(self) -> int:
+        assert self._process, "Redis is not started"
+        return self._process.pid
+
+    def start(self) -> None:
+        """Return once Redis has loaded its data and answers."""
+        program = redis_server(self._report)
+        try:
+            self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise SetupError(
+                f"a running cluster already uses the Redis in {self._directory}. "
+                "Stop it with `ax down`, or choose another AX_HOME."
+            ) from None
+        except OSError as error:
+            raise SetupError(f"cannot keep Redis's data in {self._directory}: {error.strerror}") from None
+        try:
+            self._end_leftovers()
+            self._process = TetheredProcess(
+                [program, *self._options()], log=self._directory / "redis.log", cwd=self._directory
+            )
+            self._await_ready(self._process)
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        if self._process:
+            self._process.stop(STOP_SECONDS)
+            self._process = None
+            if (folder := self._socket().parent) != self._directory:
+                shutil.rmtree(folder)
+        self._lock.release(force=True)
+
+    def _socket(self) -> Path:
+        beside_data = self._directory / "redis.sock"
+        if len(bytes(beside_data)) <= MAX_SOCKET_PATH:
+            return beside_data
+        return short_folder(self._directory) / "redis.sock"
+
+    def _options(self) -> list[str]:
+        settings = {
+            "port": "0",
+            "unixsocket": str(self._socket()),
+            "unixsocketperm": "600",
+            "appendonly": "yes",
+            "appendfsync": "always",
+            "save": "",
+            "locale-collate": "C",  # Redis refuses to start if the user's locale is not installed.
+        }
+        return [word for name, value in settings.items() for word in (f"--{name}", value)]
+
+    def _end_leftovers(self) -> None:
+        """Two servers on one append-only file would corrupt it.
+
+        We hold the lock, so a Redis that works in our directory has lost its owner. Every write that it
+        acknowledged is on disk, which makes it safe to kill.
+        """
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+                if process.name() == "redis-server" and process.cwd() == str(self._directory):
+                    process.kill()
+                    deadline = time.monotonic() + STOP_SECONDS
+                    while process.status() != psutil.STATUS_ZOMBIE:
+                        if time.monotonic() > deadline:
+                            raise SetupError(
+                                f"an earlier Redis (pid {process.pid}) in {self._directory} will not exit"
+                            )
+                        time.sleep(0.01)
+
+    def _await_ready(self, process: TetheredProcess) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        with redis.Redis.from_url(self.url) as client:
+            while process.running() and time.monotonic() < deadline:
+                with contextlib.suppress(redis.ConnectionError, redis.TimeoutError):
+                    client.ping()
+                    return
+                time.sleep(0.01)
+        raise SetupError(f"Redis did not start in {self._directory}. Its log ends:\n{process.last_output()}")

@@ -1,0 +1,72 @@
+"""The user's cache. An entry is either absent or complete, however many processes want it at once."""
+
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+
+from substrate.errors import SetupError
+
+Report = Callable[[str], None]
+
+
+def cache_dir() -> Path:
+    """`$AX_CACHE`, else the platform's cache folder for this user."""
+    return (
+        Path(os.environ.get("AX_CACHE") or platformdirs.user_cache_dir("ax-substrate"))
+        .expanduser()
+        .absolute()
+    )
+
+
+def announce(report: Report | None, line: str) -> None:
+    if report:
+        report(line)
+
+
+def build_once(entry: Path, build: Callable[[Path], object]) -> Path:
+    """Return the folder `entry`, first having `build` fill an empty folder if it is absent."""
+    if not entry.exists():
+        with staging(entry) as draft:
+            if not entry.exists():
+                build(draft)
+                # One flush for all the files: after a power cut the name must not outlive them.
+                os.sync()
+                draft.rename(entry)
+    return entry
+
+
+@contextmanager
+def staging(entry: Path) -> Iterator[Path]:
+    """Hold the lock on `entry` and lend an empty folder beside it, clearing what a killed build left."""
+    draft = entry.with_name(f".{entry.name}.draft")
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry.with_name(f".{entry.name}.lock")):
+            remove_tree(draft)
+            draft.mkdir()
+            try:
+                yield draft
+            finally:
+                remove_tree(draft)
+    except OSError as error:
+        raise SetupError(
+            f"cannot write to the cache in {entry.parent}: {error}. "
+            "Set AX_CACHE to a folder that you can write to and that has room."
+        ) from error
+
+
+def remove_tree(folder: Path) -> None:
+    """Remove `folder` if it exists, read-only subfolders included."""
+    if not folder.exists():
+        return
+    for parent, names, _ in os.walk(folder):
+        for name in names:
+            if not os.path.islink(path := os.path.join(parent, name)):
+                os.chmod(path, stat.S_IRWXU)
+    shutil.rmtree(folder)

@@ -1,0 +1,16 @@
+"""Settings for the whole run, and the fixtures that every package's tests share."""
+
+import os
+
+# Set before anything imports boto3, gRPC or Ray. No test may reach a real account or a metadata address.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    GRPC_ENABLE_FORK_SUPPORT="0",
+    RAY_USAGE_STATS_ENABLED="0",
+)
+
+pytest_plugins = ["tests.support.servers"]
