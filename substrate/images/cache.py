@@ -1,0 +1,125 @@
+"""The images on this machine. Each is a folder named by its digest, either absent or complete."""
+
+import hashlib
+import re
+import shutil
+import stat
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+import zstandard
+
+from substrate.errors import ImageError, InvalidArgument
+from substrate.images import archive as archives
+from substrate.images import default
+from substrate.images.archive import Config
+from substrate.images.image import Image
+from substrate.images.limits import Limits
+from substrate.images.tree import Tree
+from substrate.provision.cache import Report, announce, build_once, cache_dir, staging
+
+ARCHIVE = "image.tar.zst"
+_DAMAGE = (
+    OSError,
+    EOFError,
+    ValueError,
+    OverflowError,
+    RecursionError,
+    tarfile.TarError,
+    zlib.error,
+    zstandard.ZstdError,
+    msgspec.MsgspecError,
+)
+
+
+class ImageCache:
+    def __init__(self, directory: Path | None = None, limits: Limits | None = None) -> None:
+        self.directory = (directory or cache_dir() / "images").absolute()
+        self._limits = limits or Limits()
+
+    def default(self, report: Report | None = None) -> Image:
+        """The default image, built on first use."""
+
+        def build(scratch: Path) -> tuple[Tree, Config]:
+            announce(report, "Building the default image from conda-forge")
+            return default.build(scratch), default.CONFIG
+
+        with _failing_as("cannot build the default image"):
+            return self._made_once(f"default {default.RECIPE}", build)
+
+    def find(self, digest: str) -> Image | None:
+        folder = self._folder(digest)
+        if not folder.exists():
+            return None
+        with _failing_as(f"cannot read the image in {folder}"):
+            return _load(folder)
+
+    def adopt(self, digest: str, archive: Path, report: Report | None = None) -> Image:
+        """Unpack an archive that another node made. `archive` is copied, and stays the caller's."""
+
+        def unpack(draft: Path) -> None:
+            announce(report, f"Unpacking image {digest[:12]}")
+            with _failing_as(f"cannot unpack image {digest}"):
+                shutil.copyfile(archive, draft / ARCHIVE)
+                if archives.digest_of(draft / ARCHIVE, self._limits) != digest:
+                    raise ImageError("its archive is damaged, or is that of another image")
+                self._unpack(draft)
+
+        return _load(build_once(self._folder(digest), unpack))
+
+    def _made_once(self, source: str, make: Callable[[Path], tuple[Tree, Config]]) -> Image:
+        """The image that `source` names for ever. `make` gets a scratch folder, and runs only if we lack it."""
+        note = self._note(source)
+        if image := self._noted(note):
+            return image
+        with staging(note) as scratch:
+            if image := self._noted(note):
+                return image
+            with _failing_as():
+                digest = archives.write(*make(scratch), scratch / ARCHIVE)
+
+            def unpack(draft: Path) -> None:
+                (scratch / ARCHIVE).rename(draft / ARCHIVE)
+                with _failing_as():
+                    self._unpack(draft)
+
+            folder = build_once(self._folder(digest), unpack)
+            (scratch / "note").write_text(digest)
+            (scratch / "note").replace(note)
+            return _load(folder)
+
+    def _unpack(self, draft: Path) -> None:
+        # An image may be private, and its world-writable folders must not let other users change it.
+        draft.chmod(stat.S_IRWXU)
+        archives.unpack(draft / ARCHIVE, draft, self._limits)
+        archives.read_config(draft)
+
+    def _note(self, source: str) -> Path:
+        return self.directory / "sources" / hashlib.sha256(source.encode()).hexdigest()
+
+    def _noted(self, note: Path) -> Image | None:
+        digest = note.read_text() if note.exists() else ""
+        return self.find(digest) if digest else None
+
+    def _folder(self, digest: str) -> Path:
+        if not re.fullmatch(r"[0-9a-f]{64}", digest):
+            raise InvalidArgument(f"an image's digest is 64 hex digits, not {digest[:80]!r}")
+        return self.directory / digest
+
+
+def _load(folder: Path) -> Image:
+    config = archives.read_config(folder)
+    return Image(folder.name, folder / archives.ROOTFS, folder / ARCHIVE, config.env, config.user, config.cwd)
+
+
+@contextmanager
+def _failing_as(context: str = "") -> Iterator[None]:
+    """Turn whatever damaged input raises into an ImageError."""
+    try:
+        yield
+    except (ImageError, *_DAMAGE) as error:
+        raise ImageError(f"{context}: {error}" if context else str(error)) from error

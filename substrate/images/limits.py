@@ -1,0 +1,68 @@
+"""Bounds on an image, and a tar reader that holds hostile input to them."""
+
+import tarfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Protocol, cast
+
+from substrate.errors import ImageError
+
+CHUNK_BYTES = 1 << 18
+MAX_HEADER_BYTES = 4 << 20
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Both count every layer, including files that a later layer removes."""
+
+    size: int = 32 << 30
+    entries: int = 2_000_000
+
+    def check(self, size: int, entries: int = 0) -> None:
+        if size > self.size:
+            raise ImageError(f"it is larger than the limit of {self.size / (1 << 30):g} GiB")
+        if entries > self.entries:
+            raise ImageError(f"it has more than the limit of {self.entries:,} files")
+
+
+class TarReader:
+    """Reads tar streams, which together must stay within `limits`."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._size = 0
+        self._entries = 0
+
+    def members(self, stream: Readable) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
+        """Each member, with its content if it is a regular file."""
+        rationed = _Rationed(stream)
+        with tarfile.open(fileobj=cast(IO[bytes], rationed), mode="r|", encoding="utf-8") as tar:
+            while member := tar.next():
+                self._entries += 1
+                self._size += abs(member.size) + len(member.name) + len(member.linkname)
+                self._limits.check(self._size, self._entries)
+                rationed.allowance = member.size + MAX_HEADER_BYTES
+                yield member, tar.extractfile(member) if member.isreg() else None
+                rationed.allowance = min(
+                    rationed.allowance, max(tar.offset - tar.fileobj.tell(), 0) + MAX_HEADER_BYTES
+                )
+                tar.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+
+
+class _Rationed:
+    """tarfile reads extended headers whole into memory, whatever size they claim."""
+
+    def __init__(self, stream: Readable) -> None:
+        self._stream = stream
+        self.allowance = MAX_HEADER_BYTES
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self.allowance -= len(data)
+        if self.allowance < 0:
+            raise ImageError("a tar header in it is too large")
+        return data
