@@ -1,0 +1,103 @@
+"""The script that keeps a private Ray: `ray_head.py SESSIONS_FOLDER SOCKETS_FOLDER WORKERS_HOME`.
+
+It prints Ray's address, and when its standard input closes it kills every process below it. As their
+subreaper it also holds those that left their session or lost their parent, as sandboxes do.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+import psutil
+
+PR_SET_CHILD_SUBREAPER = 36
+IDLE_COMMAND = '/bin/sh -c "exec sleep 2147483647"'  # The shell swallows the options that Ray appends.
+OBJECT_STORE_BYTES = 80 << 20  # About the least that Ray accepts. Snapshots never pass through it.
+
+
+def start_ray(sessions: str, sockets: str, workers_home: str) -> str:
+    """Start only what actors need. `ray start` cannot leave out the rest, so this uses Ray's internals."""
+    from ray._private import services
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+    from ray._raylet import persist_port
+
+    class NodeWithoutDashboard(Node):
+        def start_api_server(self, **_: Any) -> None:
+            """The dashboard's process starts even when it is switched off, and probes cloud metadata."""
+
+        def start_raylet(self, *args: Any, **kwargs: Any) -> None:
+            # The raylet waits to hear these from the dashboard's agent. -1 is Ray's "not in use".
+            for name in ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port"):
+                persist_port(self.get_session_dir_path(), self.node_id, name, -1)
+            super().start_raylet(*args, **kwargs)
+
+    start_process = services.start_ray_process
+
+    def start_with_idle_agent(command: list[str], *args: Any, **kwargs: Any) -> Any:
+        """The raylet insists on a dashboard agent, but never needs an answer from it."""
+        flag = "--dashboard_agent_command="
+        command = [flag + IDLE_COMMAND if word.startswith(flag) else word for word in command]
+        return start_process(command, *args, **kwargs)
+
+    services.start_ray_process = start_with_idle_agent  # type: ignore[assignment]
+    settings = RayParams(
+        node_ip_address="127.0.0.1",
+        temp_dir=sessions,
+        plasma_store_socket_name=f"{sockets}/plasma",
+        raylet_socket_name=f"{sockets}/raylet",
+        object_store_memory=OBJECT_STORE_BYTES,
+        num_gpus=0,
+        resources={"TPU": 0},  # Ray would ask the cloud's metadata server about any that it found.
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+        env_vars={"HOME": workers_home},  # boto3 finds the user's credentials there.
+    )
+    node = NodeWithoutDashboard(settings, head=True, shutdown_at_exit=False, spawn_reaper=False)
+    return str(node.address)
+
+
+def _start_in_child() -> None:
+    """The child takes the memory of Ray's modules with it when it exits."""
+    if os.fork() == 0:
+        try:
+            answer = os.dup(1)
+            os.dup2(2, 1)
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.write(answer, f"{start_ray(*sys.argv[1:])}\n".encode())
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.dup2(2, 1)
+
+
+def _reap_until_alone() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.wait()
+
+
+def main() -> None:
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _start_in_child()
+    threading.Thread(target=_reap_until_alone, daemon=True).start()
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.stdin.buffer.read()
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    main()
