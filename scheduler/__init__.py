@@ -1,0 +1,76 @@
+"""Who runs where: the lifecycle, placement, eviction, the queue and leases. See docs/scheduling.md."""
+
+from scheduler.actor import Actor, Checkpoint, NewActor, State
+from scheduler.errors import (
+    AlreadyExists,
+    Invalid,
+    NewerRecords,
+    NoCapacity,
+    NotFound,
+    NoWorkerFits,
+    SchedulerError,
+    StartFailed,
+    SuspendFailed,
+    Timeout,
+    Unavailable,
+)
+from scheduler.fleet import (
+    Activation,
+    Busy,
+    Failed,
+    Fleet,
+    Gone,
+    Launch,
+    Reason,
+    Resident,
+    Saved,
+    Started,
+    Unreachable,
+    WorkerInfo,
+)
+from scheduler.policy import Policy
+from scheduler.records.protocol import Records
+from scheduler.records.redis import RedisRecords, WorkerLease
+from scheduler.scheduler import Scheduler
+from scheduler.views import Event, Grant, Observer, ResidentView, Stats, WorkerView
+
+__all__ = [
+    "Activation",
+    "Actor",
+    "AlreadyExists",
+    "Busy",
+    "Checkpoint",
+    "Event",
+    "Failed",
+    "Fleet",
+    "Gone",
+    "Grant",
+    "Invalid",
+    "Launch",
+    "NewActor",
+    "NewerRecords",
+    "NoCapacity",
+    "NoWorkerFits",
+    "NotFound",
+    "Observer",
+    "Policy",
+    "Reason",
+    "Records",
+    "RedisRecords",
+    "Resident",
+    "ResidentView",
+    "Saved",
+    "Scheduler",
+    "SchedulerError",
+    "StartFailed",
+    "Started",
+    "State",
+    "Stats",
+    "SuspendFailed",
+    "Timeout",
+    "Unavailable",
+    "Unreachable",
+    "WorkerInfo",
+    "WorkerLease",
+    "WorkerView",
+]

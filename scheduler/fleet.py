@@ -68,6 +68,7 @@ class Resident(msgspec.Struct, frozen=True):
     activation: Activation
     paused: bool  # Saved, and waiting for `proceed` or `release`.
     memory: int
+    snapshot: str | None = None  # While paused: the id that `save` was given.
 
 
 class Busy(Exception):
@@ -113,6 +114,10 @@ class Fleet(Protocol):
 
     async def freeze(self, activation: Activation) -> None:
         """Take the CPU away, or raise `Busy`. Traffic and `save` thaw the actor by themselves."""
+
+    async def thaw(self, activation: Activation) -> None:
+        """Give the CPU back, if it was taken, when there is no traffic to do so: for an alarm or a resume."""
+        return
 
     async def residents(self, worker: str) -> list[Resident]:
         """What the worker holds, for a scheduler that takes over or that lost an answer."""

@@ -1,0 +1,112 @@
+"""An actor's record."""
+
+from __future__ import annotations
+
+import enum
+
+import msgspec
+
+
+class State(enum.StrEnum):
+    SUSPENDED = "Suspended"
+    RESUMING = "Resuming"
+    RUNNING = "Running"
+    SUSPENDING = "Suspending"
+    DELETING = "Deleting"
+
+
+class NewActor(msgspec.Struct, frozen=True):
+    atespace: str
+    name: str
+    spec: bytes
+    memory: int  # Set aside for it until its use has been measured.
+    labels: dict[str, str] = {}
+    ttl: float | None = None
+    snapshot: str | None = None  # A golden snapshot to start from.
+    needs: frozenset[str] = frozenset()  # With `snapshot`, these are its RAM's, and a boot drops them.
+    pins: tuple[str, ...] = ()
+    kind: str = ""
+    notes: dict[str, str] = {}
+    needs_turns: bool = False  # Known to work unprompted, even before a save says so.
+
+
+class Checkpoint(msgspec.Struct, frozen=True, array_like=True):
+    snapshot: str
+    ram_needs: frozenset[str]
+    needs_turns: bool
+    boot: bool
+
+
+class Actor(msgspec.Struct, frozen=True, array_like=True):
+    """Stored by position: add fields only at the end, with defaults. Times are wall-clock."""
+
+    id: str
+    atespace: str
+    name: str
+    spec: bytes
+    memory: int
+    created_at: float
+    kind: str = ""
+    labels: dict[str, str] = {}
+    notes: dict[str, str] = {}
+    expires_at: float | None = None
+
+    state: State = State.SUSPENDED
+    worker: str | None = None
+    node: str | None = None  # Of its last stay.
+    revision: int = 0  # Counts writes.
+    epoch: int = 0  # Counts stays.
+    incarnation: int = 1
+    generation: int = 0  # Counts committed snapshots.
+    rollbacks: int = 0  # Counts the times that it lost unsaved work.
+    rollback_reason: str = ""
+    last_error: str = ""
+
+    snapshot: str | None = None
+    pending: str | None = None  # The snapshot that is being written.
+    boot: bool = False  # Only the snapshot's files may be used.
+    pins: tuple[str, ...] = ()
+    checkpoints: tuple[Checkpoint, ...] = ()
+    needs: frozenset[str] = frozenset()
+    ram_needs: frozenset[str] = frozenset()
+    measured_memory: int = 0
+    held_bytes: int = 0
+    uploaded_bytes: int = 0
+
+    paused_by_user: bool = False
+    needs_turns: bool = False
+    turn_from: float | None = None  # When it began to wait for a turn.
+    alarms: tuple[float, ...] = ()  # Sorted.
+    wake_at: float | None = None  # It is owed a wake: after a shutdown, a lost worker or a failed try.
+    retry_at: float | None = None  # No unprompted wake before this.
+    failures: int = 0  # Failed starts and crashes since its last save.
+
+    def __str__(self) -> str:
+        return f"{self.atespace}/{self.name}"
+
+    def references(self) -> list[str]:
+        """The snapshots that it keeps alive, once for each reason."""
+        held = (self.snapshot, self.pending, *self.pins, *(kept.snapshot for kept in self.checkpoints))
+        return [snapshot for snapshot in held if snapshot]
+
+
+class Timer(enum.StrEnum):
+    """The indexes that find actors by time."""
+
+    EXPIRY = "expiries"
+    WAKE = "wakes"
+    TURN = "turns"
+
+    def of(self, actor: Actor) -> float | None:
+        """Where the actor stands in this index, if it is in it."""
+        if actor.state is State.DELETING:
+            return None
+        if self is Timer.EXPIRY:
+            return actor.expires_at
+        if actor.paused_by_user:
+            return None
+        if self is Timer.TURN:
+            waits = actor.state is State.SUSPENDED and actor.needs_turns and actor.wake_at is None
+            return actor.turn_from if waits else None
+        times = actor.alarms[:1] if actor.wake_at is None else (*actor.alarms[:1], actor.wake_at)
+        return max(min(times), actor.retry_at or 0.0) if times else None

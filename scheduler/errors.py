@@ -1,0 +1,51 @@
+"""What the scheduler's callers can be told."""
+
+
+class SchedulerError(Exception):
+    pass
+
+
+class Invalid(SchedulerError):
+    """The request can never succeed as written."""
+
+
+class NotFound(SchedulerError):
+    pass
+
+
+class AlreadyExists(SchedulerError):
+    pass
+
+
+class NoCapacity(SchedulerError):
+    """The queue is full, or another stated limit was reached."""
+
+
+class NoWorkerFits(NoCapacity):
+    """No worker could take the actor even if it were empty."""
+
+
+class Timeout(SchedulerError):
+    """The caller's time ran out. An operation that had begun goes on."""
+
+
+class SuspendFailed(SchedulerError):
+    pass
+
+
+class StartFailed(SchedulerError):
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Unavailable(SchedulerError):
+    """Redis is down, or this scheduler does not lead, or it is shutting down."""
+
+
+class Deposed(Unavailable):
+    """Another scheduler has taken over."""
+
+
+class NewerRecords(SchedulerError):
+    """A later release wrote the records."""

@@ -1,0 +1,1 @@
+"""What the leading scheduler keeps in memory, and the operations that it carries out."""

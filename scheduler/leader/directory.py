@@ -1,0 +1,137 @@
+"""The actors that the leader has in memory, and the one way in which their records change."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from scheduler import lifecycle
+from scheduler.actor import Actor, State
+from scheduler.errors import NotFound
+from scheduler.fleet import Activation
+from scheduler.leader.state import Entry, Stay
+from scheduler.leader.term import Leadership
+from scheduler.records.protocol import Change, Outcome
+from scheduler.views import Event
+
+T = TypeVar("T")
+
+
+class Directory:
+    def __init__(self, leadership: Leadership) -> None:
+        self._lead = leadership
+        self.entries: dict[str, Entry] = {}
+        self.states: Counter[State] = Counter()
+        self.on_operation_end: Callable[[], None] = lambda: None
+        self.on_write: Callable[[Actor], None] = lambda actor: None
+        self._ids: dict[tuple[str, str], str] = {}
+        self._recent: OrderedDict[str, None] = OrderedDict()  # May be dropped unless they are in use.
+        self._loading: dict[str, asyncio.Task[None]] = {}
+
+    async def lookup(self, atespace: str, name: str) -> str:
+        id = self._ids.get((atespace, name))
+        if id is None and (atespace + name).isprintable():
+            id = await self._lead.records.find(atespace, name)
+        if id is None:
+            raise NotFound(f"actor {atespace}/{name} does not exist")
+        return id
+
+    async def entry(self, id: str) -> Entry:
+        """It may be dropped at the caller's next await, unless an operation has it by then."""
+        self._lead.require_leading()
+        while (entry := self.entries.get(id)) is None:
+            # One read at a time, or a slow one could bring back a record that has since changed.
+            if id not in self._loading:
+                self._loading[id] = self._lead.spawn(self._load(id))
+            await self._lead.result(self._loading[id])
+        if id in self._recent:
+            self._recent.move_to_end(id)
+        return entry
+
+    async def _load(self, id: str) -> None:
+        try:
+            found = await self._lead.records.load([id])
+        finally:
+            del self._loading[id]
+        if not found:
+            raise NotFound(f"the actor with id {id} does not exist")
+        self.admit(found[0])
+
+    def admit(self, actor: Actor) -> Entry:
+        entry = self.entries[actor.id] = Entry(actor)
+        self._ids[actor.atespace, actor.name] = actor.id
+        self.note_use(entry)
+        return entry
+
+    def note_use(self, entry: Entry) -> None:
+        """One that is in use leaves the list of recent actors, and comes back through here."""
+        if entry.removed:
+            return
+        while (
+            len(self._recent) >= max(self._lead.policy.recent_actors, 1)
+            and entry.actor.id not in self._recent
+        ):
+            oldest = self.entries[self._recent.popitem(last=False)[0]]
+            if not (oldest.operations or oldest.stay or oldest.waking):
+                self._forget(oldest.actor)
+        self._recent[entry.actor.id] = None
+
+    def _forget(self, actor: Actor) -> None:
+        del self.entries[actor.id]
+        self._recent.pop(actor.id, None)
+        if self._ids.get((actor.atespace, actor.name)) == actor.id:
+            del self._ids[actor.atespace, actor.name]
+
+    def stay_of(self, activation: Activation) -> Stay | None:
+        """The stay that `activation` names, unless it is over."""
+        entry = self.entries.get(activation.actor)
+        return entry.stay if entry and entry.stay and entry.stay.activation == activation else None
+
+    def operate(self, entry: Entry, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Spawn `work`, and keep the actor in memory and safe from eviction until it ends."""
+
+        def ended(_: object) -> None:
+            entry.operations -= 1
+            self.note_use(entry)
+            self.on_operation_end()
+
+        entry.operations += 1
+        task = self._lead.spawn(work)
+        task.add_done_callback(ended)
+        return task
+
+    async def insert(self, actors: Sequence[Actor]) -> None:
+        await self._lead.write(Change([(None, actor) for actor in actors]))
+        self.states[State.SUSPENDED] += len(actors)
+        for actor in actors:
+            self.on_write(actor)
+            self._lead.emit(Event("created", actor))
+
+    async def apply(self, entry: Entry, *steps: lifecycle.Step) -> Outcome:
+        """Take the steps as one write. Memory never runs ahead of Redis."""
+        async with entry.writing:
+            before = after = entry.actor
+            now = self._lead.wall()
+            for step in steps:
+                after = lifecycle.step(after, step, now)
+            if after == before:
+                return Outcome()
+            after = replace(after, revision=before.revision + 1)
+            minted = after.pending if before.pending is None else None
+            outcome = await self._lead.write(Change([(before, after)], minted=minted))
+            entry.actor = after
+            self.states[before.state] -= 1
+            self.states[after.state] += 1
+            self.on_write(after)
+            return outcome
+
+    async def remove(self, entry: Entry) -> None:
+        async with entry.writing:
+            await self._lead.write(Change([(entry.actor, None)]))
+            entry.removed = True
+            self.states[entry.actor.state] -= 1
+            self._forget(entry.actor)

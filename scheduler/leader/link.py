@@ -1,0 +1,97 @@
+"""Calls to workers: each has a deadline, and ends at once when its answer stops mattering."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from scheduler.fleet import Activation, Busy, Failed, Fleet, Gone, Resident, Unreachable
+from scheduler.leader.state import Stay, Worker
+from scheduler.leader.term import Leadership, log
+from scheduler.policy import backoff
+
+T = TypeVar("T")
+FLEET_ERRORS = (Busy, Failed, Gone, Unreachable)
+
+
+class Link:
+    def __init__(self, leadership: Leadership, fleet: Fleet) -> None:
+        self._lead = leadership
+        self.fleet = fleet
+
+    async def call(
+        self, worker: Worker, send: Callable[[], Awaitable[T]], seconds: float, stay: Stay | None = None
+    ) -> T:
+        """Raises only `FLEET_ERRORS`. Deleting the actor of `stay` interrupts the call."""
+        await self._lead.confirm()
+        if worker.lost or (stay and stay.doomed):
+            raise Unreachable(
+                f"worker {worker.info.name} was lost" if worker.lost else "the actor was deleted"
+            )
+        sent = self._lead.now()
+        deadline = asyncio.timeout(None if seconds == math.inf else seconds)
+        worker.calls[deadline] = stay
+        try:
+            async with deadline:
+                return await send()
+        except (Busy, Failed, Gone):
+            raise
+        except (Unreachable, TimeoutError) as error:
+            if worker.silent_since is None and not (stay and stay.doomed):
+                worker.silent_since = sent if seconds <= self._lead.policy.call_deadline else self._lead.now()
+            cause = "it was lost" if worker.lost else str(error) or f"{seconds:g} s passed"
+            raise Unreachable(f"worker {worker.info.name} did not answer: {cause}") from error
+        except Exception as error:
+            log.exception("a call to worker %s failed", worker.info.name)
+            raise Unreachable(f"worker {worker.info.name} failed: {error!r}") from error
+        finally:
+            del worker.calls[deadline]
+
+    def interrupt(self, worker: Worker, only: Stay | None = None) -> None:
+        for deadline, stay in worker.calls.items():
+            if only in (None, stay) and not deadline.expired():
+                deadline.reschedule(self._lead.now())
+
+    async def insist(self, worker: Worker, send: Callable[[], Awaitable[T]], stay: Stay | None = None) -> T:
+        """Repeat a call until it succeeds, or raise `Gone`. A worker that never lets it is given up."""
+        began, attempt, condemned = self._lead.now(), 0, False
+        while not worker.lost and not (stay and stay.doomed):
+            try:
+                return await self.call(worker, send, self._lead.policy.call_deadline, stay)
+            except (Busy, Failed, Unreachable):
+                # Counting attempts too keeps time spent waiting for Redis from being held against it.
+                if (
+                    not condemned
+                    and attempt >= 2
+                    and self._lead.now() - began > self._lead.policy.silence_limit
+                ):
+                    condemned = True
+                    await self.condemn(worker)
+            if not worker.lost:
+                await asyncio.sleep(backoff(attempt, 0.02, 0.5))
+            attempt += 1
+        raise Gone
+
+    async def condemn(self, worker: Worker) -> None:
+        """Let its lease run out, after which its actors may safely start elsewhere."""
+        log.error("giving up on worker %s, which does not answer", worker.info.name)
+        await self._lead.persist(lambda: self._lead.records.condemn(self._lead.term, worker.info.id))
+
+    async def residents(self, worker: Worker, stay: Stay | None = None) -> list[Resident]:
+        found = await self.insist(worker, lambda: self.fleet.residents(worker.info.id), stay)
+        worker.silent_since = None
+        return found
+
+    async def release(self, worker: Worker, activation: Activation, committed: bool) -> None:
+        with contextlib.suppress(Gone):
+            await self.insist(worker, lambda: self.fleet.release(activation, committed))
+
+    async def attempt(
+        self, stay: Stay, send: Callable[[Activation], Awaitable[None]], seconds: float
+    ) -> None:
+        """Make a call whose failure changes nothing."""
+        with contextlib.suppress(*FLEET_ERRORS):
+            await self.call(stay.worker, lambda: send(stay.activation), seconds)

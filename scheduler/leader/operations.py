@@ -1,0 +1,187 @@
+"""What callers can do to one actor. Each takes the actor's lock, and runs as an operation."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+
+from scheduler import lifecycle
+from scheduler.actor import Actor, State
+from scheduler.errors import Invalid, NoCapacity, NotFound, SuspendFailed, Timeout
+from scheduler.fleet import Reason, Saved
+from scheduler.leader.directory import Directory
+from scheduler.leader.link import Link
+from scheduler.leader.pool import Pool
+from scheduler.leader.state import Entry, Stay
+from scheduler.leader.stays import Stays
+from scheduler.leader.term import Leadership
+from scheduler.leader.waking import Waker
+from scheduler.placement.packing import Demand
+from scheduler.views import Event, Grant
+
+
+def grant_of(stay: Stay, tier: str) -> Grant:
+    actor = stay.entry.actor
+    return Grant(stay.activation, actor.incarnation, tier, actor.rollbacks, stay.worker.info)
+
+
+class Operations:
+    def __init__(
+        self, leadership: Leadership, directory: Directory, pool: Pool, link: Link, stays: Stays, waker: Waker
+    ) -> None:
+        self._lead = leadership
+        self._directory = directory
+        self._pool = pool
+        self._link = link
+        self._stays = stays
+        self._waker = waker
+
+    async def resume(self, entry: Entry, worker: str | None, boot: bool, timeout: float) -> Grant:
+        deadline = self._lead.now() + timeout
+        if worker is not None:
+            if all(found.draining for found in self._pool.named(worker)):
+                raise Invalid(f"worker {worker} is drained and takes no actors")
+            self._pool.require_fit(entry.actor, Demand.of(entry.actor, boot=boot, worker=worker))
+        while True:
+            stay, tier = await self._waker.hold(entry, timeout, worker=worker, boot=boot)
+            try:
+                if worker in (None, stay.worker.info.name):
+                    granted = grant_of(stay, tier)
+                    if tier == "frozen":
+                        await self._link.attempt(stay, self._link.fleet.thaw, self._lead.policy.call_deadline)
+                    return granted
+                async with entry.lock:
+                    if await self._stays.current(entry) is stay:
+                        await self._stays.save(stay, Reason.EXPLICIT, "moved")
+            finally:
+                self._waker.let_go(stay)
+            if (timeout := deadline - self._lead.now()) <= 0:
+                raise Timeout(f"{entry.actor} was suspended, but did not reach worker {worker} in time")
+
+    async def suspend(self, entry: Entry, explicit: bool) -> None:
+        def then(saved: Saved) -> list[lifecycle.Step]:
+            if explicit:
+                return [lifecycle.Pause()]
+            # It asked to be parked, so it does not take the next free slot.
+            return [lifecycle.Owe(self._lead.policy.turn_interval)] if saved.needs_turns else []
+
+        async with entry.lock:
+            if stay := await self._unharmed(entry):
+                await self._stays.save(stay, Reason.EXPLICIT, "explicit" if explicit else "requested", then)
+            elif explicit:
+                await self._directory.apply(entry, lifecycle.Pause())
+                if not entry.waiters:
+                    self._pool.withdraw(entry)
+
+    async def _unharmed(self, entry: Entry) -> Stay | None:
+        """The stay, if any. State that was lost while we waited must not be reported as saved."""
+        had = entry.stay
+        stay = await self._stays.current(entry)
+        if had is not None and stay is None:
+            raise SuspendFailed(f"{entry.actor} is back at its last snapshot: {entry.actor.last_error}")
+        return stay
+
+    async def clear_out(self, entry: Entry, why: str, *, resume: bool, only: Stay | None = None) -> None:
+        """Park the actor, whatever it is doing, for a drain or a shutdown."""
+        async with entry.lock:
+            try:
+                if (stay := await self._stays.current(entry)) and only in (None, stay):
+                    await self._stays.save(stay, Reason.EXPLICIT, why, lambda _: [lifecycle.Owe()] * resume)
+            except NotFound:
+                return
+
+    async def drain(self, stay: Stay) -> None:
+        deadline = self._lead.now() + self._lead.policy.drain_patience
+        while stay.holds and stay.open and self._lead.now() < deadline:
+            await asyncio.sleep(0.05)
+        await self.clear_out(stay.entry, "drained", resume=False, only=stay)
+
+    async def checkpoint(self, entry: Entry, keep: bool) -> str:
+        if keep and len(entry.actor.checkpoints) >= lifecycle.MAX_CHECKPOINTS:
+            raise NoCapacity(f"{entry.actor} already keeps {lifecycle.MAX_CHECKPOINTS} checkpoints: drop one")
+        held = None
+        if entry.actor.snapshot is None:  # There is nothing to name until it has run.
+            held, _ = await self._waker.hold(entry, self._lead.policy.wake_timeout)
+        try:
+            async with entry.lock:
+                steps = [lifecycle.Keep()] * keep
+                if stay := await self._unharmed(entry):
+                    await self._stays.save(stay, Reason.CHECKPOINT, "requested", lambda _: steps)
+                else:
+                    await self._directory.apply(entry, *steps)
+                if entry.actor.snapshot is None:
+                    raise SuspendFailed(f"{entry.actor} has no state to save: {entry.actor.last_error}")
+                return entry.actor.snapshot
+        finally:
+            if held is not None:
+                self._waker.let_go(held)
+
+    async def drop_checkpoint(self, entry: Entry, snapshot: str) -> None:
+        async with entry.lock:  # A rollback must not lose its target half way.
+            await self._directory.apply(entry, lifecycle.Drop(snapshot))
+
+    async def rollback(self, entry: Entry, snapshot: str) -> None:
+        async with entry.lock:
+            stay = await self._stays.current(entry)
+            lifecycle.checkpoint_of(entry.actor, snapshot)
+            if stay is not None:
+                # The sandbox goes first, so that a change of leader cannot leave two copies running.
+                stay.open, stay.leaving = False, True
+                await self._link.release(stay.worker, stay.activation, committed=False)
+            await self._directory.apply(entry, lifecycle.Rollback(snapshot))
+            if stay is not None:
+                self._pool.vacate(stay)
+            self._lead.emit(Event("rolled-back", entry.actor, "requested"))
+
+    async def fork(self, entry: Entry, blanks: Sequence[Actor]) -> list[Actor]:
+        async with entry.lock:
+            if stay := await self._unharmed(entry):
+                await self._stays.save(stay, Reason.CHECKPOINT, "fork")
+            # The parent keeps its snapshot referenced until the children do.
+            async with entry.writing:
+                if entry.actor.state is State.DELETING:
+                    raise NotFound(f"actor {entry.actor} was deleted")
+                children = [lifecycle.child_of(entry.actor, blank) for blank in blanks]
+                await self._directory.insert(children)
+            return children
+
+    async def reboot(
+        self, entry: Entry, spec: bytes, memory: int | None, pins: tuple[str, ...] | None
+    ) -> None:
+        async with entry.lock:
+            stay = await self._stays.current(entry)
+            actor = entry.actor
+            pins = actor.pins if pins is None else pins
+            if missing := set(pins) - await self._lead.records.referenced(pins):
+                raise NotFound(f"snapshot {min(missing)!r} does not exist, or nothing refers to it any more")
+            reboot = lifecycle.Reboot(
+                spec, actor.memory if memory is None else memory, pins, actor.needs_turns
+            )
+            if stay is not None:
+                stay.open = False
+                await self._link.attempt(
+                    stay, self._link.fleet.terminate, self._lead.policy.terminate_deadline
+                )
+                await self._stays.save(stay, Reason.EXPLICIT, "reboot", lambda _: [reboot])
+            else:
+                await self._directory.apply(entry, reboot)
+            self._lead.emit(Event("rebooted", entry.actor))
+
+    async def delete(self, entry: Entry, why: str) -> None:
+        """Marks the record without waiting for the lock, so that a stuck start or save cannot delay it."""
+        await self._directory.apply(entry, lifecycle.Delete())
+        self._pool.withdraw(entry)
+        serving = entry.stay is not None and entry.stay.open
+        if (stay := entry.stay) is not None:
+            stay.open, stay.doomed = False, True
+            self._link.interrupt(stay.worker, stay)
+        async with entry.lock:
+            if entry.removed:
+                return
+            if (stay := entry.stay) is not None:
+                if serving:
+                    deadline = self._lead.policy.terminate_deadline
+                    await self._link.attempt(stay, self._link.fleet.terminate, deadline)
+                await self._stays.release(stay, committed=False)
+            await self._directory.remove(entry)
+            self._lead.emit(Event("deleted", entry.actor, why))

@@ -1,0 +1,162 @@
+"""The slots of all workers, and the queue for them."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import math
+from collections.abc import Callable
+
+from scheduler.actor import Actor
+from scheduler.errors import NoCapacity, NotFound, NoWorkerFits
+from scheduler.leader.state import Entry, Stay, Ticket, Worker
+from scheduler.leader.term import Leadership
+from scheduler.placement.packing import Demand, Room, free_room, misfit, room_to_make
+from scheduler.placement.queue import FairQueue
+
+_LOOKAHEAD = 256  # Tickets beyond the number of slots that one round may pass over.
+
+
+class Pool:
+    def __init__(self, leadership: Leadership) -> None:
+        self._lead = leadership
+        self.workers: dict[str, Worker] = {}
+        self.queue: FairQueue[Ticket] = FairQueue(leadership.policy.queue_limit)
+        self.evict: Callable[[Stay, str], None] = lambda stay, why: None
+        self.on_vacancy: Callable[[], None] = lambda: None
+        self._planned = False
+        self._retry: asyncio.TimerHandle | None = None
+
+    def stays(self) -> list[Stay]:
+        return [stay for worker in self.workers.values() for stay in worker.stays]
+
+    @property
+    def slots(self) -> int:
+        return sum(worker.info.slots for worker in self.workers.values())
+
+    def free_slots(self) -> int:
+        return sum(w.info.slots - len(w.stays) for w in self.workers.values() if w.takes_actors)
+
+    def named(self, name: str) -> list[Worker]:
+        """There are two while a restarted worker's old lease runs out."""
+        if found := [worker for worker in self.workers.values() if worker.info.name == name]:
+            return found
+        raise NotFound(f"worker {name} does not exist")
+
+    def require_fit(self, actor: Actor, demand: Demand) -> None:
+        if reason := misfit(actor, demand, [worker.info for worker in self.workers.values()]):
+            raise NoWorkerFits(reason)
+
+    def enqueue(
+        self, entry: Entry, demand: Demand, *, bounded: bool, turn: bool
+    ) -> asyncio.Future[Stay | None]:
+        self.require_fit(entry.actor, demand)
+        if bounded and self.queue.full and self.free_slots():
+            self._plan()
+        served: asyncio.Future[Stay | None] = asyncio.get_running_loop().create_future()
+        entry.ticket = Ticket(entry, entry.actor.atespace, demand, bounded, turn, self._lead.now(), served)
+        if refused := self.queue.add(entry.ticket):
+            limit = self._lead.policy.queue_limit
+            refused.entry.ticket = None
+            refused.served.set_exception(
+                NoCapacity(
+                    f"no slot is free for {refused.entry.actor}, and {limit} actors already wait for one"
+                )
+            )
+        self.replan()
+        return served
+
+    def withdraw(self, entry: Entry) -> None:
+        if (ticket := entry.ticket) is not None:
+            entry.ticket = None
+            self.queue.remove(ticket)
+            if not ticket.served.done():
+                ticket.served.set_result(None)
+
+    def take_free(self, entry: Entry) -> Stay | None:
+        """A slot that nobody else wants."""
+        demand = Demand.of(entry.actor)
+        room = None if self.queue else free_room(demand, self._rooms(self._lead.now()))
+        return None if room is None else self.occupy(entry, self.workers[room.worker.id], demand)
+
+    def occupy(self, entry: Entry, worker: Worker, demand: Demand) -> Stay:
+        now = self._lead.now()
+        stay = Stay(entry, worker, demand.charge(worker.info), wanted_at=now, saved_at=now)
+        worker.stays[stay] = None
+        return stay
+
+    def vacate(self, stay: Stay) -> None:
+        stay.open = False
+        stay.worker.stays.pop(stay, None)
+        if stay.entry.stay is stay:
+            stay.entry.stay = None
+        self.replan()
+        if not self.queue:
+            self.on_vacancy()
+
+    def remove(self, worker: Worker) -> None:
+        del self.workers[worker.info.id]
+        self.replan()
+
+    def replan(self, *, even_if_nobody_waits: bool = False) -> None:
+        if not self._planned and (self.queue or even_if_nobody_waits):
+            self._planned = True
+            asyncio.get_running_loop().call_soon(self._plan)
+
+    def _rooms(self, now: float) -> list[Room[Stay]]:
+        rooms = []
+        for worker in self.workers.values():
+            if not worker.takes_actors:
+                continue
+            room: Room[Stay] = Room(worker.info, worker.info.slots - len(worker.stays), worker.info.memory)
+            for stay in worker.stays:
+                room.memory -= stay.memory
+                if stay.leaving:
+                    room.coming_slots += 1
+                    room.coming_memory += stay.memory
+                elif stay.evictable_at() <= now:
+                    room.idle.append(stay)
+            room.idle.sort(key=lambda stay: stay.wanted_at)
+            rooms.append(room)
+        return rooms
+
+    def _plan(self) -> None:
+        """Give free slots to the first in the queue, and start just enough evictions for the next."""
+        self._planned = False
+        if self._retry is not None:
+            self._retry.cancel()
+        if not self._lead.leading:
+            return
+        now = self._lead.now()
+        rooms = self._rooms(now)
+        overfull = [self._relieve(room) for room in rooms]
+        served = []
+        for ticket in itertools.islice(self.queue, self.slots + _LOOKAHEAD):
+            if all(room.exhausted for room in rooms):
+                break
+            if (room := free_room(ticket.demand, rooms)) is not None:
+                room.claim(ticket.demand)
+                served.append((ticket, self.workers[room.worker.id]))
+            elif (choice := room_to_make(ticket.demand, rooms)) is not None:
+                room, count = choice
+                for victim in room.evict(count):
+                    self.evict(victim, "evicted")
+                room.claim(ticket.demand)
+        for ticket, worker in served:
+            self.queue.serve(ticket)
+            ticket.entry.ticket = None
+            ticket.served.set_result(self.occupy(ticket.entry, worker, ticket.demand))
+        if self.queue or any(overfull):
+            soonest = min(
+                (at for stay in self.stays() if (at := stay.evictable_at()) > now), default=math.inf
+            )
+            if soonest < math.inf:
+                self._retry = asyncio.get_running_loop().call_later(max(soonest - now, 0.001), self._plan)
+
+    def _relieve(self, room: Room[Stay]) -> bool:
+        """Evict from a worker whose actors outgrew it, down to the last one. Says whether it is overfull."""
+        staying = room.worker.slots - room.slots - room.coming_slots
+        while room.memory + room.coming_memory < 0 and room.idle and staying > 1:
+            self.evict(room.evict(1)[0], "memory")
+            staying -= 1
+        return room.memory < 0

@@ -1,0 +1,119 @@
+"""The leader's picture of workers, slots and the actors in use. Times are the event loop's."""
+
+from __future__ import annotations
+
+import asyncio
+import enum
+import math
+from dataclasses import dataclass, field
+
+from scheduler.actor import Actor
+from scheduler.fleet import Activation, WorkerInfo
+from scheduler.placement.packing import Demand
+
+
+@dataclass(slots=True, eq=False)
+class Worker:
+    info: WorkerInfo
+    beat: int
+    beat_seen_at: float
+    stays: dict[Stay, None] = field(default_factory=dict)
+    calls: dict[asyncio.Timeout, Stay | None] = field(default_factory=dict)
+    audited: bool = False  # It holds nothing that we do not know of.
+    draining: bool = False
+    lost: bool = False
+    silent_since: float | None = None
+
+    @property
+    def takes_actors(self) -> bool:
+        return self.audited and self.beat > 0 and not self.draining and self.silent_since is None
+
+
+@dataclass(slots=True, eq=False)
+class Stay:
+    """An actor's claim on a slot, from before it starts until after its sandbox is gone."""
+
+    entry: Entry
+    worker: Worker
+    memory: int
+    wanted_at: float
+    epoch: int = 0
+    open: bool = False  # Holds are granted at once.
+    leaving: bool = False  # Its room is counted on.
+    doomed: bool = False  # It is being deleted, so only its teardown is worth waiting for.
+    crash: str | None = None
+    holds: int = 0
+    frozen: bool = False
+    dirty: bool = True  # It may have changed since its last save.
+    saved_at: float = 0.0
+    protected_until: float = 0.0
+    trickle_until: float = 0.0  # Until then, traffic extends its protection.
+    # How often in a row each of these was refused or failed, and when to ask again.
+    evict_refusals: int = 0
+    evict_at: float = 0.0
+    freeze_refusals: int = 0
+    freeze_at: float = 0.0
+    save_failures: int = 0
+    save_at: float = 0.0
+    idle_at: float = 0.0
+
+    @property
+    def activation(self) -> Activation:
+        return Activation(self.worker.info.id, self.entry.actor.id, self.epoch)
+
+    @property
+    def alive(self) -> bool:
+        return self.crash is None and not self.worker.lost and not self.doomed
+
+    @property
+    def undisturbed(self) -> bool:
+        """It serves, and no operation has it."""
+        return self.open and not self.entry.operations
+
+    def evictable_at(self) -> float:
+        if self.holds or not self.undisturbed:
+            return math.inf
+        return max(self.protected_until, self.evict_at, self.save_at)
+
+
+class Errand(enum.IntEnum):
+    """Why an actor is to be woken with no caller. A greater one covers the lesser."""
+
+    NONE = 0
+    TURN = 1
+    TIMER = 2
+    POKE = 3
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    granted: asyncio.Future[tuple[Stay, str]]  # With the tier.
+    worker: str | None = None
+    boot: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """A place in the queue."""
+
+    entry: Entry
+    atespace: str
+    demand: Demand
+    bounded: bool
+    turn: bool
+    since: float
+    served: asyncio.Future[Stay | None]  # None if it was withdrawn.
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    actor: Actor  # As last written.
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # One operation at a time has the sandbox.
+    writing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    operations: int = 0
+    stay: Stay | None = None
+    waking: asyncio.Task[None] | None = None
+    waiters: dict[Waiter, None] = field(default_factory=dict)
+    errand: Errand = Errand.NONE
+    ticket: Ticket | None = None
+    removed: bool = False

@@ -1,0 +1,243 @@
+"""One term of leadership: its lease, its tasks, and its writes."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import functools
+import logging
+import math
+from collections.abc import Awaitable, Callable, Coroutine
+from random import Random
+from typing import Any, TypeVar
+
+from scheduler.errors import AlreadyExists, Deposed, NotFound, SchedulerError, Timeout, Unavailable
+from scheduler.policy import Policy, backoff
+from scheduler.records.protocol import Change, Outcome, Records, Refusal, Term
+from scheduler.views import Event, Observer
+
+log = logging.getLogger("scheduler")
+T = TypeVar("T")
+
+_BATCH_ACTORS = 2000  # Redis serves nobody else while it runs a batch.
+
+
+class Leadership:
+    def __init__(
+        self,
+        records: Records,
+        policy: Policy,
+        observer: Observer | None,
+        wall: Callable[[], float],
+        random: Random,
+    ) -> None:
+        self.records = records
+        self.policy = policy
+        self.wall = wall
+        self.term = Term(0, "")
+        self.ended = asyncio.Event()
+        self._observer = observer
+        self._random = random
+        self._refusal: str | None = "this server does not lead the cluster"
+        self._valid_until = -math.inf
+        self._extended = asyncio.Event()
+        self._outage: str | None = None
+        self._tasks: dict[asyncio.Task[Any], None] = {}
+        self._callers: dict[asyncio.Future[Any], None] = {}
+        self._unwritten: list[tuple[Change, asyncio.Future[Outcome]]] = []
+        self._writable = asyncio.Event()
+
+    @staticmethod
+    def now() -> float:
+        return asyncio.get_running_loop().time()
+
+    def new_id(self) -> str:
+        return base64.b32encode(self._random.randbytes(10)).decode().lower()
+
+    def emit(self, event: Event) -> None:
+        if self._observer is not None:
+            try:
+                self._observer.event(event)
+            except Exception:
+                log.exception("the observer failed on %s of %s", event.kind, event.actor)
+
+    # The lease
+
+    @property
+    def leading(self) -> bool:
+        return self._refusal is None
+
+    def require_leading(self) -> None:
+        if self._refusal is not None:
+            raise Unavailable(self._refusal)
+
+    def require_records(self) -> None:
+        self.require_leading()
+        if self._outage is not None:
+            raise Unavailable(self._outage)
+
+    async def acquire(self, address: str) -> None:
+        token = self.new_id()
+        while not self.ended.is_set():
+            sent = self.now()
+            try:
+                term = await self.records.acquire(token, address, self.policy.leader_lease)
+            except Unavailable as error:
+                log.warning("waiting to lead: %s", error)
+                await asyncio.sleep(1.0)
+                continue
+            if term is not None and not self.ended.is_set():
+                self.term = term
+                self._valid_until = sent + self.policy.leader_lease
+                self.keep_running(self._extend(address))
+                self.keep_running(self._write_batches())
+                return
+            await asyncio.sleep(self.policy.poll_every)
+        self.require_leading()
+
+    def open(self) -> None:
+        """Begin to take calls."""
+        if not self.ended.is_set():
+            self._refusal = None
+
+    async def _extend(self, address: str) -> None:
+        lease = self.policy.leader_lease
+        while True:
+            await asyncio.sleep(min(lease / 5, self.policy.poll_every) if self._outage else lease / 5)
+            sent = self.now()
+            try:
+                await self.records.extend(self.term, address, lease)
+            except Deposed:
+                raise
+            except Unavailable as error:
+                if self.now() - (self._valid_until - lease) >= self.policy.outage_patience:
+                    self._outage = str(error)
+                    self._refuse_callers(f"{error}; an operation that had begun goes on when it is back")
+            else:
+                self._valid_until, self._outage = sent + lease, None
+                self._extended.set()
+
+    async def confirm(self) -> None:
+        """Wait until no other scheduler can be leading. Every call to a worker does."""
+        while self.now() >= self._valid_until:
+            self._extended.clear()
+            await self._extended.wait()
+
+    def end(self, reason: str) -> None:
+        """Drop everything. The next leader settles what was half done."""
+        if not self.ended.is_set():
+            self._refusal = reason
+            self._refuse_callers(reason)
+            for task in self._tasks:
+                task.cancel()
+            self.ended.set()
+
+    async def join(self) -> None:
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    # Tasks, and those who wait for them
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run `work` until it is done or the term ends, whatever becomes of the caller."""
+        task = asyncio.create_task(work)
+        self._tasks[task] = None
+        task.add_done_callback(self._reap)
+        if self.ended.is_set():
+            task.cancel()
+        return task
+
+    def keep_running(self, loop: Coroutine[Any, Any, None]) -> None:
+        """Spawn a loop without which this scheduler must not lead."""
+        self.spawn(loop).add_done_callback(lambda _: self.end("this server no longer leads the cluster"))
+
+    def _reap(self, task: asyncio.Task[Any]) -> None:
+        del self._tasks[task]
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, Deposed):
+            self.end(str(error))
+        elif error is not None and not isinstance(error, SchedulerError):
+            log.error("an operation failed", exc_info=error)
+
+    async def result(self, task: asyncio.Task[T]) -> T:
+        """Wait for a spawned task without being able to cancel it."""
+        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+        def relay(_: object) -> None:
+            if answer.done():
+                return
+            if task.cancelled():
+                answer.set_exception(Unavailable(self._refusal or "the operation was cancelled"))
+            elif (error := task.exception()) is not None:
+                answer.set_exception(error)
+            else:
+                answer.set_result(task.result())
+
+        task.add_done_callback(relay)
+        return await self.wait(answer)
+
+    async def wait(self, answer: asyncio.Future[T], timeout: float | None = None, late: str = "") -> T:
+        """Wait on a caller's behalf, until the time is up, the term ends or Redis stays away."""
+        self._callers[answer] = None
+        try:
+            async with asyncio.timeout(timeout):
+                return await answer
+        except TimeoutError:
+            raise Timeout(late) from None
+        finally:
+            del self._callers[answer]
+
+    def _refuse_callers(self, reason: str) -> None:
+        for answer in self._callers:
+            if not answer.done():
+                answer.set_exception(Unavailable(reason))
+
+    # Writes
+
+    async def persist(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Repeat a call to the records until it is answered."""
+        attempt = 0
+        while True:
+            try:
+                return await call()
+            except Deposed:
+                raise
+            except Unavailable as error:
+                if attempt == 0:
+                    log.warning("%s; retrying", error)
+                await asyncio.sleep(backoff(attempt, 0.02, 0.5))
+                attempt += 1
+
+    async def write(self, change: Change) -> Outcome:
+        """Apply `change` exactly once, however long Redis is away."""
+        written: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self._unwritten.append((change, written))
+        self._writable.set()
+        outcome = await written
+        match outcome.refusal:
+            case Refusal.NAME_TAKEN:
+                raise AlreadyExists(f"actor {outcome.subject} already exists")
+            case Refusal.UNREFERENCED:
+                raise NotFound(
+                    f"snapshot {outcome.subject!r} does not exist, or nothing refers to it any more"
+                )
+            case Refusal.STALE:
+                # Only the leader writes, so Redis has lost writes. A new term starts from what it holds.
+                raise Deposed(f"the record of actor {outcome.subject} changed behind this server's back")
+        return outcome
+
+    async def _write_batches(self) -> None:
+        sequence = 0
+        while True:
+            await self._writable.wait()
+            size = count = 0
+            while count < len(self._unwritten) and size < _BATCH_ACTORS:
+                size += max(1, len(self._unwritten[count][0].actors))
+                count += 1
+            batch, self._unwritten = self._unwritten[:count], self._unwritten[count:]
+            if not self._unwritten:
+                self._writable.clear()
+            sequence += 1
+            send = functools.partial(self.records.write, self.term, sequence, [change for change, _ in batch])
+            for (_, written), outcome in zip(batch, await self.persist(send), strict=True):
+                if not written.done():
+                    written.set_result(outcome)

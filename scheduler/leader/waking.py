@@ -1,0 +1,220 @@
+"""Getting an actor to run: one task for each actor, however many want it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+
+from scheduler import lifecycle
+from scheduler.actor import State, Timer
+from scheduler.errors import Deposed, NoCapacity, NotFound, NoWorkerFits, SchedulerError, Unavailable
+from scheduler.leader.directory import Directory
+from scheduler.leader.link import Link
+from scheduler.leader.pool import Pool
+from scheduler.leader.state import Entry, Errand, Stay, Waiter
+from scheduler.leader.stays import Stays, Unanswered, require_present
+from scheduler.leader.term import Leadership
+from scheduler.placement.packing import Demand
+from scheduler.views import Event
+
+_START_ATTEMPTS = 3
+_CLOSED = "the cluster is shutting down"
+
+
+class Waker:
+    def __init__(
+        self, leadership: Leadership, directory: Directory, pool: Pool, link: Link, stays: Stays
+    ) -> None:
+        self._lead = leadership
+        self._directory = directory
+        self._pool = pool
+        self._link = link
+        self._stays = stays
+        self.closed = False
+
+    def touch(self, stay: Stay) -> None:
+        now = stay.wanted_at = self._lead.now()
+        stay.frozen, stay.dirty = False, True
+        stay.freeze_refusals, stay.freeze_at = 0, 0.0
+        if now < stay.trickle_until:
+            stay.protected_until = max(
+                stay.protected_until, min(now + self._lead.policy.turn_length, stay.trickle_until)
+            )
+
+    def _hold(self, stay: Stay) -> str:
+        tier = "frozen" if stay.frozen else "running"
+        stay.holds += 1
+        self.touch(stay)
+        return tier
+
+    def let_go(self, stay: Stay) -> None:
+        stay.holds -= 1
+        self.touch(stay)
+        if not stay.holds:
+            stay.evict_refusals, stay.evict_at = 0, 0.0
+            self._pool.replan()
+
+    async def hold(
+        self, entry: Entry, timeout: float, *, worker: str | None = None, boot: bool = False
+    ) -> tuple[Stay, str]:
+        """The actor's stay and the tier that it came from. The caller must `let_go`."""
+        if entry.stay is not None and entry.stay.open:
+            return entry.stay, self._hold(entry.stay)
+        self._lead.require_records()
+        require_present(entry)
+        if self.closed:
+            raise Unavailable(_CLOSED)
+        waiter = Waiter(asyncio.get_running_loop().create_future(), worker, boot)
+        entry.waiters[waiter] = None
+        if entry.ticket is not None and (entry.ticket.turn or worker or boot):
+            self._pool.withdraw(entry)  # It queues again on the new terms.
+        self._begin(entry)
+        late = f"{entry.actor} was not running within {timeout:g} s"
+        try:
+            return await self._lead.wait(waiter.granted, timeout, late)
+        except BaseException as error:
+            granted = waiter.granted
+            if granted.done() and not granted.cancelled() and granted.exception() is None:
+                self.let_go(granted.result()[0])
+            entry.waiters.pop(waiter, None)
+            if entry.ticket is not None and error.args == (late,):
+                error.args = (f"{late}: {self._why_queued()}",)
+            if worker or boot or not (entry.waiters or entry.errand):
+                self._pool.withdraw(entry)
+            raise
+
+    def _why_queued(self) -> str:
+        if not any(worker.takes_actors for worker in self._pool.workers.values()):
+            return "no worker is taking actors"
+        return f"no slot came free, and the queue holds {len(self._pool.queue)}"
+
+    def send_on(self, entry: Entry, errand: Errand, slot: Stay | None = None) -> asyncio.Task[None]:
+        """Wake the actor with no caller. `slot` is for an actor that is not being woken already."""
+        entry.errand = max(entry.errand, errand)
+        if entry.ticket is not None and entry.ticket.turn and errand is not Errand.TURN:
+            self._pool.withdraw(entry)
+        return self._begin(entry, slot)
+
+    def close(self) -> None:
+        self.closed = True
+        for ticket in list(self._pool.queue):
+            self._pool.withdraw(ticket.entry)
+
+    def _begin(self, entry: Entry, slot: Stay | None = None) -> asyncio.Task[None]:
+        if entry.waking is None:
+            entry.waking = self._directory.operate(entry, self._wake(entry, slot))
+        return entry.waking
+
+    async def _wake(self, entry: Entry, slot: Stay | None) -> None:
+        unanswered = 0
+        try:
+            while slot or entry.waiters or entry.errand:
+                reserved, slot = slot, None
+                try:
+                    await self._try(entry, reserved)
+                except Deposed:
+                    raise
+                except SchedulerError as error:
+                    unanswered += isinstance(error, Unanswered)
+                    if not isinstance(error, Unanswered) or unanswered >= _START_ATTEMPTS:
+                        await self._fail(entry, error)
+        except Exception as error:
+            self._refuse(entry, error)
+            raise
+        finally:
+            entry.waking = None
+
+    async def _try(self, entry: Entry, slot: Stay | None) -> None:
+        began = self._lead.now()
+        boot = False
+        if slot is None:
+            async with entry.lock:
+                if not await self._needs_slot(entry):
+                    return
+                boot = any(waiter.boot for waiter in entry.waiters)
+                worker = next((waiter.worker for waiter in entry.waiters if waiter.worker), None)
+                served = self._pool.enqueue(
+                    entry,
+                    Demand.of(entry.actor, boot=boot, worker=worker),
+                    bounded=entry.errand <= Errand.TURN and bool(entry.waiters),
+                    turn=entry.errand is Errand.TURN and not entry.waiters,
+                )
+            # Not under the lock, so that a queued actor can be suspended, forked or deleted.
+            if (slot := await served) is None:
+                return
+        async with entry.lock:
+            try:
+                usable = await self._needs_slot(entry) and not (slot.worker.lost or slot.worker.draining)
+            except SchedulerError:
+                self._pool.vacate(slot)
+                raise
+            if not usable or not Demand.of(entry.actor, boot=boot).fits(slot.worker.info):
+                self._pool.vacate(slot)
+                return
+            placed = self._lead.now()
+            tier = await self._stays.start(slot, boot)
+            why = "request" if entry.waiters else entry.errand.name.lower()
+            self._lead.emit(Event("woke", entry.actor, why, self._lead.now() - placed, tier, placed - began))
+            self._serve(slot, tier)
+
+    async def _needs_slot(self, entry: Entry) -> bool:
+        """Deal with every case that needs none."""
+        if (stay := await self._stays.current(entry)) is not None:
+            timer = entry.errand is Errand.TIMER
+            self._serve(stay, None)
+            if timer:
+                await self._link.attempt(stay, self._link.fleet.thaw, self._lead.policy.call_deadline)
+                await self._directory.apply(entry, lifecycle.Serve())
+            return False
+        actor = entry.actor
+        if actor.paused_by_user:
+            entry.errand = Errand.NONE
+        if self.closed:
+            self._refuse(entry, Unavailable(_CLOSED))
+        if not entry.waiters and entry.errand and (self.closed or (actor.retry_at or 0) > self._lead.wall()):
+            errand, entry.errand = entry.errand, Errand.NONE
+            if errand is Errand.POKE:
+                await self._directory.apply(entry, lifecycle.Owe())
+            return False
+        if not entry.waiters and entry.errand is Errand.TIMER and Timer.WAKE.of(actor) is None:
+            entry.errand = Errand.NONE  # The alarm was called off.
+        return bool(entry.waiters or entry.errand)
+
+    def _serve(self, stay: Stay, tier: str | None) -> None:
+        """Holds are counted here, so a waiter runs before anything can evict its actor."""
+        entry, policy, now = stay.entry, self._lead.policy, self._lead.now()
+        if entry.errand:
+            stay.protected_until = now + policy.turn_length
+            if entry.errand is Errand.POKE and tier is not None:
+                stay.trickle_until = now + policy.trickle_limit
+        waiters, entry.waiters = entry.waiters, {}
+        for waiter in waiters:
+            if not waiter.granted.done():
+                found = self._hold(stay)
+                waiter.granted.set_result((stay, tier or found))
+        self.touch(stay)
+        if entry.errand is Errand.TURN and not waiters:
+            # A turn is not a sign of being wanted: it is the first to go when its time is up.
+            stay.wanted_at = now - policy.turn_interval
+        entry.errand = Errand.NONE
+
+    def _refuse(self, entry: Entry, error: Exception) -> None:
+        waiters, entry.waiters = entry.waiters, {}
+        for waiter in waiters:
+            if not waiter.granted.done():
+                waiter.granted.set_exception(error)
+
+    async def _fail(self, entry: Entry, error: SchedulerError) -> None:
+        self._refuse(entry, error)
+        if isinstance(error, NotFound) or entry.actor.state is State.DELETING:
+            entry.errand = Errand.NONE
+            return
+        self._lead.emit(Event("wake-failed", entry.actor, str(error)))
+        if isinstance(error, NoCapacity) and not isinstance(error, NoWorkerFits):
+            return  # An errand queues again, outside the limit.
+        errand, entry.errand = entry.errand, Errand.NONE
+        if errand or (isinstance(error, Unanswered) and entry.actor.wake_at is not None):
+            async with entry.lock:
+                if entry.actor.state is State.SUSPENDED:
+                    with contextlib.suppress(NotFound):
+                        await self._directory.apply(entry, lifecycle.Defer(str(error)))

@@ -1,0 +1,367 @@
+"""Every change to an actor's record, as one table. No I/O, no clock, no randomness.
+
+    Suspended --Place--> Resuming --Start--> Running --BeginSave--> Suspending --Commit--> Suspended
+
+A checkpoint is the same BeginSave and Commit, but stays Running. FailStart and AbortSave step back,
+Lose leads from any stay to Suspended, and Delete leads from anywhere to Deleting.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from scheduler.actor import Actor, Checkpoint, State
+from scheduler.errors import NoCapacity, NotFound
+from scheduler.fleet import Saved
+from scheduler.policy import backoff
+
+MAX_ALARMS = 64
+MAX_CHECKPOINTS = 1024
+
+
+class IllegalStep(Exception):
+    """The scheduler asked for something that the table does not have. It is a bug."""
+
+
+class Step(msgspec.Struct, frozen=True):
+    pass
+
+
+class StayStep(Step, frozen=True):
+    """News of one stay. It is ignored once that stay is over."""
+
+    epoch: int
+
+
+class Place(Step, frozen=True):
+    worker: str
+    node: str
+    boot: bool = False
+
+
+class Start(StayStep, frozen=True):
+    boot: bool = False
+
+
+class FailStart(StayStep, frozen=True):
+    error: str
+
+
+class BeginSave(StayStep, frozen=True):
+    snapshot: str
+    park: bool
+
+
+class Commit(StayStep, frozen=True):
+    saved: Saved
+
+
+class AbortSave(StayStep, frozen=True):
+    error: str = ""
+
+
+class Lose(StayStep, frozen=True):
+    reason: str
+    crashed: bool  # The sandbox's own doing, as opposed to its worker's.
+
+
+class Pause(Step, frozen=True):
+    pass
+
+
+class Owe(Step, frozen=True):
+    """Wake it after `delay` with no caller."""
+
+    delay: float = 0.0
+
+
+class Defer(Step, frozen=True):
+    """A wake with no caller failed. Try again later."""
+
+    error: str
+
+
+class Serve(Step, frozen=True):
+    """It runs, so the wakes that have fallen due are done."""
+
+
+class SetAlarm(Step, frozen=True):
+    at: float | None
+
+
+class Keep(Step, frozen=True):
+    pass
+
+
+class Drop(Step, frozen=True):
+    snapshot: str
+
+
+class Rollback(Step, frozen=True):
+    snapshot: str
+
+
+class Reboot(Step, frozen=True):
+    spec: bytes
+    memory: int
+    pins: tuple[str, ...]
+    needs_turns: bool
+
+
+class Update(Step, frozen=True):
+    spec: bytes | None = None
+    labels: dict[str, str] | None = None
+    notes: dict[str, str] | None = None
+
+
+class Delete(Step, frozen=True):
+    pass
+
+
+def step(actor: Actor, event: Step, now: float) -> Actor:
+    """The record after `event`: the same object if the event is stale."""
+    if isinstance(event, StayStep) and is_stale(actor, event.epoch):
+        return actor
+    rule = RULES.get((actor.state, type(event)))
+    if rule is not None:
+        return rule(actor, event, now)
+    if actor.state is State.DELETING:
+        raise NotFound(f"actor {actor} was deleted")
+    raise IllegalStep(f"{actor} is {actor.state} and cannot take {event}")
+
+
+def is_stale(actor: Actor, epoch: int) -> bool:
+    return epoch != actor.epoch or actor.state in (State.SUSPENDED, State.DELETING)
+
+
+def checkpoint_of(actor: Actor, snapshot: str) -> Checkpoint:
+    for kept in actor.checkpoints:
+        if kept.snapshot == snapshot:
+            return kept
+    raise NotFound(f"{snapshot!r} is not a checkpoint of {actor}")
+
+
+def child_of(parent: Actor, child: Actor) -> Actor:
+    """`child`, a fresh record, set to carry on from the parent's snapshot."""
+    return replace(
+        child,
+        spec=parent.spec,
+        memory=parent.memory,
+        kind=parent.kind,
+        notes=parent.notes,
+        node=parent.node,
+        snapshot=parent.snapshot,
+        boot=parent.boot,
+        pins=parent.pins,
+        needs=parent.needs,
+        ram_needs=parent.ram_needs,
+        measured_memory=parent.measured_memory,
+        held_bytes=parent.held_bytes,
+        needs_turns=parent.needs_turns,
+        turn_from=child.created_at if parent.needs_turns and parent.snapshot else None,
+        alarms=parent.alarms,
+    )
+
+
+def _parked(actor: Actor, now: float) -> Actor:
+    turn_from = now if actor.needs_turns else None
+    return replace(actor, state=State.SUSPENDED, worker=None, pending=None, turn_from=turn_from)
+
+
+def _retry_at(actor: Actor, now: float) -> float:
+    return now + backoff(actor.failures, 1.0, 300.0)
+
+
+def _place(actor: Actor, event: Place, now: float) -> Actor:
+    leaves_ram = event.boot and not actor.boot and actor.snapshot is not None
+    return replace(
+        actor,
+        state=State.RESUMING,
+        worker=event.worker,
+        node=event.node,
+        epoch=actor.epoch + 1,
+        incarnation=actor.incarnation + leaves_ram,
+    )
+
+
+def _serve(actor: Actor, event: Step, now: float) -> Actor:
+    return replace(actor, alarms=tuple(at for at in actor.alarms if at > now), wake_at=None, retry_at=None)
+
+
+def _start(actor: Actor, event: Start, now: float) -> Actor:
+    return replace(
+        _serve(actor, event, now),
+        state=State.RUNNING,
+        paused_by_user=False,
+        turn_from=None,
+        boot=actor.boot or event.boot,
+        last_error=actor.last_error if actor.last_error == actor.rollback_reason else "",
+    )
+
+
+def _fail_start(actor: Actor, event: FailStart, now: float) -> Actor:
+    actor = replace(actor, state=State.SUSPENDED, worker=None, last_error=event.error)
+    # One that was waiting for turns must not take every free slot only to fail again.
+    return _defer(actor, Defer(event.error), now) if actor.turn_from is not None else actor
+
+
+def _begin_save(actor: Actor, event: BeginSave, now: float) -> Actor:
+    return replace(actor, state=State.SUSPENDING if event.park else State.RUNNING, pending=event.snapshot)
+
+
+def _commit(actor: Actor, event: Commit, now: float) -> Actor:
+    if actor.pending is None:
+        raise IllegalStep(f"{actor} has no snapshot to commit")
+    saved = event.saved
+    if saved.changed:
+        actor = replace(
+            actor,
+            snapshot=actor.pending,
+            generation=actor.generation + 1,
+            boot=False,
+            ram_needs=saved.needs,
+            held_bytes=saved.held_bytes,
+        )
+    actor = replace(
+        actor,
+        pending=None,
+        needs_turns=saved.needs_turns,
+        measured_memory=saved.memory,
+        uploaded_bytes=saved.uploaded_bytes,
+        failures=0,
+        last_error="",
+    )
+    return _parked(actor, now) if actor.state is State.SUSPENDING else actor
+
+
+def _abort_save(actor: Actor, event: AbortSave, now: float) -> Actor:
+    return replace(actor, state=State.RUNNING, pending=None, last_error=event.error or actor.last_error)
+
+
+def _lose(actor: Actor, event: Lose, now: float) -> Actor:
+    # No caller has seen an actor that was still Resuming, but one that works unprompted may have run.
+    lost_work = actor.state is not State.RESUMING or (actor.needs_turns and not event.crashed)
+    after = replace(_parked(actor, now), incarnation=actor.incarnation + 1, last_error=event.reason)
+    if lost_work:
+        after = replace(after, rollbacks=actor.rollbacks + 1, rollback_reason=event.reason)
+    if not event.crashed:
+        return replace(after, wake_at=now)
+    return _defer(after, Defer(event.reason), now) if actor.needs_turns else after
+
+
+def _pause(actor: Actor, event: Pause, now: float) -> Actor:
+    return replace(actor, paused_by_user=True, wake_at=None, retry_at=None)
+
+
+def _owe(actor: Actor, event: Owe, now: float) -> Actor:
+    return replace(actor, wake_at=now + event.delay)
+
+
+def _defer(actor: Actor, event: Defer, now: float) -> Actor:
+    if actor.retry_at is not None and actor.retry_at > now and actor.wake_at is not None:
+        return replace(actor, last_error=event.error)
+    return replace(
+        actor,
+        wake_at=now,
+        retry_at=_retry_at(actor, now),
+        failures=actor.failures + 1,
+        last_error=event.error,
+    )
+
+
+def _set_alarm(actor: Actor, event: SetAlarm, now: float) -> Actor:
+    alarms = () if event.at is None else tuple(sorted({*actor.alarms, float(event.at)}))
+    if len(alarms) > MAX_ALARMS:
+        raise NoCapacity(f"{actor} already has {MAX_ALARMS} alarms pending")
+    return replace(actor, alarms=alarms)
+
+
+def _keep(actor: Actor, event: Keep, now: float) -> Actor:
+    if actor.snapshot is None or any(kept.snapshot == actor.snapshot for kept in actor.checkpoints):
+        return actor
+    kept = Checkpoint(actor.snapshot, actor.ram_needs, actor.needs_turns, actor.boot)
+    return replace(actor, checkpoints=(*actor.checkpoints, kept))
+
+
+def _drop(actor: Actor, event: Drop, now: float) -> Actor:
+    return replace(actor, checkpoints=tuple(c for c in actor.checkpoints if c.snapshot != event.snapshot))
+
+
+def _rollback(actor: Actor, event: Rollback, now: float) -> Actor:
+    kept = checkpoint_of(actor, event.snapshot)
+    actor = replace(
+        actor,
+        snapshot=kept.snapshot,
+        ram_needs=kept.ram_needs,
+        needs_turns=kept.needs_turns,
+        boot=kept.boot,
+        incarnation=actor.incarnation + 1,
+        failures=0,
+        retry_at=None,
+        last_error="",
+    )
+    return _parked(actor, now)
+
+
+def _reboot(actor: Actor, event: Reboot, now: float) -> Actor:
+    # The RAM in its checkpoints belongs to the old spec too.
+    stale_ram = event.spec != actor.spec
+    actor = replace(
+        actor,
+        spec=event.spec,
+        memory=event.memory,
+        measured_memory=0,
+        pins=event.pins,
+        boot=True,
+        checkpoints=tuple(replace(kept, boot=kept.boot or stale_ram) for kept in actor.checkpoints),
+        needs_turns=event.needs_turns,
+        incarnation=actor.incarnation + 1,
+        failures=0,
+        retry_at=None,
+        last_error="",
+    )
+    return _parked(actor, now) if actor.epoch or actor.turn_from else actor
+
+
+def _update(actor: Actor, event: Update, now: float) -> Actor:
+    return replace(
+        actor,
+        spec=actor.spec if event.spec is None else event.spec,
+        labels=actor.labels if event.labels is None else dict(event.labels),
+        notes={key: value for key, value in (actor.notes | (event.notes or {})).items() if value},
+    )
+
+
+def _delete(actor: Actor, event: Delete, now: float) -> Actor:
+    return replace(actor, state=State.DELETING)
+
+
+_SUSPENDED, _RESUMING, _RUNNING, _SUSPENDING, _DELETING = State
+_ALIVE = (_SUSPENDED, _RESUMING, _RUNNING, _SUSPENDING)
+
+Rule = Callable[[Actor, Any, float], Actor]
+_TABLE: list[tuple[type[Step], tuple[State, ...], Rule]] = [
+    (Place, (_SUSPENDED,), _place),
+    (Start, (_RESUMING,), _start),
+    (FailStart, (_RESUMING,), _fail_start),
+    (BeginSave, (_RUNNING,), _begin_save),
+    (Commit, (_RUNNING, _SUSPENDING), _commit),
+    (AbortSave, (_RUNNING, _SUSPENDING), _abort_save),
+    (Lose, (_RESUMING, _RUNNING, _SUSPENDING), _lose),
+    (Serve, (_RUNNING,), _serve),
+    (Pause, (_SUSPENDED,), _pause),
+    (Owe, (_SUSPENDED,), _owe),
+    (Defer, (_SUSPENDED,), _defer),
+    (Reboot, (_SUSPENDED,), _reboot),
+    (Keep, (_SUSPENDED, _RUNNING), _keep),
+    (Rollback, (_SUSPENDED, _RUNNING), _rollback),
+    (Drop, _ALIVE, _drop),
+    (SetAlarm, _ALIVE, _set_alarm),
+    (Update, _ALIVE, _update),
+    (Delete, (*_ALIVE, _DELETING), _delete),
+]
+RULES = {(state, kind): rule for kind, states, rule in _TABLE for state in states}

@@ -1,0 +1,1 @@
+"""Who gets which slot, and who leaves to make room. No I/O."""

@@ -1,0 +1,35 @@
+"""Every limit and period. Times are in seconds, and `math.inf` means never."""
+
+import msgspec
+
+
+class Policy(msgspec.Struct, frozen=True, kw_only=True):
+    idle_timeout: float = 300.0
+    freeze_after: float = 1.0
+    checkpoint_every: float = 60.0
+    queue_limit: int = 4096  # Actors that callers wait for. Pokes, alarms and turns do not count.
+
+    turn_interval: float = 30.0
+    turn_length: float = 0.5  # An actor woken with no caller keeps its slot at least this long.
+    trickle_limit: float = 5.0  # And at most this long on the strength of data that keeps arriving.
+
+    worker_lease: float = 8.0
+    leader_lease: float = 5.0
+    poll_every: float = 0.25  # For workers' leases and for timers.
+    audit_every: float = 5.0  # For comparing what each worker holds with the records.
+    outage_patience: float = 5.0  # Callers are refused once Redis has been away this long.
+    silence_limit: float = 60.0  # A worker that renews its lease but answers no call is given up.
+
+    wake_timeout: float = 120.0  # For callers that name none.
+    start_deadline: float = 600.0
+    save_deadline: float = 600.0
+    terminate_deadline: float = 120.0
+    call_deadline: float = 30.0  # For every other call to a worker.
+    drain_patience: float = 30.0  # How long a drain waits for holds to close.
+
+    recent_actors: int = 4096  # Parked actors whose records stay in the leader's memory.
+
+
+def backoff(attempt: int, first: float, most: float) -> float:
+    """The pause after `attempt` earlier failures in a row."""
+    return min(first * 2.0 ** min(attempt, 32), most)

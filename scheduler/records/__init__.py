@@ -1,0 +1,1 @@
+"""What outlives a scheduler: actors, snapshot references and leases."""

@@ -1,0 +1,215 @@
+"""Records and workers' leases in Redis. The client must return bytes, as it does by default."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from redis.asyncio import Redis
+from redis.exceptions import NoScriptError, RedisError
+
+from scheduler.actor import Actor, Timer
+from scheduler.errors import Deposed, Unavailable
+from scheduler.fleet import WorkerInfo
+from scheduler.policy import Policy
+from scheduler.records import codec, scripts
+from scheduler.records.protocol import Change, Outcome, Refusal, Registration, Term
+from scheduler.records.scripts import KEY, Word
+
+_CALL_SECONDS = 10.0
+_READERS = 16  # The client's pool raises when it runs out, and leases and writes need their share.
+_CACHED_BLOBS = 512
+
+
+class _Connection:
+    def __init__(self, redis: Redis, seconds: float) -> None:
+        self._redis = redis
+        self._seconds = seconds
+        self._shas: dict[str, str] = {}
+
+    async def call(self, *words: Word) -> Any:
+        try:
+            async with asyncio.timeout(self._seconds):
+                return await self._redis.execute_command(*words)  # type: ignore[no-untyped-call]
+        except (RedisError, OSError) as error:
+            raise Unavailable(f"Redis is unavailable: {str(error) or 'it did not answer'}") from error
+
+    async def run(self, script: str, *words: Word) -> Any:
+        if script not in self._shas:
+            self._shas[script] = self._redis.register_script(script).sha
+        arguments = (len(scripts.KEYS), *scripts.KEYS, *words)
+        try:
+            return await self.call("EVALSHA", self._shas[script], *arguments)
+        except Unavailable as error:
+            if not isinstance(error.__cause__, NoScriptError):
+                raise
+        return await self.call("EVAL", script, *arguments)
+
+
+class _Registered(msgspec.Struct):
+    format: int
+    duration: float
+    info: msgspec.Raw
+
+
+class RedisRecords:
+    """See `Records` for what each method promises."""
+
+    def __init__(self, redis: Redis) -> None:
+        self._redis = _Connection(redis, _CALL_SECONDS)
+        self._readers = asyncio.Semaphore(_READERS)
+        self._blobs: dict[bytes, bytes] = {}
+
+    async def _read(self, *words: Word) -> Any:
+        async with self._readers:
+            return await self._redis.call(*words)
+
+    async def _fenced(self, script: str, term: Term, *words: Word) -> Any:
+        answer = await self._redis.run(script, term.token, *words)
+        if answer == scripts.DEPOSED:
+            raise Deposed("this server no longer leads the cluster")
+        return answer
+
+    async def acquire(self, token: str, address: str, seconds: float) -> Term | None:
+        found, number = await self._redis.run(
+            scripts.ACQUIRE, token, address, int(seconds * 1000), codec.FORMAT
+        )
+        codec.require_known(found)
+        return Term(number, token) if number else None
+
+    async def extend(self, term: Term, address: str, seconds: float) -> None:
+        await self._fenced(scripts.EXTEND, term, address, int(seconds * 1000))
+
+    async def abdicate(self, term: Term) -> None:
+        await self._fenced(scripts.ABDICATE, term)
+
+    async def leader(self) -> str | None:
+        address = await self._read("GET", KEY["leader"])
+        return None if address is None else str(address, "utf-8")
+
+    async def write(self, term: Term, sequence: int, changes: Sequence[Change]) -> list[Outcome]:
+        words = [word for change in changes for word in scripts.program(change)]
+        return [
+            Outcome(Refusal(refusal.decode()) if refusal else None, subject.decode(), references)
+            for refusal, subject, references in await self._fenced(scripts.WRITE, term, sequence, *words)
+        ]
+
+    async def load(self, ids: Sequence[str]) -> list[Actor]:
+        previous = None
+        while ids:
+            found = await self._read("HMGET", KEY["actors"], *ids)
+            records = [(id, raw, codec.digests(raw)) for id, raw in zip(ids, found, strict=True) if raw]
+            blobs = await self._fetch_blobs({digest for _, _, digests in records for digest in digests})
+            if blobs is not None:
+                return [
+                    codec.decode(id, raw, blobs[spec], blobs[traits]) for id, raw, (spec, traits) in records
+                ]
+            # A blob goes with the last record that names it, so the records must have changed.
+            if found == previous:
+                raise Unavailable(f"the records in Redis are damaged: {KEY['blobs']} lacks an actor's spec")
+            previous = found
+        return []
+
+    async def _fetch_blobs(self, digests: set[bytes]) -> dict[bytes, bytes] | None:
+        blobs = {digest: self._blobs[digest] for digest in digests if digest in self._blobs}
+        if missing := list(digests - blobs.keys()):
+            found = await self._read("HMGET", KEY["blobs"], *missing)
+            if None in found:
+                return None
+            blobs.update(zip(missing, found, strict=True))
+            self._blobs.update(blobs)
+            while len(self._blobs) > _CACHED_BLOBS:
+                del self._blobs[next(iter(self._blobs))]
+        return blobs
+
+    async def find(self, atespace: str, name: str) -> str | None:
+        prefix = codec.name_key(atespace, name)
+        found = await self._read(
+            "ZRANGEBYLEX", KEY["names"], b"[" + prefix, b"(" + prefix + b"\xff", "LIMIT", 0, 1
+        )
+        return str(found[0][len(prefix) :], "utf-8") if found else None
+
+    async def page(
+        self, atespace: str | None, label: tuple[str, str] | None, after: tuple[str, str] | None, limit: int
+    ) -> list[tuple[str, str, str]]:
+        index, tag = (KEY["labels"], codec.label_key(label)) if label else (KEY["names"], b"")
+        prefix = tag if atespace is None else tag + codec.name_key(atespace)
+        first = max(prefix, tag + codec.name_key(*after) + b"\xff") if after else prefix
+        found = await self._read(
+            "ZRANGEBYLEX", index, b"[" + first, b"(" + prefix + b"\xff", "LIMIT", 0, limit
+        )
+        return [tuple(entry[len(tag) :].decode().split("\0")) for entry in found]
+
+    async def count(self) -> int:
+        return int(await self._read("HLEN", KEY["actors"]))
+
+    async def active(self) -> list[str]:
+        return sorted(id.decode() for id in await self._read("SMEMBERS", KEY["active"]))
+
+    async def earliest(self, timer: Timer, limit: int) -> list[tuple[str, float]]:
+        found = await self._redis.run(scripts.EARLIEST, timer.value, limit)
+        return [(id.decode(), float(at)) for id, at in zip(found[::2], found[1::2], strict=True)]
+
+    async def pins(self) -> dict[str, str]:
+        found = await self._read("HGETALL", KEY["pins"])
+        return {holder.decode(): snapshot.decode() for holder, snapshot in found.items()}
+
+    async def referenced(self, snapshots: Sequence[str]) -> set[str]:
+        counts = await self._read("HMGET", KEY["references"], *snapshots) if snapshots else []
+        return {snapshot for snapshot, count in zip(snapshots, counts, strict=True) if count}
+
+    async def released(self, limit: int) -> list[str]:
+        return [id.decode() for id in await self._read("SRANDMEMBER", KEY["released"], max(limit, 0))]
+
+    async def acknowledge_released(self, snapshots: Sequence[str]) -> None:
+        if snapshots:
+            await self._read("SREM", KEY["released"], *snapshots)
+
+    async def registrations(self) -> list[Registration]:
+        found = []
+        for raw, beat, draining in await self._redis.run(scripts.REGISTRATIONS):
+            registered = msgspec.json.decode(raw, type=_Registered)
+            # A later release's worker is left for a server of that release to use.
+            if registered.format <= codec.FORMAT:
+                info = msgspec.json.decode(registered.info, type=WorkerInfo)
+                found.append(Registration(info, registered.duration, int(beat), bool(draining)))
+        return sorted(found, key=lambda registration: registration.info.id)
+
+    async def mark_draining(self, term: Term, worker: str) -> None:
+        await self._fenced(scripts.MARK_DRAINING, term, worker)
+
+    async def condemn(self, term: Term, worker: str) -> None:
+        await self._fenced(scripts.CONDEMN, term, worker)
+
+    async def revoke(self, term: Term, worker: str, beat: int | None) -> bool:
+        return bool(await self._fenced(scripts.REVOKE, term, worker, "" if beat is None else beat))
+
+
+class WorkerLease:
+    """A worker's right to run actors. Renew it every `period`.
+
+    It holds for `duration` from the moment that a successful renewal was sent. Past that, the worker must
+    freeze its sandboxes until a renewal succeeds. Nothing expires in Redis: the leader revokes a lease that
+    it has watched stand still, so an outage of Redis revokes none.
+    """
+
+    def __init__(self, redis: Redis, info: WorkerInfo, duration: float = Policy().worker_lease) -> None:
+        self.info = info
+        self.duration = duration
+        self.period = duration / 8
+        self._redis = _Connection(redis, duration / 2)
+
+    async def register(self) -> None:
+        codec.require_known(int(await self._redis.call("GET", KEY["format"]) or 0))
+        registered = _Registered(codec.FORMAT, self.duration, msgspec.Raw(msgspec.json.encode(self.info)))
+        await self._redis.run(scripts.REGISTER, self.info.id, msgspec.json.encode(registered))
+
+    async def renew(self) -> bool:
+        """False if the lease was revoked, which is for good. Raises `Unavailable` if Redis is."""
+        return bool(await self._redis.run(scripts.RENEW, self.info.id))
+
+    async def resign(self) -> None:
+        """Give the lease up, after ending every sandbox."""
+        await self._redis.run(scripts.RESIGN, self.info.id)

@@ -1,0 +1,390 @@
+"""The scheduler's public face."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from random import Random, SystemRandom
+from typing import Any, TypeVar
+
+from scheduler import lifecycle, listing
+from scheduler.actor import Actor, NewActor, State
+from scheduler.admission import new_record, require_storable
+from scheduler.errors import AlreadyExists, Invalid, NotFound, SchedulerError, SuspendFailed, Unavailable
+from scheduler.fleet import Activation, Fleet
+from scheduler.leader.directory import Directory
+from scheduler.leader.link import Link
+from scheduler.leader.operations import Operations, grant_of
+from scheduler.leader.pool import Pool
+from scheduler.leader.state import Entry, Errand, Stay
+from scheduler.leader.stays import Stays
+from scheduler.leader.term import Leadership
+from scheduler.leader.timers import Timers
+from scheduler.leader.upkeep import Upkeep
+from scheduler.leader.waking import Waker
+from scheduler.leader.watch import Watch
+from scheduler.policy import Policy
+from scheduler.records.protocol import Change, Records
+from scheduler.views import Grant, Observer, ResidentView, Stats, WorkerView
+
+T = TypeVar("T")
+MAX_FORKS = 10_000
+_DEFAULT_POLICY = Policy()
+
+
+class Scheduler:
+    """Decides who runs where, for one term: to lead again after `stop` or `deposed`, make a new one."""
+
+    def __init__(
+        self,
+        records: Records,
+        fleet: Fleet,
+        policy: Policy = _DEFAULT_POLICY,
+        observer: Observer | None = None,
+        *,
+        wall_clock: Callable[[], float] = time.time,
+        random: Random | None = None,
+    ) -> None:
+        self.policy = policy
+        self._records = records
+        lead = self._lead = Leadership(records, policy, observer, wall_clock, random or SystemRandom())
+        directory = self._directory = Directory(lead)
+        pool = self._pool = Pool(lead)
+        link = Link(lead, fleet)
+        stays = Stays(lead, directory, pool, link)
+        self._waker = Waker(lead, directory, pool, link, stays)
+        self._operations = Operations(lead, directory, pool, link, stays, self._waker)
+        self._upkeep = Upkeep(lead, directory, pool, link, stays)
+        self._timers = Timers(lead, directory, pool, self._waker, self._operations)
+        self._watch = Watch(lead, directory, pool, link, stays, self._operations)
+        directory.on_operation_end = pool.replan
+        directory.on_write = self._timers.note
+        pool.evict = self._upkeep.evict
+        pool.on_vacancy = self._timers.nudge
+        self._poked: set[str] = set()
+
+    # Leading
+
+    async def start(self, address: str = "") -> None:
+        """Wait to lead, publish `address`, and take over what the last leader left."""
+        try:
+            await self._lead.acquire(address)
+            await self._lead.result(self._lead.spawn(self._watch.take_over()))
+        except BaseException:
+            await self.stop()
+            raise
+        self._lead.keep_running(self._upkeep.run())
+        self._lead.keep_running(self._timers.run())
+
+    async def stop(self) -> None:
+        """Give up the lease, and leave the actors as they are."""
+        self._lead.end("this server is shutting down")
+        await self._lead.join()
+        if self._lead.term.number:
+            with contextlib.suppress(Unavailable):
+                await self._records.abdicate(self._lead.term)
+
+    async def deposed(self) -> None:
+        """Return when this scheduler has stopped leading."""
+        await self._lead.ended.wait()
+
+    @property
+    def term(self) -> int:
+        """Greater for each leader. A worker that has heard from one term should refuse earlier ones."""
+        return self._lead.term.number
+
+    async def park_all(self) -> builtins.list[tuple[Actor, str]]:
+        """Refuse wakes, and suspend every resident actor until the next start. Returns the failures."""
+        self._lead.require_records()
+        self._waker.close()
+        entries = [stay.entry for stay in self._pool.stays()]
+        wakes = [entry.waking for entry in self._directory.entries.values() if entry.waking]
+        failures = await self._clear_out(
+            {e: self._operations.clear_out(e, "shutdown", resume=True) for e in entries}
+        )
+        if wakes:  # Those that were poked are writing down that they are owed a wake.
+            await asyncio.wait(wakes, timeout=self.policy.outage_patience)
+        return failures
+
+    def reopen(self) -> None:
+        """Undo `park_all`."""
+        self._waker.closed = False
+
+    async def drain(self, worker_name: str) -> None:
+        """Empty a worker, and place nothing on it until its process restarts."""
+        self._lead.require_records()
+        workers = self._pool.named(worker_name)
+        for worker in workers:
+            await self._records.mark_draining(self._lead.term, worker.info.id)
+            worker.draining = True
+        stays = [stay for worker in workers for stay in worker.stays]
+        if failures := await self._clear_out({stay.entry: self._operations.drain(stay) for stay in stays}):
+            raise SuspendFailed(
+                f"worker {worker_name} is not empty: " + "; ".join(why for _, why in failures)
+            )
+
+    async def _clear_out(
+        self, work: dict[Entry, Coroutine[Any, Any, None]]
+    ) -> builtins.list[tuple[Actor, str]]:
+        tasks = {entry: self._directory.operate(entry, park) for entry, park in work.items()}
+        failures = []
+        for entry, task in tasks.items():
+            try:
+                await self._lead.result(task)
+            except SchedulerError as error:
+                failures.append((entry.actor, str(error)))
+        return failures
+
+    # Records
+
+    async def create(self, new: NewActor) -> Actor:
+        """Only writes a record."""
+        actor = new_record(new, self._lead.new_id(), self._lead.wall())
+        await self._run(lambda: self._directory.insert([actor]))
+        return actor
+
+    async def lookup(self, atespace: str, name: str) -> str:
+        """The actor's id. Does no I/O for one that is resident or was recently used."""
+        self._lead.require_leading()
+        return await self._directory.lookup(atespace, name)
+
+    async def get(self, atespace: str, name: str) -> Actor:
+        id = await self.lookup(atespace, name)
+        try:
+            return await self.get_by_id(id)
+        except NotFound:
+            raise NotFound(f"actor {atespace}/{name} does not exist") from None
+
+    async def get_by_id(self, id: str) -> Actor:
+        return (await self._directory.entry(id)).actor
+
+    async def list(
+        self,
+        atespace: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        after: str = "",
+        limit: int = 100,
+    ) -> tuple[builtins.list[Actor], str]:
+        """A page in order of atespace and name, and the next page's token. Only an empty token is the end."""
+        return await listing.page(self._records, atespace, labels or {}, after, limit)
+
+    async def update(
+        self,
+        id: str,
+        *,
+        spec: bytes | None = None,
+        labels: Mapping[str, str] | None = None,
+        notes: Mapping[str, str] | None = None,
+    ) -> Actor:
+        """Restarts nothing. Labels are replaced; notes are merged, and an empty one is removed."""
+        step = lifecycle.Update(spec, None if labels is None else dict(labels), dict(notes or {}))
+        require_storable(step, lifecycle.Update)
+        return await self._step(id, step)
+
+    async def set_alarm(self, id: str, at: float | None) -> None:
+        """Add a wake at a wall-clock time. None calls off all that are pending."""
+        if at is not None and not math.isfinite(at):
+            raise Invalid(f"an alarm needs a finite time, not {at}")
+        await self._step(id, lifecycle.SetAlarm(at))
+
+    # Running
+
+    @contextlib.asynccontextmanager
+    async def hold(self, id: str, *, timeout: float | None = None) -> AsyncIterator[Grant]:
+        """Wake the actor if need be, and keep it from being evicted or frozen meanwhile."""
+        stay, tier = await self._waker.hold(await self._directory.entry(id), self._timeout(timeout))
+        try:
+            yield grant_of(stay, tier)
+        finally:
+            self._waker.let_go(stay)
+
+    async def resume(
+        self, id: str, *, worker: str | None = None, boot: bool = False, timeout: float | None = None
+    ) -> Grant:
+        """Wake the actor, or move it to the named worker. `boot` leaves a parked actor's RAM aside."""
+        return await self._operate(
+            id, lambda e: self._operations.resume(e, worker, boot, self._timeout(timeout))
+        )
+
+    def touch(self, id: str) -> None:
+        """Traffic flowed, so the actor is wanted and no longer frozen."""
+        if (entry := self._directory.entries.get(id)) and entry.stay:
+            self._waker.touch(entry.stay)
+
+    def poke(self, id: str) -> None:
+        """Data waits for the actor: wake it, unless it was explicitly suspended."""
+        if not self._lead.leading:
+            return
+        entry = self._directory.entries.get(id)
+        if entry is None:
+            if id not in self._poked:
+                self._poked.add(id)
+                self._lead.spawn(self._load_and_poke(id))
+        elif entry.stay and entry.stay.open and not entry.stay.leaving:
+            self._waker.touch(entry.stay)
+        else:
+            self._waker.send_on(entry, Errand.POKE)
+
+    async def _load_and_poke(self, id: str) -> None:
+        try:
+            self._waker.send_on(await self._lead.persist(lambda: self._directory.entry(id)), Errand.POKE)
+        finally:
+            self._poked.discard(id)
+
+    async def suspend(self, id: str, *, explicit: bool = True) -> None:
+        """Return once the actor is durable. Unless `explicit`, it keeps its turns, alarms and pokes."""
+        await self._operate(id, lambda entry: self._operations.suspend(entry, explicit))
+
+    async def checkpoint(self, id: str, *, keep: bool = True) -> str:
+        """Make the present state durable, and with `keep`, a target for `rollback`."""
+        return await self._operate(id, lambda entry: self._operations.checkpoint(entry, keep))
+
+    async def drop_checkpoint(self, id: str, snapshot: str) -> None:
+        await self._operate(id, lambda entry: self._operations.drop_checkpoint(entry, snapshot))
+
+    async def rollback(self, id: str, snapshot: str) -> None:
+        """Leave the actor parked at one of its checkpoints, as a new incarnation."""
+        await self._operate(id, lambda entry: self._operations.rollback(entry, snapshot))
+
+    async def fork(
+        self,
+        id: str,
+        names: Sequence[str],
+        *,
+        labels: Mapping[str, str] | None = None,
+        ttl: float | None = None,
+    ) -> builtins.list[Actor]:
+        """Make all of the children or none. Without `labels` they have the parent's."""
+        if not 0 < len(names) <= MAX_FORKS:
+            raise Invalid(f"a fork makes from 1 to {MAX_FORKS} children, not {len(names)}")
+        if len(set(names)) < len(names):
+            raise AlreadyExists("the children of a fork need different names")
+        parent = await self.get_by_id(id)
+        labels, now = dict(parent.labels if labels is None else labels), self._lead.wall()
+        blanks = [
+            new_record(NewActor(parent.atespace, n, b"", 0, labels, ttl), self._lead.new_id(), now)
+            for n in names
+        ]
+        return await self._operate(id, lambda entry: self._operations.fork(entry, blanks))
+
+    async def reboot(
+        self, id: str, spec: bytes, *, memory: int | None = None, pins: Iterable[str] | None = None
+    ) -> None:
+        """End the actor's processes and save its files. Its next start is a boot of `spec`."""
+        kept = None if pins is None else tuple(pins)
+        require_storable(lifecycle.Reboot(spec, memory or 0, kept or (), False), lifecycle.Reboot)
+        await self._operate(id, lambda entry: self._operations.reboot(entry, spec, memory, kept))
+
+    async def delete(self, id: str) -> None:
+        await self._operate(id, lambda entry: self._operations.delete(entry, "requested"))
+
+    # Snapshot references
+
+    async def pin(self, holder: str, snapshot: str) -> None:
+        """Make `holder` refer to a snapshot that is still referenced, in place of any that it held."""
+        require_storable((holder, snapshot), tuple[str, str])
+        await self._run(lambda: self._lead.write(Change(pin=(holder, snapshot))))
+
+    async def pin_new(self, holder: str) -> str:
+        """A fresh snapshot id that `holder` refers to, for a snapshot that no actor's save writes."""
+        require_storable(holder, str)
+        snapshot = self._lead.new_id()
+        await self._run(lambda: self._lead.write(Change(pin=(holder, snapshot), minted=snapshot)))
+        return snapshot
+
+    async def unpin(self, holder: str) -> None:
+        require_storable(holder, str)
+        await self._run(lambda: self._lead.write(Change(pin=(holder, None))))
+
+    async def pins(self) -> dict[str, str]:
+        return await self._records.pins()
+
+    async def released(self, limit: int) -> builtins.list[str]:
+        """Snapshots that nothing will ever refer to again. Some were never written."""
+        return await self._records.released(limit)
+
+    async def acknowledge_released(self, ids: Iterable[str]) -> None:
+        await self._records.acknowledge_released(tuple(ids))
+
+    async def referenced(self, ids: Iterable[str]) -> set[str]:
+        return await self._records.referenced(tuple(ids))
+
+    async def snapshots_in_use(
+        self, after: str = "", limit: int = 1000
+    ) -> tuple[dict[str, builtins.list[str]], str]:
+        """The committed snapshots of a page of actors, each with its users, and the next page's token."""
+        return await listing.snapshots_in_use(self._records, after, limit)
+
+    # News from workers
+
+    def is_current(self, activation: Activation) -> bool:
+        """Whether this activation may reply and reach the network."""
+        stay = self._directory.stay_of(activation)
+        return self._lead.leading and stay is not None and stay.crash is None and not stay.worker.lost
+
+    def sandbox_lost(self, activation: Activation, reason: str) -> None:
+        if stay := self._stay(activation):
+            stay.crash = stay.crash or reason or "its sandbox died"
+            self._watch.bury(stay)
+
+    def worker_lost(self, worker_id: str) -> None:
+        """The worker is known to be dead, so there is no need to wait for its lease."""
+        if not self._lead.ended.is_set():
+            self._watch.lose_worker(worker_id)
+
+    def report_memory(self, activation: Activation, size: int) -> None:
+        if stay := self._stay(activation):
+            grew, stay.memory = size > stay.memory, size
+            self._pool.replan(even_if_nobody_waits=grew)
+
+    # Views
+
+    def workers(self) -> builtins.list[WorkerView]:
+        views = []
+        for worker in sorted(self._pool.workers.values(), key=lambda worker: worker.info.name):
+            placed = [(stay.entry.actor, stay.frozen) for stay in worker.stays if stay.epoch]
+            residents = [ResidentView(a.id, a.atespace, a.name, a.state, frozen) for a, frozen in placed]
+            memory = sum(stay.memory for stay in worker.stays)
+            views.append(
+                WorkerView(worker.info, residents, worker.draining, memory, worker.silent_since is None)
+            )
+        return views
+
+    def stats(self) -> Stats:
+        queue = self._pool.queue
+        return Stats(
+            queue_depth=len(queue),
+            oldest_wait=max((self._lead.now() - ticket.since for ticket in queue.heads()), default=0.0),
+            states={state: self._directory.states[state] for state in State},
+            slots=self._pool.slots,
+            slots_used=sum(len(worker.stays) for worker in self._pool.workers.values()),
+            late_turns=self._timers.late_turns,
+            turn_delay=self._timers.turn_delay,
+            actors_in_memory=len(self._directory.entries),
+        )
+
+    def _stay(self, activation: Activation) -> Stay | None:
+        return self._directory.stay_of(activation) if self._lead.leading else None
+
+    def _timeout(self, timeout: float | None) -> float:
+        return self.policy.wake_timeout if timeout is None else timeout
+
+    async def _run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        self._lead.require_records()
+        return await self._lead.result(self._lead.spawn(work()))
+
+    async def _operate(self, id: str, work: Callable[[Entry], Coroutine[Any, Any, T]]) -> T:
+        self._lead.require_records()
+        entry = await self._directory.entry(id)
+        return await self._lead.result(self._directory.operate(entry, work(entry)))
+
+    async def _step(self, id: str, step: lifecycle.Step) -> Actor:
+        async def apply(entry: Entry) -> Actor:
+            await self._directory.apply(entry, step)
+            return entry.actor
+
+        return await self._operate(id, apply)

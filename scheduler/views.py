@@ -1,0 +1,62 @@
+"""What the scheduler shows of itself."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+from scheduler.actor import Actor, State
+from scheduler.fleet import Activation, WorkerInfo
+
+
+class Grant(msgspec.Struct, frozen=True):
+    """Where an actor runs, and how it came to."""
+
+    activation: Activation
+    incarnation: int
+    tier: str  # "running", "frozen", "cached", "stored" or "new"
+    rollbacks: int
+    worker: WorkerInfo
+
+
+class Event(msgspec.Struct, frozen=True):
+    # created, woke, wake-failed, suspended, suspend-failed, checkpointed, frozen, rolled-back,
+    # rebooted or deleted.
+    kind: str
+    actor: Actor  # As it is afterwards.
+    detail: str = ""  # The trigger, or the cause of a failure.
+    seconds: float = 0.0
+    tier: str = ""
+    queued: float = 0.0  # Seconds spent waiting for a slot.
+
+
+class Observer(Protocol):
+    def event(self, event: Event) -> None: ...
+
+
+class ResidentView(NamedTuple):
+    id: str
+    atespace: str
+    name: str
+    state: State
+    frozen: bool
+
+
+class WorkerView(msgspec.Struct, frozen=True):
+    info: WorkerInfo
+    residents: list[ResidentView]
+    draining: bool
+    memory_used: int
+    answering: bool
+
+
+class Stats(msgspec.Struct, frozen=True):
+    queue_depth: int
+    oldest_wait: float
+    states: dict[State, int]
+    slots: int
+    slots_used: int
+    late_turns: int  # Turns that came over a quarter of the interval late, since this leader began.
+    turn_delay: float  # How overdue the next turn is.
+    actors_in_memory: int
