@@ -43,8 +43,8 @@ def _run() -> int:
         return _fail(error.format_message())
     except Error as error:
         return _fail(str(error))
-    except BrokenPipeError:
-        raise
+    except UnicodeEncodeError as error:
+        return _fail(f"{error.object[:80]!r} is not valid {error.encoding} text")
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     return status if isinstance(status, int) else 0

@@ -24,8 +24,9 @@ if TYPE_CHECKING:
     from substrate.client.endpoint import Endpoint
     from substrate.proto.control_pb2_grpc import ControlStub
 
-# The deadline, in seconds, of calls that only touch records.
+# Deadlines in seconds: for calls that only touch records, and for those that wait for a sandbox.
 QUICK = 15
+SLOW = 300
 UPSTREAM_NAMESPACE = "ax-system"
 
 Arguments = ParamSpec("Arguments")
@@ -46,6 +47,11 @@ class Session:
     def atespace(self) -> str:
         return check_atespace(self.flags.get("atespace", ""))
 
+    @property
+    def chosen_atespace(self) -> str:
+        """Empty unless the command line names one."""
+        return self.atespace if "atespace" in self.flags else ""
+
     @functools.cached_property
     def endpoint(self) -> Endpoint:
         from substrate.client.endpoint import Endpoint
@@ -58,7 +64,7 @@ class Session:
             )
         if (namespace := self.flags.get("namespace", UPSTREAM_NAMESPACE)) != UPSTREAM_NAMESPACE:
             raise click.ClickException(
-                f"-n names a Kubernetes namespace, which ax does not use: for an atespace, write -a {namespace}"
+                f"-n names a Kubernetes namespace, which ax does not use: did you mean -a {namespace}?"
             )
         return Endpoint.find(self.flags.get("server"))
 
@@ -122,6 +128,8 @@ def pass_session(
 
 
 def _remember(ctx: click.Context, flag: click.Parameter, value: str | None) -> None:
+    if value == "" and not ctx.resilient_parsing:  # An unset shell variable must not mean the default.
+        raise click.BadParameter("it is empty")
     if value is not None:
         Session.of(ctx).flags[str(flag.name)] = value
 

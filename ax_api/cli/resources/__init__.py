@@ -1,0 +1,1 @@
+"""Commands that work on any kind of resource."""

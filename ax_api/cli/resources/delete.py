@@ -1,0 +1,114 @@
+"""`ax delete`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import click
+
+from ax_api.cli.resources import arguments, kinds
+from ax_api.cli.session import SLOW, Session, pass_session
+from ax_api.cli.text import printable
+from substrate.errors import NotFound, Timeout
+
+NOTICE_AFTER = 1.0
+# AX takes it as success when one of these is already gone.
+_FORGIVING = (kinds.GATEWAY, kinds.WORKSPACE, kinds.MODEL)
+
+Target = tuple[kinds.Kind, str, str]
+
+
+@click.command()
+@arguments.words_argument("KIND NAME...")
+@click.option(
+    "-f",
+    "--file",
+    "--filename",
+    "files",
+    multiple=True,
+    type=click.Path(readable=False),
+    help="Delete what this manifest or folder defines.",
+)
+@arguments.recursive_option
+@arguments.selector_option
+@arguments.all_option
+@click.option("--ignore-not-found", is_flag=True, help="Succeed if it is already gone.")
+@click.option("--no-wait", is_flag=True, help="Return while Tasks are still ending.")
+@pass_session
+def delete(
+    session: Session,
+    words: tuple[str, ...],
+    files: tuple[str, ...],
+    recursive: bool,
+    selectors: Sequence[str],
+    everything: bool,
+    ignore_not_found: bool,
+    no_wait: bool,
+) -> None:
+    """Delete resources. A Task or actor loses its memory, files and logs for good.
+
+    \b
+    Examples:
+      ax delete task hello
+      ax delete -f task.yaml
+      ax delete actors -l run=42
+    """
+    if files and (selectors or everything):
+        raise click.UsageError("-f cannot be combined with -l or --all")
+    if files:
+        targets = _defined_in(session, files + words, recursive)
+    else:
+        kind, names = arguments.split_with_kind(words)
+        targets = [
+            (kind, session.atespace, name)
+            for name in arguments.chosen_names(session, kind, names, selectors, everything)
+        ]
+    missing: list[str] = []
+    # Tasks go first, while what they name still exists.
+    ending = [target for target in targets if target[0] is kinds.TASK and _delete(session, target, missing)]
+    if not no_wait:
+        wait_until_gone(session, [(atespace, name) for _, atespace, name in ending])
+    for kind, _, name in ending:
+        click.echo(f"{kind.ref(name)} {'terminating' if no_wait else 'deleted'}")
+    for kind, atespace, name in targets:
+        if kind is not kinds.TASK and _delete(session, (kind, atespace, name), missing):
+            click.echo(f"{kind.ref(name)} deleted")
+    if missing and not ignore_not_found:
+        raise NotFound("\n".join(missing))
+
+
+def _defined_in(session: Session, files: Sequence[str], recursive: bool) -> list[Target]:
+    from ax_api import manifests
+
+    documents = manifests.load(files, session.chosen_atespace, recursive)
+    return [(kinds.kind_named(one.kind), one.metadata.atespace, one.metadata.name) for one in documents]
+
+
+def _delete(session: Session, target: Target, missing: list[str]) -> bool:
+    kind, atespace, name = target
+    try:
+        kind.get(session, atespace, name)
+        with session.calls():
+            kind.delete(session, atespace, name)
+    except NotFound as error:
+        if kind in _FORGIVING:
+            click.echo(f"Note: {printable(str(error))}.", err=True)
+        else:
+            missing.append(str(error))
+        return False
+    return True
+
+
+def wait_until_gone(session: Session, tasks: Sequence[tuple[str, str]]) -> None:
+    """Each Task is an atespace and a name. One that was made again meanwhile counts as gone."""
+    started, noticed = time.monotonic(), False
+    for atespace, name in tasks:
+        deadline = time.monotonic() + SLOW
+        while (task := kinds.TASK.find(session, atespace, name)) and task.status.phase == "Terminating":
+            if time.monotonic() > deadline:
+                raise Timeout(f'task "{name}" is still terminating; see `ax describe task {name}`')
+            if not noticed and time.monotonic() > started + NOTICE_AFTER:
+                click.echo(f'Waiting for task "{name}" to end...', err=True)
+                noticed = True
+            time.sleep(0.2 if noticed else 0.05)

@@ -1,0 +1,173 @@
+"""The kinds of resource, and the calls that read and write each."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import click
+
+from ax_api.cli.resources.labels import Selector
+from ax_api.cli.session import QUICK, SLOW, Session
+from ax_api.cli.suggest import did_you_mean
+from ax_api.proto import ax_pb2 as ax
+from substrate.errors import NotFound
+from substrate.proto import control_pb2 as pb
+
+ALL_ATESPACES = "*"
+PAGE_SIZE = 500
+
+
+class Kind(ABC):
+    suffix = ""
+
+    def __init__(self, title: str, has_labels: bool = True) -> None:
+        self.title, self.name, self.has_labels = title, title.lower(), has_labels
+
+    def ref(self, name: str) -> str:
+        return f"{self.name}{self.suffix}/{name}"
+
+    def metadata(self, resource: Any) -> Any:
+        """What has the resource's `name`, `atespace` and `labels`."""
+        return resource
+
+    def labels(self, resource: Any) -> Mapping[str, str]:
+        return self.metadata(resource).labels if self.has_labels else {}
+
+    def get(self, session: Session, atespace: str, name: str) -> Any:
+        with session.calls():
+            return self._get(session, atespace, name)
+
+    def find(self, session: Session, atespace: str, name: str) -> Any | None:
+        try:
+            return self.get(session, atespace, name)
+        except NotFound:
+            return None
+
+    def select(self, session: Session, atespace: str, selector: Selector) -> list[Any]:
+        """All that match, by atespace and name."""
+        if selector.requirements and not self.has_labels:
+            raise click.UsageError(f"{self.name}s have no labels")
+        found = {}  # Pages shift while others write, so one resource can come twice.
+        for resource in self._list(session, atespace, selector.equalities):
+            if selector.matches(self.labels(resource)):
+                metadata = self.metadata(resource)
+                found[getattr(metadata, "atespace", ""), metadata.name] = resource
+        return [found[key] for key in sorted(found)]
+
+    @abstractmethod
+    def delete(self, session: Session, atespace: str, name: str) -> None: ...
+
+    @abstractmethod
+    def _get(self, session: Session, atespace: str, name: str) -> Any: ...
+
+    @abstractmethod
+    def _list(self, session: Session, atespace: str, labels: dict[str, str]) -> Iterator[Any]: ...
+
+
+class AxKind(Kind):
+    suffix = ".ax.io"
+
+    def metadata(self, resource: Any) -> Any:
+        return resource.metadata
+
+    def update(self, session: Session, resource: Any) -> None:
+        self._call(session, f"Update{self.title}", **{self.name: resource})
+
+    def delete(self, session: Session, atespace: str, name: str) -> None:
+        self._call(session, f"Delete{self.title}", atespace=atespace, name=name)
+
+    def _get(self, session: Session, atespace: str, name: str) -> Any:
+        return self._call(session, f"Get{self.title}", atespace=atespace, name=name)
+
+    def _list(self, session: Session, atespace: str, labels: dict[str, str]) -> Iterator[Any]:
+        reply = self._call(session, f"List{self.title}s", atespace=atespace, labels=labels)
+        yield from getattr(reply, f"{self.name}s")
+
+    def _call(self, session: Session, method: str, **fields: Any) -> Any:
+        return getattr(session.ax, method)(getattr(ax, f"{method}Request")(**fields), timeout=QUICK)
+
+
+class _Tasks(AxKind):
+    def _list(self, session: Session, atespace: str, labels: dict[str, str]) -> Iterator[Any]:
+        import grpc
+
+        offset, limit = 0, PAGE_SIZE
+        while True:
+            try:
+                page = self._call(
+                    session, "ListTasks", atespace=atespace, labels=labels, limit=limit, offset=offset
+                )
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED or limit == 1:
+                    raise
+                limit //= 2  # These Tasks are too large for so many to fit in a message.
+                continue
+            yield from page.tasks
+            if len(page.tasks) < limit:
+                return
+            offset += limit
+
+
+class _ControlKind(Kind):
+    def __init__(self, title: str, message: str, has_labels: bool = True) -> None:
+        super().__init__(title, has_labels)
+        self._message = message
+
+    def delete(self, session: Session, atespace: str, name: str) -> None:
+        getattr(session.control, f"Delete{self._message}")(pb.Ref(atespace=atespace, name=name), timeout=SLOW)
+
+    def _get(self, session: Session, atespace: str, name: str) -> Any:
+        return getattr(session.control, f"Get{self._message}")(
+            pb.Ref(atespace=atespace, name=name), timeout=QUICK
+        )
+
+    def _list(self, session: Session, atespace: str, labels: dict[str, str]) -> Iterator[Any]:
+        request = pb.ListRequest(atespace=atespace, labels=labels, page_size=PAGE_SIZE)
+        while True:
+            page = getattr(session.control, f"List{self._message}s")(request, timeout=QUICK)
+            yield from getattr(page, f"{self._message.lower()}s")
+            request.page_token = getattr(page, "next_page_token", "")
+            if not request.page_token:
+                return
+
+
+class _Workers(Kind):
+    def delete(self, session: Session, atespace: str, name: str) -> None:
+        raise click.UsageError("workers cannot be deleted; `ax drain` empties one")
+
+    def _get(self, session: Session, atespace: str, name: str) -> Any:
+        for worker in self._list(session, atespace, {}):
+            if worker.name == name:
+                return worker
+        raise NotFound(f'worker "{name}" not found')
+
+    def _list(self, session: Session, atespace: str, labels: dict[str, str]) -> Iterator[Any]:
+        yield from session.control.ListWorkers(pb.Empty(), timeout=QUICK).workers
+
+
+TASK = _Tasks("Task")
+WORKSPACE = AxKind("Workspace")
+GATEWAY = AxKind("Gateway")
+MODEL = AxKind("Model")
+SECRET = _ControlKind("Secret", "Secret", has_labels=False)
+ACTOR = _ControlKind("Actor", "Actor")
+TEMPLATE = _ControlKind("ActorTemplate", "Template")
+WORKER = _Workers("Worker", has_labels=False)
+KINDS = (TASK, WORKSPACE, GATEWAY, MODEL, SECRET, ACTOR, TEMPLATE, WORKER)
+
+_BY_NAME = {kind.name: kind for kind in KINDS} | {"template": TEMPLATE}
+
+
+def find_kind(word: str) -> Kind | None:
+    """Singular or plural, in any case, with or without `.ax.io`."""
+    return _BY_NAME.get(word.lower().removesuffix(AxKind.suffix).removesuffix("s"))
+
+
+def kind_named(word: str) -> Kind:
+    if kind := find_kind(word):
+        return kind
+    plurals = [f"{kind.name}s" for kind in KINDS]
+    advice = did_you_mean(word, plurals) or f"; the kinds are {', '.join(plurals)}"
+    raise click.UsageError(f"unknown kind {word[:80]!r}{advice}")

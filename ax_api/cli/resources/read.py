@@ -1,0 +1,107 @@
+"""`ax get` and `ax describe`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from ax_api.cli.resources import arguments
+from ax_api.cli.resources.kinds import ACTOR, ALL_ATESPACES, Kind
+from ax_api.cli.resources.labels import Selector
+from ax_api.cli.resources.tables import resource_table
+from ax_api.cli.session import QUICK, Session, pass_session
+from substrate.proto import control_pb2 as pb
+
+_all_atespaces = click.option("-A", "--all-atespaces", is_flag=True, help="List every atespace.")
+
+
+@click.command()
+@arguments.words_argument("KIND [NAME]...")
+@click.option("-o", "--output", type=click.Choice(["table", "yaml", "json", "name"]), help="The format.")
+@arguments.selector_option
+@_all_atespaces
+@click.option("--show-labels", is_flag=True, help="Add a column of labels.")
+@click.option("--no-headers", is_flag=True, help="Leave out the table's first line.")
+@pass_session
+def get(
+    session: Session,
+    words: Sequence[str],
+    output: str | None,
+    selectors: Sequence[str],
+    all_atespaces: bool,
+    show_labels: bool,
+    no_headers: bool,
+) -> None:
+    """List resources as a table, or print one as YAML.
+
+    KIND is tasks, workspaces, gateways, models, secrets, actors, actortemplates or workers. A secret's
+    values are never shown.
+
+    \b
+    Examples:
+      ax get tasks
+      ax get task hello
+      ax get actors -A -l team=search -o json
+    """
+    kind, names = arguments.split_with_kind(words)
+    resources = _read(session, kind, names, selectors, all_atespaces)
+    singular = len(names) == 1 and not words[0].partition("/")[0].lower().endswith("s")
+    output = output or ("yaml" if singular and not (show_labels or no_headers) else "table")
+    if output == "table":
+        lines = resource_table(kind, resources, show_labels)[int(no_headers) :]
+    elif output == "name":
+        lines = [kind.ref(kind.metadata(resource).name) for resource in resources]
+    else:
+        from ax_api.cli.resources.formats import format_list, format_one
+
+        lines = [format_one(resources[0], output) if len(names) == 1 else format_list(resources, output)]
+    if lines:
+        click.echo("\n".join(lines))
+
+
+@click.command()
+@arguments.words_argument("KIND [NAME]...")
+@arguments.selector_option
+@_all_atespaces
+@pass_session
+def describe(session: Session, words: Sequence[str], selectors: Sequence[str], all_atespaces: bool) -> None:
+    """Show a resource's state, with the events and refused connections of a Task or actor.
+
+    \b
+    Examples:
+      ax describe task hello
+      ax describe actor c1
+      ax describe workers
+    """
+    from ax_api.cli.resources.descriptions import description
+
+    if len(words) == 1 and not arguments.split(words, selecting=True).kind:
+        kind, found = arguments.task_or_actor(session, None, words[0])
+        resources = [found]
+    else:
+        kind, names = arguments.split_with_kind(words)
+        resources = _read(session, kind, names, selectors, all_atespaces)
+    if not resources:
+        click.echo(f"No {kind.name}s found.", err=True)
+    for index, resource in enumerate(resources):
+        events: Sequence[pb.Event] = ()
+        if kind is ACTOR:  # Lists leave out an actor's spec and usage.
+            resource = ACTOR.find(session, resource.atespace, resource.name)
+            if resource is None:
+                continue
+            ref = pb.Ref(atespace=resource.atespace, name=resource.name)
+            events = session.control.ListEvents(ref, timeout=QUICK).events
+        click.echo("\n" * bool(index) + "\n".join(description(kind, resource, events)))
+
+
+def _read(
+    session: Session, kind: Kind, names: list[str], selectors: Sequence[str], all_atespaces: bool
+) -> list[Any]:
+    if names and (selectors or all_atespaces):
+        raise click.UsageError("names cannot be combined with -l or -A")
+    if names:
+        return [kind.get(session, session.atespace, name) for name in names]
+    everywhere = all_atespaces or session.flags.get("atespace") == ALL_ATESPACES
+    return kind.select(session, ALL_ATESPACES if everywhere else session.atespace, Selector.parse(*selectors))

@@ -1,0 +1,80 @@
+"""The table that `ax get` prints for each kind."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ax_api.cli.resources import kinds
+from ax_api.cli.resources.labels import format_labels
+from ax_api.cli.text import NONE, age, table
+from substrate.units import format_size
+
+Columns = dict[str, Callable[[Any], object]]
+
+
+def since(unix_time: float) -> str:
+    return age(time.time() - unix_time) if unix_time else "<unknown>"
+
+
+def phase(task: Any) -> str:
+    return str(task.status.phase or "Pending")
+
+
+_AX: Columns = {"NAME": lambda r: r.metadata.name, "ATESPACE": lambda r: r.metadata.atespace}
+_CONTROL: Columns = {"NAME": lambda r: r.name, "ATESPACE": lambda r: r.atespace}
+_AGE: Columns = {"AGE": lambda r: since(r.created_at)}
+_COLUMNS: dict[kinds.Kind, Columns] = {
+    kinds.TASK: {
+        **_AX,
+        "PHASE": phase,
+        "ACTOR": lambda task: task.status.actor,
+        "WORKER-IP": lambda task: task.status.worker_ip,
+        "AGE": lambda task: since(task.metadata.creation_timestamp.seconds),
+    },
+    kinds.GATEWAY: {
+        **_AX,
+        "LISTENERS": lambda g: ",".join(f"{one.port}/{one.protocol}" for one in g.spec.listeners),
+        "EGRESS-HOSTS": lambda g: ",".join(rule.host for rule in g.spec.egress.allowlist.hosts),
+    },
+    kinds.WORKSPACE: {
+        **_AX,
+        "GIT-REPOS": lambda workspace: len(workspace.spec.git),
+        "MCP-SERVERS": lambda workspace: len(workspace.spec.mcp.servers),
+    },
+    kinds.MODEL: {**_AX, "PROVIDER": lambda m: m.spec.provider, "MODEL": lambda m: m.spec.model},
+    kinds.SECRET: {**_CONTROL, "KEYS": lambda secret: ",".join(sorted(secret.keys)), **_AGE},
+    kinds.ACTOR: {
+        **_CONTROL,
+        "STATE": lambda actor: actor.state,
+        "CLASS": lambda actor: actor.sandbox_class,
+        "WORKER": lambda actor: actor.worker,
+        "GENERATION": lambda actor: actor.generation,
+        "HELD": lambda actor: format_size(actor.held_bytes),
+        **_AGE,
+    },
+    kinds.TEMPLATE: {
+        **_CONTROL,
+        "CLASS": lambda template: template.spec.sandbox_class or "gvisor",
+        "IMAGE": lambda template: template.spec.image or "<default>",
+        "GOLDEN": lambda template: str(template.golden).lower(),
+        **_AGE,
+    },
+    kinds.WORKER: {
+        "NAME": lambda worker: worker.name,
+        "STATUS": lambda worker: "Draining" if worker.draining else "Ready",
+        "SLOTS": lambda worker: f"{len(worker.residents)}/{worker.slots}",
+        "MEMORY": lambda worker: format_size(worker.memory),
+        "NODE": lambda worker: worker.node,
+        "ADDRESS": lambda worker: worker.address,
+    },
+}
+
+
+def resource_table(kind: kinds.Kind, resources: Sequence[Any], show_labels: bool = False) -> list[str]:
+    columns = _COLUMNS[kind]
+    if show_labels:
+        columns = {**columns, "LABELS": lambda resource: format_labels(kind.labels(resource))}
+    rows = [[str(cell(resource)) or NONE for cell in columns.values()] for resource in resources]
+    return table([list(columns), *rows])

@@ -1,0 +1,165 @@
+"""`ax cp`."""
+
+from __future__ import annotations
+
+import io
+import os
+import posixpath
+import re
+import stat
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import click
+
+from ax_api.cli.sandbox.output import output_to
+from ax_api.cli.sandbox.target import Target
+from ax_api.cli.sandbox.unpack import unpack
+from ax_api.cli.session import Session, pass_session
+from ax_api.cli.text import printable
+from substrate.errors import ConnectionLost, InvalidArgument, NotFound
+from substrate.proto import control_pb2 as pb
+
+CHUNK_SIZE = 1 << 18
+_REMOTE = re.compile(r"((?:(?:task|actor)s?(?:\.ax\.io)?/)?[a-z0-9][-a-z0-9]*):(.*)", re.DOTALL)
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[task|actor] SOURCE DESTINATION", type=click.Path(readable=False))
+@pass_session
+def cp(session: Session, words: Sequence[str]) -> None:
+    """Copy a file or folder into or out of a sandbox, as `cp -r` would.
+
+    One side is NAME:PATH, where PATH starts from the working directory. The other is local, or - for stdin
+    or stdout. Copying into a Task needs `debug: true`; copying out does not, and works after it has ended.
+
+    \b
+    Examples:
+      ax cp hello:count.txt .
+      ax cp ./data hello:/workspace/
+      ax cp actor/c1:/workspace/out.json -
+    """
+    if len(words) not in (2, 3):
+        raise click.UsageError("give a source and a destination")
+    *kind, source, destination = words
+    remote_source, remote_destination = _REMOTE.fullmatch(source), _REMOTE.fullmatch(destination)
+    remote = remote_source or remote_destination
+    if not remote or (remote_source and remote_destination) or not (source and destination):
+        raise click.UsageError(
+            "exactly one side must be NAME:PATH; start a local name that has a ':' with ./"
+        )
+    target = Target.find(session, [*kind, remote[1]])
+    if remote_destination:
+        target.require_debug("copying into it")
+    target.require_awake()
+    file = pb.FileRequest(actor=target.actor, path=remote[2] or ".")
+    if remote_source:
+        _download(session, file, destination)
+    else:
+        _upload(session, source, file)
+
+
+def _last_name(path: str) -> str:
+    """Empty for `folder/.` and the like, whose content is copied rather than the folder."""
+    name = posixpath.basename(path.rstrip("/"))
+    return "" if name in (".", "..") else name
+
+
+def _download(session: Session, file: pb.FileRequest, destination: str) -> None:
+    if destination == "-":
+        with output_to(sys.stdout) as write:
+            for chunk in session.control.ReadFile(file):
+                write(chunk.data)
+        return
+    path = Path(destination)
+    if path.is_dir() or destination.endswith("/"):
+        path = path.resolve() / _last_name(file.path)
+    with _remote_archive(session, file) as archive:
+        for name in unpack(archive, path):
+            click.echo(f"Note: left out {printable(name)}, which is not a file, folder or link.", err=True)
+
+
+@contextmanager
+def _remote_archive(session: Session, file: pb.FileRequest) -> Iterator[tarfile.TarFile]:
+    call = session.control.ReadFile(pb.FileRequest(actor=file.actor, path=file.path, archive=True))
+    try:
+        with session.calls(), tarfile.open(fileobj=io.BufferedReader(_Chunks(call)), mode="r|") as archive:
+            yield archive
+    except tarfile.TarError as error:
+        raise ConnectionLost(f"the sandbox sent a damaged archive: {error}") from None
+    finally:
+        call.cancel()
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, chunks: Iterator[pb.Chunk]) -> None:
+        self._chunks, self._rest = chunks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._rest and (chunk := next(self._chunks, None)) is not None:
+            self._rest = memoryview(chunk.data)
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+
+def _is_remote_folder(session: Session, file: pb.FileRequest) -> bool:
+    if file.path.endswith("/") or not _last_name(file.path):
+        return True
+    try:
+        with _remote_archive(session, file) as archive:
+            return any(member.isdir() for member in [archive.next()] if member)
+    except NotFound:
+        return False
+
+
+def _upload(session: Session, source: str, file: pb.FileRequest) -> None:
+    if source == "-":
+        _send(session, file, sys.stdin.buffer)
+        return
+    mode = os.stat(source).st_mode
+    if _is_remote_folder(session, file):
+        file.path = posixpath.join(file.path, _last_name(source))
+    if not stat.S_ISDIR(mode):
+        file.mode = mode & 0o777 if stat.S_ISREG(mode) else 0
+        with open(source, "rb") as content:
+            _send(session, file, content)
+        return
+    # Packed before any is sent, so that an unreadable file leaves the sandbox as it was.
+    with tempfile.TemporaryFile() as packed:
+        with tarfile.open(fileobj=packed, mode="w") as archive:
+            for child in sorted(Path(source).iterdir()):
+                archive.add(child, child.name)
+        packed.flush()
+        os.lseek(packed.fileno(), 0, os.SEEK_SET)
+        file.archive = True
+        _send(session, file, packed)
+
+
+def _send(session: Session, file: pb.FileRequest, content: IO[bytes]) -> None:
+    failure: OSError | None = None
+
+    def messages() -> Iterator[pb.WriteFileRequest]:
+        nonlocal failure
+        yield pb.WriteFileRequest(file=file)
+        try:
+            while data := os.read(content.fileno(), CHUNK_SIZE):
+                yield pb.WriteFileRequest(data=data)
+        except OSError as error:
+            failure = error  # Without `last`, the server discards what it got.
+        else:
+            yield pb.WriteFileRequest(last=True)
+
+    try:
+        session.control.WriteFile(messages())
+    finally:
+        if failure:
+            raise InvalidArgument(f"cannot read the source: {failure.strerror}")

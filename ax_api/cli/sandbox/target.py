@@ -1,0 +1,44 @@
+"""The actor behind a name, and whether its Task lets a command in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ax_api.cli.resources import arguments
+from ax_api.cli.resources.kinds import TASK
+from ax_api.cli.resources.tables import phase
+from ax_api.cli.session import Session
+from ax_api.cli.tasks.status import summary
+from ax_api.proto import ax_pb2 as ax
+from substrate.errors import PermissionDenied, StartFailed
+from substrate.proto import control_pb2 as pb
+
+
+class Target(NamedTuple):
+    actor: pb.Ref
+    task: ax.Task | None
+
+    @classmethod
+    def find(cls, session: Session, words: Sequence[str]) -> Target:
+        kind, found = arguments.one_task_or_actor(session, words)
+        ref = pb.Ref(atespace=session.atespace, name=kind.metadata(found).name)
+        return cls(ref, found if kind is TASK else None)
+
+    def require_debug(self, action: str) -> None:
+        if self.task and not self.task.spec.debug:
+            raise PermissionDenied(f'{action} needs `debug: true` in the spec of task "{self.actor.name}"')
+
+    def require_sandbox(self) -> None:
+        if self.task and not self.task.status.actor:
+            raise StartFailed(f"there is no sandbox, since {summary(self.task)}")
+
+    def require_awake(self) -> None:
+        """Looking inside wakes an actor, which must not undo someone's `ax suspend`."""
+        if self.task and phase(self.task) == "Suspended":
+            raise StartFailed(
+                f'task "{self.actor.name}" is Suspended; wake it with `ax resume {self.actor.name}`'
+            )
+        if self.task and phase(self.task) in ("Pending", "Terminating"):
+            raise StartFailed(summary(self.task))
+        self.require_sandbox()

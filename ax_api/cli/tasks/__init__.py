@@ -1,0 +1,1 @@
+"""Commands that follow or change the state of a Task or actor."""

@@ -1,0 +1,104 @@
+"""`ax watch` and `ax wait`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import click
+
+from ax_api.cli.resources import arguments
+from ax_api.cli.resources.kinds import TASK
+from ax_api.cli.resources.tables import phase
+from ax_api.cli.session import Session, pass_session
+from ax_api.cli.tasks import status
+from ax_api.cli.text import printable
+from ax_api.proto import ax_pb2 as ax
+from substrate.errors import NotFound
+from substrate.units import parse_duration
+
+GOALS = ("Ready", "Completed", "Running", "Suspended", "Failed", "WorkspaceReady", "GatewayReady")
+_LONGEST_WAIT = 365 * 86400
+
+
+@click.command()
+@arguments.words_argument("[task] NAME", [TASK])
+@click.option("-f", "--follow", is_flag=True, help="Carry on until the Task is deleted.")
+@pass_session
+def watch(session: Session, words: Sequence[str], follow: bool) -> None:
+    """Print a Task's phases until it is Running, Completed or Failed.
+
+    The exit status is 0 for all three; scripts want `ax wait`.
+
+    \b
+    Examples:
+      ax watch task hello
+    """
+    _, names = arguments.split(words, [TASK])
+    if len(names) != 1:
+        raise click.UsageError("name one Task")
+    shown = explained = ""
+    try:
+        for task in status.states(session, names[0]):
+            if not shown:
+                click.echo(f"Watching task {session.atespace}/{names[0]}...")
+            line = f"Phase: {phase(task):10} Actor: {task.status.actor:18} WorkerIP: {task.status.worker_ip}"
+            if line != shown:
+                click.echo(f"[{time.strftime('%H:%M:%S')}] {printable(shown := line)}")
+            if phase(task) in ("Pending", "Failed") and status.reason(task) not in ("", explained):
+                click.echo(f"  {printable(explained := status.reason(task))}", err=True)
+            if phase(task) in ("Running", "Completed", "Failed") and not follow:
+                click.echo(f'Task reached terminal phase "{phase(task)}".')
+                return
+    except NotFound:
+        if not (follow and shown):
+            raise
+        click.echo("Task was deleted.")
+
+
+@click.command()
+@arguments.words_argument("[task] NAME...", [TASK])
+@click.option("--for", "goal", required=True, metavar="STATE", help=f"One of {', '.join(GOALS)}.")
+@click.option(
+    "--timeout", default="60s", show_default=True, metavar="DURATION", help="For all Tasks together."
+)
+@arguments.selector_option
+@arguments.all_option
+@pass_session
+def wait(
+    session: Session,
+    words: Sequence[str],
+    goal: str,
+    timeout: str,
+    selectors: Sequence[str],
+    everything: bool,
+) -> None:
+    """Wait until Tasks reach a state. Exit with 1 if one fails or time runs out.
+
+    A Task that has Completed has also been Ready and Running.
+
+    \b
+    Examples:
+      ax wait task hello --for Ready
+      ax wait tasks -l batch=7 --for Completed --timeout 30m
+    """
+    wanted = {one.lower(): one for one in GOALS}.get(goal.lower().removeprefix("condition="))
+    if not wanted:
+        raise click.UsageError(f"--for takes one of {', '.join(GOALS)}")
+    deadline = time.monotonic() + min(parse_duration(timeout), _LONGEST_WAIT)
+    _, names = arguments.split(words, [TASK], selecting=bool(selectors) or everything)
+    if not (names := arguments.chosen_names(session, TASK, names, selectors, everything)):
+        raise click.ClickException("there is nothing to wait for")
+    for name in names:
+        for task in status.states(session, name, max(0, deadline - time.monotonic())):
+            if reached(task, wanted):
+                break
+            if phase(task) in ("Failed", "Completed", "Terminating"):
+                raise click.ClickException(status.summary(task))
+        click.echo(f"{TASK.ref(name)} condition met")
+
+
+def reached(task: ax.Task, goal: str) -> bool:
+    # A short Task can be over before the wait begins, and a script must not depend on which came first.
+    passed = phase(task) == "Completed" and goal in ("Ready", "Running")
+    return passed or phase(task) == goal or status.holds(task, goal)

@@ -1,0 +1,159 @@
+"""`ax suspend`, `ax resume` and `ax fork`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import click
+
+from ax_api.cli.resources import arguments
+from ax_api.cli.resources.kinds import ACTOR, TASK, Kind
+from ax_api.cli.resources.tables import phase
+from ax_api.cli.session import QUICK, SLOW, Session, pass_session
+from ax_api.cli.tasks import status
+from ax_api.proto import ax_pb2 as ax
+from substrate.errors import Error
+from substrate.proto import control_pb2 as pb
+
+_words = arguments.words_argument("[task|actor] NAME...", (TASK, ACTOR))
+_no_wait = click.option("--no-wait", is_flag=True, help="For a Task, return once the request is recorded.")
+
+
+@click.command()
+@_words
+@arguments.selector_option
+@arguments.all_option
+@_no_wait
+@pass_session
+def suspend(
+    session: Session, words: Sequence[str], selectors: Sequence[str], everything: bool, no_wait: bool
+) -> None:
+    """Store a Task's or actor's processes and files, and free its slot.
+
+    It stays suspended until it is resumed or a request reaches it. If the suspend fails, it keeps running.
+
+    \b
+    Examples:
+      ax suspend task hello
+      ax suspend actors --all
+    """
+
+    def act(kind: Kind, name: str) -> None:
+        if kind is ACTOR:
+            session.control.SuspendActor(pb.SuspendRequest(actor=_ref(session, name)), timeout=SLOW)
+            return
+        task = session.ax.SuspendTask(
+            ax.SuspendTaskRequest(atespace=session.atespace, name=name), timeout=QUICK
+        )
+        if not no_wait:
+            _leave(session, task, "Running")
+
+    _for_each(session, words, selectors, everything, act, "suspended")
+
+
+@click.command()
+@_words
+@click.option("--boot", is_flag=True, help="Start afresh on its kept files, giving up the processes' memory.")
+@click.option("--worker", default="", metavar="NAME", help="Wake it on this worker.")
+@arguments.selector_option
+@arguments.all_option
+@_no_wait
+@pass_session
+def resume(
+    session: Session,
+    words: Sequence[str],
+    boot: bool,
+    worker: str,
+    selectors: Sequence[str],
+    everything: bool,
+    no_wait: bool,
+) -> None:
+    """Wake a Task or actor, with its processes and files as they were.
+
+    \b
+    Examples:
+      ax resume task hello
+      ax resume actor c1 --worker WORKER
+    """
+
+    def act(kind: Kind, name: str) -> None:
+        if kind is ACTOR or worker:
+            wake = pb.ResumeRequest(actor=_ref(session, name), worker=worker, boot=boot)
+            session.control.ResumeActor(wake, timeout=SLOW)
+        if kind is TASK:
+            request = ax.ResumeTaskRequest(atespace=session.atespace, name=name, boot=boot and not worker)
+            task = session.ax.ResumeTask(request, timeout=QUICK)
+            if not no_wait:
+                _leave(session, task, "Suspended")
+
+    _for_each(session, words, selectors, everything, act, "resumed")
+
+
+@click.command()
+@arguments.words_argument("[task|actor] NAME", (TASK, ACTOR))
+@click.option(
+    "--count", type=click.IntRange(1, 2**31 - 1), default=1, metavar="N", help="How many.  [default: 1]"
+)
+@pass_session
+def fork(session: Session, words: Sequence[str], count: int) -> None:
+    """Copy a Task or actor, with its running processes and files. Prints the copies' names.
+
+    \b
+    Examples:
+      ax fork task hello --count 8
+    """
+    kind, parent = arguments.one_task_or_actor(session, words)
+    name = kind.metadata(parent).name
+    if kind is TASK:
+        request = ax.ForkTaskRequest(atespace=session.atespace, name=name, count=count)
+        names = [task.metadata.name for task in session.extensions.ForkTask(request, timeout=SLOW).tasks]
+    else:
+        children = session.control.Fork(pb.ForkRequest(actor=_ref(session, name), count=count), timeout=SLOW)
+        names = [actor.name for actor in children.actors]
+    for child in names:
+        click.echo(f"{kind.ref(child)} created")
+
+
+def _ref(session: Session, name: str) -> pb.Ref:
+    return pb.Ref(atespace=session.atespace, name=name)
+
+
+def _for_each(
+    session: Session,
+    words: Sequence[str],
+    selectors: Sequence[str],
+    everything: bool,
+    act: Callable[[Kind, str], None],
+    outcome: str,
+) -> None:
+    """Every name is looked up first. After that, one that fails does not stop the others."""
+    said, names = arguments.split(words, (TASK, ACTOR), selecting=bool(selectors) or everything)
+    if names and not (selectors or everything):
+        targets = [(arguments.task_or_actor(session, said, name)[0], name) for name in names]
+    else:
+        kind = said or TASK
+        targets = [
+            (kind, name) for name in arguments.chosen_names(session, kind, names, selectors, everything)
+        ]
+    failures = []
+    for kind, name in targets:
+        try:
+            with session.calls():
+                act(kind, name)
+            click.echo(f"{kind.ref(name)} {outcome}")
+        except Error as error:
+            failures.append(f"{kind.ref(name)}: {error}")
+    if failures:
+        raise Error("\n".join(failures))
+
+
+def _leave(session: Session, before: ax.Task, old_phase: str) -> None:
+    """Wait for the controller to act on a request, and raise its warning if it could not."""
+    for task in status.states(session, before.metadata.name, SLOW):
+        if phase(task) == "Failed" and phase(before) != "Failed":
+            raise Error(status.summary(task))
+        if phase(task) != old_phase or task.spec.suspend != before.spec.suspend:
+            return
+        for event in task.status.events:
+            if event.type == "Warning" and event not in before.status.events:
+                raise Error(event.message)

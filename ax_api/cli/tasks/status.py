@@ -1,0 +1,46 @@
+"""What a Task's status says, and following it as it changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ax_api.cli.resources.kinds import TASK
+from ax_api.cli.resources.tables import phase
+from ax_api.cli.session import Session
+from ax_api.proto import ax_pb2 as ax
+from substrate.errors import NotFound, Timeout, Unavailable
+
+
+def holds(task: ax.Task, condition: str) -> bool:
+    return any(one.type == condition and one.status == "True" for one in task.status.conditions)
+
+
+def reason(task: ax.Task) -> str:
+    """Why the Task is not Ready, if its status says."""
+    for one in task.status.conditions:
+        if one.type == "Ready" and one.status != "True":
+            return one.message or one.reason
+    return ""
+
+
+def summary(task: ax.Task) -> str:
+    return f'task "{task.metadata.name}" is {phase(task)}' + (f": {why}" if (why := reason(task)) else "")
+
+
+def states(session: Session, name: str, timeout: float | None = None) -> Iterator[ax.Task]:
+    """The Task now and after each change. Never ends: raises NotFound once it is gone, or Timeout."""
+    task = TASK.get(session, session.atespace, name)  # A watch would be silent about a missing Task.
+    yield task
+    request = ax.WatchTaskRequest(atespace=session.atespace, name=name, follow=True)
+    stream = session.ax.WatchTask(request, timeout=timeout)
+    try:
+        with session.calls():
+            for message in stream:
+                if message.action == "DELETED":
+                    raise NotFound(f'task "{name}" was deleted')
+                yield (task := message.task)
+    except Timeout:
+        raise Timeout(f"timed out; {summary(task)}") from None
+    finally:
+        stream.cancel()
+    raise Unavailable(f"the server ended the watch; {summary(task)}")
