@@ -3,6 +3,10 @@
 Names load on first use, so that importing a module of this package costs only that module.
 """
 
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from substrate.errors import (
     AlreadyExists,
     ConnectionLost,
@@ -23,22 +27,56 @@ from substrate.errors import (
     Unavailable,
 )
 
+if TYPE_CHECKING:
+    from substrate import aio
+    from substrate.client.blocking import Actor, Client, Process, Shell, connect, local
+    from substrate.client.results import ActorInfo, Event, ExecResult, Outcome, Output, ShellResult
+
+# gRPC's fork handlers can hang a process that only wants to run a program. It reads this when it is imported.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
 __all__ = [
+    "Actor",
+    "ActorInfo",
     "AlreadyExists",
+    "Client",
     "ConnectionLost",
     "Corrupt",
     "Error",
+    "Event",
+    "ExecResult",
     "ImageError",
     "Incompatible",
     "InvalidArgument",
     "NoCapacity",
     "NotFound",
+    "Outcome",
+    "Output",
     "PermissionDenied",
+    "Process",
     "RolledBack",
     "SetupError",
+    "Shell",
+    "ShellResult",
     "StartFailed",
     "SuspendFailed",
     "Timeout",
     "Unauthenticated",
     "Unavailable",
+    "aio",
+    "connect",
+    "local",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "aio":
+            return import_module("substrate.aio")
+        if name not in __all__:
+            raise AttributeError(f"module 'substrate' has no attribute {name!r}")
+        results = import_module("substrate.client.results")
+        return getattr(results, name, None) or getattr(import_module("substrate.client.blocking"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

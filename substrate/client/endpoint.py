@@ -69,7 +69,7 @@ class Endpoint(NamedTuple):
     def find(
         cls, server: str | None = None, token: str | None = None, home: str | os.PathLike[str] | None = None
     ) -> Endpoint:
-        """Each of server and token comes from its argument, else its `AX_` variable, else its file in AX_HOME."""
+        """Server and token each come from the argument, else the `AX_` variable, else a file in AX_HOME."""
         folder = find_home(home)
         own_server = _read_setting(folder / "server")
         address = Address.parse(server or os.environ.get("AX_SERVER") or own_server or DEFAULT_SERVER)

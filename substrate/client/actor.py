@@ -1,0 +1,218 @@
+"""The handle of an actor."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from typing import TYPE_CHECKING, Any, Self
+
+from substrate.client import arguments, fanout, files
+from substrate.client.arguments import Data, Duration, Text
+from substrate.client.link import Link
+from substrate.client.process import MAX_OUTPUT, Capture, OnOutput, Process, Transcript, execute
+from substrate.client.results import ActorInfo, Event, ExecResult, Item, Outcome, Value
+from substrate.client.shell import Shell
+from substrate.errors import NotFound
+from substrate.proto import control_pb2 as pb
+
+if TYPE_CHECKING:
+    import httpx
+
+# A request may wait in the queue for a slot before it starts.
+REQUEST_TIMEOUT = 600
+
+
+class Identity:
+    """Handles are equal when they stand for the same actor. A later actor of the same name is another."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.id = link.id
+        self.name = link.name
+        self.atespace = link.atespace
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"<Actor {self.atespace}/{self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._link,)
+
+
+class Actor(Identity):
+    """Calls that run in the actor wake it. As a context manager, the handle deletes it at the end."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self._shells: dict[str, Shell] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        with suppress(NotFound):
+            await self.delete()
+
+    async def info(self) -> ActorInfo:
+        return ActorInfo.of(await self._link.transport.call("GetActor", self._link.record))
+
+    async def events(self) -> list[Event]:
+        """Its recent history, as far as the server remembers it."""
+        found = await self._link.transport.call("ListEvents", self._link.record)
+        return [Event(event.time, event.kind, event.detail) for event in found.events]
+
+    async def suspend(self) -> ActorInfo:
+        """Returns once the snapshot is durable."""
+        return ActorInfo.of(await self._link.call("SuspendActor", pb.SuspendRequest(actor=self._link.ref)))
+
+    async def resume(self, worker: str | None = None, *, boot: bool = False) -> ActorInfo:
+        """Wake it now. `boot` starts afresh from its files, giving up its processes and their memory."""
+        request = pb.ResumeRequest(
+            actor=self._link.ref, worker=arguments.text(worker or "", "worker"), boot=boot
+        )
+        if boot:
+            request.actor.ClearField("rollbacks")
+            actor = (await self._link.transport.call("ResumeActor", request)).actor
+            self._link.accept_reset(actor.rollbacks)
+        else:
+            actor = (await self._link.call("ResumeActor", request)).actor
+        return ActorInfo.of(actor)
+
+    async def delete(self) -> None:
+        await self._link.transport.call("DeleteActor", self._link.record)
+
+    async def logs(self) -> bytes:
+        """What its command has printed. Never wakes it."""
+        return b"".join([chunk async for chunk in self._log_chunks(follow=False)])
+
+    def follow_logs(self) -> AsyncGenerator[bytes, None]:
+        """What its command has printed, and then what it prints."""
+        return self._log_chunks(follow=True)
+
+    async def checkpoint(self) -> str:
+        """Keep its present state, and return a mark for `rollback`."""
+        mark: pb.CheckpointRef = await self._link.call("Checkpoint", self._link.ref)
+        return mark.id
+
+    async def rollback(self, mark: str) -> None:
+        """Go back to a checkpoint, which stays usable."""
+        actor = await self._link.transport.call("Rollback", self._checkpoint_ref(mark))
+        self._link.accept_reset(actor.rollbacks)
+
+    async def drop_checkpoint(self, mark: str) -> None:
+        await self._link.transport.call("DropCheckpoint", self._checkpoint_ref(mark))
+
+    async def fork(
+        self, n: int = 1, *, labels: Mapping[str, str] | None = None, ttl: Duration | None = None
+    ) -> list[Actor]:
+        """Independent copies of its present state, with its labels and these."""
+        request = pb.ForkRequest(
+            actor=self._link.ref,
+            count=arguments.whole_number(n, "the number of forks", least=0),
+            labels=arguments.labels(labels),
+            ttl=arguments.seconds(ttl, "ttl"),
+        )
+        children = (await self._link.call("Fork", request)).actors if n else []
+        return [Actor(Link.to(self._link.transport, child)) for child in children]
+
+    def map(
+        self,
+        function: Callable[[Actor, Item], Awaitable[Value]],
+        items: Iterable[Item],
+        *,
+        concurrency: int = fanout.DEFAULT_CONCURRENCY,
+        ttl: Duration | None = None,
+    ) -> AsyncGenerator[Outcome[Item, Value], None]:
+        """Await `function(child, item)` on a fork for each item, yielding outcomes as they finish."""
+        brood = fanout.Brood(self._link, items, concurrency, ttl)
+        return fanout.in_tasks(brood, lambda child, item: function(Actor(child), item))
+
+    async def request(
+        self, /, method: str, path: str = "/", *, timeout: Duration | None = REQUEST_TIMEOUT, **options: Any
+    ) -> httpx.Response:
+        """One HTTP request to its port. `options` are httpx's, such as content, json, params and headers."""
+        async with self.stream(method, path, timeout=timeout, **options) as reply:
+            await self._link.transport.read_body(reply)
+        return reply
+
+    def stream(
+        self, /, method: str, path: str = "/", *, timeout: Duration | None = REQUEST_TIMEOUT, **options: Any
+    ) -> AbstractAsyncContextManager[httpx.Response]:
+        """Like `request`, as a context manager whose reply is read as it arrives."""
+        from substrate.client.http import exchange
+
+        return exchange(self._link, method, path, timeout, options)
+
+    async def exec(
+        self,
+        command: Sequence[Text],
+        *,
+        cwd: Text | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: Data | None = None,
+        timeout: Duration | None = None,
+        on_stdout: OnOutput = None,
+        on_stderr: OnOutput = None,
+        max_output: int | str = MAX_OUTPUT,
+        parkable: bool = False,
+    ) -> ExecResult:
+        """Run a command, at most once. A fault of the platform is an exception, never an exit code."""
+        start = arguments.process_request(command, cwd, env, timeout)
+        start.id, start.parkable = secrets.token_hex(12), parkable
+        transcript = Transcript(Capture(max_output, on_stdout), Capture(max_output, on_stderr))
+        return await execute(self._link, start, stdin, transcript)
+
+    async def start(
+        self,
+        command: Sequence[Text],
+        *,
+        cwd: Text | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bool = False,
+        timeout: Duration | None = None,
+        id: str | None = None,
+    ) -> Process:
+        """Start a background process. An `id` starts at most one, so such a call is safe to repeat."""
+        start = arguments.process_request(command, cwd, env, timeout)
+        start.actor.CopyFrom(self._link.ref)
+        start.id, start.stdin = arguments.text(id or "", "id"), stdin
+        return self.process((await self._link.call("StartProcess", start)).id)
+
+    def process(self, id: str) -> Process:
+        """A background process that was started earlier, in this actor or before it was forked."""
+        return Process(self._link, arguments.text(id, "id"))
+
+    def shell(self, name: str = "default") -> Shell:
+        """The shell of that name, which starts with its first command."""
+        return self._shells.setdefault(name, Shell(self._link, name))
+
+    async def read_file(self, path: Text) -> bytes:
+        return b"".join([chunk async for chunk in files.read(self._link, path)])
+
+    async def write_file(self, path: Text, data: Data, *, mode: int | None = None) -> None:
+        """The file is replaced only once all of `data` has arrived."""
+        mode = 0 if mode is None else arguments.whole_number(mode, "mode", most=0o7777)
+        await files.write(self._link, path, arguments.chunks(data, "data"), mode=mode)
+
+    async def upload(self, local: Text, remote: Text) -> None:
+        """Copy a file or folder to the path `remote`. Folders are merged."""
+        await files.upload(self._link, local, remote)
+
+    async def download(self, remote: Text, local: Text) -> None:
+        """Copy a file or folder to the path `local`. Folders are merged, and nothing is written outside."""
+        await files.download(self._link, remote, local)
+
+    async def _log_chunks(self, *, follow: bool) -> AsyncGenerator[bytes, None]:
+        request = pb.LogsRequest(actor=self._link.record, follow=follow)
+        async with aclosing(self._link.transport.stream("ReadLogs", request)) as chunks:
+            async for chunk in chunks:
+                yield chunk.data
+
+    def _checkpoint_ref(self, mark: str) -> pb.CheckpointRef:
+        return pb.CheckpointRef(actor=self._link.record, id=arguments.text(mark, "the mark"))

@@ -1,0 +1,192 @@
+"""The synchronous client: the asynchronous one on a transport that blocks, with no event loop."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from substrate.client import actor, client, fanout, process, shell
+from substrate.client.arguments import Duration
+from substrate.client.endpoint import Endpoint
+from substrate.client.link import Link
+from substrate.client.results import Item, Outcome, Value
+from substrate.client.transport import BlockingTransport, finish, iterate
+from substrate.names import DEFAULT_ATESPACE
+
+P = ParamSpec("P")
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def _adapted(
+    method: Callable[Concatenate[Any, P], T], convert: Callable[[T], U]
+) -> Callable[Concatenate[Any, P], U]:
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> U:
+        return convert(method(self._inner, *args, **kwargs))
+
+    return call
+
+
+def _blocking(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
+    return _adapted(method, finish)
+
+
+@contextmanager
+def _entered(manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+    value = finish(manager.__aenter__())
+    try:
+        yield value
+    except BaseException as error:
+        if not finish(manager.__aexit__(type(error), error, error.__traceback__)):
+            raise
+    else:
+        finish(manager.__aexit__(None, None, None))
+
+
+def _one_actor(work: Awaitable[actor.Actor]) -> Actor:
+    return Actor(finish(work)._link)
+
+
+def _many_actors(work: Awaitable[list[actor.Actor]]) -> list[Actor]:
+    return [Actor(handle._link) for handle in finish(work)]
+
+
+def _started(work: Awaitable[process.Process]) -> Process:
+    return Process(finish(work))
+
+
+class Process:
+    __doc__ = process.Process.__doc__
+
+    def __init__(self, inner: process.Process) -> None:
+        self._inner = inner
+        self.id = inner.id
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    read = _blocking(process.Process.read)
+    wait = _blocking(process.Process.wait)
+    write = _blocking(process.Process.write)
+    signal = _blocking(process.Process.signal)
+
+
+class Shell:
+    __doc__ = shell.Shell.__doc__
+
+    def __init__(self, inner: shell.Shell) -> None:
+        self._inner = inner
+        self.name = inner.name
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    run = _blocking(shell.Shell.run)
+    close = _blocking(shell.Shell.close)
+
+
+class Actor(actor.Identity):
+    __doc__ = actor.Actor.__doc__
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self._inner = actor.Actor(link)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        finish(self._inner.__aexit__())
+
+    info = _blocking(actor.Actor.info)
+    events = _blocking(actor.Actor.events)
+    suspend = _blocking(actor.Actor.suspend)
+    resume = _blocking(actor.Actor.resume)
+    delete = _blocking(actor.Actor.delete)
+    logs = _blocking(actor.Actor.logs)
+    follow_logs = _adapted(actor.Actor.follow_logs, iterate)
+    checkpoint = _blocking(actor.Actor.checkpoint)
+    rollback = _blocking(actor.Actor.rollback)
+    drop_checkpoint = _blocking(actor.Actor.drop_checkpoint)
+    fork = _adapted(actor.Actor.fork, _many_actors)
+    request = _blocking(actor.Actor.request)
+    stream = _adapted(actor.Actor.stream, _entered)
+    exec = _blocking(actor.Actor.exec)
+    start = _adapted(actor.Actor.start, _started)
+    process = _adapted(actor.Actor.process, Process)
+    shell = _adapted(actor.Actor.shell, Shell)
+    read_file = _blocking(actor.Actor.read_file)
+    write_file = _blocking(actor.Actor.write_file)
+    upload = _blocking(actor.Actor.upload)
+    download = _blocking(actor.Actor.download)
+
+    def map(
+        self,
+        function: Callable[[Actor, Item], Value],
+        items: Iterable[Item],
+        *,
+        concurrency: int = fanout.DEFAULT_CONCURRENCY,
+        ttl: Duration | None = None,
+    ) -> Generator[Outcome[Item, Value]]:
+        """Call `function(child, item)` in threads, on a fork for each item. Yields as they finish."""
+        brood = fanout.Brood(self._link, items, concurrency, ttl)
+        return fanout.in_threads(brood, lambda child, item: function(Actor(child), item))
+
+
+class Client:
+    """The client of one atespace. Any number of threads may share it and its handles."""
+
+    def __init__(self, endpoint: Endpoint, atespace: str = DEFAULT_ATESPACE) -> None:
+        self._inner = finish(client.Client(BlockingTransport, endpoint, atespace))
+        self.endpoint = endpoint
+        self.atespace = self._inner.atespace
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    close = _blocking(client.Client.close)
+    cluster = _blocking(client.Client.cluster)
+    workers = _blocking(client.Client.workers)
+    create_template = _blocking(client.Client.create_template)
+    templates = _blocking(client.Client.templates)
+    delete_template = _blocking(client.Client.delete_template)
+    create = _adapted(client.Client.create, _one_actor)
+    get = _adapted(client.Client.get, _one_actor)
+    actors = _adapted(client.Client.actors, _many_actors)
+    delete_actors = _blocking(client.Client.delete_actors)
+    put_secret = _blocking(client.Client.put_secret)
+    secrets = _blocking(client.Client.secrets)
+    delete_secret = _blocking(client.Client.delete_secret)
+
+
+def connect(
+    server: str | None = None,
+    *,
+    token: str | None = None,
+    atespace: str = DEFAULT_ATESPACE,
+    home: str | os.PathLike[str] | None = None,
+) -> Client:
+    """A client of a running cluster: by default `AX_SERVER`, or else the one in `AX_HOME`."""
+    return Client(Endpoint.find(server, token, home), atespace)
+
+
+@contextmanager
+def local(workers: int = 2, slots: int = 4, **settings: Any) -> Iterator[Client]:
+    """A client of a private cluster, which is thrown away at the end with all its actors."""
+    from substrate.cluster.launch import ThrowawayCluster
+
+    with (
+        ThrowawayCluster(workers=workers, slots=slots, **settings) as cluster,
+        Client(Endpoint.of_home(cluster.home)) as connected,
+    ):
+        yield connected

@@ -1,0 +1,161 @@
+"""The client of one atespace."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping
+from typing import Any, Self, Unpack
+
+from substrate.client import arguments
+from substrate.client.actor import Actor
+from substrate.client.arguments import Duration, SpecOptions
+from substrate.client.endpoint import Endpoint
+from substrate.client.link import Link
+from substrate.client.transport import Transport
+from substrate.errors import InvalidArgument
+from substrate.names import check_atespace, check_name
+from substrate.proto import control_pb2 as pb
+
+PAGE_SIZE = 500
+
+
+class Client:
+    """Awaiting it, or entering it, checks that the cluster answers."""
+
+    def __init__(self, kind: type[Transport], endpoint: Endpoint, atespace: str) -> None:
+        self.atespace = check_atespace(atespace)
+        self.endpoint = endpoint
+        self._transport = kind.acquire(endpoint)
+        self._closed = False
+
+    def __repr__(self) -> str:
+        return f"<Client of {self.atespace} at {self.endpoint.server}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (type(self._transport), self.endpoint, self.atespace)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.cluster()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Close the connections, unless another client shares them. Actors are not touched."""
+        if not self._closed:
+            self._closed = True
+            await self._transport.release()
+
+    async def cluster(self) -> pb.Cluster:
+        return await self._transport.greet()
+
+    async def workers(self) -> list[pb.Worker]:
+        return list((await self._transport.call("ListWorkers", pb.Empty())).workers)
+
+    async def create_template(
+        self,
+        name: str,
+        *,
+        golden: bool = False,
+        labels: Mapping[str, str] | None = None,
+        ttl: Duration | None = None,
+        **options: Unpack[SpecOptions],
+    ) -> pb.Template:
+        """With `golden`, its actors start from one snapshot of the booted command. Safe to repeat."""
+        template = pb.Template(
+            atespace=self.atespace,
+            name=_name(name),
+            spec=arguments.actor_spec(options),
+            golden=golden,
+            labels=arguments.labels(labels),
+            ttl=arguments.seconds(ttl, "ttl"),
+        )
+        created: pb.Template = await self._transport.call("CreateTemplate", template)
+        return created
+
+    async def templates(self) -> list[pb.Template]:
+        return list((await self._transport.call("ListTemplates", self._listing())).templates)
+
+    async def delete_template(self, name: str) -> None:
+        await self._transport.call("DeleteTemplate", self._ref(name))
+
+    async def create(
+        self,
+        name: str | None = None,
+        *,
+        template: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        ttl: Duration | None = None,
+        **options: Unpack[SpecOptions],
+    ) -> Actor:
+        """Only a record, until something wakes it. Options override the template's."""
+        request = pb.CreateActorRequest(
+            atespace=self.atespace,
+            name="" if name is None else _name(name),
+            template="" if template is None else _name(template, "template"),
+            spec=arguments.actor_spec(options),
+            labels=arguments.labels(labels),
+            ttl=arguments.seconds(ttl, "ttl"),
+        )
+        return self._handle(await self._transport.call("CreateActor", request))
+
+    async def get(self, name: str) -> Actor:
+        return self._handle(await self._transport.call("GetActor", self._ref(name)))
+
+    async def actors(self, labels: Mapping[str, str] | None = None) -> list[Actor]:
+        """Every actor that has all these labels."""
+        request = self._listing(labels)
+        request.page_size = PAGE_SIZE
+        found: dict[str, Actor] = {}
+        while True:
+            page: pb.ActorList = await self._transport.call("ListActors", request)
+            found |= {actor.id: self._handle(actor) for actor in page.actors}
+            if not page.next_page_token:
+                return list(found.values())
+            request.page_token = page.next_page_token
+
+    async def delete_actors(self, labels: Mapping[str, str]) -> int:
+        """Delete every actor that has all these labels, and say how many there were."""
+        if not labels:
+            raise InvalidArgument("delete_actors needs at least one label")
+        deleted: pb.Count = await self._transport.call("DeleteActors", self._listing(labels))
+        return deleted.count
+
+    async def put_secret(
+        self, name: str, data: Mapping[str, str | bytes], *, replace: bool = True
+    ) -> pb.SecretInfo:
+        if not isinstance(data, Mapping) or not all(
+            isinstance(value, str | bytes) for value in data.values()
+        ):
+            raise InvalidArgument("a secret's data must be a dict of strings or bytes")
+        values = {key: value.encode() if isinstance(value, str) else value for key, value in data.items()}
+        secret = pb.Secret(atespace=self.atespace, name=_name(name), data=values, replace=replace)
+        stored: pb.SecretInfo = await self._transport.call("PutSecret", secret)
+        return stored
+
+    async def secrets(self) -> list[pb.SecretInfo]:
+        """Names and keys. Values never come back."""
+        return list((await self._transport.call("ListSecrets", self._listing())).secrets)
+
+    async def delete_secret(self, name: str) -> None:
+        await self._transport.call("DeleteSecret", self._ref(name))
+
+    def _handle(self, actor: pb.Actor) -> Actor:
+        return Actor(Link.to(self._transport, actor))
+
+    def _ref(self, name: str) -> pb.Ref:
+        return pb.Ref(atespace=self.atespace, name=_name(name))
+
+    def _listing(self, labels: Mapping[str, str] | None = None) -> pb.ListRequest:
+        return pb.ListRequest(atespace=self.atespace, labels=arguments.labels(labels))
+
+
+def _name(name: str, what: str = "name") -> str:
+    return check_name(arguments.text(name, what), what)

@@ -1,0 +1,158 @@
+"""Running a function over forks of one actor, and leaving none of them behind."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import queue
+import secrets
+import threading
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from substrate.client import arguments
+from substrate.client.link import Link
+from substrate.client.results import Item, Outcome, Value
+from substrate.client.transport import BlockingTransport, finish
+from substrate.errors import Error, InvalidArgument
+from substrate.proto import control_pb2 as pb
+
+DEFAULT_CONCURRENCY = 8
+
+
+class Brood:
+    """The children of one map, known by a label.
+
+    Forking and sweeping block, on a transport of their own, so that they can finish when the caller is
+    interrupted or its event loop is gone.
+    """
+
+    def __init__(
+        self, parent: Link, items: Iterable[Any], concurrency: int, ttl: arguments.Duration | None
+    ) -> None:
+        if isinstance(items, str | bytes):
+            raise InvalidArgument("items must be a list, not a string")
+        self.items = list(items)
+        self.lanes = min(arguments.whole_number(concurrency, "concurrency"), len(self.items))
+        self._ttl = arguments.seconds(ttl, "ttl")
+        self._parent = parent
+        self._labels = {f"map-{secrets.token_hex(8)}": "child"}
+        self._waiting: deque[tuple[int, Link]] = deque()
+        self._forked: Future[None] = Future()
+        self._swept = False
+
+    def start(self) -> Future[None]:
+        self._transport = BlockingTransport.acquire(self._parent.transport.endpoint)
+        self._forked.set_running_or_notify_cancel()
+        threading.Thread(target=self._fork, name="substrate-fork", daemon=True).start()
+        atexit.register(self._sweep_at_exit)
+        return self._forked
+
+    async def work(
+        self, function: Callable[[Link, Any], Awaitable[Any]], report: Callable[[Outcome[Any, Any]], None]
+    ) -> None:
+        """One lane: take children until none is left."""
+        while True:
+            try:
+                index, child = self._waiting.popleft()
+            except IndexError:
+                return
+            item = self.items[index]
+            try:
+                outcome = Outcome(index, item, None, await function(child, item))
+            except Exception as error:
+                outcome = Outcome(index, item, error)
+            with suppress(Error):  # The sweep tries again, and reports.
+                await child.transport.call("DeleteActor", child.record)
+            report(outcome)
+
+    def sweep(self) -> None:
+        if self._swept:
+            return
+        self._forked.exception()  # A fork outlives its caller, and would otherwise land after the sweep.
+        self._waiting.clear()
+        request = pb.ListRequest(atespace=self._parent.atespace, labels=self._labels)
+        finish(self._transport.call("DeleteActors", request))
+        self._swept = True
+        atexit.unregister(self._sweep_at_exit)
+        finish(self._transport.release())
+
+    def _sweep_at_exit(self) -> None:
+        with suppress(Error):  # A throwaway cluster has gone already, and its actors with it.
+            self.sweep()
+        self._swept = True  # gRPC cannot be used by a generator that is collected later than this.
+
+    def _fork(self) -> None:
+        async def fork() -> pb.ActorList:
+            request = pb.ForkRequest(
+                actor=self._parent.ref, count=len(self.items), labels=self._labels, ttl=self._ttl
+            )
+            async with self._parent.watching() as trailers:
+                children: pb.ActorList = await self._transport.call("Fork", request, trailers=trailers)
+            return children
+
+        try:
+            self._waiting.extend(enumerate(Link.to(self._parent.transport, c) for c in finish(fork()).actors))
+        except BaseException as error:
+            self._forked.set_exception(error)
+        else:
+            self._forked.set_result(None)
+
+
+def in_threads(brood: Brood, function: Callable[[Link, Item], Value]) -> Generator[Outcome[Item, Value]]:
+    if not brood.items:
+        return
+    outcomes: queue.Queue[Outcome[Item, Value] | BaseException] = queue.Queue()
+
+    async def apply(child: Link, item: Item) -> Value:
+        return function(child, item)
+
+    def lane() -> None:
+        try:
+            finish(brood.work(apply, outcomes.put))
+        except BaseException as error:
+            outcomes.put(error)
+
+    forked = brood.start()
+    try:
+        forked.result()
+        # Daemons, so that Python does not wait for a function before it sweeps at exit.
+        for _ in range(brood.lanes):
+            threading.Thread(target=lane, name="substrate-map", daemon=True).start()
+        for _ in brood.items:
+            if isinstance(outcome := outcomes.get(), BaseException):
+                raise outcome
+            yield outcome
+    finally:
+        brood.sweep()
+
+
+async def in_tasks(
+    brood: Brood, function: Callable[[Link, Item], Awaitable[Value]]
+) -> AsyncGenerator[Outcome[Item, Value], None]:
+    if not brood.items:
+        return
+    outcomes: asyncio.Queue[Outcome[Item, Value] | BaseException] = asyncio.Queue()
+    lanes: list[asyncio.Task[None]] = []
+
+    async def lane() -> None:
+        try:
+            await brood.work(function, outcomes.put_nowait)
+        except BaseException as error:
+            outcomes.put_nowait(error)
+
+    forked = brood.start()
+    try:
+        await asyncio.wrap_future(forked)
+        lanes += [asyncio.create_task(lane()) for _ in range(brood.lanes)]
+        for _ in brood.items:
+            if isinstance(outcome := await outcomes.get(), BaseException):
+                raise outcome
+            yield outcome
+    finally:
+        for task in lanes:
+            task.cancel()
+        await asyncio.to_thread(brood.sweep)

@@ -1,0 +1,69 @@
+"""Files and folders into and out of a sandbox."""
+
+from __future__ import annotations
+
+import stat
+import warnings
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from pathlib import Path, PurePosixPath
+
+from substrate.client import archive, arguments
+from substrate.client.arguments import Text
+from substrate.client.link import Link, sending
+from substrate.errors import InvalidArgument
+from substrate.proto import control_pb2 as pb
+
+
+async def read(link: Link, path: Text, *, packed: bool = False) -> AsyncGenerator[bytes, None]:
+    request = pb.FileRequest(actor=link.ref, path=_remote(path), archive=packed)
+    async with aclosing(link.stream("ReadFile", request)) as chunks:
+        async for chunk in chunks:
+            yield chunk.data
+
+
+async def write(
+    link: Link, path: Text, chunks: Iterator[bytes], *, mode: int = 0, packed: bool = False
+) -> None:
+    file = pb.FileRequest(actor=link.ref, path=_remote(path), archive=packed, mode=mode)
+
+    def messages() -> Iterator[pb.WriteFileRequest]:
+        message = pb.WriteFileRequest(file=file, data=next(chunks, b""))
+        for chunk in chunks:
+            yield message
+            message = pb.WriteFileRequest(data=chunk)
+        message.last = True
+        yield message
+
+    with sending(messages()) as requests:
+        await link.call("WriteFile", requests)
+
+
+async def upload(link: Link, local: Text, remote: Text) -> None:
+    source, target = Path(local).expanduser(), _remote(remote)
+    mode = source.stat().st_mode
+    if stat.S_ISDIR(mode):
+        await write(link, target, archive.pack(source), packed=True)
+        return
+    with source.open("rb") as file:
+        target += source.name if target.endswith("/") else ""
+        await write(link, target, arguments.chunks(file, "the file"), mode=mode & 0o777)
+
+
+async def download(link: Link, remote: Text, local: Text) -> None:
+    name, destination = PurePosixPath(_remote(remote)).name, Path(local).expanduser()
+    if str(local).endswith("/"):
+        destination.mkdir(parents=True, exist_ok=True)
+    async with aclosing(read(link, remote, packed=True)) as chunks:
+        skipped = await link.transport.consume(chunks, lambda data: archive.unpack(data, destination, name))
+    if skipped:
+        warnings.warn(
+            f"left out {len(skipped)} special files or links that lead outside {destination}: {skipped[:10]}",
+            stacklevel=2,
+        )
+
+
+def _remote(path: Text) -> str:
+    if not (text := arguments.text(path, "the path")):
+        raise InvalidArgument("the path is empty")
+    return text

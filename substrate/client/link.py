@@ -1,0 +1,99 @@
+"""One handle's line to its actor: who it is, and how much of its history the handle knows."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.message import Message
+
+from substrate.client.transport import Requests, Trailers, Transport
+from substrate.errors import Error, RolledBack
+from substrate.proto import control_pb2 as pb
+
+ROLLBACKS_KEY = "ate-rollbacks"
+
+
+@dataclass
+class Link:
+    transport: Transport
+    atespace: str
+    name: str
+    id: str
+    rollbacks: int
+    # Grows whenever the handle learns that the actor's processes are not those it knew.
+    resets: int = 0
+
+    @classmethod
+    def to(cls, transport: Transport, actor: pb.Actor) -> Link:
+        return cls(transport, actor.atespace, actor.name, actor.id, actor.rollbacks)
+
+    @property
+    def ref(self) -> pb.Ref:
+        """For calls that depend on the actor's state."""
+        return pb.Ref(atespace=self.atespace, name=self.name, id=self.id, rollbacks=self.rollbacks)
+
+    @property
+    def record(self) -> pb.Ref:
+        """For calls that mean the same after a rollback."""
+        return pb.Ref(atespace=self.atespace, name=self.name, id=self.id)
+
+    def accept_reset(self, rollbacks: int) -> None:
+        self.rollbacks = max(self.rollbacks, rollbacks)
+        self.resets += 1
+
+    @asynccontextmanager
+    async def watching(self) -> AsyncIterator[Trailers]:
+        """Around a call that carries `ref`, so that each rollback raises `RolledBack` once."""
+        trailers: Trailers = {}
+        try:
+            yield trailers
+        except RolledBack:
+            count = (
+                trailers.get(ROLLBACKS_KEY) or (await self.transport.call("GetActor", self.record)).rollbacks
+            )
+            self.accept_reset(int(count))
+            raise
+        if (count := int(trailers.get(ROLLBACKS_KEY, 0))) > self.rollbacks:
+            self.accept_reset(count)
+            raise RolledBack(
+                f"actor {self.atespace}/{self.name} went back to its last snapshot during this call, "
+                "which may have run on the older state"
+            )
+
+    async def call(self, method: str, requests: Requests) -> Any:
+        async with self.watching() as trailers:
+            return await self.transport.call(method, requests, trailers=trailers)
+
+    async def stream(
+        self, method: str, requests: Requests, timeout: float | None = None
+    ) -> AsyncGenerator[Any, None]:
+        async with (
+            self.watching() as trailers,
+            aclosing(self.transport.stream(method, requests, timeout=timeout, trailers=trailers)) as replies,
+        ):
+            async for reply in replies:
+                yield reply
+
+
+@contextmanager
+def sending(messages: Iterable[Message], on_failure: Iterable[Message] = ()) -> Generator[Iterator[Message]]:
+    """Requests made from local data. If reading it fails, that error is raised; gRPC would only log it."""
+    failures: list[Exception] = []
+
+    def guarded() -> Iterator[Message]:
+        try:
+            yield from messages
+        except Exception as failure:
+            failures.append(failure)
+            yield from on_failure
+
+    try:
+        yield guarded()
+    except Error:
+        if not failures:
+            raise
+    if failures:
+        raise failures[0]

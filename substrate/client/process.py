@@ -1,0 +1,190 @@
+"""Processes in a sandbox: one in the foreground, or in the background with its output kept by offset."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing
+
+from substrate.client import arguments
+from substrate.client.arguments import Data, Duration
+from substrate.client.link import Link, sending
+from substrate.client.results import ExecResult, Output
+from substrate.client.transport import Requests
+from substrate.errors import ConnectionLost, Timeout
+from substrate.proto import control_pb2 as pb
+from substrate.units import parse_size
+
+MAX_OUTPUT = 64 * 2**20
+
+OnOutput = Callable[[bytes], object] | None
+
+
+class Capture:
+    """The first `limit` bytes of one stream. The listener gets all of it."""
+
+    def __init__(self, limit: int | str = MAX_OUTPUT, listener: OnOutput = None) -> None:
+        self.data = bytearray()
+        self.truncated = False
+        self._limit = parse_size(limit)
+        self._listener = listener
+
+    def add(self, data: bytes) -> None:
+        room = self._limit - len(self.data)
+        self.data += data[:room]
+        self.truncated |= len(data) > room
+        if self._listener and data:
+            self._listener(data)
+
+
+class Transcript:
+    """Both streams of a process and its end, put together from its messages."""
+
+    def __init__(
+        self, stdout: Capture, stderr: Capture, stdout_offset: int = 0, stderr_offset: int = 0
+    ) -> None:
+        self.streams = {"stdout": stdout, "stderr": stderr}
+        self.offsets = {"stdout": stdout_offset, "stderr": stderr_offset}
+        self.exit: pb.ProcessExit | None = None
+
+    async def read(self, messages: AsyncGenerator[pb.ProcessOutput, None]) -> None:
+        async with aclosing(messages):
+            async for message in messages:
+                self.add(message)
+
+    def add(self, message: pb.ProcessOutput) -> None:
+        kind = message.WhichOneof("output")
+        if kind == "exit":
+            self.exit = message.exit
+        elif kind:
+            data = getattr(message, kind)
+            self.streams[kind].truncated |= message.offset > self.offsets[kind]
+            self.offsets[kind] = message.offset + len(data)
+            self.streams[kind].add(data)
+
+    def output(self) -> Output:
+        stdout, stderr = self.streams.values()
+        return Output(
+            bytes(stdout.data),
+            bytes(stderr.data),
+            self.offsets["stdout"],
+            self.offsets["stderr"],
+            exit_code=self.exit.code if self.exit else None,
+            timed_out=bool(self.exit and self.exit.timed_out),
+            truncated=stdout.truncated or stderr.truncated,
+        )
+
+    def result(self) -> ExecResult:
+        output = self.output()
+        if output.exit_code is None:
+            raise ConnectionLost("the process's output stopped before it ended")
+        return ExecResult(output.exit_code, output.stdout, output.stderr, output.timed_out, output.truncated)
+
+
+async def execute(
+    link: Link, start: pb.StartProcessRequest, stdin: Data | None, transcript: Transcript
+) -> ExecResult:
+    start.actor.CopyFrom(link.ref)
+    start.stdin = stdin is not None
+
+    async def run(requests: Requests) -> None:
+        await transcript.read(link.stream("Exec", requests))
+
+    if stdin is None:
+        await run([pb.ExecInput(start=start)])
+    else:
+        # A process must not take the failure of its input for the end of it.
+        kill = pb.ExecInput(send=pb.ProcessInput(signal=signal.SIGKILL))
+        with sending(_exec_inputs(start, arguments.chunks(stdin, "stdin")), on_failure=[kill]) as requests:
+            await run(requests)
+    return transcript.result()
+
+
+def _exec_inputs(start: pb.StartProcessRequest, stdin: Iterator[bytes]) -> Iterator[pb.ExecInput]:
+    yield pb.ExecInput(start=start)
+    for chunk in stdin:
+        yield pb.ExecInput(send=pb.ProcessInput(stdin=chunk))
+    yield pb.ExecInput(send=pb.ProcessInput(close_stdin=True))
+
+
+class Process:
+    """A background process. It and its output last across suspends, and a fork has its own copy."""
+
+    def __init__(self, link: Link, id: str) -> None:
+        self._link = link
+        self.id = id
+
+    def __repr__(self) -> str:
+        return f"<Process {self.id} in {self._link.atespace}/{self._link.name}>"
+
+    async def read(self, stdout_offset: int = 0, stderr_offset: int = 0) -> Output:
+        """What it has printed from these offsets on, without waiting for more."""
+        transcript = Transcript(
+            Capture(),
+            Capture(),
+            arguments.whole_number(stdout_offset, "stdout_offset", least=0, most=2**62),
+            arguments.whole_number(stderr_offset, "stderr_offset", least=0, most=2**62),
+        )
+        await transcript.read(self._messages(transcript.offsets, follow=False))
+        return transcript.output()
+
+    async def wait(
+        self,
+        timeout: Duration | None = None,
+        *,
+        on_stdout: OnOutput = None,
+        on_stderr: OnOutput = None,
+        max_output: int | str = MAX_OUTPUT,
+    ) -> ExecResult:
+        """Its result. After `timeout` this raises `Timeout`, and the process runs on."""
+        transcript = Transcript(Capture(max_output, on_stdout), Capture(max_output, on_stderr))
+        if not await self.follow(transcript, arguments.seconds(timeout, "timeout") or None):
+            raise Timeout(f"process {self.id} is still running after {timeout}")
+        return transcript.result()
+
+    async def write(self, data: bytes | str = b"", *, close: bool = False) -> None:
+        """Write to its stdin, and with `close` end that. It must have been started with `stdin=True`."""
+        for chunk in arguments.chunks(data, "data"):
+            await self._send(pb.ProcessInput(stdin=chunk))
+        if close:
+            await self._send(pb.ProcessInput(close_stdin=True))
+
+    async def signal(self, number: int = signal.SIGTERM) -> None:
+        """Signal its process group."""
+        await self._send(pb.ProcessInput(signal=arguments.whole_number(number, "the signal", most=64)))
+
+    async def follow(
+        self, transcript: Transcript, timeout: float | None, until: Callable[[], bool] = lambda: False
+    ) -> bool:
+        """Extend `transcript` until the process ends or `until` holds. False if time ran out first."""
+        started = time.monotonic()
+        try:
+            async with aclosing(self._messages(transcript.offsets, follow=True, timeout=timeout)) as messages:
+                async for message in messages:
+                    transcript.add(message)
+                    if until():
+                        break
+        except (Timeout, ConnectionLost):
+            # The server may cancel the call a moment before this side sees its deadline.
+            if timeout is None or time.monotonic() - started < timeout - 0.05:
+                raise
+            return False
+        return True
+
+    def _messages(
+        self, offsets: dict[str, int], *, follow: bool, timeout: float | None = None
+    ) -> AsyncGenerator[pb.ProcessOutput, None]:
+        request = pb.ReadProcessRequest(
+            process=self._ref(),
+            stdout_offset=offsets["stdout"],
+            stderr_offset=offsets["stderr"],
+            follow=follow,
+        )
+        return self._link.stream("ReadProcess", request, timeout)
+
+    async def _send(self, message: pb.ProcessInput) -> None:
+        await self._link.call("WriteProcess", pb.WriteProcessRequest(process=self._ref(), send=message))
+
+    def _ref(self) -> pb.ProcessRef:
+        return pb.ProcessRef(actor=self._link.ref, id=self.id)

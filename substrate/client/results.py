@@ -1,0 +1,101 @@
+"""What calls return."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar, cast
+
+from substrate.errors import Error
+from substrate.proto import control_pb2 as pb
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class ActorInfo:
+    id: str
+    atespace: str
+    name: str
+    state: str
+    worker: str
+    generation: int
+    rollbacks: int
+    incarnation: int
+    sandbox_class: str
+    labels: dict[str, str]
+    created_at: float
+    expires_at: float | None
+    held_bytes: int
+    uploaded_bytes: int
+    exit_code: int | None
+    last_error: str
+    spec: pb.ActorSpec
+    usage: pb.Usage
+
+    @classmethod
+    def of(cls, actor: pb.Actor) -> ActorInfo:
+        fields = {name: getattr(actor, name) for name in cls.__annotations__}
+        fields["labels"] = dict(actor.labels)
+        fields["expires_at"] = actor.expires_at or None
+        fields["exit_code"] = actor.exit_code if actor.HasField("exit_code") else None
+        return cls(**fields)
+
+
+@dataclass(frozen=True)
+class Event:
+    time: float
+    kind: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class ExecResult:
+    """How a command ended. `truncated` says that some of its output is missing here."""
+
+    exit_code: int
+    stdout: bytes
+    stderr: bytes
+    timed_out: bool = False
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class ShellResult(ExecResult):
+    """With `shell_exited`, the shell's state is gone and the next command gets a new shell."""
+
+    shell_exited: bool = False
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a background process has printed so far. The offsets are where the next read should start."""
+
+    stdout: bytes
+    stderr: bytes
+    stdout_offset: int
+    stderr_offset: int
+    exit_code: int | None
+    timed_out: bool
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[Item, Value]):
+    """What became of one item of `map`."""
+
+    index: int
+    item: Item
+    error: Exception | None = None
+    _value: Value | None = None
+
+    @property
+    def value(self) -> Value:
+        """What the function returned. Raises what it raised, so a fault cannot pass for a result."""
+        if self.error is not None:
+            raise self.error
+        return cast(Value, self._value)
+
+    @property
+    def platform_fault(self) -> bool:
+        return isinstance(self.error, Error)

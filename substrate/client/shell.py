@@ -1,0 +1,152 @@
+"""A shell whose folder, variables and functions last from one command to the next."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import signal
+from contextlib import suppress
+from typing import Any
+
+from substrate.client import arguments, shell_protocol
+from substrate.client.arguments import Duration
+from substrate.client.link import Link
+from substrate.client.process import MAX_OUTPUT, Capture, OnOutput, Process, Transcript, execute
+from substrate.client.results import ShellResult
+from substrate.client.shell_protocol import Framed
+from substrate.errors import AlreadyExists, ConnectionLost, Error, NotFound, StartFailed
+from substrate.names import check_name
+from substrate.proto import control_pb2 as pb
+
+INTERRUPT_ATTEMPTS = 3
+INTERRUPT_GRACE = 1.5
+KILLED = 128 + signal.SIGKILL
+
+
+class Shell:
+    """Starts with its first command. Any handle of the actor, or of a fork, finds it by its name."""
+
+    def __init__(self, link: Link, name: str) -> None:
+        self.name = check_name(arguments.text(name, "the shell's name"), "the shell's name")
+        self._link = link
+        self._lock = link.transport.new_lock()
+        self._note = f"/tmp/.ax-shell-{name}"
+        self._process: Process | None = None
+        self._offsets = (0, 0)
+        self._resets = link.resets
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shell, (self._link, self.name)
+
+    def __repr__(self) -> str:
+        return f"<Shell {self.name} in {self._link.atespace}/{self._link.name}>"
+
+    async def run(
+        self,
+        command: str,
+        timeout: Duration | None = None,
+        *,
+        on_stdout: OnOutput = None,
+        on_stderr: OnOutput = None,
+        max_output: int | str = MAX_OUTPUT,
+    ) -> ShellResult:
+        """Run `command` with an empty stdin. A time-out kills what it started and keeps the shell."""
+        nonce = secrets.token_hex(12)
+        script = shell_protocol.frame(arguments.text(command, "a shell's command"), nonce, self._note)
+        limit = arguments.seconds(timeout, "timeout") or None
+        stdout = Framed(nonce, Capture(max_output, on_stdout))
+        stderr = Framed(nonce, Capture(max_output, on_stderr))
+
+        def ended() -> bool:
+            return stdout.status is not None and stderr.status is not None
+
+        async with self._lock():
+            process = await self._attach()
+            self._process = None  # Unless this command ends well, the next one looks for the shell afresh.
+            transcript = Transcript(stdout, stderr, *self._offsets)
+            try:
+                await process.write(script)
+                timed_out = not await process.follow(transcript, limit, ended)
+            except Error:
+                raise
+            except BaseException:
+                with suppress(Error):
+                    await self._interrupt(process, nonce)
+                raise
+            if timed_out:
+                for _ in range(INTERRUPT_ATTEMPTS):
+                    await self._interrupt(process, nonce)
+                    if await process.follow(transcript, INTERRUPT_GRACE, ended):
+                        break
+                else:
+                    await process.signal(signal.SIGKILL)
+                    await process.follow(transcript, None)
+            if transcript.exit is None:
+                self._process = process
+                self._offsets = transcript.offsets["stdout"], transcript.offsets["stderr"]
+        return self._result(stdout, stderr, transcript.exit, timed_out)
+
+    async def close(self) -> None:
+        """End the shell and its jobs. A later command starts a new one."""
+        async with self._lock():
+            process = await self._attach()
+            self._process = None
+            await process.signal(signal.SIGKILL)
+            await process.follow(Transcript(Capture(0), Capture(0), *self._offsets), None)
+
+    async def _attach(self) -> Process:
+        """The live shell of this name: the first of its numbered processes that has not ended."""
+        if self._process and self._resets == self._link.resets:
+            return self._process
+        self._resets = self._link.resets
+        for number in itertools.count():
+            process = Process(self._link, f"shell-{self.name}-{number}")
+            request = pb.StartProcessRequest(
+                actor=self._link.ref, id=process.id, command=shell_protocol.LAUNCH, stdin=True, passive=True
+            )
+            with suppress(AlreadyExists):
+                await self._link.call("StartProcess", request)
+            with suppress(NotFound):  # It ended so long ago that its output is gone.
+                output = await process.read()
+                if output.exit_code is None:
+                    self._offsets = output.stdout_offset, output.stderr_offset
+                    break
+                if output.exit_code in (126, 127) and not output.stdout_offset:
+                    raise StartFailed(
+                        f"cannot start a shell: {output.stderr.decode(errors='replace').strip()}"
+                    )
+        return process
+
+    async def _interrupt(self, process: Process, nonce: str) -> None:
+        start = pb.StartProcessRequest(command=shell_protocol.interrupter(self._note), cwd="/", timeout=10)
+        await execute(self._link, start, None, Transcript(Capture(0), Capture(0)))
+        with suppress(ConnectionLost):  # The shell has ended, which its output will show.
+            # Some shells drop the input that they had read ahead.
+            await process.write(shell_protocol.end(nonce))
+
+    def _result(
+        self, stdout: Framed, stderr: Framed, exit: pb.ProcessExit | None, timed_out: bool
+    ) -> ShellResult:
+        if timed_out:
+            code = KILLED
+        elif stdout.status is not None:
+            code = stdout.status
+        elif exit is None:
+            raise ConnectionLost(f"the output of shell {self.name} stopped before the command ended")
+        elif stdout.began or stdout.truncated:
+            code = exit.code
+        else:
+            raise ConnectionLost(
+                f"shell {self.name} ended with code {exit.code} before the command began; "
+                "the next command starts a new shell"
+            )
+        stdout.flush()
+        stderr.flush()
+        return ShellResult(
+            code,
+            bytes(stdout.inner.data),
+            bytes(stderr.inner.data),
+            timed_out,
+            truncated=any(part.truncated for part in (stdout, stderr, stdout.inner, stderr.inner)),
+            shell_exited=exit is not None,
+        )
