@@ -12,13 +12,14 @@ from urllib.parse import urlsplit
 from ax_api.proto import ax_pb2 as ax
 from substrate.errors import InvalidArgument
 from substrate.names import check_atespace, check_labels, check_name
-from substrate.units import parse_cpu, parse_size
+from substrate.units import parse_cpu, parse_duration, parse_size
 
 Resource = ax.Task | ax.Workspace | ax.Gateway | ax.Model
 Path = tuple[str | int, ...]
 
 MAX_RESOURCE_BYTES = 1 << 20
 MAX_BINDINGS = 16
+BOOTSTRAP_TIMEOUT = "AX_BOOTSTRAP_TIMEOUT"
 PROVIDERS = ("anthropic", "google", "openai")
 
 _SANDBOX_FOLDERS = ("/.ax", "/dev", "/proc", "/sys")
@@ -141,6 +142,8 @@ def _task(spec: ax.TaskSpec) -> Iterator[Problem]:
         if not re.fullmatch(r"[^=\0]+", variable.name):
             yield Problem((*path, "name"), "a variable needs a name, without '='")
         yield from _no_nul((*path, "value"), variable.value)
+        if variable.name == BOOTSTRAP_TIMEOUT and variable.value:
+            yield from _check((*path, "value"), parse_duration, variable.value)
         if variable.HasField("value_from"):
             yield from _secret((*path, "valueFrom", "secretKeyRef"), variable.value_from.secret_key_ref)
             if variable.value:
@@ -219,7 +222,8 @@ def _workspace(spec: ax.WorkspaceSpec) -> Iterator[Problem]:
             yield Problem(path, f"another repository goes to {folder[:80]!r}: give this one a dir")
         taken.add(folder)
     for index, file in enumerate(spec.files):
-        yield from _folder(("spec", "files", index, "path"), file.path)
+        yield from _folder(("spec", "files", index, "path"), posixpath.dirname(file.path))
+        yield from _no_nul(("spec", "files", index, "path"), file.path)
         if posixpath.basename(file.path) in ("", ".", ".."):
             yield Problem(("spec", "files", index, "path"), "must name a file")
     for index, command in enumerate(spec.setup.commands):

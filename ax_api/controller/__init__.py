@@ -1,0 +1,1 @@
+"""Makes actors match Tasks, and Tasks' status match their actors."""

@@ -1,0 +1,112 @@
+"""The Workspaces, Gateway, Models and Secrets that a Task names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ax_api.proto import ax_pb2 as ax
+from ax_api.service.control import if_found
+from ax_api.service.records import Key, R, Records
+from ax_api.validation import PROVIDERS
+from substrate.proto import control_pb2 as pb
+
+if TYPE_CHECKING:
+    from substrate.proto.control_pb2_grpc import ControlAsyncStub
+
+DEFAULT_MODEL_NAME = "default-model"
+DEFAULT_PROVIDER = "google"
+GEMINI_SECRET = ax.SecretKeyRef(name="gemini-api-secret", key="GEMINI_API_KEY")
+
+
+@dataclass
+class Dependencies:
+    workspaces: dict[str, ax.Workspace] = field(default_factory=dict)
+    gateway: ax.Gateway | None = None
+    models: list[ax.Model] = field(default_factory=list)
+    goal_model: ax.Model | None = None  # The first of `models` that has its key.
+    missing: list[tuple[str, str]] = field(default_factory=list)  # Kind and description.
+
+
+def provider(model: ax.Model) -> str:
+    return model.spec.provider or DEFAULT_PROVIDER
+
+
+def model_secret(model: ax.Model) -> ax.SecretKeyRef | None:
+    if model.spec.HasField("secret_key"):
+        return model.spec.secret_key
+    return GEMINI_SECRET if provider(model) == "google" and not model.spec.base_url else None
+
+
+def implicit_models(models: Sequence[ax.Model]) -> list[ax.Model]:
+    """For each provider, its only Model, else the default one. The default one comes first."""
+    chosen = []
+    for name in PROVIDERS:
+        own = [model for model in models if provider(model) == name]
+        chosen += own if len(own) == 1 else [m for m in own if m.metadata.name == DEFAULT_MODEL_NAME]
+    return sorted(chosen, key=lambda model: model.metadata.name != DEFAULT_MODEL_NAME)
+
+
+def depends_on(spec: ax.TaskSpec, key: Key) -> bool:
+    if key.kind == "workspace":
+        return any(binding.name == key.name for binding in spec.workspaces)
+    if key.kind == "gateway":
+        return spec.gateway.name == key.name
+    return not spec.models or key.name in spec.models
+
+
+async def look_up(task: ax.Task, records: Records, control: ControlAsyncStub) -> Dependencies:
+    atespace, spec, found = task.metadata.atespace, task.spec, Dependencies()
+    secrets: dict[str, pb.SecretInfo | None] = {}
+
+    async def named(kind: type[R], name: str) -> R | None:
+        if record := await records.get(kind, atespace, name):
+            return record.resource
+        found.missing.append((kind.__name__, f'{kind.__name__} "{name}"'))
+        return None
+
+    async def lack(secret: ax.SecretKeyRef | None) -> str | None:
+        if secret is None:
+            return None
+        if secret.name not in secrets:
+            secrets[secret.name] = await if_found(
+                control.GetSecret(pb.Ref(atespace=atespace, name=secret.name))
+            )
+        if (info := secrets[secret.name]) is None:
+            return f'Secret "{secret.name}"'
+        return None if secret.key in info.keys else f'key "{secret.key}" of Secret "{secret.name}"'
+
+    for binding in spec.workspaces:
+        if workspace := await named(ax.Workspace, binding.name):
+            found.workspaces[binding.name] = workspace
+    if spec.gateway.name:
+        found.gateway = await named(ax.Gateway, spec.gateway.name)
+    if spec.models:
+        found.models = [
+            model for name in dict.fromkeys(spec.models) if (model := await named(ax.Model, name))
+        ]
+    elif stored := await records.select(ax.Model, atespace, {}):
+        found.models = implicit_models(stored)
+    elif not await lack(GEMINI_SECRET):  # AX gives every Task this key, with no Model.
+        found.models = [ax.Model(metadata=ax.ObjectMeta(name=DEFAULT_MODEL_NAME))]
+
+    for secret in _required_secrets(spec, found):
+        if (absent := await lack(secret)) and ("Secret", absent) not in found.missing:
+            found.missing.append(("Secret", absent))
+    if any(binding.goal for binding in spec.workspaces):
+        usable = [model for model in found.models if not await lack(model_secret(model))]
+        found.goal_model = usable[0] if usable else None
+    return found
+
+
+def _required_secrets(spec: ax.TaskSpec, found: Dependencies) -> Iterator[ax.SecretKeyRef | None]:
+    yield from (
+        variable.value_from.secret_key_ref for variable in spec.env if variable.HasField("value_from")
+    )
+    for workspace in found.workspaces.values():
+        yield from (
+            repo.secret_key for repo in workspace.spec.git if repo.repo and repo.HasField("secret_key")
+        )
+    if spec.models:
+        yield from map(model_secret, found.models)

@@ -1,0 +1,154 @@
+"""A controller: takes work from the queue, and turns actors' events into work. Any number can run."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import grpc
+from redis.exceptions import RedisError
+
+from ax_api.controller.dependencies import depends_on
+from ax_api.controller.queue import LEASE_SECONDS, WorkQueue
+from ax_api.controller.reconcile import NotYet, Reconciler
+from ax_api.controller.turn import Superseded, Turn
+from ax_api.proto import ax_pb2 as ax
+from ax_api.service import edits
+from ax_api.service.changes import Changes
+from ax_api.service.control import ROLE_LABEL
+from ax_api.service.records import EVERY_ATESPACE, Key, Records
+from ax_api.workspaces.binder import Binder
+from ax_api.workspaces.cache import PREPARED, PreparedCache
+from substrate.errors import Error
+from substrate.proto import control_pb2 as pb
+from substrate.server.extension import Context
+
+log = logging.getLogger(__name__)
+
+MAX_BUSY_TURNS = 16
+TICK_SECONDS = 0.2
+
+# The first and the longest delay before another turn.
+_DONE, _LOCKED, _WAITING, _FAILING = (0.0, 0.0), (0.05, 0.5), (0.2, 5.0), (0.5, 15.0)
+_OUTAGES = (Error, RedisError, OSError, grpc.RpcError)
+_IDLE_EVENTS = ("created", "frozen", "checkpointed")
+_MAX_ENTRIES = 1000
+
+
+class Controller:
+    def __init__(self, context: Context, records: Records, changes: Changes) -> None:
+        self._control = context.control
+        self._records = records
+        self._changes = changes
+        self._queue = WorkQueue(context.redis)
+        self._cache = PreparedCache(context.redis, context.control, self._queue)
+        self._binder = Binder(context.control, self._cache, context.home)
+        self._busy = asyncio.Semaphore(MAX_BUSY_TURNS)
+        self._entries: dict[Key, list[bytes]] = {}  # For each key in hand, the entries still to be served.
+
+    async def run(self) -> None:
+        await _persist(self._queue.renew)
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(_repeat(self._queue.renew, LEASE_SECONDS / 8))
+                group.create_task(_repeat(self._queue.release_due, TICK_SECONDS))
+                group.create_task(_repeat(self._follow_actors, TICK_SECONDS))
+                group.create_task(_persist(lambda: self._consume(group)))
+        finally:
+            await self._binder.close()
+            with suppress(*_OUTAGES):
+                await asyncio.wait_for(self._queue.leave(), 1)
+
+    async def _follow_actors(self) -> None:
+        ours = pb.ListRequest(atespace=EVERY_ATESPACE, labels={ROLE_LABEL: "task"})
+        async for event in self._control.WatchActors(ours):
+            if event.kind == "watching":  # Anything may have happened while nobody watched.
+                tasks = self._records.scan(ax.Task, EVERY_ATESPACE)
+                live = [
+                    each.resource.metadata
+                    async for each in tasks
+                    if not each.resource.status.HasField("exit_code")
+                ]
+                await self._queue.add(Key.of(ax.Task, task.atespace, task.name) for task in live)
+            elif event.kind not in _IDLE_EVENTS:
+                await self._queue.add([Key.of(ax.Task, event.actor.atespace, event.actor.name)])
+
+    async def _consume(self, group: asyncio.TaskGroup) -> None:
+        # After an outage, the reply that was lost may have held entries.
+        for round_number in itertools.count():
+            for entry, key in await self._queue.take(unfinished=round_number == 0):
+                if key not in self._entries:
+                    self._entries[key] = []
+                    group.create_task(self._serve(key))
+                self._entries[key].append(entry)
+
+    async def _serve(self, key: Key) -> None:
+        """One turn serves all the entries that had arrived when it began."""
+        waiting = self._entries[key]
+        while waiting:
+            async with self._busy:
+                await self._serve_batch(key, waiting)
+        del self._entries[key]
+
+    async def _serve_batch(self, key: Key, waiting: list[bytes]) -> None:
+        entries = waiting[:_MAX_ENTRIES]
+        del waiting[:_MAX_ENTRIES]
+        retry = await self._attempt(key)
+        await _persist(lambda: self._queue.finish(key, entries, retry))
+
+    async def _attempt(self, key: Key) -> tuple[float, float]:
+        try:
+            if not await self._queue.lock(key):
+                return _LOCKED
+            await self._handle(key)
+        except Superseded:
+            pass
+        except NotYet:
+            return _WAITING
+        except _OUTAGES as error:
+            log.warning("%s will be tried again: %s", key, error)
+            return _FAILING
+        except Exception:
+            log.exception("%s will be tried again", key)
+            return _FAILING
+        return _DONE
+
+    async def _handle(self, key: Key) -> None:
+        if key.kind == PREPARED:
+            await self._cache.sweep(key)
+        elif key.kind != "task":
+            await self._tell_dependents(key)
+        elif record := await self._records.get(ax.Task, key.atespace, key.name):
+            turn = Turn(record, self._records, self._changes, self._busy)
+            await Reconciler(turn, self._records, self._control, self._binder).run()
+
+    async def _tell_dependents(self, key: Key) -> None:
+        async for record in self._records.scan(ax.Task, key.atespace):
+            if depends_on(record.resource.spec, key):
+                name = record.resource.metadata.name
+                await self._records.edit(
+                    ax.Task, key.atespace, name, lambda old: old and edits.touch(old), to_front=False
+                )
+        if key.kind == "workspace" and not await self._records.get(ax.Workspace, key.atespace, key.name):
+            await self._cache.drop_workspace(key.atespace, key.name)
+
+
+async def _persist(step: Callable[[], Awaitable[None]]) -> None:
+    """Try until it succeeds."""
+    for failures in itertools.count():
+        try:
+            return await step()
+        except _OUTAGES as error:
+            if failures % 60 == 0:
+                log.warning("the AX controller is waiting out a failure: %s", error)
+            await asyncio.sleep(0.5)
+    return None
+
+
+async def _repeat(step: Callable[[], Awaitable[None]], pause: float) -> None:
+    while True:
+        await _persist(step)
+        await asyncio.sleep(pause)

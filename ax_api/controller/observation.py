@@ -1,0 +1,66 @@
+"""A Task's status, from what its actor is doing. No I/O."""
+
+from __future__ import annotations
+
+from ax_api.proto import ax_pb2 as ax
+from ax_api.service import status
+from ax_api.service.records import TaskRecord
+from substrate.proto import control_pb2 as pb
+
+_INT32_MAX = 2**31 - 1
+_KILLED = 137
+
+
+def is_finished(actor: pb.Actor) -> bool:
+    return actor.HasField("exit_code")
+
+
+def observe_facts(record: TaskRecord, actor: pb.Actor) -> None:
+    """Everything but the phase."""
+    current, progress = record.resource.status, record.progress
+    current.actor, current.worker_ip = actor.name, actor.worker_address
+    if actor.usage.prompt_tokens or actor.usage.completion_tokens:
+        current.usage.prompt_tokens = min(actor.usage.prompt_tokens, _INT32_MAX)
+        current.usage.completion_tokens = min(actor.usage.completion_tokens, _INT32_MAX)
+    del current.refusals[:]
+    current.refusals.extend(
+        ax.Refusal(destination=each.destination, count=each.count, reason=each.reason, rule=each.rule)
+        for each in actor.usage.refusals
+    )
+    if actor.rollbacks > progress.rollbacks:
+        message = f"went back to its last snapshot, losing the work since (rollback {actor.rollbacks})"
+        message += f": {actor.last_error}" if actor.last_error else ""
+        status.set_condition(current, "StateLost", True, "RolledBack", message)
+        status.add_event(current, "RolledBack", message, warning=True)
+    elif actor.last_error and actor.last_error != progress.last_error:
+        status.add_event(current, "SandboxError", actor.last_error, warning=True)
+    progress.rollbacks, progress.last_error = actor.rollbacks, actor.last_error
+
+
+def observe_phase(record: TaskRecord, actor: pb.Actor) -> None:
+    """Requires that every suspend and resume that was asked for has been carried out."""
+    task, current = record.resource, record.resource.status
+    if is_finished(actor):
+        code = actor.exit_code
+        phase, reason = (status.FAILED, "CommandFailed") if code else (status.COMPLETED, "CommandSucceeded")
+        status.set_phase(current, phase, reason, f"the command exited with code {code}", exit_code=code)
+        return
+    if actor.stopped_by_state_loss:
+        if actor.last_error.startswith("OOMKilled"):
+            status.set_phase(current, status.FAILED, "OOMKilled", actor.last_error, exit_code=_KILLED)
+        else:
+            advice = f"unsaved work was lost; `ax resume {actor.name}` carries on from the last snapshot"
+            status.set_phase(current, status.FAILED, "StateLost", advice)
+        return
+    # A request through the router, or a call to the Control API, also suspends and resumes.
+    if task.spec.suspend != actor.explicitly_suspended:
+        task.spec.suspend = actor.explicitly_suspended
+    workspace = status.condition(current, "WorkspaceReady")
+    if actor.explicitly_suspended:
+        status.set_phase(current, status.SUSPENDED, "TaskSuspended")
+    elif workspace and workspace.status != "True":
+        status.set_phase(current, status.RUNNING, workspace.reason, workspace.message)
+    elif task.spec.runner == "image" and not record.progress.runner_ready:
+        status.set_phase(current, status.RUNNING, "WorkspaceInitializing", "the image's runner is not ready")
+    else:
+        status.set_phase(current, status.RUNNING, "TaskRunning", ready=True)

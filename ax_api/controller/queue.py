@@ -1,0 +1,127 @@
+"""The controllers' shared work: a Redis stream read by a consumer group, locks, and retries.
+
+Each controller renews one lease. Its locks and its unacknowledged entries last as long as that does.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from redis.asyncio import Redis
+
+from ax_api.service.records import PREFIX, WORK, Key
+
+GROUP = "controllers"
+LEASE_SECONDS = 8.0
+
+_LEASES, _LOCKS = f"{PREFIX}controllers", f"{PREFIX}locks"
+_LATER, _ATTEMPTS = f"{PREFIX}later", f"{PREFIX}attempts"
+_KEYS = [WORK, _LEASES, _LOCKS, _LATER, _ATTEMPTS]
+
+_PRELUDE = f"""
+local work, leases, locks, later, attempts = unpack(KEYS)
+local group, me = '{GROUP}', ARGV[1]
+local time = redis.call('TIME')
+local now = time[1] + time[2] / 1e6
+local function alive(controller)
+  return controller and tonumber(redis.call('ZSCORE', leases, controller) or 0) > now
+end
+local function unlock(key)
+  if redis.call('HGET', locks, key) == me then redis.call('HDEL', locks, key) end
+end
+"""
+_RENEW = """
+redis.pcall('XGROUP', 'CREATE', work, group, '0', 'MKSTREAM')
+redis.call('ZADD', leases, now + ARGV[2], me)
+redis.call('ZREMRANGEBYSCORE', leases, '-inf', now)
+for _, consumer in ipairs(redis.call('XINFO', 'CONSUMERS', work, group)) do
+  local name = consumer[2]
+  if not alive(name) then
+    for _, pending in ipairs(redis.call('XPENDING', work, group, '-', '+', 1000000, name)) do
+      for _, entry in ipairs(redis.call('XRANGE', work, pending[1], pending[1])) do
+        redis.call('XADD', work, '*', unpack(entry[2]))
+        redis.call('XDEL', work, entry[1])
+      end
+    end
+    redis.call('XGROUP', 'DELCONSUMER', work, group, name)
+  end
+end
+"""
+_RELEASE_DUE = """
+for _, key in ipairs(redis.call('ZRANGEBYSCORE', later, '-inf', now, 'LIMIT', 0, 1000)) do
+  redis.call('ZREM', later, key)
+  redis.call('XADD', work, '*', 'key', key)
+end
+"""
+_LOCK = """
+local holder = redis.call('HGET', locks, ARGV[2])
+if holder ~= me and alive(holder) then return 0 end
+redis.call('HSET', locks, ARGV[2], me)
+return 1
+"""
+_FINISH = """
+local key, first, longest = ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
+if longest > 0 then
+  local failures = redis.call('HINCRBY', attempts, key, 1)
+  redis.call('ZADD', later, 'LT', now + math.min(first * 2 ^ math.min(failures - 1, 20), longest), key)
+else
+  redis.call('HDEL', attempts, key)
+end
+for index = 5, #ARGV do
+  redis.call('XACK', work, group, ARGV[index])
+  redis.call('XDEL', work, ARGV[index])
+end
+unlock(key)
+"""
+
+
+class WorkQueue:
+    def __init__(self, redis: Redis, lease: float = LEASE_SECONDS) -> None:
+        self._redis: Any = redis
+        self._name = uuid.uuid4().hex
+        self._lease = lease
+
+    async def renew(self) -> None:
+        """Extend this controller's lease, and take back the entries of those whose lease ran out."""
+        await self._run(_RENEW, self._lease)
+
+    async def leave(self) -> None:
+        await self._redis.zrem(_LEASES, self._name)
+
+    async def add(self, keys: Iterable[Key]) -> None:
+        pipeline = self._redis.pipeline(transaction=False)
+        for key in keys:
+            pipeline.xadd(WORK, {"key": str(key)})
+        await pipeline.execute()
+
+    async def add_later(self, key: Key, delay: float) -> None:
+        await self._run("redis.call('ZADD', later, 'LT', now + ARGV[3], ARGV[2])", str(key), delay)
+
+    async def release_due(self) -> None:
+        await self._run(_RELEASE_DUE)
+
+    async def take(self, *, unfinished: bool = False) -> list[tuple[bytes, Key]]:
+        """New entries, after at most a second; or all that this controller was given and has not finished."""
+        start, count = ("0", None) if unfinished else (">", 256)
+        reply = await self._redis.xreadgroup(GROUP, self._name, {WORK: start}, count=count, block=1000)
+        return [
+            (entry, Key.parse(fields[b"key"])) for _, entries in reply for entry, fields in entries if fields
+        ]
+
+    async def finish(self, key: Key, entries: Sequence[bytes], retry: tuple[float, float] = (0, 0)) -> None:
+        """Acknowledge and unlock. `retry` is the first and the longest delay of a back-off that doubles."""
+        await self._run(_FINISH, str(key), *retry, *entries)
+
+    async def lock(self, key: Key) -> bool:
+        return bool(await self._run(_LOCK, str(key)))
+
+    async def unlock(self, key: Key) -> None:
+        await self._run("unlock(ARGV[2])", str(key))
+
+    async def is_locked(self, key: Key) -> bool:
+        return bool(await self._run("return alive(redis.call('HGET', locks, ARGV[2]))", str(key)))
+
+    async def _run(self, script: str, *arguments: str | bytes | float) -> object:
+        return await self._redis.register_script(_PRELUDE + script)(_KEYS, [self._name, *arguments])

@@ -1,0 +1,327 @@
+"""Brings one Task's actor in line with its spec, then its status in line with the actor.
+
+Every step can be repeated, so a turn may end anywhere and another controller may take the next one.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import grpc
+
+from ax_api.controller import dependencies, observation, translation
+from ax_api.controller.dependencies import Dependencies
+from ax_api.controller.turn import Turn
+from ax_api.service import edits, status
+from ax_api.service.control import BOOT_LABEL, ROLE_LABEL, TASK_LABEL, UID_LABEL, call, if_found
+from ax_api.service.records import Records
+from ax_api.validation import binding_path
+from ax_api.workspaces.binder import Binder, Bound
+from ax_api.workspaces.execution import PreparationFailed
+from substrate import errors
+from substrate.proto import control_pb2 as pb
+
+if TYPE_CHECKING:
+    from substrate.proto.control_pb2_grpc import ControlAsyncStub
+
+START_ATTEMPTS = 3
+
+_HOPELESS = (errors.InvalidArgument, errors.Incompatible, errors.Corrupt)
+_WORTH_A_FEW_TRIES = (errors.ImageError, errors.StartFailed)
+
+
+class NotYet(Exception):
+    """The Task waits for something that sends no word when it arrives."""
+
+
+class Reconciler:
+    def __init__(self, turn: Turn, records: Records, control: ControlAsyncStub, binder: Binder) -> None:
+        self._turn = turn
+        self._records = records
+        self._control = control
+        self._binder = binder
+        self._task, self._status = turn.record.resource, turn.record.resource.status
+        self._intent, self._progress = turn.record.intent, turn.record.progress
+        self._boot = edits.boot_fingerprint(self._task.spec)
+        self._actor: pb.Actor | None = None
+
+    async def run(self) -> None:
+        """Raises NotYet or an Error when the Task needs another turn."""
+        try:
+            await self._find_actor()
+            if self._status.phase == status.TERMINATING:
+                await self._delete()
+                return
+            await self._advance()
+            await self._observe()
+        except (NotYet, errors.Error) as error:
+            if self._actor:
+                observation.observe_facts(self._turn.record, self._actor)
+            if isinstance(error, errors.Error):
+                self._report(type(error).__name__, str(error))
+            await self._turn.save()
+            raise
+        await self._turn.save()
+
+    @property
+    def _ref(self) -> pb.Ref:
+        key = self._turn.key
+        return pb.Ref(atespace=key.atespace, name=key.name, id=self._actor.id if self._actor else "")
+
+    async def _find_actor(self) -> None:
+        actor = await if_found(self._control.GetActor(self._ref))
+        self._actor = actor if actor and actor.labels.get(UID_LABEL) == self._intent.uid else None
+        if self._actor and not self._progress.actor_id:
+            self._progress.actor_id, self._progress.rollbacks = self._actor.id, self._actor.rollbacks
+
+    async def _delete(self) -> None:
+        if self._actor:
+            async with self._turn.idle():
+                await if_found(self._control.DeleteActor(self._ref))
+            await self._find_actor()
+            if self._actor:
+                raise NotYet
+        await self._turn.remove()
+
+    async def _advance(self) -> None:
+        progress = self._progress
+        if self._actor is None and progress.boot and not self._may_start_afresh():
+            return
+        try:
+            if progress.synced != self._intent.generation:
+                progress.failure = None
+                await self._sync()
+                progress.synced = self._intent.generation
+            if not progress.failure:
+                await self._obey()
+            progress.failed_starts = 0
+        except PreparationFailed as error:
+            if not progress.boot:
+                status.set_condition(self._status, "WorkspaceReady", False, error.reason, str(error))
+            self._give_up(error.reason, str(error))
+        except (*_HOPELESS, *_WORTH_A_FEW_TRIES) as error:
+            progress.failed_starts += 1
+            if not isinstance(error, _HOPELESS) and progress.failed_starts < START_ATTEMPTS:
+                raise
+            self._give_up(type(error).__name__, str(error))
+
+    def _may_start_afresh(self) -> bool:
+        """Its actor is gone. The command is never run again unless a user asks for that."""
+        progress = self._progress
+        if not progress.actor_id and time.time() < self._intent.fork_deadline:
+            raise NotYet
+        resumed = self._intent.requested_at > progress.obeyed and not self._task.spec.suspend
+        if progress.boot != self._boot or (resumed and progress.failure):
+            progress.actor_id, progress.boot, progress.bound, progress.folders = "", "", {}, []
+            progress.synced = -1
+            return True
+        progress.obeyed = self._intent.requested_at
+        if not self._status.HasField("exit_code"):
+            self._give_up(
+                "ActorDeleted", f"its actor is gone; `ax resume {self._turn.key.name}` starts it afresh"
+            )
+        return False
+
+    def _give_up(self, reason: str, message: str) -> None:
+        self._progress.failure = (reason, message + self._earlier_run())
+        self._progress.synced, self._progress.failed_starts = self._intent.generation, 0
+
+    def _hold(self, reason: str, message: str) -> None:
+        status.set_phase(self._status, status.PENDING, reason, message + self._earlier_run())
+
+    def _earlier_run(self) -> str:
+        outdated = self._actor and self._actor.labels.get(BOOT_LABEL) != self._boot
+        return " (the sandbox is left as it was before the change)" if outdated else ""
+
+    def _report(self, reason: str, message: str) -> None:
+        if self._status.phase == status.PENDING:
+            self._hold(reason, message)
+        else:
+            status.add_event(self._status, reason, message, warning=True)
+
+    async def _sync(self) -> None:
+        found = await dependencies.look_up(self._task, self._records, self._control)
+        access = translation.access(self._task, found, self._intent.token_account)
+        missing = ", ".join(description for _, description in found.missing)
+        if self._actor:
+            await self._update_access(self._actor, access, found)
+        if self._actor and self._actor.labels.get(BOOT_LABEL) == self._progress.boot == self._boot:
+            status.set_caveat(
+                self._status, "ReferencesResolved", "NotFound", missing and f"{missing} not found"
+            )
+            return
+        if self._actor and self._task.spec.suspend:
+            await self._obey()
+        if found.missing:
+            self._hold(f"{found.missing[0][0]}NotFound", f"waiting for {missing}")
+            raise NotYet
+        await self._start(access, found)
+
+    def _labels(self, boot: str) -> dict[str, str]:
+        return {
+            ROLE_LABEL: "task",
+            TASK_LABEL: self._turn.key.name,
+            UID_LABEL: self._intent.uid,
+            BOOT_LABEL: boot,
+        }
+
+    async def _update_access(self, actor: pb.Actor, access: pb.Access, found: Dependencies) -> None:
+        labels = dict(actor.labels) | self._labels(actor.labels.get(BOOT_LABEL, ""))
+        applied = status.condition(self._status, "GatewayReady")
+        if actor.spec.access != access or actor.labels != labels or not applied or applied.status != "True":
+            request = pb.UpdateActorRequest(actor=self._ref, access=access, labels=pb.Labels(labels=labels))
+            try:
+                await call(self._control.UpdateActor(request))
+            except errors.Error as error:
+                status.set_condition(self._status, "GatewayReady", False, "PolicyApplyFailed", str(error))
+                raise
+        self._rules_in_force(access, found)
+
+    def _rules_in_force(self, access: pb.Access, found: Dependencies) -> None:
+        rules = f"allows {', '.join(access.egress)}" if access.egress else "allows no egress"
+        if (name := self._task.spec.gateway.name) and not found.gateway:
+            message = f'Gateway "{name}" not found; {rules}'
+            status.set_condition(self._status, "GatewayReady", False, "GatewayNotFound", message)
+        else:
+            status.set_condition(self._status, "GatewayReady", True, "PoliciesApplied", rules)
+
+    async def _start(self, access: pb.Access, found: Dependencies) -> None:
+        """Create the actor, or restart it on its files. It runs once `_obey` wakes it."""
+        spec, progress = self._task.spec, self._progress
+        request = pb.ImageRequest(reference=translation.image_reference(spec))
+        image = await self._turn.wait(call(self._control.ResolveImage(request)))
+        actor = translation.actor_spec(spec, image.digest, access)
+        bound = await self._bind(actor, found)
+        # Folders stay even when no longer bound, so that a restart never drops files.
+        folders = sorted({*progress.folders, *bound.folders})
+        actor.persist.extend(folder for folder in folders if folder != "/workspace")
+        actor.log_preface = bound.transcript
+        for folder, checkpoint in bound.seeds.items():
+            actor.seeds[folder].CopyFrom(checkpoint)
+        await self._note_limits(actor, image)
+        await self._put_actor(actor)
+
+        self._status.image = translation.describe_image(spec, image.digest)
+        self._rules_in_force(access, found)
+        self._note_workspaces(bound)
+        status.set_caveat(self._status, "ReferencesResolved", "", "")
+        progress.boot, progress.folders, progress.obeyed = self._boot, folders, -1
+        progress.runner_ready = False
+        assert self._actor
+        progress.actor_id, progress.rollbacks = self._actor.id, self._actor.rollbacks
+        self._status.actor = self._actor.name
+        self._hold("Starting", "waiting for a slot")
+        await self._turn.save()
+
+    async def _bind(self, actor: pb.ActorSpec, found: Dependencies) -> Bound:
+        spec = self._task.spec
+        if all(binding_path(binding) in self._progress.bound for binding in spec.workspaces):
+            return Bound()
+        if not self._progress.boot:
+            status.set_condition(self._status, "WorkspaceReady", False, "Initializing")
+        self._hold("WorkspaceInitializing", "preparing its Workspaces")
+        await self._turn.save()
+        goal_provider = dependencies.provider(found.goal_model) if found.goal_model else ""
+        base = translation.preparation_spec(actor, found.goal_model)
+        return await self._turn.wait(
+            self._binder.bind(self._task, found.workspaces, base, goal_provider, self._progress)
+        )
+
+    async def _put_actor(self, spec: pb.ActorSpec) -> None:
+        labels, key = self._labels(self._boot), self._turn.key
+        if self._actor is None:
+            create = pb.CreateActorRequest(atespace=key.atespace, name=key.name, spec=spec, labels=labels)
+            try:
+                self._actor = await call(self._control.CreateActor(create))
+            except errors.AlreadyExists:
+                self._hold("ActorNameTaken", f'an actor named "{key.name}" exists that is not this Task\'s')
+                raise NotYet from None
+        elif self._actor.labels.get(BOOT_LABEL) != self._boot:
+            update = pb.UpdateActorRequest(
+                actor=self._ref, restart_with=spec, labels=pb.Labels(labels=dict(self._actor.labels) | labels)
+            )
+            async with self._turn.idle():
+                self._actor = await call(self._control.UpdateActor(update))
+            status.add_event(self._status, "Restarted", "with the changed spec and the same files")
+
+    def _note_workspaces(self, bound: Bound) -> None:
+        earlier = status.condition(self._status, "WorkspaceReady")
+        if bound.unmet:
+            status.set_condition(self._status, "WorkspaceReady", False, *bound.unmet)
+        elif not (earlier and earlier.reason in ("NoModel", "GoalFailed")):
+            status.set_condition(self._status, "WorkspaceReady", True, "SetupComplete")
+        left_out = list(bound.left_out)
+        for binding in self._task.spec.workspaces:
+            folder, fingerprint = binding_path(binding), edits.fingerprint(binding)
+            if self._progress.bound.setdefault(folder, fingerprint) != fingerprint:
+                left_out.append(f"{folder} keeps its files, so its changed binding was not prepared")
+        if left_out:
+            status.set_caveat(self._status, "WorkspaceComplete", "PartsLeftOut", "; ".join(left_out))
+
+    async def _note_limits(self, actor: pb.ActorSpec, image: pb.Image) -> None:
+        cpu = user = ""
+        own_user = image.user.partition(":")[0] not in ("", "0", "root")
+        if actor.cpu or own_user:
+            cluster = await call(self._control.GetCluster(pb.Empty()))
+            if actor.cpu and not cluster.cpu_limits:
+                cpu = "the CPU limit is not enforced: the workers cannot use cgroups"
+            if own_user and not cluster.image_users:
+                user = f"runs as the sandbox's root, not as {image.user}: the workers can map only one user"
+        status.set_caveat(self._status, "CPULimitEnforced", "NoCgroups", cpu)
+        status.set_caveat(self._status, "ImageUserApplied", "SingleUser", user)
+
+    async def _obey(self) -> None:
+        """Carry out the last suspend or resume, once."""
+        actor, progress = self._actor, self._progress
+        if actor is None or progress.obeyed >= self._intent.requested_at:
+            return
+        # A resume that was asked for before a loss is no consent to carry on after it.
+        unseen_loss = actor.stopped_by_state_loss and actor.rollbacks > progress.rollbacks
+        if self._task.spec.suspend:
+            async with self._turn.idle():
+                self._actor = await call(self._control.SuspendActor(pb.SuspendRequest(actor=self._ref)))
+        elif not observation.is_finished(actor) and not unseen_loss:
+            resume = pb.ResumeRequest(actor=self._ref, boot=self._intent.from_files)
+            self._actor = (await self._turn.wait(call(self._control.ResumeActor(resume)))).actor
+        progress.obeyed = self._intent.requested_at
+
+    async def _observe(self) -> None:
+        actor, progress = self._actor, self._progress
+        if actor is None:
+            self._status.worker_ip = self._status.actor = ""
+        else:
+            observation.observe_facts(self._turn.record, actor)
+            if progress.failure and progress.boot == self._boot and actor.state == "Running":
+                # It failed to wake for us, but has since woken for someone else.
+                progress.failure, progress.obeyed = None, self._intent.requested_at
+        if progress.failure:
+            status.set_phase(self._status, status.FAILED, *progress.failure)
+        elif actor:
+            awaited = self._task.spec.runner == "image" and not progress.runner_ready
+            if awaited and actor.state == "Running" and not observation.is_finished(actor):
+                async with self._turn.idle():
+                    progress.runner_ready = await self._runner_is_ready()
+            observation.observe_phase(self._turn.record, actor)
+            if awaited and not progress.runner_ready and self._status.phase == status.RUNNING:
+                raise NotYet
+
+    async def _runner_is_ready(self) -> bool:
+        answered = asyncio.Event()
+
+        async def request() -> AsyncIterator[pb.ConnectRequest]:
+            yield pb.ConnectRequest(actor=self._ref, data=b"GET /readyz?check=workspace HTTP/1.0\r\n\r\n")
+            await answered.wait()
+
+        reply, stream = b"", self._control.Connect(request(), timeout=5)
+        with suppress(grpc.RpcError):
+            async for chunk in stream:
+                reply += chunk.data
+                if len(reply) >= len(b"HTTP/1.1 200"):
+                    break
+        answered.set()
+        stream.cancel()
+        return reply[8:12] == b" 200"

@@ -1,0 +1,119 @@
+"""A Task as an actor's settings. No I/O."""
+
+from __future__ import annotations
+
+import copy
+import json
+
+from ax_api.controller.dependencies import Dependencies, model_secret, provider
+from ax_api.proto import ax_pb2 as ax
+from ax_api.render import to_dict, to_yaml
+from ax_api.validation import binding_path
+from ax_api.workspaces.plan import declared_servers, egress_rule, url_rule
+from substrate.proto import control_pb2 as pb
+from substrate.units import parse_cpu, parse_size
+
+UPSTREAM_IMAGE = "gcr.io/ax-substrate/ate-images/ax-task-runner"
+IMAGE_RUNNER = "/usr/local/bin/ax-task-runner"
+RUNNER_PORT = 80
+DEFAULT_GEMINI_MODEL = "gemini-3.8-flash"
+TASK_DOCUMENT = "/metadata/v1alpha1/ax/task"
+WORKSPACES_DOCUMENT = "/metadata/v1alpha1/ax/workspaces"
+
+# Linux starts no program that has a variable of 128 KiB.
+_MAX_VARIABLE_BYTES = 127 * 1024
+_STATE_LOSS = {"": "stop-if-reached", "Resume": "resume", "Fail": "stop"}
+
+
+def image_reference(spec: ax.TaskSpec) -> str:
+    """Empty for the default image, which also stands in for upstream's."""
+    reference = spec.image.strip()
+    is_upstream = reference.partition("@")[0].partition(":")[0] == UPSTREAM_IMAGE
+    return "" if is_upstream and spec.runner != "image" else reference
+
+
+def describe_image(spec: ax.TaskSpec, digest: str) -> str:
+    if reference := image_reference(spec):
+        return f"{reference} ({digest[:12]})"
+    return f"the default image ({digest[:12]})" + (f", in place of {spec.image}" if spec.image else "")
+
+
+def gateway_rules(gateway: ax.Gateway | None) -> list[str]:
+    hosts = gateway.spec.egress.allowlist.hosts if gateway else ()
+    return [egress_rule(rule.host, rule.port) for rule in hosts if rule.host]
+
+
+def model_route(model: ax.Model) -> pb.ModelRoute:
+    secret, parameters = model_secret(model), to_dict(model.spec).get("parameters")
+    return pb.ModelRoute(
+        name=model.metadata.name,
+        provider=provider(model),
+        model=model.spec.model or (DEFAULT_GEMINI_MODEL if provider(model) == "google" else ""),
+        base_url=model.spec.base_url,
+        secret=pb.SecretKey(name=secret.name, key=secret.key) if secret else None,
+        parameters_json=json.dumps(parameters) if parameters else "",
+    )
+
+
+def access(task: ax.Task, found: Dependencies, token_account: str) -> pb.Access:
+    endpoints = [
+        url_rule(server.endpoint)
+        for workspace in found.workspaces.values()
+        for server in declared_servers(workspace.spec)
+        if server.endpoint
+    ]
+    shown = ax.Task(api_version=task.api_version, kind=task.kind, metadata=task.metadata, spec=task.spec)
+    shown.spec.suspend = False
+    documents = {TASK_DOCUMENT: to_yaml(shown)}
+    if found.workspaces:
+        documents[WORKSPACES_DOCUMENT] = "---\n".join(map(to_yaml, found.workspaces.values()))
+    return pb.Access(
+        egress=dict.fromkeys(gateway_rules(found.gateway) + endpoints),
+        models=map(model_route, found.models),
+        max_tokens=task.spec.budget.max_tokens,
+        token_account=token_account,
+        documents={
+            path: pb.Document(content_type="application/yaml", content=text.encode())
+            for path, text in documents.items()
+        },
+    )
+
+
+def actor_spec(spec: ax.TaskSpec, image_digest: str, granted: pb.Access) -> pb.ActorSpec:
+    """All but the Workspaces' folders and their content."""
+    limits, requests = spec.resources.limits, spec.resources.requests
+    own_runner = spec.runner == "image"
+    actor = pb.ActorSpec(
+        image=image_reference(spec),
+        image_digest=image_digest,
+        command=[IMAGE_RUNNER] if own_runner else spec.command,
+        cwd=binding_path(spec.workspaces[0]) if spec.workspaces else "/workspace",
+        job=True,
+        port=RUNNER_PORT,
+        metadata_port=-1 if own_runner else RUNNER_PORT,
+        memory=parse_size(limits.memory or 0),
+        cpu=parse_cpu(limits.cpu or 0),
+        memory_request=parse_size(requests.memory or 0),
+        cpu_request=parse_cpu(requests.cpu or 0),
+        on_state_loss=_STATE_LOSS[spec.on_state_loss],
+        access=granted,
+    )
+    for name, path in (("AX_TASK_YAML", TASK_DOCUMENT), ("AX_WORKSPACES_YAML", WORKSPACES_DOCUMENT)):
+        if path in granted.documents and len(granted.documents[path].content) < _MAX_VARIABLE_BYTES:
+            actor.env[name] = granted.documents[path].content.decode()
+    for variable in {variable.name: variable for variable in spec.env}.values():
+        if variable.HasField("value_from"):
+            source = variable.value_from.secret_key_ref
+            actor.secret_env[variable.name].CopyFrom(pb.SecretKey(name=source.name, key=source.key))
+        else:
+            actor.env[variable.name] = variable.value
+    return actor
+
+
+def preparation_spec(actor: pb.ActorSpec, goal_model: ax.Model | None) -> pb.ActorSpec:
+    """What preparation takes from a Task. Not its environment: other Tasks share the result."""
+    granted = copy.deepcopy(actor.access)
+    granted.ClearField("documents")
+    if goal_model:  # A provider's variables name its first Model.
+        granted.models.sort(key=lambda route: route.name != goal_model.metadata.name)
+    return pb.ActorSpec(image=actor.image, image_digest=actor.image_digest, access=granted)

@@ -1,0 +1,101 @@
+"""One controller's turn with one Task: its copy of the record, how to save it, and how to wait."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from ax_api.proto import ax_pb2 as ax
+from ax_api.service import status
+from ax_api.service.changes import Changes
+from ax_api.service.records import Key, Records, TaskRecord
+
+T = TypeVar("T")
+
+
+class Superseded(Exception):
+    """The Task changed during the turn. That change queued another turn."""
+
+
+class Turn:
+    def __init__(
+        self, record: TaskRecord, records: Records, changes: Changes, busy: asyncio.Semaphore
+    ) -> None:
+        self.record = record
+        self.key = Key.of(ax.Task, record.resource.metadata.atespace, record.resource.metadata.name)
+        self._records = records
+        self._changes = changes
+        self._busy = busy
+        self._saved = record.encode()
+
+    async def save(self) -> None:
+        """Store the status and the progress. If a user got in between, their spec and phase win."""
+        if (encoded := self.record.encode()) == self._saved:
+            return
+        _, atespace, name = self.key
+        stored = await self._records.edit(ax.Task, atespace, name, self._merge, announce=False)
+        if not self._is_current(stored):
+            raise Superseded
+        self._saved = encoded
+
+    async def remove(self) -> None:
+        _, atespace, name = self.key
+        await self._records.edit(
+            ax.Task, atespace, name, lambda old: None if self._is_same_task(old) else old, announce=False
+        )
+
+    async def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """Wait for something slow, and give it up if the Task changes meanwhile."""
+        working, watching = asyncio.create_task(work), asyncio.create_task(self._until_changed())
+        try:
+            async with self.idle():
+                await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
+            if working.done():
+                return working.result()
+            watching.result()
+            raise Superseded
+        finally:
+            working.cancel()
+            watching.cancel()
+
+    @asynccontextmanager
+    async def idle(self) -> AsyncIterator[None]:
+        """Let other Tasks have their turns meanwhile."""
+        self._busy.release()
+        try:
+            yield
+        finally:
+            await self._busy.acquire()
+
+    async def _until_changed(self) -> None:
+        with self._changes.watch(self.key) as changed:
+            while self._is_current(await self._records.get(ax.Task, self.key.atespace, self.key.name)):
+                await changed.wait()
+                changed.clear()
+
+    def _is_same_task(self, stored: TaskRecord | None) -> bool:
+        return stored is not None and stored.intent.uid == self.record.intent.uid
+
+    def _is_current(self, stored: TaskRecord | None) -> bool:
+        return stored is not None and stored.intent == self.record.intent
+
+    def _merge(self, stored: TaskRecord | None) -> TaskRecord | None:
+        if self._is_current(stored):
+            return self.record
+        if stored is None or not self._is_same_task(stored):
+            return stored
+        theirs, merged = stored.resource.status, copy.deepcopy(self.record.resource.status)
+        merged.phase = theirs.phase
+        merged.ClearField("exit_code")
+        if theirs.HasField("exit_code"):
+            merged.exit_code = theirs.exit_code
+        if (ready := status.condition(merged, "Ready")) and (
+            their_ready := status.condition(theirs, "Ready")
+        ):
+            ready.CopyFrom(their_ready)
+        theirs.CopyFrom(merged)
+        stored.progress = self.record.progress
+        return stored

@@ -1,0 +1,1 @@
+"""The AX gRPC services and their records in Redis."""

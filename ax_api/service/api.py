@@ -1,0 +1,174 @@
+"""The service `ax.v1alpha1.AX`. It only reads and writes records; controllers do the rest."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any, Protocol, TypeAlias
+
+import grpc
+
+from ax_api.proto import ax_pb2 as ax
+from ax_api.proto.ax_pb2_grpc import AXServicer
+from ax_api.service import edits, status
+from ax_api.service.changes import Changes
+from ax_api.service.records import EVERY_ATESPACE, Key, R, Record, Records, TaskRecord
+from ax_api.validation import problems
+from substrate.errors import InvalidArgument
+from substrate.names import DEFAULT_ATESPACE
+from substrate.server.extension import Context
+
+Call: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+DEFAULT_PAGE = 50
+_MAX_POSITION = 2**31
+_ENDS_A_WATCH = (status.RUNNING, status.COMPLETED, status.FAILED)
+
+
+class Named(Protocol):
+    atespace: str
+    name: str
+
+
+class Selector(Protocol):
+    atespace: str
+
+    @property
+    def labels(self) -> Mapping[str, str]: ...
+
+
+class AXService(AXServicer):
+    def __init__(self, context: Context, records: Records, changes: Changes) -> None:
+        self._authorize = context.authorize
+        self._records = records
+        self._changes = changes
+
+    async def GetTask(self, request: ax.GetTaskRequest, context: Call) -> ax.Task:
+        return await self._get(ax.Task, request, context)
+
+    async def ListTasks(self, request: ax.ListTasksRequest, context: Call) -> ax.ListTasksResponse:
+        offset = min(max(request.offset, 0), _MAX_POSITION)
+        limit = min(request.limit, _MAX_POSITION) if request.limit > 0 else DEFAULT_PAGE
+        return ax.ListTasksResponse(tasks=await self._list(ax.Task, request, context, offset, limit))
+
+    async def UpdateTask(self, request: ax.UpdateTaskRequest, context: Call) -> ax.Task:
+        request.task.ClearField("status")
+        return await self._update(request.task, context, edits.replace_task)
+
+    async def DeleteTask(self, request: ax.DeleteTaskRequest, context: Call) -> ax.DeleteTaskResponse:
+        await self._edit_task(request, context, edits.terminate, to_front=False)
+        return ax.DeleteTaskResponse()
+
+    async def SuspendTask(self, request: ax.SuspendTaskRequest, context: Call) -> ax.Task:
+        return await self._edit_task(request, context, edits.suspend)
+
+    async def ResumeTask(self, request: ax.ResumeTaskRequest, context: Call) -> ax.Task:
+        return await self._edit_task(request, context, lambda record: edits.resume(record, request.boot))
+
+    async def WatchTask(
+        self, request: ax.WatchTaskRequest, context: Call
+    ) -> AsyncIterator[ax.WatchTaskResponse]:
+        atespace = await self._enter(request.atespace, context)
+        action, sent = "INITIAL", None
+        with self._changes.watch(Key.of(ax.Task, atespace, request.name)) as changed:
+            while True:
+                record = await self._records.get(ax.Task, atespace, request.name)
+                if record and record.resource != sent:
+                    sent = record.resource
+                    yield ax.WatchTaskResponse(task=sent, action=action)
+                    if action == "MODIFIED" and sent.status.phase in _ENDS_A_WATCH and not request.follow:
+                        return
+                elif sent and not record and request.follow:
+                    yield ax.WatchTaskResponse(task=sent, action="DELETED")
+                    return
+                action = "MODIFIED"
+                await changed.wait()
+                changed.clear()
+                await self._authorize(context, atespace)  # The token may have been revoked since.
+
+    async def GetGateway(self, request: ax.GetGatewayRequest, context: Call) -> ax.Gateway:
+        return await self._get(ax.Gateway, request, context)
+
+    async def ListGateways(self, request: ax.ListGatewaysRequest, context: Call) -> ax.ListGatewaysResponse:
+        return ax.ListGatewaysResponse(gateways=await self._list(ax.Gateway, request, context))
+
+    async def UpdateGateway(self, request: ax.UpdateGatewayRequest, context: Call) -> ax.Gateway:
+        return await self._update(request.gateway, context, edits.replace)
+
+    async def DeleteGateway(
+        self, request: ax.DeleteGatewayRequest, context: Call
+    ) -> ax.DeleteGatewayResponse:
+        await self._delete(ax.Gateway, request, context)
+        return ax.DeleteGatewayResponse()
+
+    async def GetWorkspace(self, request: ax.GetWorkspaceRequest, context: Call) -> ax.Workspace:
+        return await self._get(ax.Workspace, request, context)
+
+    async def ListWorkspaces(
+        self, request: ax.ListWorkspacesRequest, context: Call
+    ) -> ax.ListWorkspacesResponse:
+        return ax.ListWorkspacesResponse(workspaces=await self._list(ax.Workspace, request, context))
+
+    async def UpdateWorkspace(self, request: ax.UpdateWorkspaceRequest, context: Call) -> ax.Workspace:
+        return await self._update(request.workspace, context, edits.replace)
+
+    async def DeleteWorkspace(
+        self, request: ax.DeleteWorkspaceRequest, context: Call
+    ) -> ax.DeleteWorkspaceResponse:
+        await self._delete(ax.Workspace, request, context)
+        return ax.DeleteWorkspaceResponse()
+
+    async def GetModel(self, request: ax.GetModelRequest, context: Call) -> ax.Model:
+        return await self._get(ax.Model, request, context)
+
+    async def ListModels(self, request: ax.ListModelsRequest, context: Call) -> ax.ListModelsResponse:
+        return ax.ListModelsResponse(models=await self._list(ax.Model, request, context))
+
+    async def UpdateModel(self, request: ax.UpdateModelRequest, context: Call) -> ax.Model:
+        return await self._update(request.model, context, edits.replace)
+
+    async def DeleteModel(self, request: ax.DeleteModelRequest, context: Call) -> ax.DeleteModelResponse:
+        await self._delete(ax.Model, request, context)
+        return ax.DeleteModelResponse()
+
+    async def _enter(self, atespace: str, context: Call) -> str:
+        await self._authorize(context, atespace or DEFAULT_ATESPACE)
+        return atespace or DEFAULT_ATESPACE
+
+    async def _get(self, kind: type[R], request: Named, context: Call) -> R:
+        atespace = await self._enter(request.atespace, context)
+        if record := await self._records.get(kind, atespace, request.name):
+            return record.resource
+        raise Key.of(kind, atespace, request.name).not_found()
+
+    async def _list(
+        self, kind: type[R], request: Selector, context: Call, offset: int = 0, limit: int = _MAX_POSITION
+    ) -> list[R]:
+        atespace = await self._enter(request.atespace or EVERY_ATESPACE, context)
+        return await self._records.select(kind, atespace, dict(request.labels), offset, limit)
+
+    async def _update(self, sent: R, context: Call, replace: Callable[[Record[R] | None, R], Record[R]]) -> R:
+        atespace = await self._enter(sent.metadata.atespace, context)
+        if not sent.ByteSize():
+            raise InvalidArgument(f"{type(sent).__name__.lower()} is required")
+        if found := problems(sent):
+            raise InvalidArgument(str(found[0]))
+        saved = await self._records.edit(
+            type(sent), atespace, sent.metadata.name, lambda old: replace(old, sent)
+        )
+        assert saved
+        return saved.resource
+
+    async def _delete(self, kind: type[R], request: Named, context: Call) -> None:
+        atespace = await self._enter(request.atespace, context)
+        await self._records.edit(kind, atespace, request.name, lambda _: None)
+
+    async def _edit_task(
+        self, request: Named, context: Call, change: Callable[[TaskRecord], TaskRecord], to_front: bool = True
+    ) -> ax.Task:
+        atespace = await self._enter(request.atespace, context)
+        saved = await self._records.edit(
+            ax.Task, atespace, request.name, lambda old: change(old) if old else None, to_front=to_front
+        )
+        if saved is None:
+            raise Key.of(ax.Task, atespace, request.name).not_found()
+        return saved.resource

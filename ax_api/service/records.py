@@ -1,0 +1,211 @@
+"""Resources in Redis.
+
+A record is a hash that changes by compare-and-set. The same script that changes it queues the
+controllers' work and tells watchers, so neither can be lost between two writes.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+from redis.asyncio import Redis
+
+from ax_api.proto import ax_pb2 as ax
+from substrate.errors import Incompatible, NotFound
+
+PREFIX = "{ax}:api:"
+WORK = f"{PREFIX}work"
+CHANGES = f"{PREFIX}changes"
+FORMAT = 1
+EVERY_ATESPACE = "*"
+
+_BATCH = 200
+
+R = TypeVar("R", ax.Task, ax.Workspace, ax.Gateway, ax.Model)
+
+_WRITE = """
+local record, own_index, whole_index, clock, work = unpack(KEYS)
+local expected, version, key, format, body, notes, by_user, channel = unpack(ARGV)
+local found = redis.call('HGET', record, 'version') or ''
+if found == version then return 1 end
+if found ~= expected then return 0 end
+if body == '' then
+  redis.call('DEL', record)
+  redis.call('ZREM', own_index, key)
+  redis.call('ZREM', whole_index, key)
+else
+  redis.call('HSET', record, 'format', format, 'version', version, 'body', body, 'notes', notes)
+  if by_user == 'saved' then
+    local order = redis.call('INCR', clock)
+    redis.call('ZADD', own_index, order, key)
+    redis.call('ZADD', whole_index, order, key)
+  end
+end
+if by_user ~= '' then redis.call('XADD', work, '*', 'key', key) end
+redis.call('PUBLISH', channel, key)
+return 1
+"""
+
+
+class Key(NamedTuple):
+    kind: str
+    atespace: str
+    name: str
+
+    @classmethod
+    def of(cls, kind: type[R], atespace: str, name: str) -> Key:
+        return cls(kind.__name__.lower(), atespace, name)
+
+    @classmethod
+    def parse(cls, text: bytes) -> Key:
+        return cls(*text.decode().split("/", 2))
+
+    def __str__(self) -> str:
+        return "/".join(self)
+
+    def not_found(self) -> NotFound:
+        return NotFound(f'{self.kind} "{self.name}" not found in atespace "{self.atespace}"')
+
+
+class Intent(msgspec.Struct):
+    """What users asked of a Task, beyond its spec. Only the API writes this."""
+
+    uid: str = ""  # Marks its actor as ours.
+    token_account: str = ""
+    generation: int = 0  # Rises when the Task, or something that it names, changes.
+    requested_at: int = 0  # The generation of the last suspend or resume.
+    from_files: bool = False  # That resume gives up the processes' memory.
+    fork_deadline: float = 0  # For a fork: when to stop waiting for its actor.
+
+
+class Progress(msgspec.Struct):
+    """What has been done for a Task. Only the controller that holds its lock writes this."""
+
+    synced: int = -1  # The generation that the actor's settings reflect.
+    obeyed: int = -1  # The `requested_at` that was carried out.
+    actor_id: str = ""
+    boot: str = ""  # The fingerprint of the spec that the actor was started with.
+    bound: dict[str, str] = {}  # Folder -> the fingerprint of the binding that filled it.
+    folders: list[str] = []
+    failure: tuple[str, str] | None = None  # Reason and message.
+    failed_starts: int = 0
+    runner_ready: bool = False
+    rollbacks: int = 0
+    last_error: str = ""
+
+
+@dataclass
+class Record(Generic[R]):
+    resource: R
+    intent: Intent = field(default_factory=Intent)
+    progress: Progress = field(default_factory=Progress)
+    version: str = ""
+
+    def encode(self) -> tuple[bytes, bytes]:
+        notes = msgspec.json.encode((self.intent, self.progress)) if self.intent.uid else b""
+        return self.resource.SerializeToString(deterministic=True), notes
+
+
+TaskRecord = Record[ax.Task]
+
+
+def require_readable(what: object, stored_format: int) -> None:
+    if stored_format > FORMAT:
+        raise Incompatible(f"{what} is stored in format {stored_format}; this release reads up to {FORMAT}")
+
+
+class Records:
+    def __init__(self, redis: Redis) -> None:
+        self._redis: Any = redis
+        self._write = redis.register_script(_WRITE)
+
+    async def get(self, kind: type[R], atespace: str, name: str) -> Record[R] | None:
+        key = Key.of(kind, atespace, name)
+        return _decode(kind, key, await self._redis.hgetall(f"{PREFIX}{key}"))
+
+    async def edit(
+        self,
+        kind: type[R],
+        atespace: str,
+        name: str,
+        change: Callable[[Record[R] | None], Record[R] | None],
+        *,
+        announce: bool = True,
+        to_front: bool = True,
+    ) -> Record[R] | None:
+        """Store what `change` makes of the record; None stands for no record. It may be called again.
+
+        With `announce`, a controller will look at the result. A change that changes nothing writes nothing.
+        """
+        key = Key.of(kind, atespace, name)
+        keys = [
+            f"{PREFIX}{key}",
+            _index(kind, atespace),
+            _index(kind, EVERY_ATESPACE),
+            f"{PREFIX}clock",
+            WORK,
+        ]
+        by_user = ("saved" if to_front else "touched") if announce else ""
+        while True:
+            old = await self.get(kind, atespace, name)
+            expected, before = (old.version, old.encode()) if old else ("", (b"", b""))
+            new = change(old)
+            after: tuple[bytes, bytes] = new.encode() if new else (b"", b"")
+            if after == before:
+                return new
+            version = uuid.uuid4().hex
+            if await self._write(keys, [expected, version, str(key), FORMAT, *after, by_user, CHANGES]):
+                if new:
+                    new.version = version
+                return new
+
+    async def names(self, kind: type[R], atespace: str) -> list[Key]:
+        """Most recently saved first."""
+        return [Key.parse(key) for key in await self._redis.zrevrange(_index(kind, atespace), 0, -1)]
+
+    async def scan(self, kind: type[R], atespace: str) -> AsyncIterator[Record[R]]:
+        keys = await self.names(kind, atespace)
+        for start in range(0, len(keys), _BATCH):
+            for record in await self._read(kind, keys[start : start + _BATCH]):
+                yield record
+
+    async def select(
+        self, kind: type[R], atespace: str, labels: Mapping[str, str], offset: int = 0, limit: int = 2**31
+    ) -> list[R]:
+        if not labels:
+            keys = await self._redis.zrevrange(_index(kind, atespace), offset, offset + limit - 1)
+            return [record.resource for record in await self._read(kind, [Key.parse(key) for key in keys])]
+        found: list[R] = []
+        async with aclosing(self.scan(kind, atespace)) as records:  # type: ignore[type-var]
+            async for record in records:
+                if labels.items() <= dict(record.resource.metadata.labels).items():
+                    found.append(record.resource)
+                    if len(found) == offset + limit:
+                        break
+        return found[offset:]
+
+    async def _read(self, kind: type[R], keys: Sequence[Key]) -> list[Record[R]]:
+        pipeline = self._redis.pipeline(transaction=False)
+        for key in keys:
+            pipeline.hgetall(f"{PREFIX}{key}")
+        rows = zip(keys, await pipeline.execute(), strict=True)
+        return [record for key, fields in rows if (record := _decode(kind, key, fields))]
+
+
+def _index(kind: type[R], atespace: str) -> str:
+    return f"{PREFIX}index:{kind.__name__.lower()}:{atespace}"
+
+
+def _decode(kind: type[R], key: Key, fields: Mapping[bytes, bytes]) -> Record[R] | None:
+    if not fields:
+        return None
+    require_readable(key, int(fields[b"format"]))
+    record = Record(kind.FromString(fields[b"body"]), version=fields[b"version"].decode())
+    if fields[b"notes"]:
+        record.intent, record.progress = msgspec.json.decode(fields[b"notes"], type=tuple[Intent, Progress])
+    return record

@@ -1,0 +1,1 @@
+"""Prepares Workspaces once, in a sandbox, for Tasks to share."""

@@ -1,0 +1,152 @@
+"""Prepared Workspaces: made once across all controllers, and deleted when no new Task would use them.
+
+An entry in Redis names the actor that holds the files. Every such actor has a sweep queued from before it
+exists, which deletes it once no entry names it. Tasks pin what they were seeded with, so they lose nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+from ax_api.service.control import ROLE_LABEL, call, if_found, workspace_label
+from ax_api.service.records import PREFIX, Key, require_readable
+from ax_api.workspaces.flights import Flights
+from ax_api.workspaces.preparation import Order, Outcome, Preparation
+from substrate.errors import Error
+from substrate.proto import control_pb2 as pb
+
+if TYPE_CHECKING:
+    from ax_api.controller.queue import WorkQueue
+    from substrate.proto.control_pb2_grpc import ControlAsyncStub
+
+PREPARED = "prepared"
+UNUSED_SECONDS = 24 * 3600
+SUPERSEDED_SECONDS = 3
+FAILED_SECONDS = 60
+
+_ACTOR_PREFIX = "ax-workspace-"
+_POLL_SECONDS = 0.2
+_SWEEP_SECONDS = 30
+
+
+class PreparedCache:
+    def __init__(self, redis: Redis, control: ControlAsyncStub, queue: WorkQueue) -> None:
+        self._redis: Any = redis
+        self._control = control
+        self._queue = queue
+        self._flights: Flights[Outcome] = Flights()
+        self._making: set[Key] = set()  # The queue's locks tell controllers apart, not callers within one.
+
+    async def get(self, order: Order) -> Outcome:
+        return await self._flights.join(
+            (order.atespace, order.content, order.circumstances), lambda: self._get(order)
+        )
+
+    async def close(self) -> None:
+        await self._flights.close()
+
+    async def sweep(self, key: Key) -> None:
+        content = key.name.removeprefix(_ACTOR_PREFIX).partition("-")[0]
+        lock = _lock(key.atespace, content)
+        # The lock first: its holder writes the entry before letting go.
+        if await self._queue.is_locked(lock):
+            await self._queue.add_later(key, _SWEEP_SECONDS)
+        elif (outcome := await self._read(lock)) and outcome.actor == key.name:
+            await self._queue.add_later(key, max(await self._redis.ttl(_entry(lock)), 0) + 1)
+        else:
+            await if_found(self._control.DeleteActor(pb.Ref(atespace=key.atespace, name=key.name)))
+
+    async def drop_workspace(self, atespace: str, name: str) -> None:
+        for role in ("workspace", "resolver"):
+            labels = {ROLE_LABEL: role} | workspace_label(name)
+            await call(self._control.DeleteActors(pb.ListRequest(atespace=atespace, labels=labels)))
+
+    async def _get(self, order: Order) -> Outcome:
+        lock = _lock(order.atespace, order.content)
+        earlier = outcome = await self._read(lock)
+        while not (outcome and await self._serves(outcome, order, earlier)):
+            if lock not in self._making and (made := await self._make_if_free(order, lock, outcome)):
+                return made
+            await asyncio.sleep(_POLL_SECONDS)
+            outcome = await self._read(lock)
+        if outcome.is_whole:
+            await self._redis.expire(_entry(lock), UNUSED_SECONDS)
+        return outcome
+
+    async def _serves(self, outcome: Outcome, order: Order, earlier: Outcome | None) -> bool:
+        """A failure serves only those who were waiting for it. Whoever comes later tries again."""
+        if not outcome.is_whole and (outcome == earlier or outcome.circumstances != order.circumstances):
+            return False
+        actor = pb.Ref(atespace=order.atespace, name=outcome.actor, id=outcome.actor_id)
+        return bool(outcome.failure or await if_found(self._control.GetActor(actor)))
+
+    async def _make_if_free(self, order: Order, lock: Key, seen: Outcome | None) -> Outcome | None:
+        self._making.add(lock)
+        try:
+            if await self._queue.lock(lock) and await self._read(lock) == seen:
+                return await self._make(order, lock)
+            return None
+        finally:
+            try:
+                await self._unlock(lock)
+            finally:
+                self._making.discard(lock)
+
+    async def _unlock(self, lock: Key) -> None:
+        """A lock that stayed would stop the other controllers for as long as this one lives."""
+        for _ in range(60):
+            with suppress(RedisError):
+                return await self._queue.unlock(lock)
+            await asyncio.sleep(0.5)
+        return None  # Redis was away for so long that the lease has gone, and the lock with it.
+
+    async def _make(self, order: Order, lock: Key) -> Outcome:
+        actor = Key(PREPARED, order.atespace, f"{_ACTOR_PREFIX}{order.content}-{secrets.token_hex(4)}")
+        await self._queue.add_later(actor, _SWEEP_SECONDS)
+        outcome = None
+        try:
+            outcome = await Preparation(self._control, order, actor.name).run()
+        finally:
+            if outcome is None or outcome.failure:
+                with suppress(Error):  # Else the sweep does it.
+                    await call(
+                        self._control.DeleteActor(pb.Ref(atespace=actor.atespace, name=actor.name), timeout=3)
+                    )
+        lifetime = UNUSED_SECONDS if outcome.is_whole else FAILED_SECONDS
+        await self._redis.set(_entry(lock), msgspec.json.encode(outcome), ex=lifetime)
+        if outcome.is_whole:
+            await self._supersede(order)
+        return outcome
+
+    async def _supersede(self, order: Order) -> None:
+        lineage = f"{PREFIX}lineage/{order.atespace}/{order.lineage}"
+        previous = await self._redis.set(lineage, order.content, ex=30 * UNUSED_SECONDS, get=True)
+        if previous and previous.decode() != order.content:
+            lock = _lock(order.atespace, previous.decode())
+            if outcome := await self._read(lock):
+                await self._redis.expire(_entry(lock), SUPERSEDED_SECONDS)
+                await self._queue.add_later(
+                    Key(PREPARED, order.atespace, outcome.actor), SUPERSEDED_SECONDS + 0.1
+                )
+
+    async def _read(self, lock: Key) -> Outcome | None:
+        if (stored := await self._redis.get(_entry(lock))) is None:
+            return None
+        outcome = msgspec.json.decode(stored, type=Outcome)
+        require_readable(lock, outcome.format)
+        return outcome
+
+
+def _lock(atespace: str, content: str) -> Key:
+    return Key("content", atespace, content)
+
+
+def _entry(lock: Key) -> str:
+    return f"{PREFIX}{lock}"

@@ -1,0 +1,192 @@
+"""Fills one actor's folders, by running the program in `sandbox/` in it."""
+
+from __future__ import annotations
+
+import functools
+import io
+import zipfile
+from dataclasses import dataclass
+from importlib import resources
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ax_api.service.control import ROLE_LABEL, call, workspace_label
+from ax_api.workspaces import plan
+from ax_api.workspaces.execution import (
+    GIT,
+    GIT_ENVIRONMENT,
+    MAX_OUTPUT_BYTES,
+    PYTHON,
+    PreparationFailed,
+    execute,
+)
+from substrate.errors import Error, RolledBack, SuspendFailed
+from substrate.proto import control_pb2 as pb
+
+if TYPE_CHECKING:
+    from substrate.proto.control_pb2_grpc import ControlAsyncStub
+
+_PROGRAM = "/tmp/ax-prepare.pyz"
+_MARGIN_SECONDS = 10  # The program keeps its own deadline, and has this long to say that it passed.
+
+
+@dataclass(frozen=True)
+class Order:
+    atespace: str
+    parts: list[plan.Part]
+    base: pb.ActorSpec  # The Task's image, Gateway and Models.
+    goal_provider: str
+    timeout: float
+
+    @property
+    def content(self) -> str:
+        """Orders with the same content share a result."""
+        return plan.digest(self.base.image_digest, self.parts)
+
+    @property
+    def lineage(self) -> str:
+        """A result supersedes an earlier one of its lineage."""
+        return plan.digest(self.base.image, [(part.name, part.path, part.goal) for part in self.parts])
+
+    @property
+    def circumstances(self) -> str:
+        """Orders share a failure only if this is the same too."""
+        access = self.base.access
+        models = [route.SerializeToString(deterministic=True) for route in access.models]
+        return plan.digest(list(access.egress), models, access.max_tokens, self.timeout)
+
+
+class Report(msgspec.Struct):
+    """The program's last line on stderr."""
+
+    failure: tuple[str, str] | None = None  # Reason and message.
+    unmet_goal: str = ""
+    left_out: list[str] = []
+    seconds: float = 0
+
+
+class Outcome(Report):
+    format: int = 1
+    actor: str = ""
+    actor_id: str = ""
+    checkpoint: str = ""
+    transcript: bytes = b""
+    circumstances: str = ""
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.failure and not self.unmet_goal
+
+
+@functools.cache
+def _program() -> bytes:
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as files:
+        files.writestr(zipfile.ZipInfo("__main__.py"), "from sandbox.main import main\nmain()\n")
+        for source in sorted(
+            resources.files("ax_api.workspaces.sandbox").iterdir(), key=lambda each: each.name
+        ):
+            if source.name.endswith(".py"):
+                files.writestr(zipfile.ZipInfo(f"sandbox/{source.name}"), source.read_bytes())
+    return archive.getvalue()
+
+
+class Preparation:
+    def __init__(self, control: ControlAsyncStub, order: Order, actor_name: str) -> None:
+        self._control = control
+        self._order = order
+        self._actor = pb.Ref(atespace=order.atespace, name=actor_name)
+        self._outcome = Outcome(actor=actor_name, circumstances=order.circumstances)
+
+    async def run(self) -> Outcome:
+        """Raises only for faults of the platform. A failure of the Workspace is an outcome."""
+        try:
+            await self._create()
+            await self._stage("fetch")
+            if any(part.commands or part.goal for part in self._order.parts):
+                # From here on the Workspace's own code runs, so the repositories' credentials go.
+                update = pb.UpdateActorRequest(actor=self._actor, access=self._order.base.access)
+                await call(self._control.UpdateActor(update))
+                await self._stage("set-up")
+            await self._store()
+        except PreparationFailed as error:
+            self._outcome.failure = (error.reason, str(error))
+        return self._outcome
+
+    async def _create(self) -> None:
+        order, labels = self._order, {ROLE_LABEL: "workspace"}
+        for part in order.parts:
+            labels |= workspace_label(part.name)
+        spec = pb.ActorSpec(persist=[folder for folder in plan.layers(order.parts) if folder != "/workspace"])
+        spec.MergeFrom(order.base)
+        spec.access.ClearField("egress")
+        spec.access.MergeFrom(
+            plan.clone_access(each.remote for part in order.parts for each in part.checkouts())
+        )
+        create = pb.CreateActorRequest(
+            atespace=order.atespace, name=self._actor.name, spec=spec, labels=labels
+        )
+        self._actor.id = self._outcome.actor_id = (await call(self._control.CreateActor(create))).id
+        self._actor.rollbacks = 0  # A half-filled folder must never pass for a whole one.
+        program = pb.FileRequest(actor=self._actor, path=_PROGRAM)
+        await call(
+            self._control.WriteFile(iter([pb.WriteFileRequest(file=program, data=_program(), last=True)]))
+        )
+
+    async def _stage(self, stage: str) -> None:
+        order, outcome = self._order, self._outcome
+        seconds = max(order.timeout - outcome.seconds, 0)
+        job = {
+            "stage": stage,
+            "parts": order.parts,
+            "layers": plan.layers(order.parts),
+            "git": GIT,
+            "provider": order.goal_provider,
+            "seconds": seconds,
+        }
+        start = pb.StartProcessRequest(
+            actor=self._actor,
+            command=[PYTHON, "-I", "-B", "-X", "utf8", _PROGRAM],
+            env=GIT_ENVIRONMENT,
+            timeout=seconds + _MARGIN_SECONDS,
+            parkable=stage == "set-up" and any(part.goal for part in order.parts),
+        )
+        try:
+            done = await execute(self._control, start, msgspec.json.encode(job))
+        except Error:
+            await self._refuse_if_out_of_memory()
+            raise
+        outcome.transcript = (outcome.transcript + done.stdout)[-MAX_OUTPUT_BYTES:]
+        if done.timed_out:
+            raise PreparationFailed(
+                "BootstrapTimeout", f"not done within AX_BOOTSTRAP_TIMEOUT, {order.timeout:g} s"
+            )
+        try:
+            report = msgspec.json.decode(done.stderr.rstrip().rpartition(b"\n")[2], type=Report)
+        except msgspec.DecodeError:
+            reason = done.stderr.decode(errors="replace")[-1000:]
+            raise PreparationFailed(
+                "SetupFailed", f"preparation ended with code {done.code}: {reason}"
+            ) from None
+        outcome.seconds += report.seconds
+        outcome.left_out += report.left_out
+        outcome.unmet_goal = report.unmet_goal
+        if report.failure:
+            raise PreparationFailed(*report.failure)
+
+    async def _refuse_if_out_of_memory(self) -> None:
+        actor = await call(
+            self._control.GetActor(pb.Ref(atespace=self._actor.atespace, name=self._actor.name))
+        )
+        if actor.last_error.startswith("OOMKilled"):
+            raise PreparationFailed("OOMKilled", f"while preparing its Workspaces: {actor.last_error}")
+
+    async def _store(self) -> None:
+        try:
+            stored = await call(self._control.SuspendActor(pb.SuspendRequest(actor=self._actor)))
+        except SuspendFailed as error:
+            raise PreparationFailed("SuspendFailed", f"cannot store the prepared files: {error}") from None
+        if stored.rollbacks:
+            raise RolledBack("the sandbox was lost while its Workspace was being prepared")
+        self._outcome.checkpoint = (await call(self._control.Checkpoint(self._actor))).id

@@ -1,0 +1,93 @@
+"""Turns branches and tags into commits, with `git ls-remote` in a sandbox that stays warm."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from ax_api.service.control import ROLE_LABEL, call, if_found, workspace_label
+from ax_api.workspaces.execution import GIT, GIT_ENVIRONMENT, Finished, PreparationFailed, execute
+from ax_api.workspaces.flights import Flights
+from ax_api.workspaces.plan import Remote, Revision, clone_access, digest
+from substrate.errors import AlreadyExists
+from substrate.proto import control_pb2 as pb
+
+if TYPE_CHECKING:
+    from substrate.proto.control_pb2_grpc import ControlAsyncStub
+
+RESOLVER_TTL = 3600
+LIST_SECONDS = 60
+RETRY_DELAYS = (0.3, 1.0)
+
+
+def pick_revision(remote: Remote, listing: str) -> Revision:
+    """Reads the output of `git ls-remote --symref`. A branch wins over a tag, as in `git clone`."""
+    rows = [line.split("\t", 1) for line in listing.splitlines() if "\t" in line]
+    commits = {name: value for value, name in rows if re.fullmatch("[0-9a-f]{40,64}", value)}
+    if remote.ref in ("", "HEAD"):
+        targets = (
+            value.removeprefix("ref: ") for value, name in rows if name == "HEAD" and value[:4] == "ref:"
+        )
+        return Revision(commits.get("HEAD", ""), next(targets, "HEAD"))
+    for ref in (f"refs/heads/{remote.ref}", f"refs/tags/{remote.ref}", remote.ref, f"refs/{remote.ref}"):
+        if ref in commits:
+            return Revision(commits.get(f"{ref}^{{}}", commits[ref]), ref)
+    if re.fullmatch("[0-9a-fA-F]{4,39}", remote.ref):
+        return Revision(remote.ref.lower())
+    raise PreparationFailed("CloneFailed", f"{remote.url} has no branch or tag named {remote.ref!r}")
+
+
+class Resolver:
+    def __init__(self, control: ControlAsyncStub) -> None:
+        self._control = control
+        self._flights: Flights[Revision] = Flights()
+
+    async def resolve(self, atespace: str, workspace: str, remote: Remote, timeout: float) -> Revision:
+        """What the ref names now. Tasks that arrive during one look-up share the next."""
+        if re.fullmatch("[0-9a-fA-F]{40}", remote.ref):
+            return Revision(remote.ref.lower())
+        timeout = min(timeout, LIST_SECONDS)
+        return await self._flights.join_next(
+            (atespace, remote, timeout), lambda: self._look_up(atespace, workspace, remote, timeout)
+        )
+
+    async def close(self) -> None:
+        await self._flights.close()
+
+    async def _look_up(self, atespace: str, workspace: str, remote: Remote, timeout: float) -> Revision:
+        done = await self._list(atespace, workspace, remote, timeout)
+        for delay in RETRY_DELAYS:
+            if done.code and not done.timed_out:
+                await asyncio.sleep(delay)
+                done = await self._list(atespace, workspace, remote, timeout)
+        if done.timed_out:
+            raise PreparationFailed("CloneFailed", f"{remote.url} did not answer within {timeout:g} s")
+        if done.code:
+            raise PreparationFailed(
+                "CloneFailed", f"{remote.url}: {done.stderr.decode(errors='replace').strip()}"
+            )
+        return pick_revision(remote, done.stdout.decode(errors="replace"))
+
+    async def _list(self, atespace: str, workspace: str, remote: Remote, timeout: float) -> Finished:
+        actor = pb.Ref(atespace=atespace, name=f"ax-refs-{digest(remote.url, remote.secret)[:20]}")
+        patterns = [remote.ref, f"{remote.ref}^{{}}"] if remote.ref else ["HEAD"]
+        start = pb.StartProcessRequest(
+            actor=actor,
+            command=[GIT, "ls-remote", "--symref", "--", remote.url, *patterns],
+            env=GIT_ENVIRONMENT,
+            timeout=timeout,
+        )
+        if done := await if_found(execute(self._control, start)):
+            return done
+        create = pb.CreateActorRequest(
+            atespace=atespace,
+            name=actor.name,
+            spec=pb.ActorSpec(access=clone_access([remote])),
+            labels={ROLE_LABEL: "resolver"} | workspace_label(workspace),
+            ttl=RESOLVER_TTL,
+        )
+        with suppress(AlreadyExists):
+            await call(self._control.CreateActor(create))
+        return await execute(self._control, start)
