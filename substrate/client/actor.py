@@ -76,13 +76,7 @@ class Actor(Identity):
         request = pb.ResumeRequest(
             actor=self._link.ref, worker=arguments.text(worker or "", "worker"), boot=boot
         )
-        if boot:
-            request.actor.ClearField("rollbacks")
-            actor = (await self._link.transport.call("ResumeActor", request)).actor
-            self._link.accept_reset(actor.rollbacks)
-        else:
-            actor = (await self._link.call("ResumeActor", request)).actor
-        return ActorInfo.of(actor)
+        return ActorInfo.of((await self._link.call("ResumeActor", request)).actor)
 
     async def delete(self) -> None:
         await self._link.transport.call("DeleteActor", self._link.record)
@@ -103,7 +97,7 @@ class Actor(Identity):
     async def rollback(self, mark: str) -> None:
         """Go back to a checkpoint, which stays usable."""
         actor = await self._link.transport.call("Rollback", self._checkpoint_ref(mark))
-        self._link.accept_reset(actor.rollbacks)
+        self._link.acknowledge(actor.rollbacks)
 
     async def drop_checkpoint(self, mark: str) -> None:
         await self._link.transport.call("DropCheckpoint", self._checkpoint_ref(mark))

@@ -23,8 +23,6 @@ class Link:
     name: str
     id: str
     rollbacks: int
-    # Grows whenever the handle learns that the actor's processes are not those it knew.
-    resets: int = 0
 
     @classmethod
     def to(cls, transport: Transport, actor: pb.Actor) -> Link:
@@ -40,9 +38,8 @@ class Link:
         """For calls that mean the same after a rollback."""
         return pb.Ref(atespace=self.atespace, name=self.name, id=self.id)
 
-    def accept_reset(self, rollbacks: int) -> None:
+    def acknowledge(self, rollbacks: int) -> None:
         self.rollbacks = max(self.rollbacks, rollbacks)
-        self.resets += 1
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[Trailers]:
@@ -54,10 +51,10 @@ class Link:
             count = (
                 trailers.get(ROLLBACKS_KEY) or (await self.transport.call("GetActor", self.record)).rollbacks
             )
-            self.accept_reset(int(count))
+            self.acknowledge(int(count))
             raise
         if (count := int(trailers.get(ROLLBACKS_KEY, 0))) > self.rollbacks:
-            self.accept_reset(count)
+            self.acknowledge(count)
             raise RolledBack(
                 f"actor {self.atespace}/{self.name} went back to its last snapshot during this call, "
                 "which may have run on the older state"

@@ -139,7 +139,7 @@ class Process:
     ) -> ExecResult:
         """Its result. After `timeout` this raises `Timeout`, and the process runs on."""
         transcript = Transcript(Capture(max_output, on_stdout), Capture(max_output, on_stderr))
-        if not await self.follow(transcript, arguments.seconds(timeout, "timeout") or None):
+        if not await self._follow(transcript, arguments.seconds(timeout, "timeout") or None):
             raise Timeout(f"process {self.id} is still running after {timeout}")
         return transcript.result()
 
@@ -154,7 +154,7 @@ class Process:
         """Signal its process group."""
         await self._send(pb.ProcessInput(signal=arguments.whole_number(number, "the signal", most=64)))
 
-    async def follow(
+    async def _follow(
         self, transcript: Transcript, timeout: float | None, until: Callable[[], bool] = lambda: False
     ) -> bool:
         """Extend `transcript` until the process ends or `until` holds. False if time ran out first."""

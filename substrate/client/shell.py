@@ -8,7 +8,7 @@ import signal
 from contextlib import suppress
 from typing import Any
 
-from substrate.client import arguments, shell_protocol
+from substrate.client import arguments, files, shell_protocol
 from substrate.client.arguments import Duration
 from substrate.client.link import Link
 from substrate.client.process import MAX_OUTPUT, Capture, OnOutput, Process, Transcript, execute
@@ -33,7 +33,6 @@ class Shell:
         self._note = f"/tmp/.ax-shell-{name}"
         self._process: Process | None = None
         self._offsets = (0, 0)
-        self._resets = link.resets
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shell, (self._link, self.name)
@@ -62,11 +61,10 @@ class Shell:
 
         async with self._lock():
             process = await self._attach()
-            self._process = None  # Unless this command ends well, the next one looks for the shell afresh.
             transcript = Transcript(stdout, stderr, *self._offsets)
             try:
                 await process.write(script)
-                timed_out = not await process.follow(transcript, limit, ended)
+                timed_out = not await process._follow(transcript, limit, ended)
             except Error:
                 raise
             except BaseException:
@@ -76,33 +74,49 @@ class Shell:
             if timed_out:
                 for _ in range(INTERRUPT_ATTEMPTS):
                     await self._interrupt(process, nonce)
-                    if await process.follow(transcript, INTERRUPT_GRACE, ended):
+                    if await process._follow(transcript, INTERRUPT_GRACE, ended):
                         break
                 else:
                     await process.signal(signal.SIGKILL)
-                    await process.follow(transcript, None)
-            if transcript.exit is None:
-                self._process = process
-                self._offsets = transcript.offsets["stdout"], transcript.offsets["stderr"]
+                    await process._follow(transcript, None)
+            self._process = None if transcript.exit else process
+            self._offsets = transcript.offsets["stdout"], transcript.offsets["stderr"]
         return self._result(stdout, stderr, transcript.exit, timed_out)
 
     async def close(self) -> None:
         """End the shell and its jobs. A later command starts a new one."""
         async with self._lock():
-            process = await self._attach()
+            process = await self._find()
             self._process = None
             await process.signal(signal.SIGKILL)
-            await process.follow(Transcript(Capture(0), Capture(0), *self._offsets), None)
+            await process._follow(Transcript(Capture(0), Capture(0), *self._offsets), None)
 
     async def _attach(self) -> Process:
-        """The live shell of this name: the first of its numbered processes that has not ended."""
-        if self._process and self._resets == self._link.resets:
-            return self._process
-        self._resets = self._link.resets
-        for number in itertools.count():
+        """The live shell, with the offsets moved to the end of its output."""
+        process, self._process = self._process, None
+        if process:
+            with suppress(NotFound):
+                # Reading one byte back shows whether a rollback has made the output shorter.
+                output = await process.read(*(max(offset - 1, 0) for offset in self._offsets))
+                if output.exit_code is not None:
+                    raise self._ended_early(output.exit_code)
+                if output.stdout and output.stderr:
+                    self._offsets = output.stdout_offset, output.stderr_offset
+                    return process
+        return await self._find()
+
+    async def _find(self) -> Process:
+        """Each shell of a name is a numbered process. An id starts only one, so all handles agree on it."""
+        number_file = f"{self._note}.number"
+        try:
+            first = int(b"".join([chunk async for chunk in files.read(self._link, number_file)]))
+        except (NotFound, ValueError):
+            first = 0
+        for number in itertools.count(first):
             process = Process(self._link, f"shell-{self.name}-{number}")
+            command = shell_protocol.launcher(number, number_file)
             request = pb.StartProcessRequest(
-                actor=self._link.ref, id=process.id, command=shell_protocol.LAUNCH, stdin=True, passive=True
+                actor=self._link.ref, id=process.id, command=command, stdin=True, passive=True
             )
             with suppress(AlreadyExists):
                 await self._link.call("StartProcess", request)
@@ -111,7 +125,7 @@ class Shell:
                 if output.exit_code is None:
                     self._offsets = output.stdout_offset, output.stderr_offset
                     break
-                if output.exit_code in (126, 127) and not output.stdout_offset:
+                if output.exit_code != KILLED and not output.stdout_offset:
                     raise StartFailed(
                         f"cannot start a shell: {output.stderr.decode(errors='replace').strip()}"
                     )
@@ -120,9 +134,12 @@ class Shell:
     async def _interrupt(self, process: Process, nonce: str) -> None:
         start = pb.StartProcessRequest(command=shell_protocol.interrupter(self._note), cwd="/", timeout=10)
         await execute(self._link, start, None, Transcript(Capture(0), Capture(0)))
-        with suppress(ConnectionLost):  # The shell has ended, which its output will show.
-            # Some shells drop the input that they had read ahead.
-            await process.write(shell_protocol.end(nonce))
+        await process.write(shell_protocol.end(nonce))  # Some shells drop what they had read ahead.
+
+    def _ended_early(self, code: int) -> ConnectionLost:
+        return ConnectionLost(
+            f"shell {self.name} ended with code {code} before this command began; the next starts a new shell"
+        )
 
     def _result(
         self, stdout: Framed, stderr: Framed, exit: pb.ProcessExit | None, timed_out: bool
@@ -136,10 +153,7 @@ class Shell:
         elif stdout.began or stdout.truncated:
             code = exit.code
         else:
-            raise ConnectionLost(
-                f"shell {self.name} ended with code {exit.code} before the command began; "
-                "the next command starts a new shell"
-            )
+            raise self._ended_early(exit.code)
         stdout.flush()
         stderr.flush()
         return ShellResult(

@@ -12,12 +12,11 @@ import shlex
 from substrate.client.process import Capture
 
 # Descriptors 8 and 9 keep the real streams, wherever a command points 1 and 2.
-LAUNCH = [
-    "sh",
-    "-c",
-    "exec 8>&1 9>&2; "
-    "command -v bash >/dev/null && exec bash --norc --noprofile --noediting +H +o history -i; exec sh -i",
-]
+_LAUNCH = """echo "$1" >"$2"
+exec 8>&1 9>&2
+command -v bash >/dev/null && exec bash --norc --noprofile --noediting +H +o history -i
+exec sh -i
+"""
 
 # Begin and end hand `$?` on. The note tells the interrupter the shell's pid and its newest background job.
 _PRELUDE = r"""{{ trap 'kill -INT $$' USR1
@@ -51,6 +50,10 @@ while [ "$grew" ]; do
 done
 kill -KILL $doomed
 """
+
+
+def launcher(number: int, number_file: str) -> list[str]:
+    return ["sh", "-c", _LAUNCH, "sh", str(number), number_file]
 
 
 def frame(command: str, nonce: str, note: str) -> str:
