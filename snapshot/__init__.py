@@ -1,0 +1,36 @@
+"""Memory images and file trees, to and from an object store. docs/snapshot-format.md has the format."""
+
+from snapshot.catalog import Catalog, CatalogState, Location, Publication
+from snapshot.content.scan import Limits
+from snapshot.errors import Corrupt, NewerFormat, SnapshotError, StoreError, TooLarge, WrongCatalog, WrongKey
+from snapshot.local.checkout import Checkout, Layer, SaveStats
+from snapshot.local.snapshots import Snapshots
+from snapshot.repository import Repository, SnapshotInfo
+from snapshot.stores import ObjectStore, open_store
+from snapshot.upkeep.checking import Damage
+from snapshot.upkeep.collection import CollectReport
+
+__all__ = [
+    "Catalog",
+    "CatalogState",
+    "Checkout",
+    "CollectReport",
+    "Corrupt",
+    "Damage",
+    "Layer",
+    "Limits",
+    "Location",
+    "NewerFormat",
+    "ObjectStore",
+    "Publication",
+    "Repository",
+    "SaveStats",
+    "SnapshotError",
+    "SnapshotInfo",
+    "Snapshots",
+    "StoreError",
+    "TooLarge",
+    "WrongCatalog",
+    "WrongKey",
+    "open_store",
+]

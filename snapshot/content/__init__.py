@@ -1,0 +1,1 @@
+"""Turns RAM images and file trees into addresses in a space, and back."""

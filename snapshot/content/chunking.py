@@ -1,0 +1,62 @@
+"""Cuts a file where its content says, so that an insertion changes only the chunks around it."""
+
+import errno
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+_SMALLEST = 16 << 10
+_LARGEST = 128 << 10
+_STRIDE = 16 << 10
+_READ = 1 << 20
+_WINDOW = 8
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+_RARE = np.uint64(2**64 - 2**64 // (24 << 10))
+_ZEROS = bytes(_LARGEST)
+
+
+def split(descriptor: int, size: int) -> Iterator[bytes | int]:
+    """A file's chunks in order. A number stands for that many zeros."""
+    position = 0
+    while position < size:
+        start, end = _next_data(descriptor, position, size)
+        if start > position:
+            yield start - position
+        pending = b""
+        while start < end:
+            block = os.pread(descriptor, min(_READ, end - start), start)
+            if not block:
+                raise OSError("a file shrank while it was being saved")
+            start += len(block)
+            pending += block
+            offset = 0
+            while len(pending) - offset >= (_LARGEST if start < end else 1):
+                cut = _next_cut(pending, offset)
+                chunk = pending[offset:cut]
+                yield len(chunk) if _ZEROS.startswith(chunk) else chunk
+                offset = cut
+            pending = pending[offset:]
+        position = end
+
+
+def _next_data(descriptor: int, position: int, size: int) -> tuple[int, int]:
+    try:
+        start = os.lseek(descriptor, position, os.SEEK_DATA)
+    except OSError as error:
+        if error.errno != errno.ENXIO:
+            raise
+        return size, size
+    return min(start, size), min(os.lseek(descriptor, start, os.SEEK_HOLE), size)
+
+
+def _next_cut(data: bytes, offset: int) -> int:
+    limit = min(len(data), offset + _LARGEST)
+    for start in range(offset + _SMALLEST, limit, _STRIDE):
+        count = min(_STRIDE, limit - start)
+        windows = np.ndarray((count,), "<u8", data, start - _WINDOW, (1,))
+        marks = windows * _MIXER >= _RARE
+        first = int(marks.argmax())
+        if marks[first]:
+            return start + first
+    return limit

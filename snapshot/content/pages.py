@@ -1,0 +1,130 @@
+"""Finds each page of a RAM file in the previous one, wherever it has moved.
+
+A fingerprint only proposes a page. A page is reused only after a comparison of all its bytes.
+"""
+
+import os
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snapshot.format.records import PAGE
+from snapshot.threads import COMPUTE
+
+ZERO = -1
+NEW = -2
+
+_WORDS = PAGE // 8
+_BLOCK = 128  # pages read at once; two blocks fit a core's cache
+_SEGMENT = 8192  # pages for one thread
+_WEIGHTS = np.frombuffer(np.random.PCG64(1).random_raw(_WORDS), np.uint64) | np.uint64(1)
+
+Pages = NDArray[np.uint64]
+Fingerprints = NDArray[np.uint64]
+Indexes = NDArray[np.int64]
+
+
+class PageFile:
+    """A file as pages, the last one padded with zeros."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._descriptor = descriptor
+        self._size = size
+        self.count = -(-size // PAGE)
+
+    def read(self, first: int, into: Pages) -> Pages:
+        flat = into.reshape(-1).view(np.uint8)
+        expected = min(len(flat), self._size - first * PAGE)
+        if os.preadv(self._descriptor, [flat.data], first * PAGE) != expected:
+            raise OSError("a RAM file changed while it was being saved")
+        flat[expected:] = 0
+        return into
+
+    def gather(self, indexes: Indexes) -> Pages:
+        pages = np.empty((len(indexes), _WORDS), np.uint64)
+        for start, end in runs(indexes, 1):
+            self.read(int(indexes[start]), pages[start:end])
+        return pages
+
+    def fingerprints(self) -> Fingerprints:
+        prints = np.empty(self.count, np.uint64)
+        buffer = np.empty((min(_BLOCK, self.count), _WORDS), np.uint64)
+        for first in range(0, self.count, _BLOCK):
+            prints[first : first + _BLOCK] = _fingerprint(self.read(first, buffer[: self.count - first]))
+        return prints
+
+
+def runs(values: Indexes, step: int) -> Iterator[tuple[int, int]]:
+    """The start and end of each stretch in which values rise by `step`."""
+    breaks = (np.flatnonzero(values[1:] - values[:-1] != step) + 1).tolist()
+    return zip([0, *breaks], [*breaks, len(values)], strict=True) if len(values) else iter(())
+
+
+class PageMatch:
+    """`sources` gives, for each page of `new`, an equal page of `old`, or ZERO, or NEW."""
+
+    def __init__(self, new: PageFile, old: PageFile, old_prints: Fingerprints) -> None:
+        self.sources: Indexes = np.full(new.count, NEW, np.int64)
+        self.prints: Fingerprints = np.zeros(new.count, np.uint64)
+        self._new = new
+        self._old = old
+        self._old_prints = old_prints
+        segments = range(0, new.count, _SEGMENT)
+        if len(segments) > 1:
+            jobs = [COMPUTE.submit(self._match_segment, start) for start in segments]
+            for failure in [job.exception() for job in jobs]:
+                if failure:
+                    raise failure
+        elif segments:
+            self._match_segment(0)
+
+    @cached_property
+    def _by_print(self) -> tuple[Fingerprints, Indexes]:
+        order = np.argsort(self._old_prints)
+        return self._old_prints[order], order
+
+    def _match_segment(self, start: int) -> None:
+        end = min(start + _SEGMENT, self._new.count)
+        new_buffer, old_buffer = np.empty((2, min(_BLOCK, end - start), _WORDS), np.uint64)
+        shift = 0  # Memory that was inserted or freed moves all later pages alike.
+        for first in range(start, end, _BLOCK):
+            pages = self._new.read(first, new_buffer[: end - first])
+            sources = self.sources[first : first + len(pages)]
+            prints = self.prints[first : first + len(pages)]
+            guess = first + shift
+            overlap = min(len(pages), self._old.count - guess)
+            if overlap > 0:
+                expected = self._old.read(guess, old_buffer[:overlap])
+                same = np.flatnonzero((pages[:overlap] == expected).all(axis=1))
+                sources[same] = guess + same
+                prints[same] = self._old_prints[guess + same]
+                if len(same) == len(pages):
+                    continue
+            rest = np.flatnonzero(sources == NEW)
+            differing = pages if len(rest) == len(pages) else pages[rest]
+            prints[rest] = _fingerprint(differing)
+            sources[rest] = found = self._search(differing, prints[rest])
+            moved = np.flatnonzero(found >= 0)
+            if len(moved) > len(pages) // 4:
+                shift = int(found[moved[-1]] - rest[moved[-1]]) - first
+
+    def _search(self, pages: Pages, prints: Fingerprints) -> Indexes:
+        found = np.full(len(pages), NEW, np.int64)
+        blank = np.flatnonzero(prints == 0)
+        found[blank[~pages[blank].any(axis=1)]] = ZERO
+        if self._old.count:
+            known, order = self._by_print
+            slots = np.minimum(np.searchsorted(known, prints), len(known) - 1)
+            hits = np.flatnonzero((known[slots] == prints) & (found == NEW))
+            if len(hits):
+                proposed = order[slots[hits]]
+                equal = (self._old.gather(proposed) == pages[hits]).all(axis=1)
+                found[hits[equal]] = proposed[equal]
+        return found
+
+
+def _fingerprint(pages: Pages) -> Fingerprints:
+    prints: Fingerprints = np.einsum("ij,j->i", pages, _WEIGHTS)
+    return prints

@@ -1,0 +1,160 @@
+"""A RAM image: a flat directory of files, each stored as a table with the address of every page."""
+
+import os
+import stat
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from snapshot.content.pages import NEW, Fingerprints, PageFile, PageMatch, runs
+from snapshot.content.walk import Survey, survey
+from snapshot.errors import Corrupt, SnapshotError
+from snapshot.format.records import HOLE, PAGE, Chunk, Ram, RamFile, Space, check_name
+from snapshot.threads import DISK, in_thread
+from snapshot.transfer.reader import Reader
+from snapshot.transfer.writer import FRAME_BYTES, Addresses, SpaceWriter, chunk_ranges, live_bytes
+
+_PAGES_PER_PIECE = 4096
+
+
+class RamState(msgspec.Struct, array_like=True):
+    """What a node remembers about a RAM directory that equals a snapshot's."""
+
+    survey: Survey
+    addresses: dict[bytes, bytes]
+    prints: dict[bytes, bytes] = {}  # empty after a download, until a save needs them
+
+
+@dataclass
+class _File:
+    pages: PageFile
+    size: int
+    addresses: Addresses  # in the parent's space, or HOLE, or NEW
+    prints: Fingerprints
+    unchanged: bool
+
+
+class RamDelta:
+    """A new RAM image, matched against its parent's. `files` keeps it open."""
+
+    def __init__(
+        self, files: ExitStack, directory: Path, parent: Ram, previous: tuple[Path, RamState] | None
+    ) -> None:
+        self._parent = parent
+        self._opened = files
+        self._survey = survey(directory)
+        if previous and not previous[1].survey.describes(previous[0]):
+            previous = None
+        names = sorted(os.listdir(bytes(directory)))
+        self._files = {name: self._match(directory, name, previous) for name in names}
+        self.size = sum(file.size for file in self._files.values())
+        self.unchanged = self._files.keys() == parent.files.keys() and all(
+            file.unchanged for file in self._files.values()
+        )
+
+    def reused(self) -> Space:
+        """The parent's space, with the live bytes that this image would leave in it."""
+        frames = self._parent.space.frames
+        live = live_bytes(frames, *_ranges([file.addresses for file in self._files.values()], []))
+        return Space([replace(frame, live=size) for frame, size in zip(frames, live, strict=True)])
+
+    def write(self, writer: SpaceWriter) -> tuple[Ram, RamState]:
+        tables = {name: _write_pages(file, writer) for name, file in self._files.items()}
+        writer.end_frame()
+        writer.offer(piece for file in self._parent.files.values() for piece in file.table)
+        stored = {
+            name: RamFile(self._files[name].size, [writer.store(piece) for piece in _encode_table(table)])
+            for name, table in tables.items()
+        }
+        pieces = [piece for file in stored.values() for piece in file.table]
+        state = RamState(
+            self._survey,
+            {name: table.tobytes() for name, table in tables.items()},
+            {name: file.prints.tobytes() for name, file in self._files.items()},
+        )
+        return Ram(writer.finish(*_ranges(list(tables.values()), pieces)), stored), state
+
+    def _match(self, directory: Path, name: bytes, previous: tuple[Path, RamState] | None) -> _File:
+        pages, size = self._open(directory, name)
+        old, old_size = PageFile(-1, 0), None
+        old_addresses, old_prints = np.empty(0, np.int64), np.empty(0, np.uint64)
+        if previous and name in self._parent.files:
+            old, old_size = self._open(previous[0], name)
+            old_addresses = np.frombuffer(previous[1].addresses[name], np.int64)
+            known = previous[1].prints.get(name)
+            old_prints = old.fingerprints() if known is None else np.frombuffer(known, np.uint64)
+        match = PageMatch(pages, old, old_prints)
+        # The negative sources, NEW and ZERO, index the two values that are appended here.
+        addresses = np.append(old_addresses, (NEW, HOLE))[match.sources]
+        unchanged = size == old_size and np.array_equal(addresses, old_addresses)
+        return _File(pages, size, addresses, match.prints, unchanged)
+
+    def _open(self, directory: Path, name: bytes) -> tuple[PageFile, int]:
+        descriptor = os.open(bytes(directory) + b"/" + name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        self._opened.callback(os.close, descriptor)
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise SnapshotError(f"{os.fsdecode(name)!r} in the RAM image is not a regular file")
+        return PageFile(descriptor, status.st_size), status.st_size
+
+
+def _write_pages(file: _File, writer: SpaceWriter) -> Addresses:
+    table = file.addresses.copy()
+    missing = np.flatnonzero((table == NEW) | ((table >= 0) & ~writer.holds_each(table, PAGE)))
+    for start in range(0, len(missing), FRAME_BYTES // PAGE):
+        batch = missing[start : start + FRAME_BYTES // PAGE]
+        address = writer.append(file.pages.gather(batch).data.cast("B"))
+        table[batch] = np.arange(address, address + len(batch) * PAGE, PAGE)
+    return table
+
+
+def _ranges(tables: list[Addresses], pieces: list[Chunk]) -> tuple[Addresses, Addresses]:
+    addresses, sizes = chunk_ranges(pieces)
+    addresses = np.concatenate([addresses, *(table[table >= 0] for table in tables)])
+    return addresses, np.concatenate([sizes, np.full(len(addresses) - len(sizes), PAGE)])
+
+
+def _encode_table(table: Addresses) -> list[bytes]:
+    pieces = []
+    for start in range(0, len(table), _PAGES_PER_PIECE):
+        steps = table[start : start + _PAGES_PER_PIECE].astype("<i8")
+        steps[1:] -= table[start : start + len(steps) - 1]
+        pieces.append(steps.tobytes())
+    return pieces
+
+
+async def restore_ram(reader: Reader, ram: Ram, directory: Path) -> RamState:
+    pieces = iter(await reader.chunks(ram.space, [piece for f in ram.files.values() for piece in f.table]))
+    paths = [bytes(directory) + b"/" + name for name in ram.files]
+    tables = {}
+
+    def lay_out() -> Addresses:
+        directory.mkdir()
+        ranges = [np.empty((0, 4), np.int64)]
+        for target, (name, file) in enumerate(ram.files.items()):
+            check_name(name)
+            parts = [np.cumsum(np.frombuffer(next(pieces), "<i8")) for _ in file.table]
+            table = np.concatenate([np.empty(0, np.int64), *parts])
+            if len(table) != -(-file.size // PAGE):
+                raise Corrupt("a page table does not fit its file")
+            tables[name] = table.tobytes()
+            with open(paths[target], "xb") as created:
+                created.truncate(file.size)
+            ranges.append(_file_ranges(table, file.size, target))
+        return np.concatenate(ranges)
+
+    await reader.fill(ram.space, await in_thread(DISK, lay_out), paths.__getitem__)
+    return RamState(survey(directory), tables)
+
+
+def _file_ranges(table: Addresses, size: int, target: int) -> Addresses:
+    # Holes become far apart from every address, so that no run includes one.
+    apart = np.where(table == HOLE, -2 * PAGE, table)
+    starts, ends = np.fromiter(runs(apart, PAGE), np.dtype((np.int64, 2))).T
+    sizes = np.minimum(ends * PAGE, size) - starts * PAGE
+    ranges: Addresses = np.column_stack((table[starts], sizes, np.full(len(starts), target), starts * PAGE))
+    return np.compress(table[starts] != HOLE, ranges, axis=0)

@@ -1,0 +1,79 @@
+"""The store's header, which ties it to one key and one catalog."""
+
+import secrets
+
+import msgspec
+
+from snapshot.catalog import Catalog
+from snapshot.errors import Corrupt, NewerFormat, WrongCatalog, WrongKey
+from snapshot.format import packs
+from snapshot.format.keys import Keys
+from snapshot.format.records import FORMAT
+from snapshot.stores import ObjectStore
+from snapshot.threads import TRANSFER, in_thread
+
+_KEY = "header.json"
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class _Header(_Versioned):
+    id: str
+    key_check: str
+
+
+async def bind(store: ObjectStore, catalog: Catalog, keys: Keys) -> str:
+    """Create or check the header, and return the binding that the catalog holds for it."""
+    # The catalog is read first: whoever registered a pack had written the header before.
+    state = await catalog.state()
+    data = await in_thread(TRANSFER, store.get, _KEY)
+    if data is None:
+        if state.registrations:
+            raise WrongCatalog(
+                f"the records describe snapshots, but the store {store.url} has no {_KEY}; "
+                "give the store that they were written to"
+            )
+        if await _holds_packs(store) and await in_thread(TRANSFER, store.get, _KEY) is None:
+            raise Corrupt(f"the store {store.url} holds snapshots but has lost its header", _KEY)
+        # The catalog picks one id among processes that start together.
+        proposal = secrets.token_hex(16)
+        binding = await catalog.bind(f"{proposal}:{keys.check(proposal)}")
+        header = _Header(FORMAT, *binding.split(":"))
+        _check_key(store, header, keys)
+        await in_thread(TRANSFER, store.put, _KEY, msgspec.json.encode(header))
+        return binding
+
+    header = _parse(store, data)
+    _check_key(store, header, keys)
+    binding = f"{header.id}:{header.key_check}"
+    if state.binding is None and await _holds_packs(store) and (await catalog.state()).binding is None:
+        raise WrongCatalog(
+            f"the store {store.url} holds snapshots, but the records are empty; "
+            "restore the records from a backup, or give a new store"
+        )
+    if await catalog.bind(binding) != binding:
+        raise WrongCatalog(f"the records belong to another store than {store.url}")
+    return binding
+
+
+async def _holds_packs(store: ObjectStore) -> bool:
+    return await in_thread(TRANSFER, any, store.list(packs.FOLDER))
+
+
+def _parse(store: ObjectStore, data: bytes) -> _Header:
+    try:
+        version = msgspec.json.decode(data, type=_Versioned).format
+        if version > FORMAT:
+            raise NewerFormat(
+                f"the store {store.url} has format {version} and this release reads up to {FORMAT}; upgrade"
+            )
+        return msgspec.json.decode(data, type=_Header)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Corrupt(f"the header of the store {store.url} cannot be parsed: {error}", _KEY) from error
+
+
+def _check_key(store: ObjectStore, header: _Header, keys: Keys) -> None:
+    if header.key_check != keys.check(header.id):
+        raise WrongKey(f"the store {store.url} was written with another encryption key")

@@ -1,0 +1,1 @@
+"""What a worker keeps on its node: the cache and the checkouts."""

@@ -1,0 +1,207 @@
+"""Puts one checkout together, from the cache where it can and from the store where it must."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from snapshot.content.ram import RamState, restore_ram
+from snapshot.content.restore import apply_attributes, observe, restore_tree
+from snapshot.content.scan import TreeState, attributes_of
+from snapshot.content.walk import Survey
+from snapshot.format.records import Manifest, Ram, Space, StoredLayer, Tree
+from snapshot.local.checkout import Checkout, Context, Parts
+from snapshot.local.shared import Build, SharedItem, SharedItems
+from snapshot.local.state import LOGS, State, item_name, tree_item_name, upper_folder, work_folder
+from snapshot.threads import DISK, in_thread
+
+
+class _Description(msgspec.Struct, array_like=True):
+    """The detail of the shared item that holds a snapshot's logs."""
+
+    manifest: Manifest
+    log_listing: list[bytes]
+
+
+class Assembly:
+    def __init__(self, context: Context, items: SharedItems) -> None:
+        self._context = context
+        self._cache = context.cache
+        self._items = items
+        self._reader = context.repository.reader()
+        self._fetched = False
+        self._directories: list[Path] = []
+        self._pinned: list[SharedItem] = []
+
+    def abandon(self) -> None:
+        for directory in self._directories:
+            self._cache.discard(directory)
+        for item in self._pinned:
+            item.pin.release()
+
+    def empty(self) -> Parts:
+        directory = self._new_directory()
+        (directory / LOGS).mkdir()
+        return self._parts(directory, State(Manifest()), None, None)
+
+    async def private(self, snapshot: str, with_ram: bool) -> Parts:
+        taken = await in_thread(DISK, self._take, snapshot)
+        if taken is None and (described := await self._items.find(item_name("logs", snapshot))):
+            self._pinned.append(described)
+            return await self.shared(snapshot, with_ram)
+        directory, state = taken or await self._download(snapshot)
+        if with_ram and state.manifest.ram and not state.ram:
+            self._fetched = True
+            state.ram_folder = "ram"
+            state.ram = await restore_ram(self._reader, state.manifest.ram, directory / state.ram_folder)
+        state.at_rest()
+        if with_ram and state.ram:
+            return self._parts(directory, state, state, directory / state.ram_folder)
+        if state.ram:
+            self._cache.discard(directory / state.ram_folder)
+            state.ram = None
+        return self._parts(directory, state, state, None)
+
+    async def shared(self, snapshot: str, with_ram: bool) -> Parts:
+        logs, description = await self._describe(snapshot)
+        manifest = description.manifest
+        state = State(replace(manifest, layers={m: layer.seal() for m, layer in manifest.layers.items()}))
+        ram_dir = None
+        if with_ram and manifest.ram:
+            item = await self._obtain(item_name("ram", snapshot), partial(self._fetch_ram, manifest.ram))
+            ram_dir, state.ram = item.path, msgspec.msgpack.decode(item.detail, type=RamState)
+        directory = self._new_directory()
+
+        def copy_logs() -> TreeState:
+            shutil.copytree(logs.path, directory / LOGS, symlinks=True)
+            for mount, layer in state.manifest.layers.items():
+                _make_upper(directory, mount, layer)
+            return observe(directory / LOGS, description.log_listing)
+
+        state.logs = await in_thread(DISK, copy_logs)
+        return self._parts(directory, state, None, ram_dir)
+
+    async def finish(self, parts: Parts, layers: Sequence[str], seeds: Mapping[str, str]) -> Checkout:
+        manifest = parts.parent.manifest
+        is_new = not manifest.snapshot
+        added = {}
+        for mount in dict.fromkeys([*layers, *seeds]):
+            if mount not in manifest.layers:
+                added[mount] = await self._seed(parts, mount, seeds.get(mount))
+        if added:
+            # Without an id, the parent no longer passes for unchanged.
+            manifest = replace(manifest, snapshot="", layers={**manifest.layers, **added})
+            parts.parent = replace(parts.parent, manifest=manifest)
+        for mount, layer in manifest.layers.items():
+            parts.lowers[mount] = [
+                await self._obtain(tree_item_name(tree), partial(self._fetch_tree, layer.space, tree))
+                for tree in layer.sealed
+            ]
+            (parts.directory / work_folder(mount)).mkdir()
+        return Checkout(self._context, parts, "new" if is_new else "stored" if self._fetched else "cached")
+
+    async def _seed(self, parts: Parts, mount: str, seed: str | None) -> StoredLayer:
+        layer = StoredLayer()
+        if seed is not None:
+            _, description = await self._describe(seed)
+            layer = description.manifest.layers.get(mount, layer).seal()
+            parts.sources.append(seed)
+        upper = _make_upper(parts.directory, mount, layer)
+        return replace(layer, root=attributes_of(bytes(upper), upper.lstat()))
+
+    def _parts(self, directory: Path, parent: State, entry: State | None, ram_dir: Path | None) -> Parts:
+        sources = [parent.manifest.snapshot] if parent.manifest.snapshot else []
+        return Parts(directory, parent, sources, entry, ram_dir, {}, self._pinned)
+
+    def _new_directory(self) -> Path:
+        self._directories.append(self._cache.new_directory())
+        return self._directories[-1]
+
+    def _take(self, snapshot: str) -> tuple[Path, State] | None:
+        taken = self._cache.take(item_name("own", snapshot))
+        if taken is None:
+            return None
+        directory, state = taken[0], msgspec.msgpack.decode(taken[1], type=State)
+        if not state.describes(directory):
+            self._cache.discard(directory)
+            return None
+        self._directories.append(directory)
+        return directory, state
+
+    async def _download(self, snapshot: str) -> tuple[Path, State]:
+        manifest = await self._fetch_manifest(snapshot)
+        directory = self._new_directory()
+        logs = await restore_tree(self._reader, manifest.logs.space, manifest.logs.own, directory / LOGS)
+        state = State(manifest, logs)
+        for mount, layer in manifest.layers.items():
+            upper = directory / upper_folder(mount)
+            state.uppers[mount] = await restore_tree(self._reader, layer.space, layer.own, upper)
+            if layer.root:
+                apply_attributes(bytes(upper), layer.root)
+        return directory, state
+
+    async def _describe(self, snapshot: str) -> tuple[SharedItem, _Description]:
+        async def build(path: Path) -> tuple[Survey, object]:
+            if taken := await in_thread(DISK, self._take, snapshot):
+                manifest, logs = taken[1].manifest, await self._share_parts(*taken, path)
+            else:
+                manifest = await self._fetch_manifest(snapshot)
+                logs = await restore_tree(self._reader, manifest.logs.space, manifest.logs.own, path)
+            return logs.survey, _Description(manifest, logs.listing)
+
+        self._cache.new_directory().rmdir()  # Restores the cache's folders if someone removed them.
+        item = await self._obtain(item_name("logs", snapshot), build)
+        return item, msgspec.msgpack.decode(item.detail, type=_Description)
+
+    async def _share_parts(self, directory: Path, state: State, logs_path: Path) -> TreeState:
+        """Turn a snapshot's private cache item into shared ones, by renaming."""
+
+        async def move(folder: str, survey: Survey, detail: object, path: Path) -> tuple[Survey, object]:
+            (directory / folder).rename(path)
+            return survey, detail
+
+        if state.ram:
+            name = item_name("ram", state.manifest.snapshot)
+            await self._obtain(name, partial(move, state.ram_folder, state.ram.survey, state.ram))
+        for mount, upper in state.uppers.items():
+            if tree := state.manifest.layers[mount].own:
+                build = partial(move, upper_folder(mount), upper.survey, upper.listing)
+                await self._obtain(tree_item_name(tree), build)
+        (directory / LOGS).rename(logs_path)
+        self._cache.discard(directory)
+        assert state.logs is not None
+        return state.logs
+
+    async def _obtain(self, name: str, build: Build) -> SharedItem:
+        self._pinned.append(await self._items.obtain(name, build))
+        return self._pinned[-1]
+
+    async def _fetch_manifest(self, snapshot: str) -> Manifest:
+        self._fetched = True
+        location = await self._context.repository.locate(snapshot)
+        return await self._reader.manifest(snapshot, location, read_ahead=True)
+
+    async def _fetch_ram(self, ram: Ram, path: Path) -> tuple[Survey, object]:
+        self._fetched = True
+        state = await restore_ram(self._reader, ram, path)
+        return state.survey, state
+
+    async def _fetch_tree(self, space: Space, tree: Tree, path: Path) -> tuple[Survey, object]:
+        self._fetched = True
+        state = await restore_tree(self._reader, space, tree, path)
+        return state.survey, state.listing
+
+
+def _make_upper(directory: Path, mount: str, layer: StoredLayer) -> Path:
+    """An overlay's root shows the attributes of its upper directory."""
+    upper = directory / upper_folder(mount)
+    upper.mkdir()
+    if layer.root:
+        apply_attributes(bytes(upper), layer.root)
+    else:
+        os.chmod(upper, 0o755)
+    return upper

@@ -1,0 +1,233 @@
+"""A node's cache of ready directories, shared by its worker processes.
+
+An item is a directory with a record. Whoever uses one either renames it into its own work folder or holds a
+shared `flock` on it, and eviction needs the exclusive lock. Nothing is synced to disk, so each boot of the
+machine starts a new cache.
+"""
+
+import asyncio
+import fcntl
+import itertools
+import os
+import re
+import secrets
+import struct
+import weakref
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+
+from blake3 import blake3
+
+from snapshot.content.walk import DIRECTORY, remove_tree
+from snapshot.threads import JANITOR
+
+_LAYOUT = 1
+_RECORD = "record"
+_HEAD = struct.Struct("<Q16s")  # the item's size, and a checksum of the record
+_FILE_LOCK = struct.Struct("hhqqi4x")
+_OVERHEAD = 16 << 10  # an item's own directories
+_TRIM_TO = 0.9
+
+
+class Pin:
+    """Keeps a shared item from eviction until it is released."""
+
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self.path = path
+        self.release = weakref.finalize(self, os.close, descriptor)
+
+
+class Cache:
+    def __init__(self, directory: Path, limit: int, owner: str) -> None:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self._root = directory.absolute() / f"boot-{boot[:13]}-{_LAYOUT}"
+        self._items = self._root / "items"
+        self._limit = limit
+        self._numbers = itertools.count()
+        self.work = (
+            self._root / "work" / f"{re.sub(r'[^A-Za-z0-9_-]', '_', owner)[:40]}-{secrets.token_hex(4)}"
+        )
+        directory.mkdir(parents=True, exist_ok=True)
+        self._claim_work_folder()
+        JANITOR.submit(self._sweep, boot)
+
+    def _claim_work_folder(self) -> None:
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self._ledger():
+            self._items.mkdir(exist_ok=True)
+            self.work.mkdir(parents=True, exist_ok=True)
+            self._alive = _lock(self.work, fcntl.LOCK_SH)
+
+    def new_path(self) -> Path:
+        return self.work / str(next(self._numbers))
+
+    def new_directory(self) -> Path:
+        path = self.new_path()
+        try:
+            path.mkdir()
+        except FileNotFoundError:  # Someone emptied the cache.
+            self._claim_work_folder()
+            path.mkdir()
+        return path
+
+    def discard(self, path: Path) -> None:
+        """Take a directory out of the way now, and delete it in the background."""
+        doomed = self.new_path()
+        with suppress(FileNotFoundError):
+            path.rename(doomed)
+            JANITOR.submit(remove_tree, doomed)
+
+    def take(self, name: str) -> tuple[Path, bytes] | None:
+        """Move an item that is never pinned into the work folder."""
+        path = self.new_path()
+        try:
+            (self._items / name).rename(path)
+        except FileNotFoundError:
+            return None
+        found = _read_record(path)
+        if found is None:
+            self.discard(path)
+            return None
+        self._account(-found[0])
+        return path, found[1]
+
+    def pin(self, name: str) -> tuple[Pin, bytes] | None:
+        pin = _lock(self._items / name, fcntl.LOCK_SH)
+        if pin is None:
+            return None
+        found = _read_record(pin.path)
+        if found is None:
+            self.reject(pin)
+            return None
+        os.utime(pin.path / _RECORD)
+        return pin, found[1]
+
+    def reject(self, pin: Pin) -> None:
+        """Free a damaged item's name. Others may have it mounted, so its deletion is left to eviction."""
+        with suppress(FileNotFoundError):
+            pin.path.rename(self._items / f"damaged-{secrets.token_hex(8)}")
+        pin.release()
+
+    def add(self, name: str, path: Path, record: bytes, size: int) -> None:
+        """Make a directory of the work folder an item, unless there is one of that name."""
+        size += len(record) + _OVERHEAD
+        # Truncating a file to nothing would make ext4 write it out at once.
+        with open(os.open(path / _RECORD, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(_HEAD.pack(size, blake3(record).digest(16)) + record)
+            file.truncate()
+        try:
+            try:
+                path.rename(self._items / name)
+            except FileNotFoundError:
+                self._items.mkdir(exist_ok=True)
+                path.rename(self._items / name)
+        except OSError:
+            self.discard(path)
+            if not (self._items / name).exists():
+                raise
+            return
+        if self._account(size) > self._limit:
+            self.trim(int(self._limit * _TRIM_TO))
+
+    def add_pinned(self, name: str, path: Path, record: bytes, size: int) -> Pin:
+        """As `add`, for the holder of the name's building lock."""
+        pin = _lock(path, fcntl.LOCK_SH)
+        assert pin is not None
+        self.add(name, path, record, size)
+        pin.path = self._items / name
+        return pin
+
+    @asynccontextmanager
+    async def building(self, name: str) -> AsyncIterator[None]:
+        """Exclude other builders of an item, in any process, with a lock on one byte of a shared file."""
+        position = int.from_bytes(blake3(name.encode()).digest(7), "little")
+        request = _FILE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, position, 1, 0)
+        with open(self._root / "building", "ab", buffering=0) as file:
+            while True:
+                try:
+                    fcntl.fcntl(file, fcntl.F_OFD_SETLK, request)
+                    break
+                except BlockingIOError:
+                    await asyncio.sleep(0.005)
+            yield
+
+    def enforce_limit(self) -> None:
+        if self._account(0) > self._limit:
+            self.trim(int(self._limit * _TRIM_TO))
+
+    def trim(self, target: int) -> None:
+        """Evict unused items, the least recently used first, until the rest fit `target` bytes."""
+        before = self._account(0)
+        items = sorted(self._list_items())
+        total = sum(size for _, size, _ in items)
+        for used_ns, size, path in items:
+            if (total > target or not used_ns) and (pin := _lock(path, fcntl.LOCK_EX)):
+                self.discard(path)
+                pin.release()
+                total -= size
+        self._account(total - before)
+
+    def _list_items(self) -> Iterator[tuple[int, int, Path]]:
+        with suppress(FileNotFoundError):
+            for path in self._items.iterdir():
+                try:
+                    with open(path / _RECORD, "rb", buffering=0) as file:
+                        size, _ = _HEAD.unpack(file.read(_HEAD.size))
+                        yield os.fstat(file.fileno()).st_mtime_ns, min(size, 1 << 48), path
+                except (OSError, struct.error):
+                    yield 0, 0, path
+
+    def _account(self, change: int) -> int:
+        """Adjust the running total of item sizes, which `trim` corrects."""
+        with self._ledger() as ledger:
+            total = max(0, int.from_bytes(os.pread(ledger, 8, 0), "little") + change)
+            os.pwrite(ledger, (total % 2**64).to_bytes(8, "little"), 0)
+            return total
+
+    @contextmanager
+    def _ledger(self) -> Iterator[int]:
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(self._root / "ledger", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _sweep(self, boot: str) -> None:
+        with self._ledger():
+            abandoned = [_lock(path, fcntl.LOCK_EX) for path in self.work.parent.iterdir()]
+        for pin in filter(None, abandoned):
+            remove_tree(pin.path)
+            pin.release()
+        for path in self._root.parent.glob("boot-????????-????-*"):
+            if not path.name.startswith(f"boot-{boot[:13]}"):
+                remove_tree(path)
+        self.trim(self._limit)
+
+
+def _lock(path: Path, mode: int) -> Pin | None:
+    """None if the directory is gone, or is locked against `mode`."""
+    try:
+        descriptor = os.open(path, DIRECTORY)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    pin = Pin(path, descriptor)
+    with suppress(BlockingIOError, FileNotFoundError):
+        # An exclusive lock on an item lasts for one rename, so a reader can wait for it.
+        fcntl.flock(descriptor, mode if mode == fcntl.LOCK_SH else mode | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(descriptor), path.stat()):
+            return pin
+    pin.release()
+    return None
+
+
+def _read_record(item: Path) -> tuple[int, bytes] | None:
+    try:
+        with open(item / _RECORD, "rb", buffering=0) as file:
+            size, checksum = _HEAD.unpack(file.read(_HEAD.size))
+            record = file.readall()
+    except (OSError, struct.error):
+        return None
+    return (size, record) if blake3(record).digest(16) == checksum else None

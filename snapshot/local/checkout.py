@@ -1,0 +1,209 @@
+import asyncio
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from snapshot.content.scan import Limits
+from snapshot.errors import SnapshotError
+from snapshot.local.cache import Cache
+from snapshot.local.saving import Save
+from snapshot.local.shared import SharedItem
+from snapshot.local.state import LOGS, State, item_name, local_errors, upper_folder, work_folder
+from snapshot.repository import Repository
+from snapshot.threads import DISK, SAVING, in_thread
+from snapshot.transfer.publisher import Draft, Refused
+from snapshot.transfer.writer import Upload
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The directories of one overlay."""
+
+    lowers: list[Path]  # topmost first; immutable and shared
+    upper: Path
+    work: Path
+
+
+@dataclass(frozen=True)
+class SaveStats:
+    changed: bool  # if not, no snapshot was made and there is nothing to settle
+    held_bytes: int  # the RAM image, own files and logs, uncompressed
+    uploaded_bytes: int
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all the checkouts of a process have in common."""
+
+    repository: Repository
+    cache: Cache
+    limits: Limits
+    trust_stamps: bool
+
+
+@dataclass
+class Parts:
+    """What a checkout is made of."""
+
+    directory: Path
+    parent: State  # with the layers as they are mounted: sealed or added where the checkout did that
+    sources: list[str]  # the snapshots that `parent` takes data from
+    entry: State | None  # what `directory` is as a cache item, if it can be one
+    ram_dir: Path | None
+    lowers: dict[str, list[SharedItem]]
+    pinned: list[SharedItem]
+
+
+class Checkout:
+    """A snapshot's content as directories, for one sandbox. Calls must not overlap."""
+
+    def __init__(self, context: Context, parts: Parts, tier: str) -> None:
+        directory = parts.directory
+        self.tier = tier
+        self.meta = parts.parent.manifest.meta
+        self.ram_dir = parts.ram_dir
+        self.logs_dir = directory / LOGS
+        self.layers = {
+            mount: Layer(
+                [lower.path for lower in lowers],
+                directory / upper_folder(mount),
+                directory / work_folder(mount),
+            )
+            for mount, lowers in parts.lowers.items()
+        }
+        self._context = context
+        self._parts = parts
+        self._unsettled: tuple[State, Path | None] | None = None
+        self._new_ram_dirs: list[Path] = []
+        self._numbers = itertools.count()
+        self._closed = False
+
+    def new_ram_dir(self) -> Path:
+        """An empty directory for the next RAM image. Earlier ones that no save is waiting on are dropped."""
+        self._drop_new_ram_dirs(keep=self._unsettled[1] if self._unsettled else None)
+        path = self._parts.directory / f"ram-{next(self._numbers)}"
+        if path == self.ram_dir:
+            return self.new_ram_dir()
+        with local_errors("make room for a RAM image"):
+            path.mkdir()
+        self._new_ram_dirs.append(path)
+        return path
+
+    async def save(
+        self,
+        snapshot_id: str,
+        *,
+        atespace: str,
+        ram_dir: Path | None,
+        meta: bytes,
+        skip_unchanged: bool = False,
+    ) -> SaveStats:
+        """Store the directories, which must not change meanwhile. After a failure, they are as they were."""
+        if self._closed:
+            raise SnapshotError("the checkout is closed")
+        self._unsettled = None
+        skip_unchanged = skip_unchanged and bool(self._parts.parent.manifest.snapshot)
+        try:
+            return await self._save(snapshot_id, atespace, ram_dir, meta, skip_unchanged, True)
+        except Refused:
+            # The parent was released, as after a commit whose answer was lost. All the data is still here.
+            for source in self._parts.sources:
+                if await self._context.repository.catalog.locate(source) is None:
+                    return await self._save(snapshot_id, atespace, ram_dir, meta, False, False)
+            raise
+
+    async def _save(
+        self, snapshot: str, atespace: str, ram_dir: Path | None, meta: bytes, may_skip: bool, reuse: bool
+    ) -> SaveStats:
+        context, parts, publisher = self._context, self._parts, self._context.repository.publisher
+        upload = Upload(publisher, snapshot)
+        save = Save(
+            publisher.keys,
+            context.limits,
+            context.trust_stamps,
+            parts.directory,
+            parts.lowers,
+            parts.parent,
+            self.ram_dir,
+            reuse,
+        )
+
+        def write() -> tuple[State, Draft] | None:
+            try:
+                with local_errors("read the actor's state"):
+                    state = save.run(upload, snapshot, ram_dir, meta, may_skip)
+                if state is None:
+                    return None
+                tail = upload.finish()
+                return state, Draft(
+                    state.manifest, tail, parts.sources if reuse else [], upload.uploaded_bytes
+                )
+            finally:
+                upload.wait()
+
+        writing = asyncio.get_running_loop().run_in_executor(SAVING, write)
+        try:
+            written = await asyncio.shield(writing)
+        except asyncio.CancelledError:
+            upload.abandoned = True
+            await asyncio.gather(writing, return_exceptions=True)
+            raise
+        if written is None:
+            return SaveStats(False, save.held_bytes, 0)
+        state, draft = written
+        await publisher.publish(atespace, draft)
+        self._unsettled = state, ram_dir
+        return SaveStats(True, save.held_bytes, draft.uploaded_bytes)
+
+    def settle(self, committed: bool) -> None:
+        """Say whether the last save was committed. If so, it is the next one's parent, and has `ram_dir`."""
+        unsettled, self._unsettled = self._unsettled, None
+        if not unsettled or not committed:
+            return
+        parts = self._parts
+        state, ram_dir = unsettled
+        if self.ram_dir and self.ram_dir != ram_dir and self.ram_dir.parent == parts.directory:
+            self._new_ram_dirs.append(self.ram_dir)
+        self._new_ram_dirs = [path for path in self._new_ram_dirs if path != ram_dir]
+        self._drop_new_ram_dirs()
+        self.ram_dir, self.meta = ram_dir, state.manifest.meta
+        parts.parent, parts.sources = state, [state.manifest.snapshot]
+        parts.entry = state if ram_dir is None or ram_dir.parent == parts.directory else None
+
+    async def close(self, *, keep: bool) -> None:
+        """Give up the unmounted directories. `keep`: nothing ran since the last commit or the checkout."""
+        if not self._closed:
+            self._closed = True
+            await in_thread(DISK, self._close, keep)
+
+    def _close(self, keep: bool) -> None:
+        cache, parts = self._context.cache, self._parts
+        for item in parts.pinned:
+            item.pin.release()
+        try:
+            if keep and parts.entry:
+                self._keep(parts.entry)
+            else:
+                cache.discard(parts.directory)
+                if parts.pinned:
+                    cache.enforce_limit()
+        except OSError:  # The store has the snapshot, so a full disk costs only a slower wake.
+            cache.discard(parts.directory)
+
+    def _keep(self, entry: State) -> None:
+        cache = self._context.cache
+        self._drop_new_ram_dirs()
+        for mount, layer in self.layers.items():
+            cache.discard(layer.work)
+            if mount not in entry.uppers:
+                cache.discard(layer.upper)
+        name = item_name("own", entry.manifest.snapshot)
+        cache.add(name, self._parts.directory, msgspec.msgpack.encode(entry), entry.disk_bytes)
+
+    def _drop_new_ram_dirs(self, keep: Path | None = None) -> None:
+        for path in self._new_ram_dirs:
+            if path != keep:
+                self._context.cache.discard(path)
+        self._new_ram_dirs = [path for path in self._new_ram_dirs if path == keep]

@@ -1,0 +1,135 @@
+"""The blocking part of a save: from directories to a manifest."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from snapshot.content.compaction import packs_to_retire
+from snapshot.content.flatten import flatten
+from snapshot.content.ram import RamDelta
+from snapshot.content.scan import Limits, Scan, TreeState, attributes_of, chunks_of, encode_listing
+from snapshot.format.keys import Keys
+from snapshot.format.records import Chunk, Frame, Manifest, Node, Ram, Space, StoredLayer, decode_listing
+from snapshot.local.shared import SharedItem
+from snapshot.local.state import LOGS, State, upper_folder
+from snapshot.transfer.writer import FrameSink, SpaceWriter, chunk_ranges
+
+DEEPEST_STACK = 8
+
+
+class _Changed(Exception):
+    pass
+
+
+class _NoWrites:
+    def add(self, frame: Frame, data: bytes) -> None:
+        raise _Changed
+
+
+@dataclass
+class Save:
+    keys: Keys
+    limits: Limits
+    trust_stamps: bool
+    directory: Path
+    lowers: Mapping[str, Sequence[SharedItem]]
+    parent: State
+    parent_ram_dir: Path | None
+    parent_is_stored: bool  # if not, the lower directories are saved again too
+    held_bytes: int = 0
+
+    def run(
+        self, sink: FrameSink, snapshot: str, ram_dir: Path | None, meta: bytes, skip_unchanged: bool
+    ) -> State | None:
+        old = self.parent.manifest
+        with ExitStack() as files:
+            delta = None
+            if ram_dir:
+                known = self.parent.ram if self.parent_is_stored else None
+                previous = (self.parent_ram_dir, known) if self.parent_ram_dir and known else None
+                delta = RamDelta(files, ram_dir, old.ram or Ram(), previous)
+            ram_bytes = delta.size if delta else 0
+            same_ram = bool(old.ram and delta.unchanged) if delta else old.ram is None
+            if skip_unchanged and same_ram and meta == old.meta and self._files_are_unchanged():
+                self.held_bytes += ram_bytes
+                return None
+
+            self.held_bytes = ram_bytes
+            if self.parent_is_stored:
+                spaces = [layer.space for layer in (*old.layers.values(), old.logs)]
+                retired = packs_to_retire([*spaces, delta.reused()] if delta else spaces, old.written)
+            else:
+                retired = {frame.pack for frame in old.frames()}
+            state = self._save_files(sink, retired, reshape=True)
+            if delta and ram_dir:
+                writer = SpaceWriter(sink, self.keys, old.ram.space if old.ram else Space(), retired)
+                state.manifest.ram, state.ram = delta.write(writer)
+                state.ram_folder = ram_dir.name
+        state.manifest.snapshot, state.manifest.meta, state.manifest.written = snapshot, meta, old.written
+        return state
+
+    def _files_are_unchanged(self) -> bool:
+        old = self.parent.manifest
+        try:
+            new = self._save_files(_NoWrites(), set(), reshape=False).manifest
+        except _Changed:
+            return False
+        return new.logs.own == old.logs.own and all(
+            (layer.own, layer.root) == (old.layers[mount].own, old.layers[mount].root)
+            for mount, layer in new.layers.items()
+        )
+
+    def _save_files(self, sink: FrameSink, retired: Set[bytes], *, reshape: bool) -> State:
+        old = self.parent.manifest
+        state = State(Manifest())
+        for mount, layer in old.layers.items():
+            writer = SpaceWriter(sink, self.keys, layer.space, retired)
+            state.manifest.layers[mount], state.uppers[mount] = self._save_layer(writer, mount, reshape)
+
+        writer = SpaceWriter(sink, self.keys, old.logs.space, retired)
+        writer.offer(old.logs.own)
+        scan = Scan(writer, "the log folder", self.limits, self.parent.logs)
+        own, state.logs = scan.run(self.directory / LOGS, trust_stamps=self.trust_stamps)
+        state.manifest.logs = StoredLayer(
+            writer.finish(*chunk_ranges([*own, *chunks_of(scan.nodes)])), [], own
+        )
+        state.manifest.log_sizes = {node.name: node.size for node in scan.nodes if node.depth == 0}
+        self.held_bytes += scan.data_bytes
+        return state
+
+    def _save_layer(self, writer: SpaceWriter, mount: str, reshape: bool) -> tuple[StoredLayer, TreeState]:
+        old = self.parent.manifest.layers[mount]
+        sealed = old.sealed
+        if reshape and not self.parent_is_stored:
+            scans = [Scan(writer, mount, self.limits) for _ in self.lowers[mount]]
+            for scan, lower in zip(scans, self.lowers[mount], strict=True):
+                scan.run(lower.path, trust_stamps=False)
+            sealed = _seal_as_one(writer, [scan.nodes for scan in scans])
+        elif reshape and len(sealed) >= DEEPEST_STACK:
+            sealed = _seal_as_one(writer, list(self._lower_listings(mount)))
+
+        def lower_nodes() -> Iterator[Node]:
+            return (node for listing in self._lower_listings(mount) for node in listing)
+
+        upper = self.directory / upper_folder(mount)
+        writer.offer(old.own)
+        scan = Scan(writer, mount, self.limits, self.parent.uppers.get(mount), lower_nodes)
+        own, state = scan.run(upper, trust_stamps=self.trust_stamps)
+        self.held_bytes += scan.data_bytes
+        space = writer.finish(*chunk_ranges([*own, *chunks_of(scan.nodes)]))
+        return StoredLayer(space, sealed, own, attributes_of(bytes(upper), os.lstat(upper))), state
+
+    def _lower_listings(self, mount: str) -> Iterator[list[Node]]:
+        for lower in self.lowers[mount]:
+            yield decode_listing(msgspec.msgpack.decode(lower.detail, type=list[bytes]))
+
+
+def _seal_as_one(writer: SpaceWriter, stack: list[list[Node]]) -> list[list[Chunk]]:
+    nodes = flatten(stack)
+    tree = [writer.store(piece) for piece in encode_listing(nodes)]
+    writer.seal([*tree, *chunks_of(nodes)])
+    return [tree] if tree else []

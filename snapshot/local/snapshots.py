@@ -1,0 +1,69 @@
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import MappingProxyType
+
+from snapshot.content.scan import Limits
+from snapshot.content.stamps import dates_mapped_writes
+from snapshot.local.assembly import Assembly
+from snapshot.local.cache import Cache
+from snapshot.local.checkout import Checkout, Context
+from snapshot.local.shared import SharedItems
+from snapshot.local.state import local_errors
+from snapshot.repository import Repository
+from snapshot.threads import JANITOR, in_thread
+
+_NO_SEEDS: Mapping[str, str] = MappingProxyType({})
+
+
+class Snapshots:
+    """One for each worker process. All of a node's processes share `cache_dir`."""
+
+    def __init__(
+        self,
+        repository: Repository,
+        cache_dir: Path,
+        cache_bytes: int,
+        owner: str,
+        *,
+        limits: Limits | None = None,
+    ) -> None:
+        with local_errors("open the snapshot cache"):
+            cache = Cache(cache_dir, cache_bytes, owner)
+            self._context = Context(repository, cache, limits or Limits(), dates_mapped_writes(cache.work))
+        self._items = SharedItems(cache)
+
+    async def checkout(
+        self,
+        snapshot_id: str,
+        *,
+        shared: bool,
+        ram: bool = True,
+        layers: Sequence[str] = (),
+        seeds: Mapping[str, str] = _NO_SEEDS,
+    ) -> Checkout:
+        """`shared`: others start from this snapshot too. `layers` and `seeds` add mounts that it lacks."""
+        with self._assembly() as assembly:
+            parts = await (assembly.shared if shared else assembly.private)(snapshot_id, ram)
+            return await assembly.finish(parts, layers, seeds)
+
+    async def fresh(self, layers: Sequence[str], seeds: Mapping[str, str] = _NO_SEEDS) -> Checkout:
+        """Empty layers, but for those that `seeds` maps to a snapshot with a layer at the same path."""
+        with self._assembly() as assembly:
+            return await assembly.finish(assembly.empty(), layers, seeds)
+
+    async def drop_unused(self) -> None:
+        """Empty the node's cache of all that no checkout uses."""
+        with local_errors("empty the snapshot cache"):
+            await in_thread(JANITOR, self._context.cache.trim, 0)
+        await in_thread(JANITOR, lambda: None)  # The janitor works in order, so the deletions are done.
+
+    @contextmanager
+    def _assembly(self) -> Iterator[Assembly]:
+        assembly = Assembly(self._context, self._items)
+        with local_errors("restore the snapshot"):
+            try:
+                yield assembly
+            except BaseException:
+                assembly.abandon()
+                raise

@@ -1,0 +1,104 @@
+import os
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from snapshot.catalog import Catalog, Location
+from snapshot.errors import Corrupt
+from snapshot.format import header
+from snapshot.format.keys import Keys
+from snapshot.format.records import Chunk, decode_listing
+from snapshot.stores import ObjectStore
+from snapshot.transfer.images import StoredImage
+from snapshot.transfer.publisher import Publisher
+from snapshot.transfer.reader import Reader
+from snapshot.upkeep.checking import Check, Damage
+from snapshot.upkeep.collection import Collector, CollectReport, Referenced
+
+_LOG_BATCH = 1 << 20
+
+
+@dataclass(frozen=True)
+class SnapshotInfo:
+    meta: bytes
+    has_ram: bool
+    layers: list[str]
+    logs: dict[str, int]
+
+
+class Repository:
+    """A store, its catalog and its key. Workers and servers each open their own."""
+
+    def __init__(self, store: ObjectStore, catalog: Catalog, keys: Keys, binding: str) -> None:
+        self.store = store
+        self.catalog = catalog
+        self.publisher = Publisher(store, catalog, keys, binding)
+        self._keys = keys
+        self._collector = Collector(store, catalog, keys, binding)
+
+    @classmethod
+    async def open(cls, store: ObjectStore, catalog: Catalog, key: bytes) -> "Repository":
+        """Create or check the store's header. Raises WrongKey, NewerFormat or WrongCatalog."""
+        keys = Keys(key)
+        return cls(store, catalog, keys, await header.bind(store, catalog, keys))
+
+    def reader(self) -> Reader:
+        return Reader(self.store, self._keys)
+
+    async def locate(self, snapshot_id: str) -> Location:
+        location = await self.catalog.locate(snapshot_id)
+        if location is None:
+            raise Corrupt(f"the records have no snapshot {snapshot_id}")
+        return location
+
+    async def describe(self, snapshot_id: str) -> SnapshotInfo:
+        manifest = await self.reader().manifest(snapshot_id, await self.locate(snapshot_id))
+        logs = {os.fsdecode(name): size for name, size in manifest.log_sizes.items()}
+        return SnapshotInfo(manifest.meta, manifest.ram is not None, list(manifest.layers), logs)
+
+    async def read_log(self, snapshot_id: str, name: str, offset: int = 0) -> AsyncIterator[bytes]:
+        """A log's bytes from `offset`. A log that the snapshot lacks is empty."""
+        reader = self.reader()
+        logs = (await reader.manifest(snapshot_id, await self.locate(snapshot_id), read_ahead=True)).logs
+        nodes = decode_listing(await reader.chunks(logs.space, logs.own))
+        chunks = next(
+            (node.chunks for node in nodes if (node.depth, node.name) == (0, os.fsencode(name))), ()
+        )
+        batch: list[Chunk] = []
+        for index, chunk in enumerate(chunks, 1):
+            if not batch and offset >= chunk.size:
+                offset -= chunk.size
+                continue
+            batch.append(chunk)
+            if index == len(chunks) or sum(part.size for part in batch) >= _LOG_BATCH:
+                yield b"".join(await reader.chunks(logs.space, batch))[max(offset, 0) :]
+                batch, offset = [], 0
+
+    async def put_image(self, digest: str, path: Path) -> None:
+        await StoredImage(self.store, self._keys, digest).put(path)
+
+    async def has_image(self, digest: str) -> bool:
+        return await StoredImage(self.store, self._keys, digest).exists()
+
+    async def get_image(self, digest: str, path: Path) -> None:
+        """`path` appears whole or not at all."""
+        await StoredImage(self.store, self._keys, digest).get(path)
+
+    async def forget(self, snapshot_ids: Sequence[str]) -> None:
+        """Nobody refers to these any more. They need not have been published."""
+        await self.catalog.forget(snapshot_ids)
+
+    async def collect(self, referenced: Referenced, *, thorough: bool, grace: float = 0) -> CollectReport:
+        """Delete unused packs and shrink half-dead ones, once they have been so for `grace` seconds.
+
+        `thorough` also forgets the snapshots that `referenced` leaves out, and sweeps abandoned uploads.
+        """
+        return await self._collector.collect(referenced, thorough, grace)
+
+    async def adopt(self) -> None:
+        """Accept outdated records as the truth. Collection then deletes what only newer records knew."""
+        await self._collector.adopt()
+
+    async def check(self, snapshot_ids: Sequence[str], *, read_data: bool) -> list[Damage]:
+        """Read each manifest and the end of each pack, or with `read_data` everything that they need."""
+        return await Check(self.store, self.catalog, self._keys, read_data).run(snapshot_ids)

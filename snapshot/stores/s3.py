@@ -1,0 +1,127 @@
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import boto3
+import botocore.session
+from botocore.config import Config
+from botocore.exceptions import (
+    BotoCoreError,
+    ClientError,
+    IncompleteReadError,
+    NoCredentialsError,
+    ResponseStreamingError,
+)
+
+from snapshot.errors import StoreError
+from snapshot.stores.base import StoredObject
+from snapshot.threads import TRANSFERS
+
+_ATTEMPTS = 3
+_DELETE_BATCH = 1000
+
+
+class S3Store:
+    def __init__(self, url: str, *, instance_role: bool) -> None:
+        self.url = url
+        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
+        if not self._bucket:
+            raise StoreError(f"the store {url!r} names no bucket; write s3://BUCKET/PREFIX")
+        config = Config(
+            connect_timeout=2,
+            read_timeout=20,
+            retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
+            max_pool_connections=TRANSFERS,
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        with self._explained("open"):
+            session = botocore.session.Session()
+            if not instance_role:
+                _forbid_metadata_services(session)
+            try:
+                self._client = boto3.Session(botocore_session=session).client("s3", config=config)
+            except ValueError as error:
+                raise StoreError(f"cannot open the store {url}: {error}") from error
+            if session.get_credentials() is None:
+                raise NoCredentialsError
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._explained("write to"):
+            self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data)
+
+    def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
+        with self._explained("read"):
+            for _ in range(_ATTEMPTS - 1):
+                try:
+                    return self._get(self._prefix + key, offset, length)
+                except (IncompleteReadError, ResponseStreamingError):
+                    continue  # boto3 does not retry a body that breaks off.
+            return self._get(self._prefix + key, offset, length)
+
+    def _get(self, key: str, offset: int, length: int | None) -> bytes | None:
+        try:
+            if not offset and length is None:
+                return self._client.get_object(Bucket=self._bucket, Key=key)["Body"].read()
+            span = f"bytes={offset}-{'' if length is None else offset + length - 1}"
+            return self._client.get_object(Bucket=self._bucket, Key=key, Range=span)["Body"].read()
+        except ClientError as error:
+            code = error.response["Error"]["Code"]
+            if code == "NoSuchKey":
+                return None
+            if code in ("InvalidRange", "416"):
+                return b""
+            raise
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with self._explained("delete from"):
+            for start in range(0, len(keys), _DELETE_BATCH):
+                batch = keys[start : start + _DELETE_BATCH]
+                reply = self._client.delete_objects(
+                    Bucket=self._bucket,
+                    Delete={"Objects": [{"Key": self._prefix + key} for key in batch], "Quiet": True},
+                )
+                if failures := reply.get("Errors"):
+                    raise StoreError(f"cannot delete from the store {self.url}: {failures[0].get('Message')}")
+
+    def list(self, folder: str) -> Iterator[StoredObject]:
+        with self._explained("list"):
+            pages = self._client.get_paginator("list_objects_v2")
+            for page in pages.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/"):
+                for found in page.get("Contents", ()):
+                    key = found["Key"].removeprefix(self._prefix)
+                    yield StoredObject(key, found["Size"], found["LastModified"].timestamp())
+
+    def sweep(self) -> None:
+        """Nothing to do: every object goes up in one PUT."""
+
+    @contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        failure = f"cannot {action} the store {self.url}"
+        try:
+            yield
+        except NoCredentialsError as error:
+            raise StoreError(
+                f"{failure}: no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+                "or allow the instance role"
+            ) from error
+        except ClientError as error:
+            code, message = (error.response["Error"].get(field) for field in ("Code", "Message"))
+            if code == "NoSuchBucket":
+                message = f"the bucket {self._bucket!r} does not exist"
+            raise StoreError(f"{failure}: {message} ({code})") from error
+        except BotoCoreError as error:
+            raise StoreError(f"{failure}: {error}") from error
+
+
+def _forbid_metadata_services(session: botocore.session.Session) -> None:
+    session.set_config_variable("defaults_mode", "legacy")  # "auto" would ask for the region
+    profile = session.get_scoped_config()
+    profiles = session.full_config["profiles"]
+    for _ in profiles:
+        profile = profiles.get(profile.get("source_profile"), profile)
+    if profile.get("credential_source", "").lower() in ("ec2instancemetadata", "ecscontainer"):
+        raise StoreError("the AWS profile takes its keys from a metadata service; allow the instance role")
+    resolver = session.get_component("credential_provider")
+    resolver.remove("iam-role")
+    resolver.remove("container-role")

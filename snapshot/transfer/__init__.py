@@ -1,0 +1,1 @@
+"""Moves frames between address spaces and the store."""

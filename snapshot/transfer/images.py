@@ -1,0 +1,84 @@
+"""Image archives: opaque files, stored as encrypted parts and an index that is written last."""
+
+import os
+import secrets
+from pathlib import Path
+
+import msgspec
+from cryptography.exceptions import InvalidTag
+
+from snapshot.errors import Corrupt
+from snapshot.format.keys import Keys
+from snapshot.stores import ObjectStore
+from snapshot.threads import DISK, TRANSFER, for_each, in_thread
+
+_PART_BYTES = 4 << 20
+_NONCE_BYTES = 12
+
+
+class _Index(msgspec.Struct, array_like=True):
+    content: str
+    size: int
+    part_bytes: int
+
+
+class StoredImage:
+    def __init__(self, store: ObjectStore, keys: Keys, digest: str) -> None:
+        self._store = store
+        self._keys = keys
+        self._cipher = keys.image_cipher(digest)
+        self._index_key = f"images/{keys.digest(digest.encode()).hex()}"
+
+    async def exists(self) -> bool:
+        return await in_thread(TRANSFER, self._store.get, self._index_key) is not None
+
+    async def put(self, path: Path) -> None:
+        with open(path, "rb") as file:
+
+            def content_id() -> str:
+                hasher = self._keys.hasher()
+                while block := file.read(1 << 20):
+                    hasher.update(block)
+                return hasher.hexdigest(16)
+
+            # Parts are named by content, so two archives of one image cannot mix.
+            index = _Index(await in_thread(DISK, content_id), file.tell(), _PART_BYTES)
+
+            def send(offset: int) -> None:
+                self._put(self._part_key(index, offset), os.pread(file.fileno(), _PART_BYTES, offset))
+
+            await for_each(range(0, index.size, _PART_BYTES), lambda at: in_thread(TRANSFER, send, at))
+        await in_thread(TRANSFER, self._put, self._index_key, msgspec.msgpack.encode(index))
+
+    async def get(self, path: Path) -> None:
+        index = msgspec.msgpack.decode(await in_thread(TRANSFER, self._get, self._index_key), type=_Index)
+        partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+
+        def receive(offset: int) -> None:
+            with open(partial, "r+b") as file:
+                file.seek(offset)
+                file.write(self._get(self._part_key(index, offset)))
+
+        partial.touch()
+        try:
+            offsets = range(0, index.size, index.part_bytes)
+            await for_each(offsets, lambda offset: in_thread(TRANSFER, receive, offset))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _part_key(self, index: _Index, offset: int) -> str:
+        return f"{self._index_key}.{index.content}.{offset // index.part_bytes}"
+
+    def _put(self, key: str, data: bytes) -> None:
+        nonce = secrets.token_bytes(_NONCE_BYTES)
+        self._store.put(key, nonce + self._cipher.encrypt(nonce, data, key.encode()))
+
+    def _get(self, key: str) -> bytes:
+        data = self._store.get(key)
+        if data is None:
+            raise Corrupt("the image's object is missing", key)
+        try:
+            return self._cipher.decrypt(data[:_NONCE_BYTES], memoryview(data)[_NONCE_BYTES:], key.encode())
+        except (InvalidTag, ValueError) as error:
+            raise Corrupt("the image's object is altered or cut off", key) from error

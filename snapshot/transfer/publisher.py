@@ -1,0 +1,130 @@
+"""Register, upload, publish. Small saves of one atespace that wait together share a pack."""
+
+import asyncio
+import itertools
+import secrets
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from snapshot.catalog import Catalog, Publication
+from snapshot.errors import StoreError
+from snapshot.format.keys import Keys
+from snapshot.format.packs import PackBuilder, compress, pack_key
+from snapshot.format.records import Frame, Manifest, encode_manifest
+from snapshot.stores import ObjectStore
+from snapshot.threads import TRANSFER, in_thread
+
+_SMALL = 256 << 10
+_SAVES_PER_PACK = 16
+_LANES = 2  # shared packs in flight for one atespace; saves that arrive meanwhile gather
+
+Unplaced = list[tuple[Frame, bytes]]  # frames with their compressed bytes
+
+
+class Refused(StoreError):
+    """The catalog no longer holds something that the snapshot needs."""
+
+
+@dataclass
+class Draft:
+    """A snapshot of which only the last frames and the manifest are not yet stored."""
+
+    manifest: Manifest
+    tail: Unplaced
+    sources: Sequence[str]
+    uploaded_bytes: int
+
+    @property
+    def is_small(self) -> bool:
+        tail_bytes = sum(len(compressed) for _, compressed in self.tail)
+        frames = sum(len(space.frames) for space in self.manifest.spaces())
+        return tail_bytes + len(self.manifest.meta) + 256 * frames <= _SMALL
+
+
+@dataclass
+class _Queue:
+    waiting: deque[tuple[Draft, asyncio.Future[bool]]] = field(default_factory=deque)
+    lanes: int = 0
+
+
+class Publisher:
+    def __init__(self, store: ObjectStore, catalog: Catalog, keys: Keys, binding: str) -> None:
+        self.keys = keys
+        self._store = store
+        self._catalog = catalog
+        self._binding = binding
+        self._writer = secrets.token_bytes(8)
+        self._serials = itertools.count(1)
+        self._acknowledged = 0
+        self._queues: dict[str, _Queue] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def new_pack(self) -> PackBuilder:
+        return PackBuilder(self.keys, self._writer + next(self._serials).to_bytes(4, "big"))
+
+    async def upload(self, pack: PackBuilder, snapshots: Sequence[str]) -> None:
+        await self._catalog.register(self._binding, pack.name, pack.size, snapshots, self._acknowledged)
+        self._acknowledged = max(self._acknowledged, int.from_bytes(pack.name[8:], "big"))
+        await in_thread(TRANSFER, lambda: self._store.put(pack_key(pack.name), pack.finish()))
+
+    async def publish(self, atespace: str, draft: Draft) -> None:
+        if draft.is_small:
+            accepted = await self._enqueue(atespace, draft)
+        else:
+            pack = self.new_pack()
+            (accepted,) = await self._commit(pack, [await in_thread(TRANSFER, _conclude, pack, draft)])
+        if not accepted:
+            raise Refused(f"snapshot {draft.manifest.snapshot} was given up, or its id was used before")
+
+    def _enqueue(self, atespace: str, draft: Draft) -> asyncio.Future[bool]:
+        queue = self._queues.setdefault(atespace, _Queue())
+        accepted: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        queue.waiting.append((draft, accepted))
+        if queue.lanes < _LANES:
+            queue.lanes += 1
+            task = asyncio.create_task(self._drain(atespace, queue))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        return accepted
+
+    async def _drain(self, atespace: str, queue: _Queue) -> None:
+        while queue.waiting:
+            batch = [queue.waiting.popleft() for _ in range(min(len(queue.waiting), _SAVES_PER_PACK))]
+            try:
+                pack = self.new_pack()
+                verdicts = await self._commit(pack, [_conclude(pack, draft) for draft, _ in batch])
+            except Exception as error:
+                for _, accepted in batch:
+                    if not accepted.done():
+                        accepted.set_exception(error)
+            else:
+                for (_, accepted), verdict in zip(batch, verdicts, strict=True):
+                    if not accepted.done():
+                        accepted.set_result(verdict)
+        queue.lanes -= 1
+        if not queue.lanes:
+            del self._queues[atespace]
+
+    async def _commit(self, pack: PackBuilder, publications: list[Publication]) -> list[bool]:
+        await self.upload(pack, [publication.snapshot for publication in publications])
+        return await self._catalog.publish(publications)
+
+
+def place(pack: PackBuilder, frames: Unplaced) -> None:
+    for frame, compressed in frames:
+        frame.pack, frame.offset, frame.length = pack.add(compressed)
+
+
+def _conclude(pack: PackBuilder, draft: Draft) -> Publication:
+    start = pack.size
+    place(pack, draft.tail)
+    manifest = draft.manifest
+    used = Counter[bytes]()
+    for frame in manifest.frames():
+        used[frame.pack] += frame.length
+    manifest.written = {name: manifest.written.get(name, size) for name, size in used.items()}
+    location = pack.add(compress(encode_manifest(manifest)))
+    used[pack.name] += location.length
+    draft.uploaded_bytes += pack.size - start
+    return Publication(manifest.snapshot, location, used, draft.sources)

@@ -1,0 +1,1 @@
+"""Collection and checking of a store that is in use."""
