@@ -58,9 +58,11 @@ def launcher(number: int, number_file: str) -> list[str]:
 
 def frame(command: str, nonce: str, note: str) -> str:
     """The shell's input for one command. It ends twice, since an error may abandon the first line."""
-    begin = f"{{ __ax_begin {nonce} && :; }} 2>/dev/null"
-    run = f"eval {shlex.quote(command)} </dev/null >&8 2>&9 8>&- 9>&-"
-    return f"{_PRELUDE.format(note=shlex.quote(note))}{begin}; {run}; {end(nonce)}{end(nonce)}"
+    begin = f"__ax_command={shlex.quote(command)}; {{ __ax_begin {nonce} && :; }} 2>/dev/null"
+    # Sourcing keeps bash from chatting about jobs and its missing terminal.
+    run = ". /proc/self/fd/0 <<'END' >&8 2>&9 8>&- 9>&-"
+    script = 'command eval "$__ax_command" </dev/null\nEND\n'
+    return f"{_PRELUDE.format(note=shlex.quote(note))}{begin}; {run}; {end(nonce)}{script}{end(nonce)}"
 
 
 def end(nonce: str) -> str:
