@@ -1,0 +1,65 @@
+import asyncio
+
+import pytest
+from redis.asyncio import Redis
+
+from ax_api.controller.queue import WorkQueue
+from ax_api.service.records import WORK, Key
+
+KEY = Key("task", "default", "a")
+
+
+@pytest.fixture
+async def redis(redis_url):
+    async with Redis.from_url(redis_url) as client:
+        yield client
+
+
+async def test_the_work_and_locks_of_a_dead_controller_pass_to_a_live_one(redis):
+    doomed, heir = WorkQueue(redis, lease=1), WorkQueue(redis)
+    await doomed.renew()
+    await doomed.add([KEY])
+    assert [key for _, key in await doomed.take()] == [KEY]
+    assert await doomed.lock(KEY)
+    await heir.renew()
+    assert not await heir.lock(KEY)
+
+    await asyncio.sleep(1.05)
+    await heir.renew()
+    [(entry, key)] = await heir.take()
+    assert key == KEY
+    assert await heir.lock(KEY)
+    await doomed.unlock(KEY)
+    assert await heir.is_locked(KEY)
+    await heir.finish(KEY, [entry])
+    assert not await heir.is_locked(KEY)
+    assert await redis.xlen(WORK) == 0
+
+
+async def test_entries_whose_reply_was_lost_can_be_read_again(redis):
+    queue = WorkQueue(redis)
+    await queue.renew()
+    await queue.add([KEY])
+    assert await queue.take() == await queue.take(unfinished=True) != []
+
+
+async def test_retries_back_off_up_to_a_limit_and_success_resets_them(redis):
+    queue = WorkQueue(redis)
+
+    async def next_delay():
+        await queue.finish(KEY, [], (100, 500))
+        [(_, due)] = await redis.zpopmin("{ax}:api:later")
+        return round(due - (await redis.time())[0], -1)
+
+    assert [await next_delay() for _ in range(5)] == [100, 200, 400, 500, 500]
+    await queue.finish(KEY, [])
+    assert await next_delay() == 100
+
+
+async def test_only_work_that_is_due_is_released(redis):
+    queue = WorkQueue(redis)
+    await queue.renew()
+    await queue.add_later(KEY, 0)
+    await queue.add_later(Key("task", "default", "later"), 100)
+    await queue.release_due()
+    assert [key for _, key in await queue.take()] == [KEY]
