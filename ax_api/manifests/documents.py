@@ -90,7 +90,7 @@ def _kind(document: Mapping) -> str:
         for key in difflib.get_close_matches("kind", document.entries.keys() - {"kind"}, n=1, cutoff=0.7):
             raise unknown_key(document.entries[key].line, (), key, ["kind"])
         raise Fault(document.line, "kind is missing: write Task, Workspace, Gateway, Model or Secret")
-    text = as_text(node, ("kind",))[:80]
+    text = as_text(node, ("kind",))[:80].strip()
     if text.lower() in _KINDS:
         return _KINDS[text.lower()]
     for close in difflib.get_close_matches(text.lower(), _KINDS, n=1):

@@ -129,8 +129,14 @@ class Filler:
 @functools.cache
 def _spellings(schema: Descriptor) -> dict[str, FieldDescriptor]:
     return {
-        key: field for field in schema.fields for key in (field.name, field.camelcase_name, field.json_name)
+        key: field
+        for field in schema.fields
+        for key in (field.name, _camel_case(field.name), field.json_name)
     }
+
+
+def _camel_case(name: str) -> str:
+    return re.sub("_(.)", lambda match: match[1].upper(), name)
 
 
 def _homes(schema: Descriptor, key: str) -> Iterator[str]:

@@ -15,6 +15,16 @@ MAX_VALUES = 200_000
 MAX_DEPTH = 32
 
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
+_COMMENT_CURE = "a comment starts with '#'"
+# What a line that does not parse, or the one before it, may look like.
+_CURES = (
+    (rb"^ *\t", "indent with spaces, not tabs"),
+    (rb"^```", "remove the Markdown fence"),
+    ("\N{NO-BREAK SPACE}".encode(), "replace the no-break space here with a plain one"),
+    (rb"(^|\s)(//|/\*)", _COMMENT_CURE),
+    (rb"[-:] +\*", "put quotes around a value that starts with '*'"),
+    (rb"\w: +[^'\"\s].*: ", "put quotes around a value that has ': ' in it"),
+)
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _JSON_SPACE = re.compile(r"[ \t\r\n]*")
 
@@ -128,10 +138,8 @@ class _Composer:
         message = f"not valid YAML: {error.problem}"
         if error.context_mark and error.context_mark.line != index:
             message += f" ({error.context} from line {self._first_line + error.context_mark.line})"
-        if any(re.match(rb" *\t", line) for line in data.splitlines()[index : index + 1]):
-            message += "; indent with spaces, not tabs"
-        elif "alias" in str(error.context):
-            message += "; put quotes around a value that starts with '*'"
+        nearby = b"\n".join(data.splitlines()[max(0, index - 1) : index + 1])
+        message += next((f"; {cure}" for sign, cure in _CURES if re.search(sign, nearby, re.MULTILINE)), "")
         return Fault(self._first_line + index, message)
 
     def _node(self, event: yaml.NodeEvent, depth: int) -> Node:
@@ -148,6 +156,10 @@ class _Composer:
             node = Scalar(line, event.value, plain=not tag.endswith(":str") if tag else not event.style)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Sequence(line, list(self._children(depth)))
+            for item in node.items if event.flow_style else ():
+                # YAML would take a JavaScript comment, and the item after it, for one piece of text.
+                if isinstance(item, Scalar) and item.plain and re.match(r"(//|/\*).*\s", item.text):
+                    raise Fault(item.line, f"not valid JSON: {_COMMENT_CURE}")
         else:
             node = _mapping(line, self._children(depth))
         if event.anchor:

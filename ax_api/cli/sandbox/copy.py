@@ -11,7 +11,7 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
@@ -71,17 +71,24 @@ def _last_name(path: str) -> str:
 
 
 def _download(session: Session, file: pb.FileRequest, destination: str) -> None:
-    if destination == "-":
-        with output_to(sys.stdout) as write:
+    path = Path(destination)
+    if destination == "-" or path.is_char_device() or path.is_fifo():
+        with (
+            nullcontext(sys.stdout) if destination == "-" else path.open("w") as stream,
+            output_to(stream) as write,
+        ):
             for chunk in session.control.ReadFile(file):
                 write(chunk.data)
         return
-    path = Path(destination)
     if path.is_dir() or destination.endswith("/"):
         path = path.resolve() / _last_name(file.path)
+    else:
+        path = path.resolve()
     with _remote_archive(session, file) as archive:
         for name in unpack(archive, path):
-            click.echo(f"Note: left out {printable(name)}, which is not a file, folder or link.", err=True)
+            click.echo(
+                f"Note: left out {printable(name)}, a special file or a link out of the copy.", err=True
+            )
 
 
 @contextmanager

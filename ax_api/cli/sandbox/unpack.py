@@ -13,19 +13,17 @@ from substrate.errors import InvalidArgument
 
 
 def unpack(archive: tarfile.TarFile, destination: Path) -> list[str]:
-    """Make `destination` a copy of the archive's one top entry. Gives the names of special files left out.
+    """Make `destination` a copy of the archive's one top entry. Gives the names that were left out.
 
+    Those are special files, and links that lead out of the copy, which a later copy could write through.
     A folder is merged into an existing one. Nothing changes until the whole archive has arrived.
     """
-    destination = (
-        destination.resolve() if destination.is_dir() and destination.name in ("", "..") else destination
-    )
     beside = destination if _is_folder(destination) else destination.parent
     beside.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=beside, prefix=".ax-cp-") as staging:
         top = Path(staging, "top")
         skipped = _extract(archive, top)
-        if not top.exists() or top.is_symlink():
+        if not top.exists():
             raise InvalidArgument("that is neither a file nor a folder")
         _check_fit(top, destination)
         _move(top, destination)
@@ -40,7 +38,7 @@ def _extract(archive: tarfile.TarFile, top: Path) -> list[str]:
         path.parent.mkdir(parents=True, exist_ok=True)
         if member.isdir():
             path.mkdir(member.mode & 0o777 | 0o700, exist_ok=True)
-        elif member.issym():
+        elif member.issym() and _stays_inside(member.linkname, len(path.relative_to(top).parts) - 1):
             links.append((path, member.linkname))
         elif member.islnk():
             os.link(_within(top, member.linkname), path)
@@ -65,6 +63,13 @@ def _within(top: Path, name: str) -> Path:
             f"the sandbox sent {name[:200]!r}, which leads out of the folder; nothing was copied"
         )
     return top.joinpath(*parts)
+
+
+def _stays_inside(target: str, depth: int) -> bool:
+    """`..` may only come first: after another link, it could climb from anywhere."""
+    parts = PurePosixPath(target).parts
+    climbs = parts.count("..")
+    return not target.startswith("/") and climbs <= depth and ".." not in parts[climbs:]
 
 
 def _is_folder(path: Path) -> bool:

@@ -11,6 +11,7 @@ from ax_api.cli.resources.kinds import ACTOR, TASK, Kind
 from ax_api.cli.resources.tables import phase
 from ax_api.cli.session import QUICK, SLOW, Session, pass_session
 from ax_api.cli.tasks import status
+from ax_api.cli.text import printable
 from ax_api.proto import ax_pb2 as ax
 from substrate.errors import Error
 from substrate.proto import control_pb2 as pb
@@ -39,13 +40,16 @@ def suspend(
     """
 
     def act(kind: Kind, name: str) -> None:
+        store = pb.SuspendRequest(actor=_ref(session, name))
         if kind is ACTOR:
-            session.control.SuspendActor(pb.SuspendRequest(actor=_ref(session, name)), timeout=SLOW)
+            session.control.SuspendActor(store, timeout=SLOW)
             return
         task = session.ax.SuspendTask(
             ax.SuspendTaskRequest(atespace=session.atespace, name=name), timeout=QUICK
         )
-        if not no_wait:
+        if not no_wait and phase(task) == "Running":
+            # The controller asks for the same, but answers a failure by trying again. This call reports it.
+            session.control.SuspendActor(store, timeout=SLOW)
             _leave(session, task, "Running")
 
     _for_each(session, words, selectors, everything, act, "suspended")
@@ -83,7 +87,9 @@ def resume(
         if kind is TASK:
             request = ax.ResumeTaskRequest(atespace=session.atespace, name=name, boot=boot and not worker)
             task = session.ax.ResumeTask(request, timeout=QUICK)
-            if not no_wait:
+            if task.status.HasField("exit_code"):
+                click.echo(f"Note: {printable(status.summary(task))}. It does not run again.", err=True)
+            elif not no_wait:
                 _leave(session, task, "Suspended")
 
     _for_each(session, words, selectors, everything, act, "resumed")
@@ -148,12 +154,9 @@ def _for_each(
 
 
 def _leave(session: Session, before: ax.Task, old_phase: str) -> None:
-    """Wait for the controller to act on a request, and raise its warning if it could not."""
+    """Wait for the controller to act on a request, or for a later one to overrule it."""
     for task in status.states(session, before.metadata.name, SLOW):
-        if phase(task) == "Failed" and phase(before) != "Failed":
+        if phase(task) == "Failed" and phase(before) != "Failed" and not task.status.HasField("exit_code"):
             raise Error(status.summary(task))
         if phase(task) != old_phase or task.spec.suspend != before.spec.suspend:
             return
-        for event in task.status.events:
-            if event.type == "Warning" and event not in before.status.events:
-                raise Error(event.message)
