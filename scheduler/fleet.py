@@ -62,6 +62,7 @@ class Saved(msgspec.Struct, frozen=True):
     memory: int
     held_bytes: int
     uploaded_bytes: int
+    notes: dict[str, str] = {}  # Merged into the actor's notes, in the same write as the snapshot.
 
 
 class Resident(msgspec.Struct, frozen=True):
@@ -92,7 +93,11 @@ class Unreachable(Exception):
 
 
 class Fleet(Protocol):
-    """Calls may raise `Unreachable`. Each names its epoch, so a late one does no harm."""
+    """Calls may raise `Unreachable`. Each names its epoch, so a late one does no harm.
+
+    Those for one activation must take effect in the order sent, or not at all: a `proceed` that overtook
+    a later `save` would let the actor run past its snapshot. Nothing may `start` after its `release`.
+    """
 
     async def start(self, launch: Launch) -> Started:
         """Boot or restore, and return once the actor can serve. `Failed` leaves the slot empty."""

@@ -227,7 +227,7 @@ def _commit(actor: Actor, event: Commit, now: float) -> Actor:
             held_bytes=saved.held_bytes,
         )
     actor = replace(
-        actor,
+        _update(actor, Update(notes=saved.notes), now),
         pending=None,
         needs_turns=saved.needs_turns,
         measured_memory=saved.memory,

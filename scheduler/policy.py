@@ -13,7 +13,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     turn_length: float = 0.5  # An actor woken with no caller keeps its slot at least this long.
     trickle_limit: float = 5.0  # And at most this long on the strength of data that keeps arriving.
 
-    worker_lease: float = 8.0
+    worker_lease: float = 8.0  # Give it to `WorkerLease`; the leader goes by what each worker registered.
     leader_lease: float = 5.0
     poll_every: float = 0.25  # For workers' leases and for timers.
     audit_every: float = 5.0  # For comparing what each worker holds with the records.

@@ -65,20 +65,20 @@ class Operations:
             # It asked to be parked, so it does not take the next free slot.
             return [lifecycle.Owe(self._lead.policy.turn_interval)] if saved.needs_turns else []
 
+        rollbacks = entry.actor.rollbacks
         async with entry.lock:
-            if stay := await self._unharmed(entry):
+            if stay := await self._unharmed(entry, rollbacks):
                 await self._stays.save(stay, Reason.EXPLICIT, "explicit" if explicit else "requested", then)
             elif explicit:
                 await self._directory.apply(entry, lifecycle.Pause())
                 if not entry.waiters:
                     self._pool.withdraw(entry)
 
-    async def _unharmed(self, entry: Entry) -> Stay | None:
+    async def _unharmed(self, entry: Entry, rollbacks: int) -> Stay | None:
         """The stay, if any. State that was lost while we waited must not be reported as saved."""
-        had = entry.stay
         stay = await self._stays.current(entry)
-        if had is not None and stay is None:
-            raise SuspendFailed(f"{entry.actor} is back at its last snapshot: {entry.actor.last_error}")
+        if entry.actor.rollbacks > rollbacks:
+            raise SuspendFailed(f"{entry.actor} is back at its last snapshot: {entry.actor.rollback_reason}")
         return stay
 
     async def clear_out(self, entry: Entry, why: str, *, resume: bool, only: Stay | None = None) -> None:
@@ -102,10 +102,11 @@ class Operations:
         held = None
         if entry.actor.snapshot is None:  # There is nothing to name until it has run.
             held, _ = await self._waker.hold(entry, self._lead.policy.wake_timeout)
+        rollbacks = entry.actor.rollbacks
         try:
             async with entry.lock:
                 steps = [lifecycle.Keep()] * keep
-                if stay := await self._unharmed(entry):
+                if stay := await self._unharmed(entry, rollbacks):
                     await self._stays.save(stay, Reason.CHECKPOINT, "requested", lambda _: steps)
                 else:
                     await self._directory.apply(entry, *steps)
@@ -134,8 +135,9 @@ class Operations:
             self._lead.emit(Event("rolled-back", entry.actor, "requested"))
 
     async def fork(self, entry: Entry, blanks: Sequence[Actor]) -> list[Actor]:
+        rollbacks = entry.actor.rollbacks
         async with entry.lock:
-            if stay := await self._unharmed(entry):
+            if stay := await self._unharmed(entry, rollbacks):
                 await self._stays.save(stay, Reason.CHECKPOINT, "fork")
             # The parent keeps its snapshot referenced until the children do.
             async with entry.writing:

@@ -11,10 +11,11 @@ from scheduler.actor import Actor
 from scheduler.errors import NoCapacity, NotFound, NoWorkerFits
 from scheduler.leader.state import Entry, Stay, Ticket, Worker
 from scheduler.leader.term import Leadership
-from scheduler.placement.packing import Demand, Room, free_room, misfit, room_to_make
+from scheduler.placement.packing import Demand, Room, free_room, misfit, room_to_await, room_to_make
 from scheduler.placement.queue import FairQueue
 
 _LOOKAHEAD = 256  # Tickets beyond the number of slots that one round may pass over.
+_NEWCOMER_SECONDS = 5.0
 
 
 class Pool:
@@ -81,7 +82,7 @@ class Pool:
 
     def occupy(self, entry: Entry, worker: Worker, demand: Demand) -> Stay:
         now = self._lead.now()
-        stay = Stay(entry, worker, demand.charge(worker.info), wanted_at=now, saved_at=now)
+        stay = Stay(entry, worker, demand.charge(worker.info), placed_at=now, wanted_at=now, saved_at=now)
         worker.stays[stay] = None
         return stay
 
@@ -116,6 +117,8 @@ class Pool:
                     room.coming_memory += stay.memory
                 elif stay.evictable_at() <= now:
                     room.idle.append(stay)
+                elif now - stay.placed_at >= _NEWCOMER_SECONDS:
+                    room.lasting_memory += stay.memory
             room.idle.sort(key=lambda stay: stay.wanted_at)
             rooms.append(room)
         return rooms
@@ -130,7 +133,7 @@ class Pool:
         now = self._lead.now()
         rooms = self._rooms(now)
         overfull = [self._relieve(room) for room in rooms]
-        served = []
+        served, awaited = [], False
         for ticket in itertools.islice(self.queue, self.slots + _LOOKAHEAD):
             if all(room.exhausted for room in rooms):
                 break
@@ -142,6 +145,9 @@ class Pool:
                 for victim in room.evict(count):
                     self.evict(victim, "evicted")
                 room.claim(ticket.demand)
+            elif (room := room_to_await(ticket.demand, rooms)) is not None:
+                rooms.remove(room)
+                awaited = True
         for ticket, worker in served:
             self.queue.serve(ticket)
             ticket.entry.ticket = None
@@ -150,6 +156,8 @@ class Pool:
             soonest = min(
                 (at for stay in self.stays() if (at := stay.evictable_at()) > now), default=math.inf
             )
+            if awaited:  # Newcomers age without any event.
+                soonest = min(soonest, now + self._lead.policy.poll_every)
             if soonest < math.inf:
                 self._retry = asyncio.get_running_loop().call_later(max(soonest - now, 0.001), self._plan)
 

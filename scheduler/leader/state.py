@@ -36,6 +36,7 @@ class Stay:
     entry: Entry
     worker: Worker
     memory: int
+    placed_at: float
     wanted_at: float
     epoch: int = 0
     open: bool = False  # Holds are granted at once.

@@ -68,6 +68,7 @@ class Room(Generic[T]):
     memory: int
     coming_slots: int = 0  # From actors that are already leaving.
     coming_memory: int = 0
+    lasting_memory: int = 0  # Of actors that have been here a while and cannot be evicted.
     idle: list[T] = field(default_factory=list)  # The least recently wanted first.
 
     @property
@@ -115,3 +116,16 @@ def room_to_make(demand: Demand, rooms: Sequence[Room[T]]) -> tuple[Room[T], int
         return None
     room, victims = min(options, key=lambda option: option[1][-1].wanted_at if option[1] else float("-inf"))
     return room, len(victims)
+
+
+def room_to_await(demand: Demand, rooms: Sequence[Room[T]]) -> Room[T] | None:
+    """A worker to close to later arrivals, so that a stream of small actors cannot starve a large one.
+
+    It must be one on which only newcomers are in the way: closing it behind a long job would idle it.
+    """
+    hopeful = (
+        room
+        for room in rooms
+        if demand.fits(room.worker) and room.lasting_memory + demand.charge(room.worker) <= room.worker.memory
+    )
+    return min(hopeful, key=lambda room: room.lasting_memory, default=None)

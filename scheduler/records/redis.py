@@ -32,9 +32,20 @@ class _Connection:
     async def call(self, *words: Word) -> Any:
         try:
             async with asyncio.timeout(self._seconds):
-                return await self._redis.execute_command(*words)  # type: ignore[no-untyped-call]
+                return await self._execute(words)
         except (RedisError, OSError) as error:
             raise Unavailable(f"Redis is unavailable: {str(error) or 'it did not answer'}") from error
+
+    async def _execute(self, words: Sequence[Word]) -> Any:
+        # The client sends through `asyncio.wait_for`, which on Python 3.11 can swallow a cancellation.
+        task = asyncio.current_task()
+        assert task is not None
+        cancellations = task.cancelling()
+        try:
+            return await self._redis.execute_command(*words)  # type: ignore[no-untyped-call]
+        finally:
+            if task.cancelling() > cancellations:
+                raise asyncio.CancelledError
 
     async def run(self, script: str, *words: Word) -> Any:
         if script not in self._shas:

@@ -1,0 +1,281 @@
+"""Workers, sandboxes and a store that behave as the `Fleet` protocol promises, and note what is unsafe.
+
+A sandbox's whole state is its `history`: the values that were written to it.
+"""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+from random import Random
+
+from scheduler import (
+    Busy,
+    Failed,
+    Gone,
+    Launch,
+    NewActor,
+    Policy,
+    Reason,
+    Resident,
+    Saved,
+    Scheduler,
+    Started,
+    State,
+    Unreachable,
+    WorkerInfo,
+)
+from tests.scheduler.fakes.clock import now, wall
+from tests.scheduler.fakes.records import Connection, MemoryLease, MemoryRecords
+
+MIB = 1 << 20
+
+
+@dataclass
+class Sandbox:
+    launch: Launch
+    history: tuple
+    parent: str | None  # The snapshot that the worker believes is the actor's.
+    memory: int
+    starting: bool = True
+    saved_as: str | None = None  # While paused.
+    wrote: bool = False
+    frozen: bool = False
+    touched: bool = False
+    busy_until: float = 0.0
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def needs_turns(self):
+        return b"sleeper" in self.launch.spec
+
+
+class FakeWorker:
+    def __init__(self, world, info):
+        self.world, self.info = world, info
+        self.sandboxes = {}
+        self.released = Counter()  # The last epoch of each actor that may no longer start here.
+        self.dead = False
+        self.stalled_until = self.deaf_until = self.valid_until = 0.0
+        self.inbox = asyncio.Lock()
+        self.lease = MemoryLease(world.records, info, world.policy.worker_lease)
+
+    @property
+    def may_run(self):
+        return not self.dead and self.stalled_until <= now() < self.valid_until
+
+    async def unstalled(self):
+        while now() < self.stalled_until:
+            await asyncio.sleep(self.stalled_until - now())
+
+    async def keep_lease(self):
+        await self.lease.register()
+        while not self.dead:
+            if now() >= self.world.redis_down_until:
+                if await self.lease.renew():
+                    self.valid_until = now() + self.lease.duration
+                else:
+                    self.die()
+            await asyncio.sleep(self.lease.period)
+            await self.unstalled()
+
+    def die(self):
+        self.dead = True
+        self.sandboxes.clear()
+
+    def sandbox(self, activation):
+        if activation not in self.sandboxes:
+            raise Gone("no such sandbox")
+        return self.sandboxes[activation]
+
+    async def start(self, launch):
+        world, activation = self.world, launch.activation
+        if activation.epoch <= self.released[activation.actor]:
+            raise Failed("this stay is over")
+        if self.info.id in world.records.revoked:
+            raise Failed("this worker's lease was revoked")
+        world.require(len(self.sandboxes) < self.info.slots, f"{self.info.id} was given more than its slots")
+        world.require(
+            launch.snapshot in (None, *world.store), f"{launch.name}'s snapshot is not in the store"
+        )
+        history = world.store.get(launch.snapshot, ())
+        box = self.sandboxes[activation] = Sandbox(launch, history, launch.snapshot, world.sandbox_memory)
+        world.launches.append((now(), launch))
+        await asyncio.sleep(world.start_seconds * world.random.uniform(0.5, 1.5))
+        if b"broken" in launch.spec or (launch.snapshot and now() < world.store_down_until):
+            self.sandboxes.pop(activation, None)
+            raise Failed("no such command" if b"broken" in launch.spec else "the store is down", "code-7")
+        self.sandbox(activation).starting = False
+        return Started("cached" if launch.snapshot else "new", box.memory)
+
+    async def save(self, activation, snapshot, reason):
+        world, box = self.world, self.sandbox(activation)
+        async with box.lock:
+            box.frozen = False
+            if reason in (Reason.EVICT, Reason.IDLE) and now() < box.busy_until:
+                raise Busy("using CPU")
+            if reason is Reason.IDLE and box.needs_turns:
+                raise Busy("needs turns")
+            box.saved_as = snapshot
+            await asyncio.sleep(world.save_seconds * world.random.uniform(0.5, 1.5))
+            self.sandbox(activation)
+            if now() < world.store_down_until or b"unsavable" in box.launch.spec:
+                box.saved_as = None
+                raise Failed("the store is down")
+            # A deleted parent is not noticed here, as it would not be by a real worker.
+            box.wrote = box.parent is None or box.launch.boot or box.history != world.ever_stored[box.parent]
+            if box.wrote:
+                world.store[snapshot] = world.ever_stored[snapshot] = box.history
+            return Saved(box.wrote, world.ram_needs, box.needs_turns, box.memory, 1000, 100 * box.wrote)
+
+    async def proceed(self, activation, committed):
+        box = self.sandbox(activation)
+        async with box.lock:
+            if box.saved_as and committed and box.wrote:
+                box.parent = box.saved_as
+            box.saved_as = None
+
+    async def release(self, activation, committed):
+        self.released[activation.actor] = max(self.released[activation.actor], activation.epoch)
+        if box := self.sandboxes.pop(activation, None):
+            self.world.on_release(self, box)
+
+    async def terminate(self, activation):
+        self.sandbox(activation)
+
+    async def freeze(self, activation):
+        box = self.sandbox(activation)
+        if box.needs_turns or now() < box.busy_until:
+            raise Busy("working")
+        box.frozen = True
+
+    async def thaw(self, activation):
+        self.sandbox(activation).frozen = False
+
+    async def residents(self, _):
+        return [
+            Resident(activation, bool(box.saved_as) and not box.lock.locked(), box.memory, box.saved_as)
+            for activation, box in self.sandboxes.items()
+            if not box.starting
+        ]
+
+
+class FakeFleet:
+    """Calls reach a worker in order, and go on there whatever becomes of the caller."""
+
+    def __init__(self, world):
+        self.world = world
+
+    def __getattr__(self, name):
+        async def call(subject, *args):
+            world = self.world
+            activation = getattr(subject, "activation", subject)
+            worker = world.workers[getattr(activation, "worker", activation)]
+            world.calls[name] += 1
+            if worker.dead or now() < worker.deaf_until or world.loses_message():
+                await asyncio.sleep(0.001)
+                raise Unreachable("connection refused")
+            delivery = world.spawn(self._deliver(worker, name, subject, *args))
+            if world.loses_message():
+                await asyncio.sleep(world.random.uniform(0.002, 0.1))
+                raise Unreachable("connection lost")
+            answer = await asyncio.shield(delivery)
+            if isinstance(answer, Exception):
+                raise answer
+            return answer
+
+        return call
+
+    async def _deliver(self, worker, name, *args):
+        async with worker.inbox:
+            await asyncio.sleep(0.0005)
+            await worker.unstalled()
+        try:
+            answer = None if worker.dead else await getattr(worker, name)(*args)
+        except (Busy, Failed, Gone) as error:
+            answer = error
+        await worker.unstalled()
+        return Unreachable("the worker died") if worker.dead else answer
+
+
+class World:
+    def __init__(self, seed=0, **policy):
+        self.random = Random(seed)
+        self.policy = Policy(**policy)
+        self.records = MemoryRecords()
+        self.workers = {}
+        self.store, self.ever_stored = {}, {}
+        self.redis_down_until = self.store_down_until = self.message_loss = 0.0
+        self.start_seconds = self.save_seconds = 0.05
+        self.sandbox_memory = 10 * MIB
+        self.ram_needs = frozenset()
+        self.calls, self.launches, self.events, self.violations = Counter(), [], [], []
+        self.on_release = lambda worker, box: None
+        self.scheduler = self.connection = None
+        self._tasks = set()
+
+    def require(self, condition, message):
+        if not condition:
+            self.violations.append(f"at {now():.3f}: {message}")
+
+    def loses_message(self):
+        return self.message_loss > 0 and self.random.random() < self.message_loss
+
+    def spawn(self, work):
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def event(self, event):
+        self.events.append(event)
+
+    def happened(self, kind):
+        return [event for event in self.events if event.kind == kind]
+
+    def add_worker(self, name, slots=2, memory=1024 * MIB, node=None, offers=()):
+        info = WorkerInfo(
+            f"{name}.{len(self.workers)}", name, node or name, 1, "", slots, memory, frozenset(offers)
+        )
+        worker = self.workers[info.id] = FakeWorker(self, info)
+        self.spawn(worker.keep_lease())
+        return worker
+
+    def new_scheduler(self, connection):
+        random = Random(self.random.random())
+        return Scheduler(connection, FakeFleet(self), self.policy, self, wall_clock=wall, random=random)
+
+    async def lead(self):
+        self.connection = Connection(self)
+        self.scheduler = self.new_scheduler(self.connection)
+        await self.scheduler.start("here")
+        return self.scheduler
+
+    async def create(self, name, spec=b"server", atespace="default", memory=10 * MIB, **more):
+        return (await self.scheduler.create(NewActor(atespace, name, spec, memory, **more))).id
+
+    def sandbox(self, id):
+        boxes = [b for w in self.workers.values() for a, b in w.sandboxes.items() if a.actor == id]
+        return max(boxes, key=lambda box: box.launch.activation.epoch, default=None)
+
+    def state(self, id):
+        return self.records.actors[id].state
+
+    async def write(self, id, *values, timeout=60):
+        """Append to the actor's history as a request would, and return all of it."""
+        async with self.scheduler.hold(id, timeout=timeout) as grant:
+            box = self.workers[grant.activation.worker].sandboxes[grant.activation]
+            box.history, box.frozen = (*box.history, *values), False
+            return box.history
+
+    async def until(self, id, state: State, within):
+        async with asyncio.timeout(within):
+            while self.state(id) is not state:
+                await asyncio.sleep(0.005)
+
+
+async def cluster(*slots, **policy):
+    """A world with one worker for each count of slots, named w0, w1 and so on, and its leader."""
+    world = World(**policy)
+    for number, count in enumerate(slots):
+        world.add_worker(f"w{number}", count)
+    return world, await world.lead()

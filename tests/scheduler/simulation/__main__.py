@@ -1,0 +1,31 @@
+"""Run the scheduler under injected faults: python -m tests.scheduler.simulation --seeds 100"""
+
+import argparse
+import contextlib
+import sys
+
+from tests.scheduler.simulation.run import simulate
+from tests.scheduler.simulation.sabotage import SABOTAGE
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=100, help="how many to run")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--story", action="store_true", help="print every operation and fault")
+    parser.add_argument("--sabotage", choices=SABOTAGE, help="break the scheduler on purpose")
+    options = parser.parse_args()
+    failed = 0
+    with SABOTAGE[options.sabotage]() if options.sabotage else contextlib.nullcontext():
+        for seed in range(options.first, options.first + options.seeds):
+            simulation = simulate(seed)
+            if options.story:
+                print(*simulation.story, sep="\n")
+            if simulation.world.violations:
+                failed += 1
+                print(f"seed {seed}: {simulation.world.violations[0]}", flush=True)
+    print(f"{failed} of {options.seeds} seeds broke an invariant")
+    return 1 if failed else 0
+
+
+sys.exit(main())

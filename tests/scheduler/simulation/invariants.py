@@ -1,0 +1,89 @@
+"""What must hold after every step, and once the faults have stopped."""
+
+from collections import Counter
+
+from scheduler import State
+
+
+class Invariants:
+    def __init__(self, world):
+        self.world = world
+        self.require = world.require
+        self.discarding = set()  # Actors whose users have asked for a rollback.
+        self.dead_snapshots = set()
+        self._written = False
+        world.records.on_change = self._on_change
+        world.on_release = self._on_release
+
+    def _on_change(self, term, before, after):
+        self._written = True
+        self.require(term == self.world.records.term, "a deposed leader wrote")
+        if before is None or after is None:
+            return
+        for counter in ("epoch", "incarnation", "generation", "rollbacks"):
+            self.require(getattr(after, counter) >= getattr(before, counter), f"{after}'s {counter} fell")
+        self.require(after.revision == before.revision + 1, f"{after} was written from a stale copy")
+        self.require(before.state is not State.DELETING, f"{after} came back from Deleting")
+
+    def _on_release(self, worker, box):
+        """The sandbox stays alive until its snapshot is committed."""
+        actor = self.world.records.actors.get(box.launch.activation.actor)
+        if actor is None or actor.state is State.DELETING or actor.id in self.discarding or not box.touched:
+            return
+        if worker.info.id not in self.world.records.workers:
+            return
+        if box.launch.activation.epoch < actor.epoch:  # A leader fell between its commit and its release.
+            self.require(box.saved_as, f"a stale copy of {actor} was not paused")
+        else:
+            durable = self.world.store.get(actor.snapshot)
+            self.require(durable == box.history, f"{actor} was ended with work that is not committed")
+
+    def after_step(self):
+        running = Counter(
+            activation.actor
+            for worker in self.world.workers.values()
+            if worker.sandboxes and worker.may_run
+            for activation, box in worker.sandboxes.items()
+            if not box.saved_as
+        )
+        for id, copies in running.items():
+            self.require(copies == 1, f"{copies} copies of {id} are running")
+        if self._written:
+            self._written = False
+            self._check_records()
+
+    def _check_records(self):
+        records, references = self.world.records, Counter()
+        for actor in records.actors.values():
+            references.update(actor.references())
+            for snapshot in set(actor.references()) - {actor.pending}:
+                self.require(snapshot in self.world.store, f"{actor} points at a snapshot that is not stored")
+            if actor.state is not State.DELETING:
+                placed = actor.state is not State.SUSPENDED
+                self.require(placed == bool(actor.worker), f"{actor} is {actor.state} on {actor.worker}")
+        self.require(references == records.references, "reference counts differ from the records")
+        self.dead_snapshots.update(records.released_ids)
+        self.require(not self.dead_snapshots & references.keys(), "a released snapshot is referenced again")
+
+    def unsettled(self, scheduler):
+        """What is in between, leaked or miscounted at this moment."""
+        actors = self.world.records.actors.values()
+        found = [
+            f"{a} is {a.state}"
+            for a in actors
+            if a.state not in (State.RUNNING, State.SUSPENDED) or a.pending
+        ]
+        recorded = {(actor.worker, actor.id, actor.epoch) for actor in actors if actor.worker}
+        held = {
+            (activation.worker, activation.actor, activation.epoch if not box.saved_as else "paused")
+            for worker in self.world.workers.values()
+            for activation, box in worker.sandboxes.items()
+        }
+        if recorded != held:
+            found.append(f"the records and the workers differ on {sorted(map(str, recorded ^ held))}")
+        stats = scheduler.stats()
+        if stats.slots_used != len(recorded):
+            found.append(f"{stats.slots_used} slots are used by {len(recorded)} actors")
+        if +Counter(stats.states) != Counter(actor.state for actor in actors):
+            found.append(f"the counts by state are wrong: {stats.states}")
+        return found

@@ -1,0 +1,134 @@
+"""Lost sandboxes, workers, leaders and Redis."""
+
+import asyncio
+
+import pytest
+
+from scheduler import State, Unavailable
+from tests.scheduler.fakes.clock import now, virtual_time
+from tests.scheduler.fakes.world import cluster
+
+
+async def with_unsaved_work(world, spec=b"server"):
+    id = await world.create("a", spec)
+    await world.write(id, "saved")
+    await world.scheduler.checkpoint(id, keep=False)
+    await world.write(id, "unsaved")
+    return id, world.sandbox(id).launch.activation
+
+
+@pytest.mark.parametrize("fault", ["death", "stall", "reported death"])
+@virtual_time
+async def test_a_lost_workers_actors_come_back_and_say_so(fault):
+    world, scheduler = await cluster(1, 1)
+    id, activation = await with_unsaved_work(world)
+    worker = world.workers[activation.worker]
+    if fault == "stall":
+        worker.stalled_until = now() + 30
+    else:
+        worker.die()
+    if fault == "reported death":
+        scheduler.worker_lost(activation.worker)
+    await asyncio.sleep(1 if fault == "reported death" else 10)
+    actor = await scheduler.get_by_id(id)
+    assert (actor.state, actor.rollbacks, actor.incarnation) == (State.RUNNING, 1, 2)
+    assert "was lost" in actor.last_error
+    assert not scheduler.is_current(activation)
+    assert await world.write(id) == ("saved",)
+    assert len(world.happened("rolled-back")) == 1
+
+
+@virtual_time
+async def test_a_worker_that_renews_but_never_answers_is_given_up():
+    world, scheduler = await cluster(1, 1)
+    id, activation = await with_unsaved_work(world)
+    world.workers[activation.worker].deaf_until = 1e9
+    await asyncio.sleep(80)
+    assert world.workers[activation.worker].dead
+    assert (await scheduler.resume(id)).activation.worker != activation.worker
+
+
+@pytest.mark.parametrize(("spec", "state"), [(b"server", State.SUSPENDED), (b"sleeper", State.RUNNING)])
+@virtual_time
+async def test_a_crashed_sandbox_restarts_by_itself_only_if_it_needs_turns(spec, state):
+    world, scheduler = await cluster(1)
+    id, activation = await with_unsaved_work(world, spec)
+    scheduler.sandbox_lost(activation, "out of memory")
+    await asyncio.sleep(0.5)
+    assert world.state(id) is State.SUSPENDED
+    await asyncio.sleep(2)
+    scheduler.sandbox_lost(activation, "old news")
+    await asyncio.sleep(0.5)
+    actor = await scheduler.get_by_id(id)
+    assert (actor.state, actor.rollbacks, actor.last_error) == (state, 1, "out of memory")
+
+
+@pytest.mark.parametrize("seconds", [2, 120])
+@virtual_time
+async def test_a_redis_outage_loses_nothing(seconds):
+    world, scheduler = await cluster(1)
+    id, _ = await with_unsaved_work(world)
+    world.redis_down_until = now() + seconds
+    suspend = asyncio.create_task(scheduler.suspend(id))
+    await asyncio.sleep(8)
+    assert isinstance(suspend.exception(), Unavailable) == (seconds > 8)
+    await world.until(id, State.SUSPENDED, within=seconds + 2)
+    await asyncio.sleep(1)
+    assert await world.write(id) == ("saved", "unsaved")
+    assert world.records.actors[id].rollbacks == 0
+
+
+@pytest.mark.parametrize("operation", ["suspend", "checkpoint", "delete", "reboot"])
+@pytest.mark.parametrize("delay", [0.001, 0.003, 0.02, 0.2])
+@virtual_time
+async def test_a_new_leader_settles_what_the_old_one_left(operation, delay):
+    world, old = await cluster(1)
+    id, _ = await with_unsaved_work(world)
+    under_way = asyncio.create_task(getattr(old, operation)(id, *[b"new"] * (operation == "reboot")))
+    await asyncio.sleep(delay)
+    world.connection.cut_until = now() + 10
+    await world.lead()
+    await asyncio.wait_for(old.deposed(), 10)
+    await asyncio.gather(under_way, return_exceptions=True)
+    with pytest.raises(Unavailable):
+        await old.resume(id)
+    if id in world.records.actors:
+        assert await world.write(id) == ("saved", "unsaved")
+        assert (world.sandbox(id).saved_as, world.records.actors[id].pending) == (None, None)
+    else:
+        assert (operation, world.sandbox(id)) == ("delete", None)
+
+
+@virtual_time
+async def test_records_that_went_back_depose_the_leader():
+    world, scheduler = await cluster(1)
+    id = await world.create("a")
+    old = world.records.actors[id]
+    await world.write(id)
+    world.records.actors[id] = old
+    with pytest.raises(Unavailable):
+        await scheduler.suspend(id)
+    await asyncio.wait_for(scheduler.deposed(), 1)
+
+
+@virtual_time
+async def test_what_park_all_suspended_is_resumed_by_the_next_start():
+    world, scheduler = await cluster(3)
+    running, stuck, never = (
+        await world.create("a"),
+        await world.create("b", b"unsavable"),
+        await world.create("c"),
+    )
+    await world.write(running, 1)
+    await world.write(stuck)
+    assert [actor.name for actor, _ in await scheduler.park_all()] == ["b"]
+    with pytest.raises(Unavailable, match="shutting down"):
+        await scheduler.resume(running)
+    scheduler.reopen()
+    await world.until(running, State.RUNNING, within=1)
+    await scheduler.delete(stuck)
+    assert await scheduler.park_all() == []
+    await scheduler.stop()
+    await world.lead()
+    await world.until(running, State.RUNNING, within=1)
+    assert (await world.write(running), world.state(never)) == ((1,), State.SUSPENDED)

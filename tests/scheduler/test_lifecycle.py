@@ -1,0 +1,79 @@
+"""Seeded walks through the lifecycle table."""
+
+import functools
+from random import Random
+
+import pytest
+
+from scheduler import Actor, NotFound, Saved, State
+from scheduler import lifecycle as lc
+from scheduler.actor import Timer
+from scheduler.records import codec
+
+
+def any_step(random, actor, now):
+    epoch = actor.epoch - (random.random() < 0.2)
+    flip = functools.partial(random.choice, [True, False])
+    kept = random.choice([c.snapshot for c in actor.checkpoints] or ["unknown"])
+    steps = [
+        lc.Place("w", "n", flip()),
+        lc.Start(epoch, flip()),
+        lc.FailStart(epoch, "failed"),
+        lc.BeginSave(epoch, f"s{now}", flip()),
+        lc.Commit(epoch, Saved(flip(), frozenset("x"), flip(), 1, 2, 3)),
+        lc.AbortSave(epoch),
+        lc.Lose(epoch, "lost", flip()),
+        lc.Pause(),
+        lc.Owe(),
+        lc.Defer("later"),
+        lc.Serve(),
+        lc.SetAlarm(now + 5),
+        lc.Keep(),
+        lc.Drop(kept),
+        lc.Rollback(kept),
+        lc.Reboot(b"new", 1, (), flip()),
+        lc.Update(notes={"k": random.choice(["", "v"])}),
+    ]
+    return lc.Delete() if random.random() < 0.004 else random.choice(steps)
+
+
+def walk(seed):
+    random, actor = Random(seed), Actor("id", "space", "name", b"spec", 1, 0.0)
+    for now in map(float, range(1, 300)):
+        event = any_step(random, actor, now)
+        try:
+            after = lc.step(actor, event, now)
+        except (lc.IllegalStep, NotFound):
+            continue
+        yield actor, event, after, now
+        actor = after
+
+
+def test_the_walks_reach_every_rule():
+    reached = {(before.state, type(event)) for seed in range(100) for before, event, _, _ in walk(seed)}
+    assert reached >= lc.RULES.keys()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_step_keeps_the_invariants(seed):
+    for before, event, after, now in walk(seed):
+        if isinstance(event, lc.StayStep) and event.epoch != before.epoch:
+            assert after is before
+        assert after.epoch == before.epoch + isinstance(event, lc.Place)
+        if before.state is State.DELETING:
+            assert after == before
+        elif after.state is not State.DELETING:
+            assert (after.worker is None) == (after.state is State.SUSPENDED)
+        if after.snapshot != before.snapshot and not isinstance(event, lc.Rollback):
+            assert isinstance(event, lc.Commit)
+            assert (after.snapshot, after.generation) == (before.pending, before.generation + 1)
+        if before.state in (State.RUNNING, State.SUSPENDING) and after.state is State.SUSPENDED:
+            assert (after.incarnation == before.incarnation) == isinstance(event, lc.Commit)
+            assert (after.rollbacks > before.rollbacks) == isinstance(event, lc.Lose)
+        assert set(after.references()) - set(before.references()) <= {getattr(event, "snapshot", None)}
+        assert {at for at in before.alarms if at > now} <= set(after.alarms)
+        if after.paused_by_user:
+            assert Timer.WAKE.of(after) is Timer.TURN.of(after) is None
+        elif after.state is State.SUSPENDED and after.needs_turns and after.snapshot:
+            assert Timer.WAKE.of(after) or Timer.TURN.of(after), "stranded"
+        assert codec.decode(after.id, codec.encode(after), *codec.blobs(after)) == after

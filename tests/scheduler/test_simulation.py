@@ -1,0 +1,21 @@
+import pytest
+
+from tests.scheduler.simulation.run import simulate
+from tests.scheduler.simulation.sabotage import SABOTAGE
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_invariants_hold_under_faults(seed):
+    simulation = simulate(seed)
+    assert simulation.world.violations == [], f"replay with --first {seed} --seeds 1 --story"
+    assert simulation.outcomes["request", "ok"] > 10
+
+
+def test_a_seed_replays_exactly():
+    assert simulate(7).story == simulate(7).story
+
+
+@pytest.mark.parametrize("bug", SABOTAGE)
+def test_a_deliberate_bug_is_caught(bug):
+    with SABOTAGE[bug]():
+        assert any(simulate(seed).world.violations for seed in range(20))
