@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from snapshot.format.records import Frame, Space
 
 _SPACE_FACTOR = 1.8  # stored bytes to live bytes; the rest up to 2 is for garbage that the save makes
-_TINY = 96 << 10  # Such a snapshot is written whole, and so keeps no shared pack alive.
+TINY_BYTES = 96 << 10  # Such a snapshot is written whole, and so keeps no shared pack alive.
 _CRUMBS = 24 << 10  # bytes that any save may spend to be rid of nearly empty packs
-_FEWEST_PACKS = 3
+_FEWEST_PACKS = 7
 _BYTES_PER_EXTRA_PACK = 1 << 20
 
 
@@ -24,7 +24,7 @@ def packs_to_retire(spaces: Iterable[Space], written: Mapping[bytes, int]) -> se
                 live[frame.pack] += _stored_share(frame)
     kept = {pack: size for pack, size in live.items() if pack not in sealed}
     total = sum(kept.values())
-    if total <= _TINY:
+    if total <= TINY_BYTES:
         return set(kept)
 
     retired = set()

@@ -10,8 +10,9 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from snapshot.content.compaction import TINY_BYTES
 from snapshot.content.pages import NEW, Fingerprints, PageFile, PageMatch, runs
-from snapshot.content.walk import Survey, survey
+from snapshot.content.walk import Survey, Surveyor, survey, walk
 from snapshot.errors import Corrupt, SnapshotError
 from snapshot.format.records import HOLE, PAGE, Chunk, Ram, RamFile, Space, check_name
 from snapshot.threads import DISK, in_thread
@@ -38,23 +39,85 @@ class _File:
     unchanged: bool
 
 
-class RamDelta:
-    """A new RAM image, matched against its parent's. `files` keeps it open."""
+Previous = tuple[Path, RamState] | None
+
+
+def read_ram(files: ExitStack, directory: Path, parent: Ram, previous: Previous) -> "SmallRam | RamDelta":
+    """A new RAM image, ready to be written. `files` keeps it open."""
+    surveyor, sizes = Surveyor(), {}
+    for found in walk(directory):
+        if not stat.S_ISREG(found.status.st_mode):
+            raise SnapshotError(f"{os.fsdecode(found.name)!r} in the RAM image is not a regular file")
+        surveyor.add(found)
+        sizes[found.name] = found.status.st_size
+    if sum(sizes.values()) <= TINY_BYTES:
+        return SmallRam(directory, list(sizes), surveyor.finish(), parent, previous)
+    return RamDelta(files, directory, list(sizes), surveyor.finish(), parent, previous)
+
+
+class SmallRam:
+    """An image that costs less to write whole than to match."""
 
     def __init__(
-        self, files: ExitStack, directory: Path, parent: Ram, previous: tuple[Path, RamState] | None
+        self, directory: Path, names: list[bytes], survey: Survey, parent: Ram, previous: Previous
+    ) -> None:
+        self._files = {name: _read_file(directory, name) for name in names}
+        self._survey = survey
+        self._parent = parent
+        self._previous = previous
+        self.size = sum(map(len, self._files.values()))
+
+    def is_unchanged(self) -> bool:
+        sizes = {name: len(data) for name, data in self._files.items()}
+        if not self._previous or sizes != {name: file.size for name, file in self._parent.files.items()}:
+            return False
+        directory, state = self._previous
+        return state.survey.describes(directory) and all(
+            data == _read_file(directory, name) for name, data in self._files.items()
+        )
+
+    def reused(self) -> Space:
+        return Space()
+
+    def write(self, writer: SpaceWriter) -> tuple[Ram, RamState]:
+        stored, tables = {}, {}
+        for name, data in self._files.items():
+            padded = data + bytes(-len(data) % PAGE)
+            address = writer.append(padded)
+            table = np.arange(address, address + len(padded), PAGE)
+            tables[name] = table.tobytes()
+            stored[name] = RamFile(len(data), [writer.store(piece) for piece in _encode_table(table)])
+        return Ram(writer.finish_without_parent(), stored), RamState(self._survey, tables)
+
+
+def _read_file(directory: Path, name: bytes) -> bytes:
+    with open(bytes(directory) + b"/" + name, "rb", buffering=0) as file:
+        return file.readall()
+
+
+class RamDelta:
+    """An image that is matched against its parent's, page by page."""
+
+    def __init__(
+        self,
+        files: ExitStack,
+        directory: Path,
+        names: list[bytes],
+        survey: Survey,
+        parent: Ram,
+        previous: Previous,
     ) -> None:
         self._parent = parent
         self._opened = files
-        self._survey = survey(directory)
+        self._survey = survey
         if previous and not previous[1].survey.describes(previous[0]):
             previous = None
-        names = sorted(os.listdir(bytes(directory)))
         self._files = {name: self._match(directory, name, previous) for name in names}
         self.size = sum(file.size for file in self._files.values())
-        self.unchanged = self._files.keys() == parent.files.keys() and all(
-            file.unchanged for file in self._files.values()
-        )
+
+    def is_unchanged(self) -> bool:
+        same_names = self._files.keys() == self._parent.files.keys()
+        return same_names and all(file.unchanged for file in self._files.values())
 
     def reused(self) -> Space:
         """The parent's space, with the live bytes that this image would leave in it."""
@@ -78,7 +141,7 @@ class RamDelta:
         )
         return Ram(writer.finish(*_ranges(list(tables.values()), pieces)), stored), state
 
-    def _match(self, directory: Path, name: bytes, previous: tuple[Path, RamState] | None) -> _File:
+    def _match(self, directory: Path, name: bytes, previous: Previous) -> _File:
         pages, size = self._open(directory, name)
         old, old_size = PageFile(-1, 0), None
         old_addresses, old_prints = np.empty(0, np.int64), np.empty(0, np.uint64)
@@ -96,10 +159,8 @@ class RamDelta:
     def _open(self, directory: Path, name: bytes) -> tuple[PageFile, int]:
         descriptor = os.open(bytes(directory) + b"/" + name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         self._opened.callback(os.close, descriptor)
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise SnapshotError(f"{os.fsdecode(name)!r} in the RAM image is not a regular file")
-        return PageFile(descriptor, status.st_size), status.st_size
+        size = os.fstat(descriptor).st_size
+        return PageFile(descriptor, size), size
 
 
 def _write_pages(file: _File, writer: SpaceWriter) -> Addresses:

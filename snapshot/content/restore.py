@@ -84,6 +84,9 @@ class _Build:
                     cursor.down(node.name)
                     entered.append(node)
                     continue
+                if entered and stat.S_ISCHR(node.attributes.mode):
+                    # Unless a directory has this mark or a twin below, the overlay lists its whiteouts.
+                    os.setxattr(cursor.descriptor, "user.overlay.origin", b"")
                 source = self.staged(self._first_of_link.get(node.link, index))
                 apply_attributes(source, node.attributes)
                 if node.link:

@@ -16,7 +16,7 @@ DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 class Cursor:
     """An open directory that moves up and down a tree."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path | str) -> None:
         self.descriptor = os.open(root, DIRECTORY)
         self._above: list[int] = []
 
@@ -50,7 +50,7 @@ class Found(NamedTuple):
     parent: int  # a descriptor, good until the walk goes on
 
 
-def walk(root: Path, *, directories_last: bool = False) -> Iterator[Found]:
+def walk(root: Path | str, *, directories_last: bool = False) -> Iterator[Found]:
     with Cursor(root) as cursor:
         levels = [cursor.names()]
         entered: list[Found] = []
@@ -74,12 +74,12 @@ def walk(root: Path, *, directories_last: bool = False) -> Iterator[Found]:
                 levels.append(cursor.names())
 
 
-def remove_tree(root: Path) -> None:
+def remove_tree(root: Path | str) -> None:
     with suppress(FileNotFoundError):
         for found in walk(root, directories_last=True):
             remove = os.rmdir if stat.S_ISDIR(found.status.st_mode) else os.unlink
             remove(found.name, dir_fd=found.parent)
-        root.rmdir()
+        os.rmdir(root)
 
 
 def stamp(status: os.stat_result) -> bytes:
@@ -94,7 +94,7 @@ class Survey(msgspec.Struct, array_like=True):
     entries: int
     disk_bytes: int
 
-    def describes(self, root: Path) -> bool:
+    def describes(self, root: Path | str) -> bool:
         try:
             return survey(root).digest == self.digest
         except OSError:
@@ -118,7 +118,7 @@ class Surveyor:
         return Survey(self._hasher.digest(16), self._entries, self._disk_bytes)
 
 
-def survey(root: Path) -> Survey:
+def survey(root: Path | str) -> Survey:
     surveyor = Surveyor()
     for found in walk(root):
         surveyor.add(found)

@@ -153,7 +153,6 @@ class Assembly:
                 logs = await restore_tree(self._reader, manifest.logs.space, manifest.logs.own, path)
             return logs.survey, _Description(manifest, logs.listing)
 
-        self._cache.new_directory().rmdir()  # Restores the cache's folders if someone removed them.
         item = await self._obtain(item_name("logs", snapshot), build)
         return item, msgspec.msgpack.decode(item.detail, type=_Description)
 

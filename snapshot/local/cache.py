@@ -35,7 +35,11 @@ class Pin:
 
     def __init__(self, path: Path, descriptor: int) -> None:
         self.path = path
+        self._descriptor = descriptor
         self.release = weakref.finalize(self, os.close, descriptor)
+
+    def is_in_place(self) -> bool:
+        return os.path.samestat(os.fstat(self._descriptor), self.path.stat())
 
 
 class Cache:
@@ -48,12 +52,10 @@ class Cache:
         self.work = (
             self._root / "work" / f"{re.sub(r'[^A-Za-z0-9_-]', '_', owner)[:40]}-{secrets.token_hex(4)}"
         )
-        directory.mkdir(parents=True, exist_ok=True)
         self._claim_work_folder()
         JANITOR.submit(self._sweep, boot)
 
     def _claim_work_folder(self) -> None:
-        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._ledger():
             self._items.mkdir(exist_ok=True)
             self.work.mkdir(parents=True, exist_ok=True)
@@ -73,16 +75,16 @@ class Cache:
 
     def discard(self, path: Path) -> None:
         """Take a directory out of the way now, and delete it in the background."""
-        doomed = self.new_path()
+        doomed = f"{self.work}/{next(self._numbers)}"
         with suppress(FileNotFoundError):
-            path.rename(doomed)
+            os.rename(path, doomed)
             JANITOR.submit(remove_tree, doomed)
 
     def take(self, name: str) -> tuple[Path, bytes] | None:
         """Move an item that is never pinned into the work folder."""
         path = self.new_path()
         try:
-            (self._items / name).rename(path)
+            os.rename(f"{self._items}/{name}", path)
         except FileNotFoundError:
             return None
         found = _read_record(path)
@@ -105,20 +107,21 @@ class Cache:
 
     def reject(self, pin: Pin) -> None:
         """Free a damaged item's name. Others may have it mounted, so its deletion is left to eviction."""
-        with suppress(FileNotFoundError):
-            pin.path.rename(self._items / f"damaged-{secrets.token_hex(8)}")
+        with self._ledger(), suppress(FileNotFoundError):
+            if pin.is_in_place():
+                pin.path.rename(self._items / f"damaged-{secrets.token_hex(8)}")
         pin.release()
 
     def add(self, name: str, path: Path, record: bytes, size: int) -> None:
         """Make a directory of the work folder an item, unless there is one of that name."""
         size += len(record) + _OVERHEAD
         # Truncating a file to nothing would make ext4 write it out at once.
-        with open(os.open(path / _RECORD, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        with open(os.open(f"{path}/{_RECORD}", os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(_HEAD.pack(size, blake3(record).digest(16)) + record)
             file.truncate()
         try:
             try:
-                path.rename(self._items / name)
+                os.rename(path, f"{self._items}/{name}")
             except FileNotFoundError:
                 self._items.mkdir(exist_ok=True)
                 path.rename(self._items / name)
@@ -143,7 +146,7 @@ class Cache:
         """Exclude other builders of an item, in any process, with a lock on one byte of a shared file."""
         position = int.from_bytes(blake3(name.encode()).digest(7), "little")
         request = _FILE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, position, 1, 0)
-        with open(self._root / "building", "ab", buffering=0) as file:
+        with open(self._open_shared_file("building"), "wb", buffering=0) as file:
             while True:
                 try:
                     fcntl.fcntl(file, fcntl.F_OFD_SETLK, request)
@@ -187,13 +190,19 @@ class Cache:
 
     @contextmanager
     def _ledger(self) -> Iterator[int]:
-        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor = os.open(self._root / "ledger", os.O_RDWR | os.O_CREAT, 0o600)
+        descriptor = self._open_shared_file("ledger")
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield descriptor
         finally:
             os.close(descriptor)
+
+    def _open_shared_file(self, name: str) -> int:
+        try:
+            return os.open(f"{self._root}/{name}", os.O_RDWR)
+        except FileNotFoundError:
+            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            return os.open(self._root / name, os.O_RDWR | os.O_CREAT, 0o600)
 
     def _sweep(self, boot: str) -> None:
         with self._ledger():
@@ -217,7 +226,7 @@ def _lock(path: Path, mode: int) -> Pin | None:
     with suppress(BlockingIOError, FileNotFoundError):
         # An exclusive lock on an item lasts for one rename, so a reader can wait for it.
         fcntl.flock(descriptor, mode if mode == fcntl.LOCK_SH else mode | fcntl.LOCK_NB)
-        if os.path.samestat(os.fstat(descriptor), path.stat()):
+        if pin.is_in_place():
             return pin
     pin.release()
     return None
@@ -225,7 +234,7 @@ def _lock(path: Path, mode: int) -> Pin | None:
 
 def _read_record(item: Path) -> tuple[int, bytes] | None:
     try:
-        with open(item / _RECORD, "rb", buffering=0) as file:
+        with open(f"{item}/{_RECORD}", "rb", buffering=0) as file:
             size, checksum = _HEAD.unpack(file.read(_HEAD.size))
             record = file.readall()
     except (OSError, struct.error):

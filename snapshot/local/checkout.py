@@ -1,5 +1,5 @@
 import asyncio
-import itertools
+import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -77,15 +77,12 @@ class Checkout:
         self._parts = parts
         self._unsettled: tuple[State, Path | None] | None = None
         self._new_ram_dirs: list[Path] = []
-        self._numbers = itertools.count()
         self._closed = False
 
     def new_ram_dir(self) -> Path:
         """An empty directory for the next RAM image. Earlier ones that no save is waiting on are dropped."""
         self._drop_new_ram_dirs(keep=self._unsettled[1] if self._unsettled else None)
-        path = self._parts.directory / f"ram-{next(self._numbers)}"
-        if path == self.ram_dir:
-            return self.new_ram_dir()
+        path = self._parts.directory / f"ram-{secrets.token_hex(6)}"
         with local_errors("make room for a RAM image"):
             path.mkdir()
         self._new_ram_dirs.append(path)

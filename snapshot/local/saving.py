@@ -10,7 +10,7 @@ import msgspec
 
 from snapshot.content.compaction import packs_to_retire
 from snapshot.content.flatten import flatten
-from snapshot.content.ram import RamDelta
+from snapshot.content.ram import read_ram
 from snapshot.content.scan import Limits, Scan, TreeState, attributes_of, chunks_of, encode_listing
 from snapshot.format.keys import Keys
 from snapshot.format.records import Chunk, Frame, Manifest, Node, Ram, Space, StoredLayer, decode_listing
@@ -51,10 +51,10 @@ class Save:
             if ram_dir:
                 known = self.parent.ram if self.parent_is_stored else None
                 previous = (self.parent_ram_dir, known) if self.parent_ram_dir and known else None
-                delta = RamDelta(files, ram_dir, old.ram or Ram(), previous)
+                delta = read_ram(files, ram_dir, old.ram or Ram(), previous)
             ram_bytes = delta.size if delta else 0
-            same_ram = bool(old.ram and delta.unchanged) if delta else old.ram is None
-            if skip_unchanged and same_ram and meta == old.meta and self._files_are_unchanged():
+            may_skip = skip_unchanged and meta == old.meta and (delta is None) == (old.ram is None)
+            if may_skip and (delta is None or delta.is_unchanged()) and self._files_are_unchanged():
                 self.held_bytes += ram_bytes
                 return None
 

@@ -34,7 +34,7 @@ class State(msgspec.Struct, array_like=True):
             yield upper_folder(mount), upper.survey
 
     def describes(self, directory: Path) -> bool:
-        return all(survey.describes(directory / folder) for folder, survey in self.surveys())
+        return all(survey.describes(f"{directory}/{folder}") for folder, survey in self.surveys())
 
     @property
     def disk_bytes(self) -> int:

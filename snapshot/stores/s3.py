@@ -29,7 +29,7 @@ class S3Store:
             raise StoreError(f"the store {url!r} names no bucket; write s3://BUCKET/PREFIX")
         config = Config(
             connect_timeout=2,
-            read_timeout=20,
+            read_timeout=10,
             retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
             max_pool_connections=TRANSFERS,
             request_checksum_calculation="when_required",

@@ -96,6 +96,7 @@ class SpaceWriter:
         self._sink = sink
         self._keys = keys
         self._frames = [replace(frame) for frame in parent.frames if frame.pack not in retired]
+        self._inherited = len(self._frames)
         self._end = parent.end
         self._buffer: list[bytes | memoryview] = []
         self._buffered = 0
@@ -145,7 +146,7 @@ class SpaceWriter:
 
     def end_frame(self) -> None:
         if self._buffered:
-            frame = Frame(self._end - self._buffered, self._buffered)
+            frame = Frame(self._end - self._buffered, self._buffered, live=self._buffered)
             self._frames.append(frame)
             self._sink.add(frame, b"".join(self._buffer))
             self._buffer, self._buffered = [], 0
@@ -164,6 +165,11 @@ class SpaceWriter:
         for frame, live in zip(self._frames, live_bytes(self._frames, addresses, sizes), strict=True):
             frame.live = max(live, frame.live) if frame.address < self.sealed_end else live
         return Space([frame for frame in self._frames if frame.live], self._end, self.sealed_end)
+
+    def finish_without_parent(self) -> Space:
+        """The new space, when it refers to all that was appended and to nothing else."""
+        self.end_frame()
+        return Space(self._frames[self._inherited :], self._end)
 
 
 def chunk_ranges(chunks: Iterable[Chunk]) -> tuple[Addresses, Addresses]:

@@ -1,4 +1,4 @@
-"""The snapshot catalog in Redis. Calls that wait together go in one pipeline."""
+"""The snapshot catalog in Redis. Calls that wait together go in one run of its script."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -6,13 +6,14 @@ from typing import Any
 
 import msgspec
 from redis.asyncio import Redis
-from redis.exceptions import NoScriptError, RedisError
+from redis.exceptions import RedisError
 
 from snapshot import CatalogState, Location, NewerFormat, Publication, StoreError, WrongCatalog
 
 _VERSION = 1
 _KEYS = [f"{{ax}}:store:{name}" for name in ("state", "writers", "snapshots", "packs", "condemned", "sparse")]
 _BATCH = 200
+_CALLS_AT_ONCE = 32
 
 # Pack names are hex in calls and binary in records. Records are MessagePack, with sizes in 256-byte units:
 #   snapshots: id -> {the manifest's offset, its length (0 until published), pack, size used, pack, ...},
@@ -218,7 +219,9 @@ function calls.adopt(names)
   redis.call('HDEL', state, 'outdated')
 end
 
-return calls[ARGV[2]](unpack(cjson.decode(ARGV[3]))) or 0
+local replies = {}
+for i, call in ipairs(cjson.decode(ARGV[2])) do replies[i] = calls[call[1]](unpack(call[2])) or 0 end
+return replies
 """
 
 
@@ -226,9 +229,8 @@ class RedisCatalog:
     """Implements `snapshot.Catalog`."""
 
     def __init__(self, redis: Redis) -> None:
-        self._redis = redis
-        self._sha = redis.register_script(_SCRIPT).sha
-        self._waiting: list[tuple[str, bytes, asyncio.Future[Any]]] = []
+        self._script = redis.register_script(_SCRIPT)
+        self._waiting: list[tuple[msgspec.Raw, asyncio.Future[Any]]] = []
         self._sender: asyncio.Task[None] | None = None
 
     async def state(self) -> CatalogState:
@@ -304,35 +306,27 @@ class RedisCatalog:
 
     def _call(self, name: str, *arguments: object) -> asyncio.Future[Any]:
         reply = asyncio.get_running_loop().create_future()
-        self._waiting.append((name, msgspec.json.encode(arguments), reply))
+        self._waiting.append((msgspec.Raw(msgspec.json.encode((name, arguments))), reply))
         if self._sender is None or self._sender.done():
             self._sender = asyncio.create_task(self._send_waiting())
         return reply
 
     async def _send_waiting(self) -> None:
         while self._waiting:
-            batch, self._waiting = self._waiting[:_BATCH], self._waiting[_BATCH:]
-            calls = [(name, arguments) for name, arguments, _ in batch]
+            batch, self._waiting = self._waiting[:_CALLS_AT_ONCE], self._waiting[_CALLS_AT_ONCE:]
             try:
-                results = await self._send(calls)
-                if any(isinstance(result, NoScriptError) for result in results):
-                    await self._redis.script_load(_SCRIPT)
-                    results = await self._send(calls)
+                results = await self._script(
+                    _KEYS, (_VERSION, msgspec.json.encode([call for call, _ in batch]))
+                )
             except Exception as error:
-                results = [error] * len(batch)
-            for (_, _, reply), result in zip(batch, results, strict=True):
+                results = [_explain(error) for _ in batch]
+            for (_, reply), result in zip(batch, results, strict=True):
                 if reply.done():
                     continue
                 if isinstance(result, Exception):
-                    reply.set_exception(_explain(result))
+                    reply.set_exception(result)
                 else:
                     reply.set_result(result)
-
-    async def _send(self, calls: list[tuple[str, bytes]]) -> list[Any]:
-        pipeline = self._redis.pipeline(transaction=False)
-        for name, arguments in calls:
-            pipeline.evalsha(self._sha, len(_KEYS), *_KEYS, _VERSION, name, arguments)
-        return await pipeline.execute(raise_on_error=False)
 
 
 def _explain(error: Exception) -> Exception:
