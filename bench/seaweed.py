@@ -50,9 +50,9 @@ class S3Server:
         """A fresh, empty `s3://bucket/prefix`."""
         return f"s3://{self.bucket}/{secrets.token_hex(6)}"
 
-    def client(self) -> "S3Client":
+    def client(self, read_timeout: float = 60) -> "S3Client":
         session = boto3.Session(self.access_key, self.secret_key, region_name="us-east-1")
-        config = Config(retries={"total_max_attempts": 1}, proxies={})
+        config = Config(retries={"total_max_attempts": 1}, proxies={}, read_timeout=read_timeout)
         return session.client("s3", endpoint_url=self.endpoint, config=config)
 
 
@@ -94,7 +94,8 @@ def seaweed(parent: Path | None = None) -> Iterator[S3Server]:
             [weed, "server", *(f"-{option}={value}" for option, value in options.items())],
             log=folder / "weed.log",
             cwd=folder,
-            env={"PATH": os.defpath, "HOME": name, "TMPDIR": name},
+            # Add one volume at a time, so that the room goes to whichever bucket needs it.
+            env={"PATH": os.defpath, "HOME": name, "TMPDIR": name, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"},
         )
         try:
             server = S3Server(f"http://127.0.0.1:{ports['s3.port']}", access_key, secret_key, process.pid)
@@ -116,14 +117,16 @@ def free_ports(count: int) -> list[int]:
 
 
 def _await_writable(server: S3Server, process: TetheredProcess) -> None:
-    client = server.client()
+    client = server.client(read_timeout=1)
     deadline = time.monotonic() + START_SECONDS
     while process.running() and time.monotonic() < deadline:
         try:
             if not client.list_buckets().get("Buckets"):
                 client.create_bucket(Bucket=server.bucket)
-            # The first write allocates volumes, which no measurement should pay for.
-            client.put_object(Bucket=server.bucket, Key="ready", Body=bytes(4096))
+            # After its first write, a new master stalls all others until it is 15 s old. No option
+            # shortens that, and no test or measurement should meet it.
+            for _ in range(2):
+                client.put_object(Bucket=server.bucket, Key="ready", Body=bytes(4096))
             client.delete_object(Bucket=server.bucket, Key="ready")
             return
         except (BotoCoreError, ClientError):

@@ -13,4 +13,4 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
 )
 
-pytest_plugins = ["tests.support.servers"]
+pytest_plugins = ["tests.support.servers", "tests.support.cluster"]

@@ -1,8 +1,11 @@
 """The script that keeps a private Ray: `ray_head.py SESSIONS_FOLDER SOCKETS_FOLDER WORKERS_HOME`.
 
-It prints Ray's address, and when its standard input closes it kills every process below it. As their
+It prints Ray's address, and on SIGTERM or the end of its input kills every process below it. As their
 subreaper it also holds those that left their session or lost their parent, as sandboxes do.
 """
+
+# Ray's internals have few type annotations.
+# mypy: disable-error-code="attr-defined, no-untyped-call, arg-type"
 
 import contextlib
 import ctypes
@@ -46,7 +49,7 @@ def start_ray(sessions: str, sockets: str, workers_home: str) -> str:
         command = [flag + IDLE_COMMAND if word.startswith(flag) else word for word in command]
         return start_process(command, *args, **kwargs)
 
-    services.start_ray_process = start_with_idle_agent  # type: ignore[assignment]
+    services.start_ray_process = start_with_idle_agent
     settings = RayParams(
         node_ip_address="127.0.0.1",
         temp_dir=sessions,
@@ -85,13 +88,18 @@ def _reap_until_alone() -> None:
             os.wait()
 
 
+def _terminate_at_end_of_input() -> None:
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def main() -> None:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     _start_in_child()
-    threading.Thread(target=_reap_until_alone, daemon=True).start()
-    with contextlib.suppress(KeyboardInterrupt):
-        sys.stdin.buffer.read()
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    for task in (_reap_until_alone, _terminate_at_end_of_input):
+        threading.Thread(target=task, daemon=True).start()
+    signal.sigwait({signal.SIGTERM})
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -30,6 +30,7 @@ DRIVER_SETTINGS = {
     # Under `uv run`, Ray would upload the working directory and rebuild the environment for each worker.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It takes over SIGTERM.
+    "PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "pdb.set_trace"),  # Or Ray sets its own.
 }
 PRIVATE_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what binds Ray to loopback.
@@ -146,9 +147,7 @@ def _head(directory: Path) -> Iterator[subprocess.Popen[bytes]]:
     try:
         yield head
     finally:
-        # Not `head.terminate()`, which may reap it and so free its group's id for reuse.
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(head.pid, signal.SIGTERM)
+        head.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             head.communicate(timeout=STOP_SECONDS)
         if head.returncode != 0:  # It was killed or is stuck, so it did not finish its sweep.
@@ -161,29 +160,27 @@ def _head(directory: Path) -> Iterator[subprocess.Popen[bytes]]:
 def _driver(address: str) -> Iterator[None]:
     import ray
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
     from ray.job_config import JobConfig
 
     class JobWithoutDriverPath(JobConfig):
-        def _serialize(self) -> bytes:
+        def _serialize(self) -> str:
             # Ray adds our working directory, where the user's `scheduler.py` would shadow ours.
             self._py_driver_sys_path.clear()
             return super()._serialize()
 
     # Ray reads these once, and may have been imported before we set them.
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, True)
+    ray_constants.ENABLE_RAY_CLUSTER = os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0"
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
     try:
         # Only on the main thread does Ray replace the SIGTERM handler.
         with ThreadPoolExecutor(1) as thread:
-            options = {
-                "job_config": JobWithoutDriverPath(),
-                "log_to_driver": False,
-                "logging_level": logging.ERROR,
-            }
-            thread.submit(ray.init, address, **options).result()
+            job = JobWithoutDriverPath()
+            thread.submit(
+                ray.init, address, job_config=job, log_to_driver=False, logging_level=logging.ERROR
+            ).result()
         yield
     finally:
         ray.shutdown()

@@ -43,7 +43,8 @@ class RedisServer:
         """Return once Redis has loaded its data and answers."""
         program = redis_server(self._report)
         try:
-            self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._directory.mkdir(parents=True, exist_ok=True)
+            self._directory.chmod(0o700)
             self._lock.acquire(blocking=False)
         except Timeout:
             raise SetupError(

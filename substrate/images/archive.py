@@ -91,7 +91,7 @@ def digest_of(archive: Path, limits: Limits) -> str:
 
 
 def unpack(archive: Path, folder: Path, limits: Limits) -> None:
-    """Fill the empty `folder`. Each member must be new and lie in a directory that we made, so none escapes."""
+    """Fill the empty `folder`. No member escapes: each must be new, in a directory that we made."""
     folders: dict[str, tarfile.TarInfo] = {}
     files: set[str] = set()
     with zstandard.open(archive, "rb") as stream:

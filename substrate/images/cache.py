@@ -15,14 +15,16 @@ import zstandard
 
 from substrate.errors import ImageError, InvalidArgument
 from substrate.images import archive as archives
-from substrate.images import default
+from substrate.images import default, oci
 from substrate.images.archive import Config
 from substrate.images.image import Image
 from substrate.images.limits import Limits
+from substrate.images.registry import Registry, parse_reference
 from substrate.images.tree import Tree
 from substrate.provision.cache import Report, announce, build_once, cache_dir, staging
 
 ARCHIVE = "image.tar.zst"
+OCI_ARCHIVE = "oci-archive:"
 _DAMAGE = (
     OSError,
     EOFError,
@@ -71,8 +73,40 @@ class ImageCache:
 
         return _load(build_once(self._folder(digest), unpack))
 
+    def pull(self, reference: str, report: Report | None = None) -> Image:
+        """The image that a registry reference, or `oci-archive:PATH[:TAG]`, names now."""
+        reference = reference.strip()
+        with _failing_as(f"cannot pull {reference[:300]!r}"):
+            if reference.startswith(OCI_ARCHIVE):
+                return self._from_oci_archive(reference.removeprefix(OCI_ARCHIVE), report)
+            return self._from_registry(reference, report)
+
+    def _from_oci_archive(self, location: str, report: Report | None) -> Image:
+        with oci.open_archive(location) as (layout, tag):
+            manifest = layout.choose(tag)
+
+            def flatten(scratch: Path) -> tuple[Tree, Config]:
+                announce(report, f"Unpacking {location}")
+                return layout.flatten(manifest, scratch, self._limits)
+
+            return self._made_once(f"{oci.platform_name()} {manifest}", flatten)
+
+    def _from_registry(self, text: str, report: Report | None) -> Image:
+        reference = parse_reference(text)
+        registry = Registry(reference, report)
+        manifest = reference.digest or registry.resolve_tag()
+
+        def download(scratch: Path) -> tuple[Tree, Config]:
+            announce(report, f"Pulling {text}")
+            registry.download(manifest, scratch / "layout", self._limits)
+            layout = oci.open_folder(scratch / "layout")
+            return layout.flatten(layout.choose(None), scratch, self._limits)
+
+        # With the repository in the key, knowing a private image's digest is not enough to get it.
+        return self._made_once(f"{oci.platform_name()} {reference.repository}@{manifest}", download)
+
     def _made_once(self, source: str, make: Callable[[Path], tuple[Tree, Config]]) -> Image:
-        """The image that `source` names for ever. `make` gets a scratch folder, and runs only if we lack it."""
+        """The image that `source` names for ever. If we lack it, `make` runs in a scratch folder."""
         note = self._note(source)
         if image := self._noted(note):
             return image
@@ -121,5 +155,7 @@ def _failing_as(context: str = "") -> Iterator[None]:
     """Turn whatever damaged input raises into an ImageError."""
     try:
         yield
+    except InvalidArgument:
+        raise
     except (ImageError, *_DAMAGE) as error:
         raise ImageError(f"{context}: {error}" if context else str(error)) from error

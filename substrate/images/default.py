@@ -10,6 +10,7 @@ from pathlib import Path
 
 from substrate.errors import SetupError
 from substrate.images.archive import Config
+from substrate.images.limits import Limits
 from substrate.images.tree import Change, Node, Tree
 from substrate.provision import conda
 
@@ -27,101 +28,28 @@ MACHINES = {
     "aarch64": ("linux-aarch64", "ld-linux-aarch64.so.1"),
 }
 
-PACKAGES = [
-    "python=3.12",
-    "pip",
-    "git",
-    "curl",
-    "ca-certificates",
-    "bash",
-    "coreutils",
-    "grep",
-    "sed",
-    "findutils",
-    "gawk",
-    "tar",
-    "gzip",
-    "diffutils",
-    "patch",
-    "make",
-    "procps-ng",
-    "which",
-]
+PACKAGES = """
+    python=3.12 pip git curl ca-certificates bash coreutils grep sed findutils gawk tar gzip diffutils patch
+    make procps-ng which
+"""
 UNWANTED_PACKAGES = ("perl", "tk", "libpython", "binutils_impl_", "ld_impl_", "kernel-headers_", "sysroot_")
 # Others need their libraries, but nobody needs their programs.
 LIBRARY_PACKAGES = ("c-ares", "icu", "keyutils", "krb5", "libnghttp2", "pcre2")
-UNWANTED_FILES = [
-    "conda-meta",
-    "include",
-    "man",
-    "*-conda-*",
-    "etc/conda",
-    "etc/profile.d",
-    "etc/request-key.conf",
-    "ssl/misc",
-    "CACHEDIR.TAG",
-    "share/doc",
-    "share/info",
-    "share/man",
-    "share/locale",
-    "share/examples",
-    "share/et",
-    "share/icu",
-    "share/perl5",
-    "share/bash-completion",
-    "share/git-gui",
-    "share/gitk",
-    "share/gitweb",
-    "bin/*-conda-*",
-    "bin/*-config",
-    "bin/2to3*",
-    "bin/idle*",
-    "bin/python3.1",
-    "bin/c_rehash",
-    "bin/gawk-*",
-    "bin/gitk",
-    "bin/scalar",
-    "bin/git-cvsserver",
-    "bin/git-shell",
-    "lib/*.a",
-    "lib/cmake",
-    "lib/pkgconfig",
-    "lib/icu",
-    "lib/bash",
-    "lib/krb5",
-    "lib/python3.1",
-    "lib/libpython*",
-    "lib/libicuio*",
-    "lib/libicut*",
-    "lib/libkadm5*",
-    "lib/libkdb5*",
-    "lib/libpcre2-16*",
-    "lib/libpcre2-32*",
-    "lib/libitm*",
-    "lib/python3.12/test",
-    "lib/python3.12/idlelib",
-    "lib/python3.12/tkinter",
-    "lib/python3.12/turtle*",
-    "lib/python3.12/lib2to3",
-    "lib/python3.12/config-*/*.[ao]",
-    "lib/python3.12/lib-dynload/_tkinter*",
-    "lib/python3.12/lib-dynload/*test*",
-    "lib/python3.12/**/__pycache__",
-    "lib/python3.12/site-packages/**/*.exe",
-    "lib/python3.12/site-packages/**/tests",
-    "libexec/git-core/scalar",
-    "libexec/git-core/git-shell",
-    "libexec/git-core/git-cvs*",
-    "libexec/git-core/git-gui*",
-    "libexec/git-core/git-citool",
-    "libexec/git-core/git-svn",
-    "libexec/git-core/git-send-email",
-    "libexec/git-core/git-archimport",
-    "libexec/git-core/git-instaweb",
-    "libexec/git-core/git-imap-send",
-    "libexec/git-core/git-http-push",
-    "libexec/git-core/git-p4",
-]
+UNWANTED_FILES = """
+    conda-meta include man *-conda-* etc/conda etc/profile.d etc/request-key.conf ssl/misc CACHEDIR.TAG
+    share/doc share/info share/man share/locale share/examples share/et share/icu share/perl5
+    share/bash-completion share/git-gui share/gitk share/gitweb bin/*-conda-* bin/*-config bin/2to3*
+    bin/idle* bin/python3.1 bin/c_rehash bin/gawk-* bin/gitk bin/scalar bin/git-cvsserver bin/git-shell
+    lib/*.a lib/cmake lib/pkgconfig lib/icu lib/bash lib/krb5 lib/python3.1 lib/libpython* lib/libicuio*
+    lib/libicut* lib/libkadm5* lib/libkdb5* lib/libpcre2-16* lib/libpcre2-32* lib/libitm*
+    lib/python3.12/test lib/python3.12/idlelib lib/python3.12/tkinter lib/python3.12/turtle*
+    lib/python3.12/lib2to3 lib/python3.12/config-*/*.[ao] lib/python3.12/lib-dynload/_tkinter*
+    lib/python3.12/lib-dynload/*test* lib/python3.12/**/__pycache__ lib/python3.12/site-packages/**/*.exe
+    lib/python3.12/site-packages/**/tests libexec/git-core/scalar libexec/git-core/git-shell
+    libexec/git-core/git-cvs* libexec/git-core/git-gui* libexec/git-core/git-citool libexec/git-core/git-svn
+    libexec/git-core/git-send-email libexec/git-core/git-archimport libexec/git-core/git-instaweb
+    libexec/git-core/git-imap-send libexec/git-core/git-http-push libexec/git-core/git-p4
+"""
 GLIBC_PARTS = {
     "lib64/*": "lib",
     "usr/lib64/locale/C.utf8": "lib/locale",
@@ -178,7 +106,7 @@ def build(scratch: Path) -> Tree:
     root = scratch / "root"
     usr = root / "usr"
     usr.mkdir(parents=True)
-    specs = [*PACKAGES, f"sysroot_{subdir}={GLIBC}", f"binutils_impl_{subdir}"]
+    specs = [*PACKAGES.split(), f"sysroot_{subdir}={GLIBC}", f"binutils_impl_{subdir}"]
     conda.install(specs, usr, prefix=Path("/usr"), glibc=GLIBC)
     # Installed files are hard links into the package cache: replace them, never edit them.
     _strip(usr)
@@ -188,7 +116,7 @@ def build(scratch: Path) -> Tree:
     (root / "etc").mkdir()
     for name, content in ETC.items():
         (root / "etc" / name).write_text(content)
-    tree = Tree()
+    tree = Tree(Limits())
     tree.apply([Change(str(path.relative_to(root)), _node(path)) for path in root.rglob("*")])
     tree.apply([Change(path, Node(stat.S_IFDIR | mode, mtime=MTIME)) for path, mode in FOLDERS.items()])
     tree.apply(
@@ -234,7 +162,7 @@ def _prune(usr: Path) -> None:
                 is_program and package["name"] in LIBRARY_PACKAGES
             ):
                 (usr / name).unlink(missing_ok=True)
-    for pattern in UNWANTED_FILES:
+    for pattern in UNWANTED_FILES.split():
         for path in sorted(usr.glob(pattern), reverse=True):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)

@@ -9,6 +9,7 @@ from substrate.errors import ImageError
 
 CHUNK_BYTES = 1 << 18
 MAX_HEADER_BYTES = 4 << 20
+MAX_PATH = 4096
 
 
 class Readable(Protocol):
@@ -41,16 +42,26 @@ class TarReader:
         """Each member, with its content if it is a regular file."""
         rationed = _Rationed(stream)
         with tarfile.open(fileobj=cast(IO[bytes], rationed), mode="r|", encoding="utf-8") as tar:
+            position = 0
             while member := tar.next():
-                self._entries += 1
-                self._size += abs(member.size) + len(member.name) + len(member.linkname)
-                self._limits.check(self._size, self._entries)
+                self._count(member, tar.offset - position)
+                position = tar.offset
                 rationed.allowance = member.size + MAX_HEADER_BYTES
                 yield member, tar.extractfile(member) if member.isreg() else None
                 rationed.allowance = min(
                     rationed.allowance, max(tar.offset - tar.fileobj.tell(), 0) + MAX_HEADER_BYTES
                 )
-                tar.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+                # It would keep every header.
+                tar.members.clear()  # type: ignore[attr-defined]
+                tar.pax_headers = {}
+
+    def _count(self, member: tarfile.TarInfo, stored_bytes: int) -> None:
+        longest = max(len(member.name), len(member.linkname))
+        if longest > MAX_PATH or member.size < 0:
+            raise ImageError(f"the header of {member.name[:80]!r} has an impossible size or path")
+        self._entries += 1 + longest // 512  # Names stay in memory, so long ones count for more.
+        self._size += max(stored_bytes, member.size)  # A sparse file is larger than what is stored.
+        self._limits.check(self._size, self._entries)
 
 
 class _Rationed:

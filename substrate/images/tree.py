@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from substrate.errors import ImageError
+from substrate.images.limits import Limits
 from substrate.images.paths import Parts, resolve
 
 WHITEOUT = ".wh."
@@ -36,7 +37,7 @@ class Node:
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """One entry of a layer: a new node, a hard link to another path, or neither, for what we do not keep."""
+    """One entry of a layer: a new node, a hard link to another path, or neither, for a device or a pipe."""
 
     path: str
     node: Node | None = None
@@ -44,7 +45,10 @@ class Change:
 
 
 class Tree:
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._nodes = 0
+        self._dropped: set[tuple[str, str]] = set()
         self.root = Node(stat.S_IFDIR | 0o755)
 
     def apply(self, layer: list[Change]) -> None:
@@ -76,16 +80,21 @@ class Tree:
 
     def _put(self, folder: str, name: str, change: Change) -> None:
         node = change.node if change.link_to is None else self._linked(change.link_to)
+        if node is None:
+            self._dropped.add((folder, name))
         siblings = self._make_folder(folder).children
         previous = siblings.pop(name, None)
         if node:
+            self._count_node()
             if previous and previous.is_dir and node.is_dir:
                 node.children = previous.children
             siblings[name] = node
 
-    def _linked(self, path: str) -> Node:
+    def _linked(self, path: str) -> Node | None:
         folder, name = _split(path)
         node = self._find((*resolve(folder, self._read_link), name))
+        if node is None and (folder, name) in self._dropped:
+            return None
         if node is None or node.is_dir:
             raise ImageError(f"a hard link points to {path!r}, which is not a file in the image")
         return node
@@ -97,11 +106,17 @@ class Tree:
         node = self.root
         for name in parts:
             if name not in node.children:
+                self._count_node()
                 node.children[name] = Node(stat.S_IFDIR | 0o755)
             node = node.children[name]
             if not node.is_dir:
                 raise ImageError(f"a layer puts files in {path!r}, which is not a folder")
         return node
+
+    def _count_node(self) -> None:
+        """One entry can imply many folders, so counting a layer's entries is not enough."""
+        self._nodes += 1
+        self._limits.check(0, self._nodes)
 
     def _find(self, parts: Parts) -> Node | None:
         node = self.root
