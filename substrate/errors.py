@@ -6,6 +6,7 @@ from typing import ClassVar
 
 # Trailing gRPC metadata, and an HTTP header on the router's own replies: the name of the error's class.
 ERROR_KEY = "ate-error"
+ROLLBACKS_KEY = "ate-rollbacks"
 
 
 class Error(Exception):
@@ -71,6 +72,10 @@ class RolledBack(Error):
     """The actor lost unsaved work and is back at its last snapshot."""
 
     grpc_status, http_status = "ABORTED", 409
+
+    def __init__(self, *args: object, rollbacks: int | None = None) -> None:
+        super().__init__(*args)
+        self.rollbacks = rollbacks  # How often that has happened to the actor, if it is known.
 
 
 class Corrupt(Error):

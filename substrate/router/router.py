@@ -60,7 +60,9 @@ class Router:
         try:
             target = rules.target_of(caller.request)
             await self._authorizer.authorize(target.token, target.atespace)
-            async with self._connector.connect(target.atespace, target.name, target.port) as connection:
+            async with self._connector.connect(
+                target.atespace, target.name, target.port, target.seen_rollbacks
+            ) as connection:
                 await forward(caller, client, connection)
         except Error as error:
             await _report(caller, error)

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import grpc
 
-from substrate.errors import ERROR_KEY, Error, InvalidArgument, NoCapacity
+from substrate.errors import ERROR_KEY, ROLLBACKS_KEY, Error, InvalidArgument, NoCapacity
 from substrate.names import DEFAULT_ATESPACE, check_name
 from substrate.router.messages import Headers, Reply, Request, tokens, values
 
@@ -35,6 +35,7 @@ class Target:
     name: str
     port: int
     token: str
+    seen_rollbacks: int | None = None
 
 
 def target_of(request: Request) -> Target:
@@ -47,11 +48,17 @@ def target_of(request: Request) -> Target:
     port = _single(request.headers, "ate-target-port")
     if port and not (port.isdecimal() and len(port) <= 5 and 0 < int(port) < 65536):
         raise InvalidArgument(f"ate-target-port {port[:80]!r} is not valid: use a number from 1 to 65535")
+    seen = _single(request.headers, ROLLBACKS_KEY)
+    if seen and not (seen.isdecimal() and len(seen) < 19):
+        raise InvalidArgument(
+            f"{ROLLBACKS_KEY} {seen[:80]!r} is not valid: send the number from an earlier reply"
+        )
     return Target(
         check_name(atespace, "atespace"),
         check_name(name, "actor name"),
         int(port or 0),
         _single(request.headers, "ate-token"),
+        int(seen) if seen else None,
     )
 
 
@@ -106,6 +113,8 @@ def _error_headers(error: Error) -> Headers:
     # Clients look the name up in substrate.errors, so a subclass from elsewhere goes by its parent's.
     kind = next(kind for kind in type(error).__mro__ if kind.__module__ == Error.__module__)
     headers = [(ERROR_KEY.encode(), kind.__name__.encode())]
+    if isinstance(error, RolledBack) and error.rollbacks is not None:
+        headers.append((ROLLBACKS_KEY.encode(), b"%d" % error.rollbacks))
     if isinstance(error, NoCapacity):
         headers.append((b"retry-after", b"1"))
     return headers

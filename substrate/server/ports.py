@@ -32,10 +32,13 @@ class Connection:
 
 
 class Connector(Protocol):
-    def connect(self, atespace: str, name: str, port: int = 0) -> AbstractAsyncContextManager[Connection]:
+    def connect(
+        self, atespace: str, name: str, port: int = 0, seen_rollbacks: int | None = None
+    ) -> AbstractAsyncContextManager[Connection]:
         """Wake the actor and connect to a port in it; 0 is its own. Leaving closes the connection.
 
-        Raises a `substrate.errors.Error`. If nothing listens there, the first `read` does.
+        Raises a `substrate.errors.Error`: `RolledBack` if that happened more often than the caller has seen.
+        If nothing listens there, the first `read` does.
         """
 
 

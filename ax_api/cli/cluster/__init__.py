@@ -1,0 +1,1 @@
+"""The commands that set up, start, stop and look after a cluster."""

@@ -1,0 +1,71 @@
+"""`ax up`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from ax_api.cli.cluster.progress import report
+from substrate.client.endpoint import find_home
+from substrate.cluster.launch import launch, make_settings
+from substrate.settings import Settings
+
+
+def setting(name: str, metavar: str, text: str, default: str = "", kind: type = str) -> Callable[[Any], Any]:
+    """An option that is also an `AX_` variable, with its default left to `Settings`."""
+    field = name.replace("-", "_")
+    shown = default or getattr(Settings, field)
+    return click.option(
+        f"--{name}",
+        metavar=metavar,
+        type=kind,
+        is_flag=kind is bool,
+        default=None,
+        envvar=f"AX_{field.upper()}",
+        help=text + (f"  [default: {shown}]" if shown else ""),
+    )
+
+
+@click.command("up")
+@click.option("-d", "--detach", is_flag=True, help="Return once the cluster serves, and leave it running.")
+@setting("workers", "N", "Workers on each node.", kind=int)
+@setting("slots", "N", "Slots in each worker.", kind=int)
+@setting("memory", "SIZE", "For each worker's sandboxes.", "a share of 70% of the node's")
+@setting("store", "URL", "s3://BUCKET/PREFIX, or a folder.", "AX_HOME/store")
+@setting("redis", "URL", "A Redis to use.", "a private one")
+@setting("ray", "ADDRESS", "A Ray cluster to join.", "a private one")
+@setting("listen", "HOST:PORT", "The API's address.")
+@setting("router-listen", "HOST:PORT", "The router's address.")
+@setting("metrics-listen", "HOST:PORT", "The address of Prometheus's /metrics.")
+@setting("tls-cert", "FILE", "A certificate chain for the API and the router.")
+@setting("tls-key", "FILE", "Its private key.")
+@setting("tls-in-front", "", "Listen beyond loopback without TLS, because a proxy ends it.", kind=bool)
+@setting("key-file", "FILE", "The key that encrypts snapshots and secrets.", "AX_HOME/key")
+@setting("idle-timeout", "DURATION", "Suspend an actor that has been idle this long.", "5m")
+@setting("checkpoint-every", "DURATION", "Store a running actor that has changed this often.", "60s")
+@setting("queue-limit", "N", "How many actors callers may wait for.", kind=int)
+@setting("cache-size", "SIZE", "Each node's cache of snapshots.", "8Gi")
+@setting("instance-role", "", "Let boto3 ask the cloud's metadata address for a role.", kind=bool)
+@setting("allow-loopback", "", "Let egress rules reach this machine as host.ax.internal.", kind=bool)
+def command(detach: bool, **given: Any) -> None:
+    """Start a cluster. Each option is also a variable: --router-listen is AX_ROUTER_LISTEN.
+
+    \b
+    Examples:
+      ax up --detach
+      ax up --workers 4 --slots 8 --store s3://my-bucket/ax
+    """
+    settings = make_settings(home=find_home(), **given)
+    if detach:
+        announce(launch(settings, report, tethered=False).addresses, "Stop it with `ax down`.")
+        return
+    from substrate.cluster.server import run
+
+    run(settings, report, lambda addresses: announce(asdict(addresses), "Ctrl-C or `ax down` stops it."))
+
+
+def announce(addresses: Mapping[str, str], advice: str) -> None:
+    click.echo(f"The cluster is up. API: {addresses['api']}, router: {addresses['router']}. {advice}")

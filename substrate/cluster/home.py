@@ -1,0 +1,93 @@
+"""AX_HOME: a cluster's key, token, address and logs."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from substrate.errors import SetupError
+
+MIN_KEY_BYTES = 32
+BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+class Home:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.key_file = path / "key"
+        self.server_file = path / "server"
+        self.log_file = path / "logs" / "server.log"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """One server at a time uses a home."""
+        self.create()
+        try:
+            with FileLock(self.path / "lock", blocking=False, thread_local=False):
+                try:
+                    yield
+                finally:
+                    self.server_file.unlink(missing_ok=True)
+        except Timeout:
+            raise SetupError(
+                f"a cluster already runs in {self.path}: stop it with `ax down`, or choose another AX_HOME"
+            ) from None
+
+    def is_claimed(self) -> bool:
+        try:
+            with FileLock(self.path / "lock", blocking=False):
+                return False
+        except Timeout:
+            return True
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.path.chmod(0o700)
+            self.log_file.parent.mkdir(exist_ok=True)
+        except OSError as error:
+            raise SetupError(f"cannot use {self.path} as AX_HOME: {error.strerror}") from None
+
+    def token(self) -> str:
+        """The administrator's token."""
+        file = self.path / "token"
+        if not file.exists():
+            write_durably(file, secrets.token_urlsafe(32))
+        if not (token := file.read_text(encoding="utf-8-sig").strip()):
+            raise SetupError(f"{file} is empty: delete it to get a new token")
+        return token
+
+    def make_key(self) -> None:
+        write_durably(self.key_file, secrets.token_hex(32))
+
+
+def read_key(file: Path) -> bytes:
+    """Any secret text or bytes. What an editor adds around them makes no difference."""
+    try:
+        material = file.read_bytes().removeprefix(BYTE_ORDER_MARK).strip()
+    except OSError as error:
+        raise SetupError(f"cannot read the key file {file}: {error.strerror}") from None
+    if len(material) < MIN_KEY_BYTES:
+        raise SetupError(
+            f"the key file {file} holds under {MIN_KEY_BYTES} bytes: make one with `openssl rand -hex 32`"
+        )
+    return hashlib.sha256(material).digest()
+
+
+def write_durably(file: Path, line: str) -> None:
+    draft = file.with_suffix(".draft")
+    with open(draft, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
+        print(line, file=output, flush=True)
+        os.fsync(output.fileno())
+    draft.rename(file)
+    folder = os.open(file.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)

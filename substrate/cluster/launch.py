@@ -1,0 +1,152 @@
+"""Starts a server as another process, and stops one. Loads none of the server's own code."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import grpc
+
+from substrate import errors
+from substrate.client.endpoint import Endpoint
+from substrate.cluster.home import Home
+from substrate.proto import control_pb2, control_pb2_grpc
+from substrate.provision.cache import cache_dir, remove_tree
+from substrate.settings import Settings
+from substrate.units import parse_duration, parse_size
+
+ANY_PORTS = dict.fromkeys(("listen", "router_listen", "metrics_listen"), "127.0.0.1:0")
+EXIT_SECONDS = 90
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "memory": parse_size,
+    "cache_size": parse_size,
+    "idle_timeout": parse_duration,
+    "checkpoint_every": parse_duration,
+}
+
+
+@dataclass(frozen=True)
+class Launched:
+    process: subprocess.Popen[bytes]
+    addresses: dict[str, str]  # api, router and metrics
+
+
+def make_settings(**given: Any) -> Settings:
+    """Sizes and durations may be written as people do."""
+    if unknown := given.keys() - {field.name for field in fields(Settings)}:
+        raise errors.InvalidArgument(f"a cluster has no setting {min(unknown)!r}")
+    plain: dict[str, Any] = {
+        name: str(value) if isinstance(value, Path) else value
+        for name, value in given.items()
+        if value is not None
+    }
+    return Settings(
+        **{name: _PARSERS[name](value) if name in _PARSERS else value for name, value in plain.items()}
+    ).checked()
+
+
+def launch(settings: Settings, report: Callable[[str], None] = lambda _: None, *, tethered: bool) -> Launched:
+    """Returns once the server serves. A tethered one is killed if this process ends first."""
+    home = Home(Path(settings.home))
+    home.create()
+    crashes = home.log_file.with_name("server-output.log")
+    with crashes.open("ab") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "substrate.cluster"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=output,
+            start_new_session=True,
+        )
+    assert process.stdin and process.stdout
+    try:
+        process.stdin.write(json.dumps({"settings": asdict(settings), "tethered": tethered}).encode() + b"\n")
+        process.stdin.flush()
+        for line in process.stdout:
+            news = json.loads(line)
+            if "ready" in news:
+                return Launched(process, news["ready"])
+            if "error" in news:
+                raise errors.by_name(news["kind"])(news["error"])
+            report(news["progress"])
+        last_words = crashes.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise errors.SetupError(f"the server ended while it was starting: {last_words} (see {crashes})")
+    except BaseException:
+        process.terminate()
+        process.wait()
+        process.stdin.close()
+        raise
+    finally:
+        process.stdout.close()
+
+
+def shut_down(endpoint: Endpoint, *, force: bool) -> control_pb2.Cluster:
+    """Returns once the server has agreed to stop, with what it was."""
+    with endpoint.channel() as channel:
+        control = control_pb2_grpc.ControlStub(channel)
+        try:
+            cluster = control.GetCluster(control_pb2.Empty(), metadata=endpoint.metadata, timeout=30)
+            control.Shutdown(control_pb2.ShutdownRequest(force=force), metadata=endpoint.metadata)
+        except grpc.RpcError as error:
+            raise endpoint.translate(error) from None
+    return cluster
+
+
+def wait_until_free(home: Path) -> None:
+    """The server holds its home until all that it started has ended."""
+    deadline = time.monotonic() + EXIT_SECONDS
+    while Home(home).is_claimed():
+        if time.monotonic() > deadline:
+            raise errors.Timeout(f"the server in {home} has not stopped after {EXIT_SECONDS} s")
+        time.sleep(0.05)
+
+
+def _new_throwaway_home() -> Path:
+    """In the user's cache, because /tmp is often in RAM. Homes that killed processes left are swept."""
+    parent = cache_dir() / "throwaway"
+    parent.mkdir(parents=True, exist_ok=True)
+    for home in parent.iterdir():
+        with suppress(OSError):
+            if time.time() - home.stat().st_mtime > EXIT_SECONDS and not Home(home).is_claimed():
+                remove_tree(home)
+    return Path(tempfile.mkdtemp(dir=parent))
+
+
+class ThrowawayCluster:
+    """A private cluster on free ports. Unless it is given a `home`, all its state goes when it stops."""
+
+    def __init__(self, report: Callable[[str], None] = lambda _: None, **settings: Any) -> None:
+        self._given, self._report = settings, report
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as cleanup:
+            if not (kept := self._given.get("home")):
+                scratch = _new_throwaway_home()
+                cleanup.callback(remove_tree, scratch)
+            settings = make_settings(**ANY_PORTS | self._given | {"home": kept or scratch})
+            self.home = Path(settings.home)
+            launched = launch(settings, self._report, tethered=True)
+            self.process, self.addresses = launched.process, launched.addresses
+            cleanup.callback(self._stop, keep=bool(kept))
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def _stop(self, *, keep: bool) -> None:
+        assert self.process.stdin
+        with self.process.stdin, suppress(errors.Unavailable, subprocess.TimeoutExpired):
+            if self.process.poll() is None:
+                shut_down(Endpoint.of_home(self.home), force=not keep)
+            self.process.wait(EXIT_SECONDS)
+        self.process.wait()

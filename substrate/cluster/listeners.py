@@ -1,0 +1,59 @@
+"""The server's ports. They are bound before anything else starts, so that a clash costs nothing."""
+
+from __future__ import annotations
+
+import errno
+import socket
+import ssl
+from contextlib import ExitStack
+
+from substrate.errors import SetupError
+from substrate.settings import Settings, split_address
+
+
+class Listeners:
+    def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
+        self.api = cleanup.enter_context(_bind(settings.listen, "--listen"))
+        self.router = cleanup.enter_context(_bind(settings.router_listen, "--router-listen"))
+        self.metrics = cleanup.enter_context(_bind(settings.metrics_listen, "--metrics-listen"))
+        self.tls = _tls_context(settings) if settings.tls_cert else None
+        self.api_address, self.router_address, self.metrics_address = map(
+            _address, (self.api, self.router, self.metrics)
+        )
+        self.ports = [sock.getsockname()[1] for sock in (self.api, self.router, self.metrics)]
+
+    @property
+    def url(self) -> str:
+        """Where a client on this machine finds the API."""
+        return f"https://{self.api_address}" if self.tls else self.api_address
+
+
+def _address(sock: socket.socket) -> str:
+    host, port = sock.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _bind(address: str, flag: str) -> socket.socket:
+    host, port = split_address(address)
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
+        )
+    except OSError as error:
+        reason = "the port is already in use" if error.errno == errno.EADDRINUSE else error.strerror
+        raise SetupError(
+            f"cannot listen on {address}: {reason}. Choose another address with {flag}"
+        ) from None
+
+
+def _tls_context(settings: Settings) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.set_alpn_protocols(["h2", "http/1.1"])
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key)
+    except OSError as error:
+        raise SetupError(
+            f"cannot use the certificate {settings.tls_cert} with the key {settings.tls_key}: {error}"
+        ) from None
+    return context

@@ -1,0 +1,79 @@
+"""What the host can ask of the guest."""
+
+from __future__ import annotations
+
+import gc
+import os
+
+from . import children, frames, sockets
+from .channel import Channel, Request, Stream
+from .children import Context
+from .command import Command
+from .files import Files
+from .flow import Reset
+from .processes import Processes
+
+
+class Actor:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._command: Command | None = None
+        self._processes: Processes | None = None
+        self._request_driven = False
+        channel.status = self._status
+        channel.handlers |= {"boot": self._boot, "connect": self._connect, "terminate": self._terminate}
+
+    async def _boot(self, stream: Stream, request: Request) -> None:
+        context = Context(request["env"], request["cwd"], request["uid"], request["gid"])
+        os.umask(0o022)
+        for folder in request["owned"]:
+            context.give(folder)
+        context.make_folder(context.cwd)
+        processes = self._processes = Processes(context)
+        files = Files(context)
+        self._channel.handlers |= {
+            "exec": processes.execute,
+            "start": processes.start,
+            "output": processes.read,
+            "input": processes.write,
+            "read": files.read,
+            "write": files.write,
+        }
+        for service, port in request["services"].items():
+            self._offer(service, port)
+        while preface := await stream.read():
+            self._channel.send(frames.LOG, preface)
+        gc.freeze()  # A collection would dirty every page that it looks at.
+        if request["command"]:
+            self._command = Command(self._channel, request["command"], context)
+            self._request_driven = request["server"]
+            if self._request_driven:
+                await self._command.wait_until_listening(request["port"], request["timeout"])
+
+    def _offer(self, service: str, port: int) -> None:
+        sockets.listen(self._channel, "127.0.0.1", port, lambda _: {"op": service})
+
+    async def _connect(self, stream: Stream, request: Request) -> None:
+        if sock := await sockets.connect(request["port"]):
+            await sockets.relay(stream, sock)
+            return
+        message = f"nothing listens on port {request['port']}"
+        if self._command and self._command.code is not None:
+            message += ": " + self._command.explain(f"exited with code {self._command.code}")
+        raise Reset(message)
+
+    async def _terminate(self, stream: Stream, request: Request) -> None:
+        if self._command:
+            await self._command.terminate(request["grace"])
+
+    def _status(self) -> Request:
+        command = self._command
+        code = command.code if command else None
+        job_running = command is not None and code is None and not self._request_driven
+        # A server's children serve its requests, and what a finished job left in its session is finished too.
+        own_session = command.child.pid if command else None
+        passive = self._processes.passive_pids() if self._processes else set()
+        background = any(
+            session != own_session and pid not in passive for pid, session in children.sessions().items()
+        )
+        return {"exit": code, "turns": job_running or background}

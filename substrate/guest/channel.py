@@ -1,0 +1,204 @@
+"""The guest's end of the channel: stdin and stdout, which a restore replaces."""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from . import frames, loop
+from .flow import Flow, Reset
+
+INPUT, OUTPUT = 0, 1
+BACKLOG_LIMIT = 256 << 10
+
+Request = dict[str, Any]
+
+
+class Stream:
+    def __init__(self, channel: Channel, stream: int) -> None:
+        self.flow = Flow(stream, channel.send_stream_frame)
+        self.task: loop.Task | None = None  # Cancelled by a reset.
+        self.changed = loop.Signal()
+        self._channel = channel
+
+    async def read(self) -> bytes:
+        await self.changed.until(self.flow.can_take)
+        return self.flow.take()
+
+    async def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            await self._channel.room()
+            await self.changed.until(self.flow.can_put)
+            rest = self.flow.put(rest)
+
+    def end(self) -> None:
+        self.flow.end()
+        self._channel.settle(self)
+
+    def reset(self, error: Reset) -> None:
+        self.flow.reset(error)
+        self._channel.settle(self)
+
+
+Handler = Callable[[Stream, Request], Awaitable[None]]
+
+
+class Channel:
+    def __init__(self) -> None:
+        self.handlers: dict[str, Handler] = {}
+        self.status: Callable[[], Request] = dict
+        self._streams: dict[int, Stream] = {}
+        self._last_stream = -1
+        self._backlog = bytearray()
+        self._backlog_changed = loop.Signal()
+        self._decoder = frames.Decoder()
+        self._session = ""
+        self._sent = self._received = 0  # Bytes of stream frames in this session.
+        self._quiet = False
+
+    def send(self, kind: int, payload: bytes) -> None:
+        self._queue(frames.encode(kind, 0, payload))
+
+    def notify_host(self, notice: Request) -> None:
+        self.send(frames.NOTICE, json.dumps(notice).encode())
+
+    def send_stream_frame(self, frame: bytes) -> None:
+        self._sent += len(frame)
+        self._queue(frame)
+
+    async def room(self) -> None:
+        await self._backlog_changed.until(lambda: len(self._backlog) < BACKLOG_LIMIT)
+
+    def open(self, request: Request, handler: Handler) -> bool:
+        """Open a stream to the host and run `handler` on it. False if too many are open."""
+        if len(self._streams) >= frames.MAX_STREAMS:
+            return False
+        self._last_stream += 2
+        self.send_stream_frame(frames.encode(frames.OPEN, self._last_stream, json.dumps(request).encode()))
+        self._serve(self._last_stream, request, handler)
+        return True
+
+    def settle(self, stream: Stream) -> None:
+        stream.changed.notify()
+        if stream.flow.closed:
+            self._streams.pop(stream.flow.id, None)
+        if stream.flow.error and stream.task:
+            stream.task.cancel()
+
+    async def run(self) -> None:
+        self._unblock()
+        loop.Task(self._keep_writing())
+        while True:
+            await loop.readable(INPUT)
+            self._read()
+            if self._quiet:
+                self._stay_quiet()
+
+    def _stay_quiet(self) -> None:
+        """Block the whole loop, so that a snapshot falls between frames in both directions."""
+        began = time.monotonic()
+        while self._backlog:
+            select.select([], [OUTPUT], [])
+            self._write()
+        while self._quiet:
+            select.select([INPUT], [], [])
+            self._read()
+        loop.skip(time.monotonic() - began)
+
+    def _unblock(self) -> None:
+        os.set_blocking(INPUT, False)
+        os.set_blocking(OUTPUT, False)
+
+    def _queue(self, frame: bytes) -> None:
+        self._backlog += frame
+        self._backlog_changed.notify()
+
+    async def _keep_writing(self) -> None:
+        while True:
+            await self._backlog_changed.until(lambda: self._backlog)
+            self._write()
+            if self._backlog:
+                await loop.writable(OUTPUT)
+
+    def _write(self) -> None:
+        try:
+            del self._backlog[: os.write(OUTPUT, self._backlog)]
+        except BlockingIOError:
+            return
+        self._backlog_changed.notify()
+
+    def _read(self) -> None:
+        try:
+            data = os.read(INPUT, frames.MAX_DATA)
+        except BlockingIOError:
+            return
+        if not data:
+            os._exit(0)  # The worker is gone.
+        for kind, stream, payload in self._decoder.feed(data):
+            if frames.is_stream_frame(kind):
+                self._received += frames.HEADER.size + len(payload)
+                self._on_stream_frame(kind, stream, payload)
+            elif kind == frames.ATTACH:
+                self._attach(stream, json.loads(payload))
+            elif kind == frames.PROCEED:
+                self._quiet = False
+            elif kind in (frames.PROBE, frames.BARRIER):
+                self._queue(frames.encode(frames.STATUS, stream, json.dumps(self.status()).encode()))
+                self._quiet = kind == frames.BARRIER
+
+    def _attach(self, number: int, host: Request) -> None:
+        """Keep the streams only if the host has exactly the history that we have."""
+        self._unblock()
+        self._quiet = False
+        kept = (host["session"], host["sent"], host["received"]) == (
+            self._session,
+            self._received,
+            self._sent,
+        )
+        if not kept:
+            for stream in list(self._streams.values()):
+                stream.flow.error = Reset("the connection's other end is gone")
+                self.settle(stream)
+            self._session, self._received, self._sent = host["session"], host["sent"], host["received"]
+        self._queue(frames.encode(frames.ATTACHED, number, json.dumps({"kept": kept}).encode()))
+        if (code := self.status()["exit"]) is not None:
+            self.notify_host({"exit": code})
+
+    def _on_stream_frame(self, kind: int, number: int, payload: bytes) -> None:
+        if kind == frames.OPEN:
+            request = json.loads(payload)
+            self._serve(number, request, self.handlers.get(request["op"], _refuse_unknown))
+        elif stream := self._streams.get(number):
+            stream.flow.receive(kind, payload)
+            self.settle(stream)
+
+    def _serve(self, number: int, request: Request, handler: Handler) -> None:
+        stream = self._streams[number] = Stream(self, number)
+        loop.Task(_run_handler(handler, stream, request))
+
+
+async def _run_handler(handler: Handler, stream: Stream, request: Request) -> None:
+    stream.task = loop.current()
+    if stream.flow.error:
+        stream.task.cancel()
+    try:
+        await handler(stream, request)
+    except Reset as error:
+        stream.reset(error)
+    except OSError as error:
+        kinds = {FileNotFoundError: "NotFound", PermissionError: "PermissionDenied"}
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        stream.reset(Reset(message, kinds.get(type(error), "InvalidArgument" if error.filename else "")))
+    except Exception as error:
+        stream.reset(Reset(f"the guest failed: {error!r}"))
+    else:
+        stream.end()
+
+
+async def _refuse_unknown(stream: Stream, request: Request) -> None:
+    raise Reset(f"this sandbox was started by a release that cannot {request['op']}", "Incompatible")

@@ -1,0 +1,71 @@
+"""Single files in and out. Folders go through archive.py."""
+
+from __future__ import annotations
+
+import os
+import stat
+from contextlib import suppress
+from io import BufferedRandom
+
+from . import frames, loop
+from .channel import Request, Stream
+from .children import Context
+from .flow import Reset
+
+COPY_STEP = 4 << 20
+
+
+class Files:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    async def read(self, stream: Stream, request: Request) -> None:
+        path = self._context.path(request["path"])
+        _require_plain_file(path)
+        with open(path, "rb", buffering=0) as file:
+            while data := file.read(frames.MAX_DATA):
+                await stream.write(data)
+
+    async def write(self, stream: Stream, request: Request) -> None:
+        path = os.path.realpath(self._context.path(request["path"]))
+        with suppress(FileNotFoundError):
+            _require_plain_file(path)
+        self._context.make_folder(os.path.dirname(path))
+        staged = os.path.join(os.path.dirname(path), f".ax-upload-{os.urandom(8).hex()}")
+        try:
+            with open(staged, "x+b") as file:
+                while data := await stream.read():
+                    file.write(data)
+                file.flush()
+                if os.path.exists(path):
+                    await _overwrite(path, file)
+                else:
+                    self._context.give(staged)
+                    os.rename(staged, path)
+        except OSError as error:
+            error.filename = path
+            raise
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(staged)
+        if request["mode"]:
+            os.chmod(path, request["mode"])
+
+
+async def _overwrite(path: str, source: BufferedRandom) -> None:
+    """In place, because a replaced file that some process holds open would make suspends fail."""
+    source.seek(0)
+    with open(path, "r+b") as target:
+        while data := source.read(COPY_STEP):
+            target.write(data)
+            with suppress(loop.Cancelled):  # Stopping now would leave half of each version.
+                await loop.sleep(0)
+        target.truncate()
+
+
+def _require_plain_file(path: str) -> None:
+    mode = os.stat(path).st_mode
+    if not stat.S_ISREG(mode):
+        raise Reset(
+            f"{path} is {'a folder' if stat.S_ISDIR(mode) else 'not a plain file'}", "InvalidArgument"
+        )

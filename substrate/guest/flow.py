@@ -1,0 +1,88 @@
+"""One end of a stream: its buffer, credit and closing. No I/O, so the guest and the server share it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from . import frames
+from .frames import ProtocolError
+
+
+class Reset(Exception):
+    """The stream was reset. `kind` names an error class of the host's, if one applies."""
+
+    def __init__(self, message: str, kind: str = "") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Flow:
+    def __init__(self, stream: int, send: Callable[[bytes], None]) -> None:
+        self.id = stream
+        self.error: Reset | None = None
+        self.peer_ended = self.ended = False
+        self._send = send
+        self._inbox = bytearray()
+        self._credit = frames.WINDOW
+        self._owed = 0  # Taken from the inbox, and not yet credited.
+
+    @property
+    def closed(self) -> bool:
+        return self.error is not None or (self.ended and self.peer_ended)
+
+    def can_take(self) -> bool:
+        return bool(self._inbox) or self.peer_ended or self.error is not None
+
+    def can_put(self) -> bool:
+        return self._credit > 0 or self.error is not None
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        if kind == frames.DATA:
+            if self.peer_ended or len(self._inbox) + self._owed + len(payload) > frames.WINDOW:
+                raise ProtocolError("data beyond the stream's credit or end")
+            self._inbox += payload
+        elif kind == frames.END:
+            self.peer_ended = True
+        elif kind == frames.RESET:
+            error_kind, _, message = payload[:4096].decode(errors="replace").partition("\n")
+            self.error = Reset(message, error_kind)
+        elif kind == frames.CREDIT and len(payload) == frames.COUNT.size:
+            self._credit += frames.COUNT.unpack(payload)[0]
+            if self._credit > frames.WINDOW:
+                raise ProtocolError("credit for data that was never sent")
+        else:
+            raise ProtocolError(f"a malformed stream frame of kind {kind}")
+
+    def take(self) -> bytes:
+        """Requires `can_take`. What arrived before a reset comes before the error."""
+        if not self._inbox and not self.peer_ended and self.error:
+            raise self.error
+        data = bytes(self._inbox)
+        self._inbox.clear()
+        self._owed += len(data)
+        if self._owed >= frames.WINDOW // 4 and not self.peer_ended and not self.error:
+            self._send(frames.encode(frames.CREDIT, self.id, frames.COUNT.pack(self._owed)))
+            self._owed = 0
+        return data
+
+    def put(self, data: memoryview) -> memoryview:
+        """Requires `can_put`. Returns what did not fit."""
+        if self.error:
+            raise self.error
+        if self.ended:
+            raise Reset("the stream was written to after its end")
+        count = min(len(data), self._credit, frames.MAX_DATA)
+        self._credit -= count
+        self._send(frames.encode(frames.DATA, self.id, bytes(data[:count])))
+        return data[count:]
+
+    def end(self) -> None:
+        if not self.ended and not self.error:
+            self.ended = True
+            self._send(frames.encode(frames.END, self.id))
+
+    def reset(self, error: Reset) -> None:
+        if not self.closed:
+            self.error = error
+            payload = f"{error.kind}\n{error}".encode(errors="replace")
+            self._send(frames.encode(frames.RESET, self.id, payload))

@@ -1,0 +1,197 @@
+"""Processes that the host starts: in the foreground of one stream, or in the background under an id."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import signal
+import struct
+import termios
+from contextlib import suppress
+
+from . import descriptors, frames, loop
+from .channel import Request, Stream
+from .children import Child, Context, sessions
+from .flow import Reset
+from .output import Output
+
+REMEMBERED_IDS = 1024
+KEPT_FINISHED = 64
+
+
+class Process:
+    def __init__(self, request: Request, context: Context, *, foreground: bool) -> None:
+        self.passive: bool = request["passive"]
+        self.timed_out = self.finished = False
+        self.changed = loop.Signal()
+        self._writing = False
+        context = context.derive(request["env"], request["cwd"])
+        if not os.path.isdir(context.cwd):
+            raise Reset(f"the working directory {context.cwd} does not exist", "NotFound")
+        self._terminal = request["terminal"] is not None
+        self._stdin: int | None
+        if self._terminal:
+            master, slave = os.openpty()
+            self._stdin, sources, stdio = os.dup(master), [master], (slave, slave, slave)
+            self._resize(request["terminal"])
+            context.env.setdefault("TERM", "xterm")
+        else:
+            (stdin, self._stdin), out, err = os.pipe(), os.pipe(), os.pipe()
+            sources, stdio = [out[0], err[0]], (stdin, out[1], err[1])
+        os.set_blocking(self._stdin, False)
+        self.outputs = [Output(source, self.changed, lossless=foreground) for source in sources]
+        try:
+            self.child = Child(request["command"], context, stdio)
+        except OSError as error:
+            self._close_stdin()
+            raise Reset(f"no process can be started: {error.strerror}", "NoCapacity") from error
+        finally:
+            for descriptor in set(stdio):
+                os.close(descriptor)
+        if not request["stdin"] and not self._terminal:
+            self._close_stdin()
+        loop.Task(self._supervise(request["timeout"] or None))
+
+    async def send_output(self, stream: Stream, offsets: list[int], *, follow: bool) -> None:
+        while True:
+            finished = self.finished
+            ends = [output.end for output in self.outputs]
+            for index, output in enumerate(self.outputs):
+                while offsets[index] < ends[index]:
+                    offset, data = output.read(offsets[index])
+                    offsets[index] = offset + len(data)
+                    await stream.write(frames.encode(frames.STDOUT + index, offset, data))
+            if finished:
+                exited = {"code": self.child.code, "timed_out": self.timed_out}
+                await stream.write(frames.encode(frames.EXIT, 0, json.dumps(exited).encode()))
+            if finished or not follow:
+                return
+            await self.changed.until(
+                lambda: (
+                    self.finished or any(out.end > at for out, at in zip(self.outputs, offsets, strict=False))
+                )
+            )
+
+    async def take_input(self, stream: Stream) -> None:
+        decoder = frames.Decoder()
+        while data := await stream.read():
+            for kind, _, payload in decoder.feed(data):
+                if kind == frames.STDIN:
+                    await self._write(payload)
+                else:
+                    await self._control(json.loads(payload))
+
+    def hang_up(self) -> None:
+        if self._terminal:  # A shell's jobs have process groups of their own.
+            self._signal_session(signal.SIGHUP)
+        self.child.signal(signal.SIGKILL)
+
+    async def _control(self, order: Request) -> None:
+        if order["signal"] and not self.finished:
+            self.child.signal(order["signal"])
+        if order["resize"] and self._terminal:
+            self._resize(order["resize"])
+            self._signal_session(signal.SIGWINCH)  # gVisor does not.
+        if order["close_stdin"]:
+            await self._write(b"\x04" if self._terminal else b"")
+            if not self._terminal:
+                self._close_stdin()
+
+    async def _write(self, data: bytes) -> None:
+        await self.changed.until(lambda: not self._writing)
+        self._writing = True
+        try:
+            if self._stdin is not None:
+                with suppress(OSError):  # Like a shell's pipe: a program need not read its input.
+                    await descriptors.write(self._stdin, data)
+        finally:
+            self._writing = False
+            self.changed.notify()
+
+    def _resize(self, size: list[int]) -> None:
+        if self._stdin is not None:
+            fcntl.ioctl(self._stdin, termios.TIOCSWINSZ, struct.pack("HHHH", *size, 0, 0))
+
+    def _signal_session(self, number: int) -> None:
+        for pid, session in sessions().items():
+            if session == self.child.pid:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+    def _close_stdin(self) -> None:
+        if self._stdin is not None:
+            os.close(self._stdin)
+            self._stdin = None
+
+    async def _supervise(self, timeout: float | None) -> None:
+        if not await self.child.wait(timeout):
+            self.timed_out = True
+            self.child.signal(signal.SIGKILL)
+            await self.child.wait()
+        for output in self.outputs:
+            output.catch_up()
+        self.finished = True
+        self.changed.notify()
+        await self.changed.until(lambda: not self._writing)
+        self._close_stdin()
+
+
+class Processes:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._background: dict[str, Process] = {}
+        self._used_ids: dict[str, None] = {}
+
+    def passive_pids(self) -> set[int]:
+        return {each.child.pid for each in self._background.values() if each.passive and not each.finished}
+
+    async def execute(self, stream: Stream, request: Request) -> None:
+        process = self._start(request, foreground=True)
+        feeding = loop.Task(_until_reset(process, stream))
+        try:
+            await process.send_output(stream, [0, 0], follow=True)
+        finally:
+            feeding.cancel()
+            if not process.finished:
+                process.hang_up()
+            for output in process.outputs:
+                output.discard()
+
+    async def start(self, stream: Stream, request: Request) -> None:
+        finished = [name for name, process in self._background.items() if process.finished]
+        for name in finished[: max(0, len(finished) - KEPT_FINISHED)]:
+            for output in self._background.pop(name).outputs:
+                output.discard()
+        if request["id"] in self._background:
+            raise _already_started(request)
+        self._background[request["id"]] = self._start(request, foreground=False)
+
+    async def read(self, stream: Stream, request: Request) -> None:
+        await self._find(request).send_output(stream, request["offsets"], follow=request["follow"])
+
+    async def write(self, stream: Stream, request: Request) -> None:
+        await self._find(request).take_input(stream)
+
+    def _start(self, request: Request, *, foreground: bool) -> Process:
+        if request["id"] in self._used_ids:
+            raise _already_started(request)
+        process = Process(request, self._context, foreground=foreground)
+        self._used_ids[request["id"]] = None
+        if len(self._used_ids) > REMEMBERED_IDS:
+            del self._used_ids[next(iter(self._used_ids))]
+        return process
+
+    def _find(self, request: Request) -> Process:
+        if process := self._background.get(request["id"]):
+            return process
+        raise Reset(f"there is no background process {request['id']!r}", "NotFound")
+
+
+def _already_started(request: Request) -> Reset:
+    return Reset(f"a process with the id {request['id']!r} was already started", "AlreadyExists")
+
+
+async def _until_reset(process: Process, stream: Stream) -> None:
+    with suppress(Reset):
+        await process.take_input(stream)

@@ -1,0 +1,1 @@
+"""The authenticated connection between the leading server and each worker."""

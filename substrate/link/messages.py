@@ -1,0 +1,110 @@
+"""Everything that crosses a link. Order is kept, which is what lets a stream outlive a suspend."""
+
+from __future__ import annotations
+
+from msgspec import Raw, Struct
+
+from scheduler.fleet import Activation, Launch, Reason, Started
+
+VERSION = 1
+
+
+class Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Start(Message):
+    launch: Launch
+
+
+class Woken(Struct):
+    started: Started
+    booted: bool  # The guest is new, and waits to be told what to run.
+
+
+class Save(Message):
+    activation: Activation
+    snapshot: str
+    reason: Reason
+
+
+class Proceed(Message):
+    activation: Activation
+    committed: bool
+
+
+class Release(Message):
+    activation: Activation
+    committed: bool
+
+
+class Freeze(Message):
+    activation: Activation
+
+
+class Thaw(Message):
+    activation: Activation
+
+
+class ListResidents(Message):
+    pass
+
+
+class ReadLog(Message):
+    activation: Activation
+    offset: int
+
+
+class LogPiece(Struct):
+    offset: int
+    data: bytes
+
+
+Command = Start | Save | Proceed | Release | Freeze | Thaw | ListResidents | ReadLog
+
+
+class Call(Message):
+    id: int
+    command: Command
+
+
+class Fault(Struct):
+    kind: str  # Busy, Gone or Failed, from scheduler.fleet.
+    message: str
+    code: str = ""
+
+
+class Reply(Message):
+    id: int
+    result: Raw
+    fault: Fault | None = None
+
+
+class Frames(Message):
+    """Whole channel frames, to or from a guest."""
+
+    activation: Activation
+    data: bytes
+
+
+class Lost(Message):
+    activation: Activation
+    reason: str
+
+
+class MemoryUse(Message):
+    activation: Activation
+    memory: int
+
+
+class Timing(Message):
+    """How long the steps of a wake or a suspend took."""
+
+    operation: str
+    sandbox_class: str
+    tier: str
+    steps: dict[str, float]
+
+
+ToWorker = Call | Frames
+ToServer = Reply | Frames | Lost | MemoryUse | Timing

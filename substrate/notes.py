@@ -1,0 +1,41 @@
+"""What we keep in an actor's notes, and what follows from them. No I/O."""
+
+from __future__ import annotations
+
+from scheduler import Actor, State
+from substrate.errors import RolledBack
+from substrate.proto.control_pb2 import ActorSpec
+
+EXIT_CODE = "exit"
+# These two name the actor, because a fork copies notes.
+ACCEPTED = "accepted"  # The loss that a user has chosen to go on after.
+REACHED = "reached"  # The unsaved work that has touched the outside world.
+
+
+def exit_code(actor: Actor) -> int | None:
+    return int(actor.notes[EXIT_CODE]) if EXIT_CODE in actor.notes and not actor.boot else None
+
+
+def accepted(actor: Actor) -> dict[str, str]:
+    return {ACCEPTED: f"{actor.id}/{actor.rollbacks}"}
+
+
+def reached(actor: Actor) -> dict[str, str]:
+    return {REACHED: f"{actor.id}/{actor.generation}/{actor.rollbacks}"}
+
+
+def is_stopped_by_loss(actor: Actor, spec: ActorSpec) -> bool:
+    """Whether its last loss of state forbids a wake until a user resumes it."""
+    if not actor.rollbacks or actor.state is State.RUNNING or accepted(actor).items() <= actor.notes.items():
+        return False
+    if spec.on_state_loss == "stop" or (spec.job and actor.rollback_reason.startswith("OOMKilled")):
+        return True
+    lost_work = f"{actor.id}/{actor.generation}/{actor.rollbacks - 1}"
+    return spec.on_state_loss == "stop-if-reached" and actor.notes.get(REACHED) == lost_work
+
+
+def require_seen(actor: Actor, seen_rollbacks: int | None) -> None:
+    """Going back to older state is never silent to a caller that saw the newer."""
+    if seen_rollbacks is not None and actor.rollbacks > seen_rollbacks:
+        message = f"actor {actor} is back at its last snapshot: {actor.rollback_reason}"
+        raise RolledBack(message, rollbacks=actor.rollbacks)

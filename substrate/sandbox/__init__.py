@@ -1,0 +1,45 @@
+"""Sandbox classes, and the one interface through which a worker drives them."""
+
+from __future__ import annotations
+
+import socket
+from pathlib import Path
+from typing import Protocol
+
+from snapshot import Checkout
+from substrate.proto.control_pb2 import ActorSpec
+
+
+class SandboxError(Exception):
+    pass
+
+
+class Sandbox(Protocol):
+    channel: socket.socket  # To the guest. Its end means that the sandbox has ended.
+
+    async def save(self, ram_dir: Path) -> None:
+        """Stop every process and write the RAM image. After an error, `proceed` still works."""
+
+    async def proceed(self) -> None: ...
+
+    def freeze(self) -> None: ...
+
+    def thaw(self) -> None: ...
+
+    async def is_busy(self) -> bool:
+        """Whether it is using CPU, or waiting for some."""
+
+    def memory(self) -> int: ...
+
+    def last_words(self) -> str:
+        """Why it ended, as far as anyone knows."""
+
+    async def destroy(self) -> None:
+        """Once this returns, nothing touches the checkout."""
+
+
+class SandboxClass(Protocol):
+    needs: frozenset[str]  # What a worker must offer to restore this one's RAM images.
+
+    async def start(self, spec: ActorSpec, checkout: Checkout) -> Sandbox:
+        """Restore the checkout's RAM image if it has one, else boot a new guest on its files."""

@@ -1,0 +1,1 @@
+"""The `gvisor` class: any Linux program, with its RAM saved by runsc."""

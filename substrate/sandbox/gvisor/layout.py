@@ -1,0 +1,79 @@
+"""What a sandbox is made of before it knows its actor, and the OCI configuration for that."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from substrate.images import runtime_command
+
+TOOLS = "/.ax"
+PYTHON = [*runtime_command(f"{TOOLS}/runtime"), "-I", "-S", "-B"]
+# Newer runsc builds refuse to restore under other arguments, so these must never change.
+GUEST = [*PYTHON, "-c", f"import sys; sys.path.append('{TOOLS}'); from guest.main import main; main()"]
+
+MAX_PROCESSES = 1024
+MAX_OPEN_FILES = 65536
+CAPABILITIES = [
+    f"CAP_{name}"
+    for name in (
+        *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_ADMIN"),
+        *("NET_BIND_SERVICE", "NET_RAW", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+    )
+]
+
+
+@dataclass(frozen=True)
+class Layout:
+    image: str
+    runtime: str
+    layers: tuple[str, ...]  # Sorted, so that a folder comes before those inside it.
+
+    def enclosing(self, layer: str) -> str | None:
+        return next(
+            (other for other in self.layers if PurePosixPath(other) in PurePosixPath(layer).parents), None
+        )
+
+    def source(self, layer: str) -> tuple[str, PurePosixPath]:
+        """Where a layer is mounted in a slot: a folder of the slot, and the path inside that.
+
+        Nested layers nest on the host too. Otherwise attaching the outer one would hide the inner one.
+        """
+        outermost = self.enclosing(layer) or layer
+        return f"layer-{self.layers.index(outermost)}", PurePosixPath(layer).relative_to(outermost)
+
+    def configuration(self, slot: Path, root: Path, tools: Path) -> dict[str, Any]:
+        mounts = [
+            _mount("/proc", "proc", "proc"),
+            _mount("/tmp", "tmpfs", "tmpfs", "mode=1777"),
+            _mount("/dev/shm", "tmpfs", "tmpfs", "mode=1777"),
+            _mount(TOOLS, "bind", tools, "rbind", "ro"),
+            *(
+                _mount(at, "bind", slot.joinpath(*self.source(at)), "rbind", "rslave", "rw")
+                for at in self.layers
+            ),
+        ]
+        limits = {"RLIMIT_NPROC": MAX_PROCESSES, "RLIMIT_NOFILE": MAX_OPEN_FILES}
+        return {
+            "ociVersion": "1.0.2",
+            "hostname": "sandbox",
+            "root": {"path": str(root)},
+            "process": {
+                "args": GUEST,
+                "env": ["LC_ALL=C"],
+                "cwd": "/",
+                "user": {"uid": 0, "gid": 0},
+                "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), CAPABILITIES),
+                "rlimits": [{"type": name, "soft": limit, "hard": limit} for name, limit in limits.items()],
+            },
+            "mounts": mounts,
+            "linux": {
+                "rootfsPropagation": "rslave",
+                "namespaces": [{"type": kind} for kind in ("pid", "ipc", "uts", "mount", "network")],
+            },
+        }
+
+
+def _mount(destination: str, kind: str, source: str | Path, *options: str) -> dict[str, Any]:
+    return {"destination": destination, "type": kind, "source": str(source), "options": options}

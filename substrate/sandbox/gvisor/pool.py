@@ -1,0 +1,129 @@
+"""Keeps sandboxes created ahead of time, for the layouts that were asked for last."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import os
+import shutil
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from snapshot import Checkout
+from substrate.background import Background
+from substrate.images import Image
+from substrate.proto.control_pb2 import ActorSpec
+from substrate.sandbox import Sandbox, mounts
+from substrate.sandbox.cgroups import CpuLimits
+from substrate.sandbox.gvisor.layout import Layout
+from substrate.sandbox.gvisor.sandbox import GvisorSandbox
+from substrate.sandbox.gvisor.tools import assemble_tools
+
+MAX_SPARES = 3
+# The request that woke an actor should not share its CPU with making the next sandbox.
+REFILL_DELAY = 0.02
+
+
+class GvisorClass:
+    def __init__(
+        self,
+        program: Path,
+        folder: Path,
+        find_image: Callable[[str], Awaitable[Image]],
+        needs: frozenset[str],
+        cpu_limits: CpuLimits | None,
+    ) -> None:
+        self.needs = needs
+        self._program, self._find_image, self._cpu_limits = program, find_image, cpu_limits
+        folder.mkdir(parents=True, exist_ok=True)
+        mounts.mount_shared_tmpfs(folder)
+        self._folder = folder
+        # runsc keeps a socket in each slot, and such a path must be short.
+        self._short_folder = Path(f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_PATH)}")
+        self._numbers = itertools.count()
+        self._spares: list[tuple[Layout, asyncio.Task[GvisorSandbox]]] = []
+        self._tools: dict[str, Path] = {}
+        self._tools_lock = asyncio.Lock()
+        self._roots: dict[Layout, Path] = {}
+        self._root_users: Counter[Layout] = Counter()
+        self._background = Background()
+
+    async def start(self, spec: ActorSpec, checkout: Checkout) -> Sandbox:
+        layout = Layout(spec.image_digest, spec.runtime_digest, tuple(sorted(checkout.layers)))
+        sandbox = await self._take_spare(layout) or await self._create(layout)
+        try:
+            if spec.cpu and self._cpu_limits:
+                sandbox.limit_cpu(self._cpu_limits, spec.cpu)
+            await sandbox.run(checkout)
+        except BaseException:
+            await sandbox.destroy()
+            raise
+        asyncio.get_running_loop().call_later(REFILL_DELAY, self._refill, layout)
+        return sandbox
+
+    async def warm_up(self, layout: Layout) -> None:
+        """Raises if this machine cannot create sandboxes."""
+        self._refill(layout)
+        await self._spares[-1][1]
+
+    def _refill(self, layout: Layout) -> None:
+        if sum(spare[0] == layout for spare in self._spares) == MAX_SPARES:
+            return
+        self._spares.append((layout, self._background.start(self._create(layout))))
+        if len(self._spares) > MAX_SPARES:
+            self._background.start(self._discard(self._spares.pop(0)[1]))
+
+    async def _take_spare(self, layout: Layout) -> GvisorSandbox | None:
+        spare = next((spare for spare in self._spares if spare[0] == layout), None)
+        if spare is None:
+            return None
+        self._spares.remove(spare)
+        sandbox = await spare[1]
+        if sandbox.is_alive():
+            return sandbox
+        await sandbox.destroy()
+        return None
+
+    async def _discard(self, spare: asyncio.Task[GvisorSandbox]) -> None:
+        await (await spare).destroy()
+
+    async def _create(self, layout: Layout) -> GvisorSandbox:
+        image, tools = await self._find_image(layout.image), await self._tools_for(layout.runtime)
+        name = f"slot-{next(self._numbers)}"
+        sandbox = GvisorSandbox(self._program, self._folder / name, self._short_folder / name, layout, image)
+        root = self._use_root(layout, image)
+        sandbox.on_destroy(lambda: self._leave_root(layout))
+        try:
+            await sandbox.create(root, tools)
+        except BaseException:
+            await sandbox.destroy()
+            raise
+        return sandbox
+
+    async def _tools_for(self, runtime: str) -> Path:
+        async with self._tools_lock:
+            if runtime not in self._tools:
+                folder = self._folder / f"tools-{next(self._numbers)}"
+                await asyncio.to_thread(assemble_tools, folder, await self._find_image(runtime))
+                self._tools[runtime] = folder
+            return self._tools[runtime]
+
+    def _use_root(self, layout: Layout, image: Image) -> Path:
+        """An overlay on the image, in which runsc can make its mount points and leave the image as it is."""
+        if layout not in self._roots:
+            folder = self._folder / f"root-{next(self._numbers)}"
+            for name in ("merged", "upper", "work"):
+                (folder / name).mkdir(0o755, parents=True)
+            mounts.mount_overlay(folder / "merged", [image.rootfs], folder / "upper", folder / "work")
+            self._roots[layout] = folder
+        self._root_users[layout] += 1
+        return self._roots[layout] / "merged"
+
+    def _leave_root(self, layout: Layout) -> None:
+        self._root_users[layout] -= 1
+        if not self._root_users[layout]:
+            del self._root_users[layout]
+            folder = self._roots.pop(layout)
+            mounts.unmount(folder / "merged")
+            shutil.rmtree(folder)

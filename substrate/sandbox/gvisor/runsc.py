@@ -1,0 +1,97 @@
+"""One container, driven through runsc's command line."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import select
+import socket
+import subprocess
+from pathlib import Path
+
+from substrate.sandbox import SandboxError
+
+FLAGS = ("--network=none", "--ignore-cgroups", "--overlay2=root:memory", "--net-raw")
+# The command line tool does little; more threads only make it start slower.
+ENVIRONMENT = {"GOMAXPROCS": "2"}
+NAME = "sandbox"
+COMMAND_SECONDS, TRANSFER_SECONDS = 60, 600
+
+
+class Container:
+    """Its state is in `folder` alone, so removing that folder does the job of `runsc delete`."""
+
+    def __init__(self, program: Path, folder: Path, short_folder: Path) -> None:
+        self._program, self._folder, self._short_folder = program, folder, short_folder
+
+    async def create(self, channel: socket.socket, errors: int) -> int:
+        """Returns the sandbox's process id. The guest gets `channel` as stdin and stdout."""
+        pid_file = self._folder / "pid"
+        await self._run(
+            "create", "--pid-file", pid_file, "--bundle", self._folder, stdio=(channel.fileno(), errors)
+        )
+        return int(pid_file.read_text())
+
+    async def start(self) -> None:
+        await self._run("start")
+
+    async def restore(self, ram_dir: Path) -> None:
+        await self._run("restore", "--detach", "--image-path", ram_dir, "--bundle", self._folder)
+
+    async def pause(self) -> None:
+        await self._run("pause")
+
+    async def resume(self) -> None:
+        await self._run("resume")
+
+    async def checkpoint(self, ram_dir: Path) -> None:
+        """Requires `pause`. Without --leave-running, a checkpoint that fails would kill the sandbox."""
+        await self._run("checkpoint", "--leave-running", "--compression=none", "--image-path", ram_dir)
+
+    async def _run(self, verb: str, *arguments: str | Path, stdio: tuple[int, int] | None = None) -> None:
+        log = self._folder / f"{verb}.log"
+        options: list[str | Path] = ["--root", self._short_folder, "--log", log, "--log-format=json", *FLAGS]
+        channel, errors = stdio or (subprocess.DEVNULL, subprocess.DEVNULL)
+        deadline = TRANSFER_SECONDS if verb in ("checkpoint", "restore") else COMMAND_SECONDS
+        try:
+            # A thread and `subprocess`, because uvloop's own way forks the whole worker.
+            status = await asyncio.to_thread(
+                _call, [self._program, *options, verb, *arguments, NAME], channel, errors, deadline
+            )
+        except TimeoutError:
+            raise SandboxError(f"runsc {verb} did not finish within {deadline} s") from None
+        if status:
+            raise SandboxError(f"runsc {verb} failed: {_last_error(log) or f'exit status {status}'}")
+        log.unlink(missing_ok=True)
+
+
+def _call(command: list[str | Path], channel: int, errors: int, deadline: float) -> int:
+    with subprocess.Popen(command, stdin=channel, stdout=channel, stderr=errors, env=ENVIRONMENT) as process:
+        # Popen's own time-out polls, which would add up to 50 ms.
+        with open(os.pidfd_open(process.pid), "rb", buffering=0) as handle:
+            ending = select.poll()
+            ending.register(handle, select.POLLIN)
+            if not ending.poll(deadline * 1000):
+                process.kill()
+                raise TimeoutError
+        return process.wait()
+
+
+def _last_error(log: Path) -> str:
+    try:
+        message: str = json.loads(log.read_bytes().splitlines()[-1])["msg"]
+    except (OSError, ValueError, LookupError):
+        return ""
+    return message.split("\ngoroutine ")[0].strip()[:1000]
+
+
+def find_memory_file(pid: int) -> str | None:
+    """Its blocks count the heap, tmpfs and root writes, which the process's RSS does not."""
+    for entry in os.scandir(f"/proc/{pid}/fd"):
+        try:
+            if os.readlink(entry.path).startswith("/memfd:runsc-memory"):
+                return entry.path
+        except OSError:
+            continue
+    return None

@@ -1,0 +1,137 @@
+"""One gVisor sandbox: created ahead of time, then given an actor's files and RAM."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import socket
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+from snapshot import Checkout
+from substrate.images import Image, image_folder
+from substrate.sandbox import SandboxError, mounts
+from substrate.sandbox.cgroups import CpuLimits
+from substrate.sandbox.gvisor.layout import Layout
+from substrate.sandbox.gvisor.runsc import Container, find_memory_file
+from substrate.sandbox.process_tree import ProcessTree
+
+DELETED_FILE_HINT = (
+    "a process holds a file or working directory in a kept folder (such as /workspace) that was deleted or "
+    "replaced. Close it, or keep such files in /tmp"
+)
+
+
+class GvisorSandbox:
+    def __init__(self, program: Path, slot: Path, short_slot: Path, layout: Layout, image: Image) -> None:
+        self.layout = layout
+        self._slot, self._image = slot, image
+        self._container = Container(program, slot, short_slot)
+        self._processes: ProcessTree | None = None
+        self._memory_file: str | None = None
+        self._paused = False
+        self._cleanup = AsyncExitStack()
+
+    def on_destroy(self, callback: Callable[[], object]) -> None:
+        self._cleanup.callback(callback)
+
+    async def create(self, root: Path, tools: Path) -> None:
+        self._slot.mkdir()
+        self.on_destroy(lambda: shutil.rmtree(self._slot))
+        for layer in self.layout.layers:
+            self._slot.joinpath(*self.layout.source(layer)).mkdir(parents=True, exist_ok=True)
+        (self._slot / "empty").mkdir()
+        (self._slot / "config.json").write_text(
+            json.dumps(self.layout.configuration(self._slot, root, tools))
+        )
+        self.channel, guests_end = socket.socketpair()
+        self.on_destroy(self.channel.close)
+        self._errors, errors = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.on_destroy(lambda: os.close(self._errors))
+        try:
+            self._processes = ProcessTree(await self._container.create(guests_end, errors))
+        except (SandboxError, ProcessLookupError) as error:
+            raise SandboxError(f"{error}. {self.last_words()}") from None
+        finally:
+            guests_end.close()
+            os.close(errors)
+
+    def is_alive(self) -> bool:
+        try:
+            return self.channel.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK) != b""
+        except BlockingIOError:
+            return True
+
+    def limit_cpu(self, limits: CpuLimits, cores: float) -> None:
+        self.on_destroy(limits.confine(self._tree.members(), cores).rmdir)
+
+    async def run(self, checkout: Checkout) -> None:
+        for path in self.layout.layers:
+            self._attach(path, checkout)
+        if checkout.ram_dir:
+            await self._container.restore(checkout.ram_dir)
+        else:
+            await self._container.start()
+
+    async def save(self, ram_dir: Path) -> None:
+        await self._container.pause()
+        self._paused = True
+        try:
+            await self._container.checkpoint(ram_dir)
+        except SandboxError as error:
+            if "deleted or invalidated" in str(error):
+                raise SandboxError(f"{DELETED_FILE_HINT} ({error})") from None
+            raise
+
+    async def proceed(self) -> None:
+        if self._paused:
+            await self._container.resume()
+            self._paused = False
+
+    def freeze(self) -> None:
+        self._tree.stop()
+
+    def thaw(self) -> None:
+        self._tree.resume()
+
+    async def is_busy(self) -> bool:
+        return await self._tree.is_busy()
+
+    def memory(self) -> int:
+        with suppress(OSError):
+            self._memory_file = self._memory_file or find_memory_file(self._tree.root)
+            if self._memory_file:
+                return os.stat(self._memory_file).st_blocks * 512
+        return 0
+
+    def last_words(self) -> str:
+        try:
+            return os.read(self._errors, 1 << 16).decode(errors="replace").strip()[-600:]
+        except BlockingIOError:
+            return ""
+
+    async def destroy(self) -> None:
+        processes, self._processes = self._processes, None
+        if processes:
+            await processes.kill()
+        await self._cleanup.aclose()
+
+    @property
+    def _tree(self) -> ProcessTree:
+        if not self._processes:
+            raise SandboxError("the sandbox has ended")
+        return self._processes
+
+    def _attach(self, path: str, checkout: Checkout) -> None:
+        layer = checkout.layers[path]
+        lowers = [*layer.lowers, image_folder(self._image, path) or self._slot / "empty"]
+        folder, inside = self.layout.source(path)
+        try:
+            with mounts.folder_inside(self._slot / folder, inside) as target:
+                mounts.mount_overlay(target, lowers, layer.upper, layer.work)
+        except NotADirectoryError:
+            raise SandboxError(f"{path} cannot be mounted: a file or a link is in its way") from None
+        if not inside.parts:
+            self.on_destroy(lambda: mounts.unmount(self._slot / folder))

@@ -1,0 +1,88 @@
+"""The host processes of one sandbox, seen through /proc."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import time
+from contextlib import suppress
+
+SAMPLE_SECONDS = 0.012
+# An idle gVisor sandbox uses about 3% of a core.
+BUSY_SHARE = 0.25
+
+
+class ProcessTree:
+    def __init__(self, root: int) -> None:
+        self.root = root
+        self._handle = os.pidfd_open(root)
+        self._stopped: list[int] = []
+
+    def members(self) -> list[int]:
+        found = [self.root]
+        for pid in found:
+            with suppress(OSError):
+                for thread in os.listdir(f"/proc/{pid}/task"):
+                    found += map(int, _read(f"/proc/{pid}/task/{thread}/children").split())
+        return found
+
+    def stop(self) -> None:
+        # The root goes first, so that it starts nothing that the listing would miss.
+        _signal(self.root, signal.SIGSTOP)
+        self._stopped = self.members()
+        for pid in self._stopped[1:]:
+            _signal(pid, signal.SIGSTOP)
+
+    def resume(self) -> None:
+        for pid in reversed(self._stopped):
+            _signal(pid, signal.SIGCONT)
+        self._stopped = []
+
+    async def is_busy(self) -> bool:
+        members = self.members()
+        began, used, runnable = time.monotonic(), _cpu_seconds(members), _runnable(members[1:])
+        await asyncio.sleep(SAMPLE_SECONDS)
+        share = (_cpu_seconds(members) - used) / (time.monotonic() - began)
+        # On a crowded machine a working process may have had no CPU at all.
+        return share > BUSY_SHARE or bool(runnable & _runnable(members[1:]))
+
+    async def kill(self) -> None:
+        """The root leads a PID namespace, so it ends only after all the others have."""
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._handle, signal.SIGKILL)
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._handle, ended.set)
+        try:
+            await ended.wait()
+        finally:
+            loop.remove_reader(self._handle)
+            os.close(self._handle)
+
+
+def _signal(pid: int, number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def _read(path: str) -> bytes:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 1 << 16)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""  # The process has ended.
+
+
+def _cpu_seconds(pids: list[int]) -> float:
+    total = 0.0
+    for pid in pids:
+        with suppress(OSError):
+            total += time.clock_gettime(~pid << 3 | 2)  # What clock_getcpuclockid(3) returns.
+    return total
+
+
+def _runnable(pids: list[int]) -> set[int]:
+    return {pid for pid in pids if _read(f"/proc/{pid}/stat").rpartition(b") ")[2].startswith(b"R")}

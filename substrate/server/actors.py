@@ -1,0 +1,121 @@
+"""Finds actors, wakes them, and opens streams into them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import scheduler
+from scheduler import Actor, Grant, Scheduler, State
+from substrate import errors, notes, specs
+from substrate.background import Background
+from substrate.failures import as_user_error
+from substrate.names import check_atespace, check_name
+from substrate.proto import control_pb2 as pb
+from substrate.server.fleet import Fleet
+from substrate.server.ports import Connection
+from substrate.server.streams.session import Stream
+
+# A new stream keeps its actor in the slot this long. Parking costs more than waiting for a quick reply.
+PATIENCE_SECONDS = 2.0
+WAKE_TO_TERMINATE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Opened:
+    stream: Stream
+    grant: Grant
+
+
+class Actors:
+    def __init__(self, scheduler: Scheduler, fleet: Fleet) -> None:
+        self._scheduler, self._fleet = scheduler, fleet
+        self._background = Background()
+
+    async def find(self, ref: pb.Ref) -> Actor:
+        atespace, name = check_atespace(ref.atespace), check_name(ref.name)
+        with suppress(scheduler.NotFound):
+            actor = await self._scheduler.get(atespace, name)
+            if ref.id in ("", actor.id):
+                return actor
+        raise errors.NotFound(f'actor "{name}" not found in atespace "{atespace}"')
+
+    @asynccontextmanager
+    async def open(
+        self, actor: Actor, request: Mapping[str, Any], *, pin: bool, seen_rollbacks: int | None = None
+    ) -> AsyncIterator[Opened]:
+        """Wake the actor and open a stream to its guest. `pin` keeps it in its slot throughout."""
+        async with AsyncExitStack() as holding:
+            grant = await holding.enter_async_context(self._scheduler.hold(actor.id))
+            notes.require_seen(await self._scheduler.get_by_id(actor.id), seen_rollbacks)
+            stream = (await self._fleet.session(grant.activation, grant.incarnation)).open(request)
+            patience = asyncio.get_running_loop().call_later(
+                PATIENCE_SECONDS, lambda: None if pin else self._background.start(holding.pop_all().aclose())
+            )
+            try:
+                yield Opened(stream, grant)
+            except errors.RolledBack as error:
+                error.rollbacks = grant.rollbacks + 1
+                raise
+            finally:
+                patience.cancel()
+                stream.reset("")
+
+    @asynccontextmanager
+    async def connect(
+        self, atespace: str, name: str, port: int = 0, seen_rollbacks: int | None = None
+    ) -> AsyncIterator[Connection]:
+        try:
+            actor = await self.find(pb.Ref(atespace=atespace, name=name))
+            async with self.open(
+                actor, connect_request(actor, port), pin=False, seen_rollbacks=seen_rollbacks
+            ) as opened:
+                yield Connection(opened.stream, opened.grant.tier, opened.grant.rollbacks)
+        except scheduler.SchedulerError as error:
+            raise as_user_error(error) or error from None
+
+    async def resume(self, actor: Actor, *, worker: str | None = None, boot: bool = False) -> Grant:
+        if notes.is_stopped_by_loss(actor, pb.ActorSpec.FromString(actor.spec)):
+            await self._scheduler.update(actor.id, notes=notes.accepted(actor))
+        return await self._scheduler.resume(actor.id, worker=worker, boot=boot)
+
+    async def restart(self, actor: Actor, spec: pb.ActorSpec) -> None:
+        await self._wake_to_terminate(actor)
+        await self._scheduler.reboot(
+            actor.id,
+            spec.SerializeToString(deterministic=True),
+            memory=specs.memory_request(spec),
+            pins=specs.seed_snapshots(spec),
+        )
+        await self._scheduler.update(actor.id, notes=notes.accepted(actor) | {notes.EXIT_CODE: ""})
+
+    async def delete(self, actor: Actor) -> None:
+        await self._wake_to_terminate(actor)
+        await self._scheduler.delete(actor.id)
+
+    async def mark_reached(self, actor_id: str) -> None:
+        """Call before an actor's bytes leave for anything but a model."""
+        actor = await self._scheduler.get_by_id(actor_id)
+        if not notes.reached(actor).items() <= actor.notes.items():
+            await self._scheduler.update(actor_id, notes=notes.reached(actor))
+
+    async def _wake_to_terminate(self, actor: Actor) -> None:
+        """A job that is merely parked is owed its SIGTERM as much as one that has a slot."""
+        unfinished = actor.snapshot and not actor.boot and notes.exit_code(actor) is None
+        if (
+            actor.state in (State.SUSPENDED, State.SUSPENDING)
+            and unfinished
+            and pb.ActorSpec.FromString(actor.spec).job
+        ):
+            with suppress(scheduler.SchedulerError):
+                await self._scheduler.resume(actor.id, timeout=WAKE_TO_TERMINATE_SECONDS)
+
+
+def connect_request(actor: Actor, port: int) -> dict[str, Any]:
+    specs.check_port(port)
+    if not (port := port or pb.ActorSpec.FromString(actor.spec).port):
+        raise errors.InvalidArgument(f"actor {actor} has no port: give it one, or name one in the request")
+    return {"op": "connect", "port": port}

@@ -1,0 +1,68 @@
+"""What follows when an actor's command ends, or its state is lost."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+
+from scheduler import Event, NotFound, Scheduler, SchedulerError
+from substrate import errors, notes, specs
+from substrate.background import Background
+from substrate.proto.control_pb2 import ActorSpec
+from substrate.server.events import Events
+from substrate.server.streams.session import Session
+from substrate.server.streams.sessions import Sessions
+
+MAX_RETRY_SECONDS = 30
+
+
+class Aftermath:
+    def __init__(self, scheduler: Scheduler, sessions: Sessions, events: Events) -> None:
+        self._scheduler, self._sessions, self._events = scheduler, sessions, events
+        self._finishing: set[str] = set()
+        self.background = Background()
+        sessions.on_exit = self._on_exit
+        events.listeners.append(self._on_event)
+
+    def _on_event(self, event: Event) -> None:
+        actor = event.actor
+        if event.kind == "deleted":
+            self._sessions.end(actor.id, errors.ConnectionLost(f"actor {actor} was deleted"))
+        elif event.kind in ("rolled-back", "rebooted", "wake-failed"):
+            failure = errors.ConnectionLost(f"actor {actor} was {event.kind}: {event.detail}")
+            self._sessions.check_incarnation(actor.id, actor.incarnation, failure)
+            if not actor.paused_by_user and notes.is_stopped_by_loss(actor, ActorSpec.FromString(actor.spec)):
+                self.background.start(self._stop(actor.id))
+
+    async def _stop(self, actor_id: str) -> None:
+        """`Fleet.start` already refuses it. This ends the scheduler's attempts, unless a user was quicker."""
+        with suppress(SchedulerError):
+            actor = await self._scheduler.get_by_id(actor_id)
+            if notes.is_stopped_by_loss(actor, ActorSpec.FromString(actor.spec)):
+                await self._scheduler.suspend(actor_id)
+
+    def _on_exit(self, session: Session) -> None:
+        if session.actor not in self._finishing:
+            self._finishing.add(session.actor)
+            finishing = self.background.start(self._finish(session.actor, session.incarnation))
+            finishing.add_done_callback(lambda _: self._finishing.discard(session.actor))
+
+    async def _finish(self, actor_id: str, incarnation: int) -> None:
+        """The exit code is committed with the snapshot that it belongs to, so store one and free the slot."""
+        pause, parked = 0.5, False
+        while True:
+            try:
+                actor = await self._scheduler.get_by_id(actor_id)
+                code = notes.exit_code(actor)
+                if parked and code is not None:
+                    self._events.event(Event("exited", actor, f"with code {code}"))
+                unprompted = specs.runs_unprompted(ActorSpec.FromString(actor.spec))
+                if parked or code is not None or actor.incarnation != incarnation or not unprompted:
+                    return
+                await self._scheduler.suspend(actor_id, explicit=False)
+                parked = True
+            except NotFound:
+                return
+            except SchedulerError:
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, MAX_RETRY_SECONDS)

@@ -1,0 +1,63 @@
+"""Tells a new guest what to run."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from substrate import specs
+from substrate.errors import StartFailed
+from substrate.images import resolve_user
+from substrate.proto.control_pb2 import ActorSpec
+from substrate.server.records.secrets import Secrets
+from substrate.server.streams.session import Session
+from substrate.storage.images import StoredImages
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+LISTEN_SECONDS = 30
+ANSWER_SECONDS = 30
+
+
+class Booter:
+    def __init__(self, images: StoredImages, secrets: Secrets, can_switch_user: Callable[[], bool]) -> None:
+        self._images, self._secrets, self._can_switch_user = images, secrets, can_switch_user
+
+    async def prepare(self, session: Session, atespace: str, spec: ActorSpec, *, booted: bool) -> None:
+        """Returns once the actor can serve."""
+        if not booted:
+            return
+        request = await self._request(atespace, spec)
+        stream = session.open(request)
+        try:
+            async with asyncio.timeout(request["timeout"] + ANSWER_SECONDS):
+                await stream.write(spec.log_preface)
+                stream.write_eof()
+                await stream.read()
+        except TimeoutError:
+            raise StartFailed("its guest does not answer") from None
+
+    async def _request(self, atespace: str, spec: ActorSpec) -> dict[str, Any]:
+        image = await self._images.get(spec.image_digest)
+        uid, gid, home = resolve_user(image) if self._can_switch_user() else (0, 0, "/root")
+        env = {"PATH": DEFAULT_PATH, "HOME": home} | image.env
+        services = {}
+        if port := specs.metadata_port(spec):
+            services["metadata"] = port
+            env["AX_METADATA_URL"] = f"http://127.0.0.1:{port}"
+        env |= spec.env
+        for name, source in spec.secret_env.items():
+            env[name] = await self._secrets.text(atespace, source)
+        return {
+            "op": "boot",
+            "command": list(spec.command),
+            "env": env,
+            "cwd": spec.cwd or specs.WORKSPACE,
+            "uid": uid,
+            "gid": gid,
+            "owned": specs.layer_paths(spec),
+            "services": services,
+            "server": specs.is_server(spec),
+            "port": spec.port,
+            "timeout": spec.start_timeout or LISTEN_SECONDS,
+        }

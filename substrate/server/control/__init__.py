@@ -1,0 +1,11 @@
+"""The Control gRPC service."""
+
+from substrate.server.control.actors import ActorCalls
+from substrate.server.control.cluster import ClusterCalls
+from substrate.server.control.files import FileCalls
+from substrate.server.control.processes import ProcessCalls
+from substrate.server.control.resources import ResourceCalls
+
+
+class Control(ActorCalls, ClusterCalls, FileCalls, ProcessCalls, ResourceCalls):
+    pass

@@ -1,0 +1,140 @@
+"""The methods of an actor's life."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing, suppress
+
+import scheduler
+from scheduler import Actor
+from substrate import notes, specs
+from substrate.errors import InvalidArgument
+from substrate.names import check_labels, check_name
+from substrate.proto import control_pb2 as pb
+from substrate.server.control.base import Calls, Context, seen_rollbacks
+from substrate.server.control.views import show_actor
+from substrate.server.templates import make_up_name
+
+DEFAULT_PAGE, MAX_PAGE = 500, 2000
+MAX_FORKS = 10_000
+
+
+class ActorCalls(Calls):
+    async def CreateActor(self, request: pb.CreateActorRequest, context: Context) -> pb.Actor:
+        atespace = await self.allowed_atespace(context, request.atespace)
+        return show_actor(await self.core.factory.create_actor(atespace, request), (), with_spec=True)
+
+    async def GetActor(self, request: pb.Ref, context: Context) -> pb.Actor:
+        return await self._show_now(await self.allowed_actor(context, request))
+
+    async def ListActors(self, request: pb.ListRequest, context: Context) -> pb.ActorList:
+        scope = await self.allowed_scope(context, request.atespace)
+        limit = min(request.page_size, MAX_PAGE) if request.page_size > 0 else DEFAULT_PAGE
+        actors, token = await self.core.scheduler.list(scope, dict(request.labels), request.page_token, limit)
+        workers = self.core.scheduler.workers()
+        return pb.ActorList(actors=[show_actor(actor, workers) for actor in actors], next_page_token=token)
+
+    async def UpdateActor(self, request: pb.UpdateActorRequest, context: Context) -> pb.Actor:
+        actor = await self.allowed_actor(context, request.actor)
+        labels = check_labels(request.labels.labels) if request.HasField("labels") else None
+        restart = request.HasField("restart_with")
+        spec = request.restart_with if restart else pb.ActorSpec.FromString(actor.spec)
+        if request.HasField("access"):
+            spec.access.CopyFrom(request.access)
+        await self.core.factory.complete(actor.atespace, spec, held=actor.pins)
+        if restart:
+            await self.core.actors.restart(actor, spec)
+        changed = spec.SerializeToString(deterministic=True) if request.HasField("access") else None
+        return await self._show_now(await self.core.scheduler.update(actor.id, spec=changed, labels=labels))
+
+    async def SuspendActor(self, request: pb.SuspendRequest, context: Context) -> pb.Actor:
+        actor = await self.allowed_actor(context, request.actor)
+        await self.core.scheduler.suspend(actor.id, explicit=not request.park)
+        return await self._show_now(actor)
+
+    async def ResumeActor(self, request: pb.ResumeRequest, context: Context) -> pb.ResumeResponse:
+        actor = await self.allowed_actor(context, request.actor)
+        grant = await self.core.actors.resume(actor, worker=request.worker or None, boot=request.boot)
+        return pb.ResumeResponse(actor=await self._show_now(actor), tier=grant.tier)
+
+    async def DeleteActor(self, request: pb.Ref, context: Context) -> pb.Empty:
+        await asyncio.shield(self.core.actors.delete(await self.allowed_actor(context, request)))
+        return pb.Empty()
+
+    async def DeleteActors(self, request: pb.ListRequest, context: Context) -> pb.Count:
+        scope = await self.allowed_scope(context, request.atespace)
+        if not request.labels:
+            raise InvalidArgument("deleting several actors needs at least one label")
+        return pb.Count(count=await asyncio.shield(self._delete_all(scope, dict(request.labels))))
+
+    async def Checkpoint(self, request: pb.Ref, context: Context) -> pb.CheckpointRef:
+        actor = await self.allowed_actor(context, request)
+        notes.require_seen(actor, seen_rollbacks(request))
+        return pb.CheckpointRef(actor=request, id=await self.core.scheduler.checkpoint(actor.id))
+
+    async def DropCheckpoint(self, request: pb.CheckpointRef, context: Context) -> pb.Empty:
+        actor = await self.allowed_actor(context, request.actor)
+        await self.core.scheduler.drop_checkpoint(actor.id, request.id)
+        return pb.Empty()
+
+    async def Rollback(self, request: pb.CheckpointRef, context: Context) -> pb.Actor:
+        actor = await self.allowed_actor(context, request.actor)
+        await self.core.scheduler.rollback(actor.id, request.id)
+        # If the command had ended by then, the guest says so again when it wakes.
+        await self.core.scheduler.update(actor.id, notes=notes.accepted(actor) | {notes.EXIT_CODE: ""})
+        return await self._show_now(actor)
+
+    async def Fork(self, request: pb.ForkRequest, context: Context) -> pb.ActorList:
+        actor = await self.allowed_actor(context, request.actor)
+        notes.require_seen(actor, seen_rollbacks(request.actor))
+        if not 0 < (count := len(request.names) or request.count) <= MAX_FORKS:
+            raise InvalidArgument(f"a fork makes from 1 to {MAX_FORKS} children, not {count}")
+        names = [check_name(name) for name in request.names] or [
+            make_up_name(actor.name) for _ in range(count)
+        ]
+        labels, ttl = (
+            check_labels(actor.labels | dict(request.labels)),
+            specs.check_seconds(request.ttl, "ttl"),
+        )
+        children = await self.core.scheduler.fork(actor.id, names, labels=labels, ttl=ttl)
+        return pb.ActorList(actors=[show_actor(child, ()) for child in children])
+
+    async def WatchActors(self, request: pb.ListRequest, context: Context) -> AsyncIterator[pb.Event]:
+        scope, labels = await self.allowed_scope(context, request.atespace), dict(request.labels)
+        watch = self.core.events.watch(
+            lambda actor: scope in (None, actor.atespace) and labels.items() <= actor.labels.items()
+        )
+        async with aclosing(watch) as events:
+            async for event in events:
+                if event is None:
+                    yield pb.Event(time=time.time(), kind="watching")
+                else:
+                    actor = show_actor(event.actor, self.core.scheduler.workers())
+                    yield pb.Event(
+                        time=time.time(), kind=event.kind, actor=actor, detail=event.detail or event.tier
+                    )
+
+    async def ListEvents(self, request: pb.Ref, context: Context) -> pb.EventList:
+        history = self.core.events.history(await self.allowed_actor(context, request))
+        return pb.EventList(
+            events=[pb.Event(time=past.time, kind=past.kind, detail=past.detail) for past in history]
+        )
+
+    async def _show_now(self, actor: Actor) -> pb.Actor:
+        actor = await self.core.scheduler.get_by_id(actor.id)
+        return show_actor(actor, self.core.scheduler.workers() if actor.worker else (), with_spec=True)
+
+    async def _delete_all(self, scope: str | None, labels: dict[str, str]) -> int:
+        async def delete(actor: Actor) -> None:
+            with suppress(scheduler.NotFound):
+                await self.core.actors.delete(actor)
+
+        count, token = 0, ""
+        while True:
+            actors, token = await self.core.scheduler.list(scope, labels, token, DEFAULT_PAGE)
+            await asyncio.gather(*map(delete, actors))
+            count += len(actors)
+            if not token:
+                return count

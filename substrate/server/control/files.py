@@ -1,0 +1,134 @@
+"""The methods that move files and logs."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+import scheduler
+import snapshot
+from scheduler import Activation, Actor, State
+from substrate import logs, notes
+from substrate.errors import ConnectionLost, InvalidArgument, NotFound
+from substrate.guest.archive import MISSING
+from substrate.proto import control_pb2 as pb
+from substrate.sandbox.gvisor.layout import PYTHON, TOOLS
+from substrate.server.control.base import Calls, Context, feeding, first_of
+from substrate.server.streams.processes import read_output, send_input, start_request
+from substrate.server.streams.session import Stream
+
+FOLLOW_SECONDS = 0.2
+
+
+class FileCalls(Calls):
+    async def ReadFile(self, request: pb.FileRequest, context: Context) -> AsyncIterator[pb.Chunk]:
+        actor = await self.allowed_actor(context, request.actor)
+        async with self.stream_into(
+            context, actor, request.actor, _request(request, writing=False), pin=True
+        ) as stream:
+            if request.archive:
+                async for data in _archivers_output(stream):
+                    yield pb.Chunk(data=data)
+            else:
+                while data := await stream.read():
+                    yield pb.Chunk(data=data)
+
+    async def WriteFile(self, requests: AsyncIterator[pb.WriteFileRequest], context: Context) -> pb.Empty:
+        first = await first_of(requests)
+        file = first.file
+        actor = await self.allowed_actor(context, file.actor)
+        async with self.stream_into(
+            context, actor, file.actor, _request(file, writing=True), pin=True
+        ) as stream:
+            with feeding(stream, _pass_content(first, requests, stream)):
+                if file.archive:
+                    async for _ in _archivers_output(stream):
+                        pass
+                else:
+                    await stream.read()
+        return pb.Empty()
+
+    async def ReadLogs(self, request: pb.LogsRequest, context: Context) -> AsyncIterator[pb.Chunk]:
+        actor = await self.allowed_actor(context, request.actor)
+        offset, finished_snapshot = 0, None
+        while True:
+            if actor.state is not State.SUSPENDED or actor.snapshot != finished_snapshot:
+                start, data = await self._read_log(actor, offset)
+                if data:
+                    offset = start + len(data)
+                    yield pb.Chunk(data=data)
+                    actor = await self.core.scheduler.get_by_id(actor.id)
+                    continue
+                finished_snapshot = actor.snapshot if actor.state is State.SUSPENDED else None
+            if not request.follow or notes.exit_code(actor) is not None:
+                return
+            await asyncio.sleep(FOLLOW_SECONDS)
+            try:
+                actor = await self.core.scheduler.get_by_id(actor.id)
+            except scheduler.NotFound:
+                return
+
+    async def _read_log(self, actor: Actor, offset: int) -> tuple[int, bytes]:
+        if actor.worker and actor.state is not State.RESUMING:
+            with suppress(scheduler.Gone, scheduler.Unreachable):
+                piece = await self.core.fleet.read_log(
+                    Activation(actor.worker, actor.id, actor.epoch), offset
+                )
+                return piece.offset, piece.data
+        while stored := (await self.core.scheduler.get_by_id(actor.id)).snapshot:
+            try:
+                return await self._read_stored_log(stored, offset)
+            except snapshot.Corrupt:
+                if (await self.core.scheduler.get_by_id(actor.id)).snapshot == stored:
+                    raise  # Otherwise it was only superseded and collected while we read.
+        return offset, b""
+
+    async def _read_stored_log(self, stored: str, offset: int) -> tuple[int, bytes]:
+        if not (found := logs.locate((await self.core.repository.describe(stored)).logs, offset)):
+            return offset, b""
+        name, position = found
+        return int(name) + position, await anext(self.core.repository.read_log(stored, name, position), b"")
+
+
+def _request(file: pb.FileRequest, *, writing: bool) -> dict[str, Any]:
+    if not file.path or "\0" in file.path:
+        raise InvalidArgument("a path cannot be empty or hold a NUL character")
+    if not 0 <= file.mode <= 0o7777:
+        raise InvalidArgument(f"{file.mode:#o} is not a file's mode")
+    if not file.archive:
+        return {"op": "write" if writing else "read", "path": file.path, "mode": file.mode}
+    command = [*PYTHON, f"{TOOLS}/guest/archive.py", "unpack" if writing else "pack", file.path]
+    return start_request(
+        "exec", pb.StartProcessRequest(command=command, stdin=writing, env={"LC_ALL": "C", "LD_PRELOAD": ""})
+    )
+
+
+async def _pass_content(
+    message: pb.WriteFileRequest, rest: AsyncIterator[pb.WriteFileRequest], stream: Stream
+) -> None:
+    archive = message.file.archive
+    while True:
+        if archive:
+            await send_input(stream, pb.ProcessInput(stdin=message.data, close_stdin=message.last))
+        else:
+            await stream.write(message.data)
+        if message.last:
+            stream.write_eof()
+            return
+        if (following := await anext(rest, None)) is None:
+            raise ConnectionLost("the upload ended before its last message")
+        message = following
+
+
+async def _archivers_output(stream: Stream) -> AsyncIterator[bytes]:
+    complaint = b""
+    async for output in read_output(stream, until_exit=True):
+        complaint = (complaint + output.stderr)[-1000:]
+        if output.stdout:
+            yield output.stdout
+        elif output.exit.code:
+            raise (NotFound if output.exit.code == MISSING else InvalidArgument)(
+                complaint.decode(errors="replace").strip()
+            )

@@ -1,0 +1,80 @@
+"""The methods that run processes in a sandbox, or connect to them."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+
+from substrate.errors import InvalidArgument
+from substrate.proto import control_pb2 as pb
+from substrate.server.actors import connect_request
+from substrate.server.control.base import Calls, Context, feeding, first_of
+from substrate.server.streams.processes import read_output, send_input, start_request
+from substrate.server.streams.session import Stream
+
+
+class ProcessCalls(Calls):
+    async def Exec(
+        self, requests: AsyncIterator[pb.ExecInput], context: Context
+    ) -> AsyncIterator[pb.ProcessOutput]:
+        start = (await first_of(requests)).start
+        actor = await self.allowed_actor(context, start.actor)
+        request = start_request("exec", start)
+        async with self.stream_into(context, actor, start.actor, request, pin=not start.parkable) as stream:
+            with feeding(stream, _pass_input(requests, stream)):
+                async for output in read_output(stream, until_exit=True):
+                    yield output
+
+    async def StartProcess(self, request: pb.StartProcessRequest, context: Context) -> pb.ProcessRef:
+        actor = await self.allowed_actor(context, request.actor)
+        start = start_request("start", request)
+        async with self.stream_into(context, actor, request.actor, start, pin=True) as stream:
+            stream.write_eof()
+            await stream.read()
+        return pb.ProcessRef(actor=request.actor, id=start["id"])
+
+    async def ReadProcess(
+        self, request: pb.ReadProcessRequest, context: Context
+    ) -> AsyncIterator[pb.ProcessOutput]:
+        ref, offsets = request.process.actor, [request.stdout_offset, request.stderr_offset]
+        actor = await self.allowed_actor(context, ref)
+        if min(offsets) < 0:
+            raise InvalidArgument("an offset cannot be negative")
+        read = {"op": "output", "id": request.process.id, "offsets": offsets, "follow": request.follow}
+        async with self.stream_into(context, actor, ref, read, pin=False) as stream:
+            async for output in read_output(stream, until_exit=request.follow):
+                yield output
+
+    async def WriteProcess(self, request: pb.WriteProcessRequest, context: Context) -> pb.Empty:
+        ref = request.process.actor
+        actor = await self.allowed_actor(context, ref)
+        async with self.stream_into(
+            context, actor, ref, {"op": "input", "id": request.process.id}, pin=False
+        ) as stream:
+            await send_input(stream, request.send)
+            stream.write_eof()
+            await stream.read()
+        return pb.Empty()
+
+    async def Connect(
+        self, requests: AsyncIterator[pb.ConnectRequest], context: Context
+    ) -> AsyncIterator[pb.Chunk]:
+        first = await first_of(requests)
+        actor = await self.allowed_actor(context, first.actor)
+        async with self.stream_into(
+            context, actor, first.actor, connect_request(actor, first.port), pin=False
+        ) as stream:
+            with feeding(stream, _pass_bytes(first.data, requests, stream)):
+                while data := await stream.read():
+                    yield pb.Chunk(data=data)
+
+
+async def _pass_input(requests: AsyncIterator[pb.ExecInput], stream: Stream) -> None:
+    async for request in requests:
+        await send_input(stream, request.send)
+
+
+async def _pass_bytes(first: bytes, requests: AsyncIterator[pb.ConnectRequest], stream: Stream) -> None:
+    await stream.write(first)
+    async for request in requests:
+        await stream.write(request.data)
+    stream.write_eof()

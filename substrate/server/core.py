@@ -1,0 +1,96 @@
+"""The parts of a server that leads, wired together."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from redis.asyncio import Redis
+
+from scheduler import Policy, RedisRecords, Scheduler
+from snapshot import Repository
+from substrate.background import Background
+from substrate.failures import as_user_error
+from substrate.server.actors import Actors
+from substrate.server.aftermath import Aftermath
+from substrate.server.auth import Guard
+from substrate.server.boot import Booter
+from substrate.server.events import Events
+from substrate.server.fleet import Fleet
+from substrate.server.metadata import Metadata
+from substrate.server.records.secrets import Secrets
+from substrate.server.streams.sessions import Sessions
+from substrate.server.templates import Factory
+from substrate.settings import Settings
+from substrate.specs import IMAGE_USERS
+from substrate.storage.images import StoredImages
+
+log = logging.getLogger(__name__)
+
+COLLECT_SECONDS = 5
+RELEASED_BATCH = 1000
+
+
+class Core:
+    def __init__(
+        self,
+        settings: Settings,
+        key: bytes,
+        guard: Guard,
+        redis: Redis,
+        repository: Repository,
+        images: StoredImages,
+        default_image: str,
+    ) -> None:
+        self.settings, self.guard, self.redis, self.repository = settings, guard, redis, repository
+        self.images, self.default_image = images, default_image
+        self.events, self.sessions = Events(), Sessions()
+        self.secrets = Secrets(redis, key)
+        self.fleet = Fleet(
+            key, self.sessions, Booter(images, self.secrets, lambda: self.all_workers_offer(IMAGE_USERS))
+        )
+        policy = Policy(
+            idle_timeout=settings.idle_timeout,
+            checkpoint_every=settings.checkpoint_every,
+            queue_limit=settings.queue_limit,
+        )
+        self.scheduler = Scheduler(RedisRecords(redis), self.fleet, policy, self.events)
+        self.fleet.scheduler = self.sessions.scheduler = self.scheduler
+        self.actors = Actors(self.scheduler, self.fleet)
+        self.factory = Factory(redis, self.scheduler, images, default_image)
+        self._aftermath = Aftermath(self.scheduler, self.sessions, self.events)
+        self.sessions.services["metadata"] = Metadata(self.scheduler).serve
+        self._background = Background()
+        # Filled in by whoever runs the server.
+        self.router_port = 0
+        self.shut_down: Callable[[bool], Awaitable[None]]
+
+    async def start(self, address: str) -> None:
+        """Returns once this server leads."""
+        await self.scheduler.start(address)
+        self._background.start(self.fleet.run())
+        self._background.start(self._keep_collecting())
+
+    async def stop(self) -> None:
+        await self.scheduler.stop()
+        await self.sessions.close()
+        await self._aftermath.background.cancel()
+        await self._background.cancel()
+
+    def all_workers_offer(self, ability: str) -> bool:
+        return all(ability in view.info.offers for view in self.scheduler.workers())
+
+    async def forget_released(self) -> None:
+        while released := await self.scheduler.released(RELEASED_BATCH):
+            await self.repository.forget(released)
+            await self.scheduler.acknowledge_released(released)
+
+    async def _keep_collecting(self) -> None:
+        while True:
+            await asyncio.sleep(COLLECT_SECONDS)
+            try:
+                await self.forget_released()
+                await self.repository.collect(self.scheduler.referenced, thorough=False)
+            except Exception as error:
+                log.warning("collection failed: %s", error, exc_info=as_user_error(error) is None)

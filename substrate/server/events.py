@@ -1,0 +1,70 @@
+"""What happened to actors: passed to watchers as it happens, and remembered for a while."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict, deque
+from collections.abc import AsyncGenerator, Callable
+from typing import NamedTuple
+
+from scheduler import Actor, Event
+from substrate.errors import Unavailable
+
+log = logging.getLogger(__name__)
+
+REMEMBERED_ACTORS = 4096
+REMEMBERED_EVENTS = 16
+MAX_UNREAD = 20_000
+_FAILURES = ("wake-failed", "suspend-failed", "rolled-back")
+_ROUTINE = ("frozen", "usage")
+
+
+class Past(NamedTuple):
+    time: float
+    kind: str
+    detail: str
+
+
+class Events:
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[Event], None]] = []
+        self._history: OrderedDict[str, deque[Past]] = OrderedDict()
+
+    def event(self, event: Event) -> None:
+        if event.kind not in _ROUTINE:
+            self._remember(event)
+        level = logging.WARNING if event.kind in _FAILURES else logging.DEBUG
+        if log.isEnabledFor(level):
+            log.log(level, "%s", event.detail, extra={"actor": str(event.actor), "operation": event.kind})
+        for listener in tuple(self.listeners):
+            listener(event)
+
+    def history(self, actor: Actor) -> list[Past]:
+        return list(self._history.get(actor.id, ()))
+
+    async def watch(self, wanted: Callable[[Actor], bool]) -> AsyncGenerator[Event | None]:
+        """Yields None first, once nothing can be missed."""
+        unread: asyncio.Queue[Event] = asyncio.Queue()
+
+        def listen(event: Event) -> None:
+            if wanted(event.actor) and unread.qsize() <= MAX_UNREAD:
+                unread.put_nowait(event)
+
+        self.listeners.append(listen)
+        try:
+            yield None
+            while unread.qsize() <= MAX_UNREAD:
+                yield await unread.get()
+            raise Unavailable("the watch fell too far behind; start it again")
+        finally:
+            self.listeners.remove(listen)
+
+    def _remember(self, event: Event) -> None:
+        history = self._history.pop(event.actor.id, None) or deque(maxlen=REMEMBERED_EVENTS)
+        if event.kind != "deleted":
+            history.append(Past(time.time(), event.kind, event.detail or event.tier))
+            self._history[event.actor.id] = history
+        if len(self._history) > REMEMBERED_ACTORS:
+            self._history.popitem(last=False)

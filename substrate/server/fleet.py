@@ -1,0 +1,207 @@
+"""The scheduler's view of workers, with each actor's streams kept in step with its moves."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from types import NoneType
+
+from msgspec.structs import replace
+
+import scheduler
+from scheduler import Activation, Busy, Failed, Gone, Launch, Reason, Resident, Saved, Started, Unreachable
+from substrate import errors, notes
+from substrate.background import Background
+from substrate.failures import as_user_error
+from substrate.link import messages
+from substrate.proto.control_pb2 import ActorSpec
+from substrate.server.boot import Booter
+from substrate.server.streams.links import News, WorkerLink
+from substrate.server.streams.session import Session
+from substrate.server.streams.sessions import Sessions
+
+GRACE_SECONDS = 10
+UPKEEP_SECONDS = 0.5
+
+
+class Fleet:
+    scheduler: scheduler.Scheduler
+
+    def __init__(self, key: bytes, sessions: Sessions, booter: Booter) -> None:
+        self.on_timing: Callable[[messages.Timing], None] = lambda _: None
+        self._key, self._sessions, self._booter = key, sessions, booter
+        self._links: dict[str, asyncio.Task[WorkerLink | str]] = {}
+        self._background = Background()
+
+    async def start(self, launch: Launch) -> Started:
+        actor = await self.scheduler.get_by_id(launch.activation.actor)
+        spec = ActorSpec.FromString(launch.spec)
+        if notes.is_stopped_by_loss(actor, spec):
+            raise Failed(
+                f"it lost unsaved work, and stays stopped until it is resumed ({actor.rollback_reason})"
+            )
+        link = await self._link(launch.activation.worker)
+        woken = await link.call(messages.Start(launch), messages.Woken)
+        session = self._sessions.attach(
+            launch.activation, launch.incarnation, link.transmitter(launch.activation)
+        )
+        try:
+            await self._booter.prepare(session, launch.atespace, spec, booted=woken.booted)
+        except Exception as error:
+            if not (known := as_user_error(error)):
+                raise
+            await self.release(launch.activation, committed=False)
+            if isinstance(known, errors.RolledBack):
+                raise Gone(str(known).partition(": ")[2]) from None
+            raise Failed(
+                str(known), "" if isinstance(known, errors.ConnectionLost) else type(known).__name__
+            ) from None
+        return woken.started
+
+    async def save(self, activation: Activation, snapshot: str, reason: Reason) -> Saved:
+        link = await self._link(activation.worker)
+        session = self._sessions.find(activation)
+        if session:
+            if reason is Reason.IDLE and session.streams:
+                raise Busy("it has connections open")
+            session.pause()
+        try:
+            saved = await link.call(messages.Save(activation, snapshot, reason), Saved)
+        except BaseException:
+            if session and session.activation == activation:
+                session.unpause()  # The worker holds frames back for as long as the actor is paused.
+            raise
+        # Whoever waits on a connection may also have a time-out of its own.
+        return replace(saved, needs_turns=True) if session and session.streams else saved
+
+    async def proceed(self, activation: Activation, committed: bool) -> None:
+        link = await self._link(activation.worker)
+        if session := self._sessions.find(activation):
+            session.unpause()
+        await link.call(messages.Proceed(activation, committed), NoneType)
+
+    async def release(self, activation: Activation, committed: bool) -> None:
+        if session := self._sessions.find(activation):
+            if committed:
+                self._sessions.park(session)
+            else:
+                self._sessions.end(activation.actor, errors.ConnectionLost("the actor's sandbox was ended"))
+        await (await self._link(activation.worker)).call(messages.Release(activation, committed), NoneType)
+
+    async def terminate(self, activation: Activation) -> None:
+        if session := self._sessions.find(activation):
+            with suppress(errors.Error, TimeoutError):
+                stream = session.open({"op": "terminate", "grace": GRACE_SECONDS})
+                stream.write_eof()
+                await asyncio.wait_for(stream.read(), GRACE_SECONDS + 2)
+
+    async def freeze(self, activation: Activation) -> None:
+        if (session := self._sessions.find(activation)) and session.streams:
+            raise Busy("it has connections open")
+        await (await self._link(activation.worker)).call(messages.Freeze(activation), NoneType)
+
+    async def thaw(self, activation: Activation) -> None:
+        await (await self._link(activation.worker)).call(messages.Thaw(activation), NoneType)
+
+    async def residents(self, worker: str) -> list[Resident]:
+        return await (await self._link(worker)).call(messages.ListResidents(), list[Resident])
+
+    async def read_log(self, activation: Activation, offset: int) -> messages.LogPiece:
+        return await (await self._link(activation.worker)).call(
+            messages.ReadLog(activation, offset), messages.LogPiece
+        )
+
+    async def session(self, activation: Activation, incarnation: int) -> Session:
+        """Of a running actor. It is new if we have only just taken over, or the link had broken."""
+        if session := self._sessions.find(activation):
+            return session
+        try:
+            link = await self._link(activation.worker)
+        except Unreachable as error:
+            raise errors.Unavailable(str(error)) from None
+        actor = await self.scheduler.get_by_id(activation.actor)
+        if not self.scheduler.is_current(activation) or actor.state is not scheduler.State.RUNNING:
+            raise errors.Unavailable("the actor's sandbox has just ended; try again")
+        return self._sessions.find(activation) or self._sessions.attach(
+            activation, incarnation, link.transmitter(activation)
+        )
+
+    def linked_workers(self) -> int:
+        dials = [self._dialling(view.info.id) for view in self.scheduler.workers()]
+        return sum(dial.done() for dial in dials)
+
+    async def run(self) -> None:
+        """Keeps a link to every worker and a session with every running actor, so that guests are heard."""
+        try:
+            while True:
+                views = self.scheduler.workers()
+                for worker in self._links.keys() - {view.info.id for view in views}:
+                    if isinstance(link := await self._links[worker], WorkerLink):
+                        link.close()
+                for view in views:
+                    self._dialling(view.info.id)
+                    for resident in view.residents:
+                        if (
+                            resident.state is scheduler.State.RUNNING
+                            and resident.id not in self._sessions.by_actor
+                        ):
+                            self._background.start(self._adopt(resident.id))
+                await asyncio.sleep(UPKEEP_SECONDS)
+        finally:
+            await self._background.cancel()
+
+    async def _adopt(self, actor_id: str) -> None:
+        with suppress(scheduler.SchedulerError, errors.Error):
+            actor = await self.scheduler.get_by_id(actor_id)
+            if actor.worker:
+                await self.session(Activation(actor.worker, actor.id, actor.epoch), actor.incarnation)
+
+    async def _link(self, worker: str) -> WorkerLink:
+        dialling = self._dialling(worker)
+        link = dialling.result() if dialling.done() else await asyncio.shield(dialling)
+        if isinstance(link, str):
+            raise Unreachable(link)
+        return link
+
+    def _dialling(self, worker: str) -> asyncio.Task[WorkerLink | str]:
+        if worker not in self._links:
+            self._links[worker] = self._background.start(self._dial(worker))
+        return self._links[worker]
+
+    async def _dial(self, worker: str) -> WorkerLink | str:
+        """The link, or why there is none."""
+        info = next((view.info for view in self.scheduler.workers() if view.info.id == worker), None)
+        link = WorkerLink(self._key, self._on_news)
+        try:
+            if info is None:
+                raise ConnectionError("it has left")
+            await link.dial(info)
+        except OSError as error:
+            del self._links[worker]
+            if isinstance(error, ConnectionRefusedError):  # Its process has ended.
+                self.scheduler.worker_lost(worker)
+            return f"cannot reach the worker {info.name if info else worker}: {error or 'it does not answer'}"
+        self._background.start(self._keep(worker, link))
+        return link
+
+    async def _keep(self, worker: str, link: WorkerLink) -> None:
+        await link.run()
+        del self._links[worker]
+        for session in list(self._sessions.by_actor.values()):
+            if session.activation and session.activation.worker == worker:
+                self._sessions.end(
+                    session.actor, errors.ConnectionLost("the link to the actor's worker was lost")
+                )
+        self._dialling(worker)
+
+    def _on_news(self, news: News) -> None:
+        match news:
+            case messages.Frames(activation, data):
+                self._sessions.receive(activation, data)
+            case messages.Lost(activation, reason):
+                self._sessions.lose(activation, reason)
+            case messages.MemoryUse(activation, memory):
+                self.scheduler.report_memory(activation, memory)
+            case messages.Timing():
+                self.on_timing(news)

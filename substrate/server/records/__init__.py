@@ -1,0 +1,1 @@
+"""Records that the server keeps in Redis beside the scheduler's."""

@@ -1,0 +1,200 @@
+"""One incarnation's streams, which stay here while the actor is suspended or moves.
+
+Nothing is ever sent twice. We stop sending before a worker is told to save, and the link keeps order, so
+a snapshot holds exactly the frames that were sent before it. What comes later waits in the backlog, which
+the streams' credit bounds. Both ends count bytes, and compare the counts each time that they meet.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import msgspec
+
+from scheduler import Activation
+from substrate import errors
+from substrate.guest import frames
+from substrate.guest.flow import Flow, Reset
+from substrate.guest.frames import ProtocolError
+
+# A guest may not claim that the platform failed in any other way.
+_GUESTS_ERRORS = {
+    kind.__name__: kind
+    for kind in (
+        *(errors.AlreadyExists, errors.Incompatible, errors.InvalidArgument, errors.NoCapacity),
+        *(errors.NotFound, errors.PermissionDenied, errors.StartFailed, errors.Timeout),
+    )
+}
+
+
+class Stream:
+    def __init__(self, session: Session, stream: int) -> None:
+        self.flow = Flow(stream, session.send)
+        self.changed = asyncio.Event()
+        self.failure: errors.Error | None = None  # Set when the cause lies on our side.
+        self._session = session
+
+    async def read(self) -> bytes:
+        await self._until(self.flow.can_take)
+        try:
+            return self.flow.take()
+        except Reset as reset:
+            raise self._explain(reset) from None
+
+    async def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            await self._until(self.flow.can_put)
+            try:
+                rest = self.flow.put(rest)
+            except Reset as reset:
+                raise self._explain(reset) from None
+
+    def write_eof(self) -> None:
+        self.flow.end()
+        self._session.settle(self)
+
+    def reset(self, reason: str) -> None:
+        """An empty reason says that we merely have no more use for the stream."""
+        self.flow.reset(Reset(reason))
+        self._session.settle(self)
+
+    async def wait_for_reset(self) -> None:
+        await self._until(lambda: self.flow.error is not None)
+
+    async def _until(self, holds: Callable[[], bool]) -> None:
+        while not holds():
+            self.changed.clear()
+            await self.changed.wait()
+
+    def _explain(self, reset: Reset) -> errors.Error:
+        if self.failure:
+            return type(self.failure)(*self.failure.args)
+        return _GUESTS_ERRORS.get(reset.kind, errors.ConnectionLost)(
+            str(reset) or "the connection was closed"
+        )
+
+
+class Listener(Protocol):
+    def opened(self, session: Session, stream: Stream, request: dict[str, Any]) -> None:
+        """The guest opened a stream."""
+
+    def noticed(self, session: Session, notice: dict[str, Any]) -> None: ...
+
+    def wanted(self, session: Session) -> None:
+        """Frames wait for an actor that is parked."""
+
+
+class Session:
+    def __init__(self, actor: str, incarnation: int, listener: Listener) -> None:
+        self.actor, self.incarnation = actor, incarnation
+        self.activation: Activation | None = None
+        self.streams: dict[int, Stream] = {}
+        self._listener = listener
+        self._name = secrets.token_hex(8)
+        self._transmit: Callable[[bytes], None] | None = None
+        self._paused = False
+        self._backlog: list[bytes] = []
+        self._sent = self._received = 0
+        self._greeting = 0  # The ATTACH that awaits its answer. Frames before that are not for us.
+        self._inherited: list[Stream] = []
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the backlog holds more than our letting go of finished streams."""
+        return any(
+            frame[0] != frames.RESET or frame[frames.HEADER.size :] != b"\n" for frame in self._backlog
+        )
+
+    def open(self, request: Mapping[str, Any]) -> Stream:
+        if len(self.streams) >= frames.MAX_STREAMS:
+            raise errors.NoCapacity(f"the actor already has {frames.MAX_STREAMS} streams open")
+        payload = msgspec.json.encode(request)
+        if len(payload) > frames.MAX_PAYLOAD:
+            raise errors.InvalidArgument("the command and its environment are over the limit of 4 MiB")
+        number = secrets.randbits(63) << 1
+        stream = self.streams[number] = Stream(self, number)
+        self.send(frames.encode(frames.OPEN, number, payload))
+        return stream
+
+    def send(self, frame: bytes) -> None:
+        if self._transmit and not self._paused:
+            self._sent += len(frame)
+            self._transmit(frame)
+            return
+        self._backlog.append(frame)
+        if not self._transmit:
+            self._listener.wanted(self)
+
+    def settle(self, stream: Stream) -> None:
+        stream.changed.set()
+        if stream.flow.closed:
+            self.streams.pop(stream.flow.id, None)
+
+    def attach(self, activation: Activation, transmit: Callable[[bytes], None]) -> None:
+        self.activation, self._transmit = activation, transmit
+        self._greeting, self._inherited = secrets.randbits(63) + 1, list(self.streams.values())
+        history = {"session": self._name, "sent": self._sent, "received": self._received}
+        transmit(frames.encode(frames.ATTACH, self._greeting, msgspec.json.encode(history)))
+        self.unpause()
+
+    def pause(self) -> None:
+        self._paused = True
+
+    def unpause(self) -> None:
+        self._paused = False
+        backlog, self._backlog = self._backlog, []
+        for frame in backlog:
+            self.send(frame)
+
+    def detach(self) -> None:
+        self.activation = self._transmit = None
+
+    def end(self, failure: errors.Error) -> None:
+        self.detach()
+        self._backlog.clear()
+        for stream in list(self.streams.values()):
+            stream.failure, stream.flow.error = failure, Reset(str(failure))
+            self.settle(stream)
+
+    def receive(self, data: bytes) -> None:
+        """Raises ProtocolError for whatever an honest guest would not send."""
+        for kind, number, payload in frames.Decoder().feed(data):
+            if kind == frames.ATTACHED and number == self._greeting:
+                self._attached(bool(_decode(payload).get("kept")))
+            elif self._greeting:
+                continue
+            elif kind == frames.NOTICE:
+                self._listener.noticed(self, _decode(payload))
+            elif frames.is_stream_frame(kind):
+                self._received += frames.HEADER.size + len(payload)
+                self._on_stream_frame(kind, number, payload)
+            else:
+                raise ProtocolError(f"a frame of the unknown kind {kind}")
+
+    def _attached(self, kept: bool) -> None:
+        inherited, self._inherited, self._greeting = self._inherited, [], 0
+        for stream in () if kept else inherited:
+            stream.reset("the actor went back to a state from before this connection")
+
+    def _on_stream_frame(self, kind: int, number: int, payload: bytes) -> None:
+        if kind == frames.OPEN:
+            # Both ends may be at their limit at once, and closings cross.
+            if number % 2 == 0 or number in self.streams or len(self.streams) >= 2 * frames.MAX_STREAMS:
+                raise ProtocolError("a stream with a wrong id, or too many streams")
+            request = _decode(payload)
+            self.streams[number] = Stream(self, number)
+            self._listener.opened(self, self.streams[number], request)
+        elif stream := self.streams.get(number):
+            stream.flow.receive(kind, payload)
+            self.settle(stream)
+
+
+def _decode(payload: bytes) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(payload, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ProtocolError(f"a malformed message: {error}") from None

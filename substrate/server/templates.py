@@ -1,0 +1,149 @@
+"""Templates, and the actors that are made with or without one."""
+
+from __future__ import annotations
+
+import secrets
+import time
+
+import msgspec
+from redis.asyncio import Redis
+
+from scheduler import Actor, NewActor, Scheduler
+from substrate import specs
+from substrate.errors import AlreadyExists, ImageError, InvalidArgument, NotFound
+from substrate.names import check_labels, check_name
+from substrate.proto import control_pb2 as pb
+from substrate.server.records.table import Table
+from substrate.storage.images import StoredImages
+
+GOLDEN_TTL = 3600  # Removes the actor behind a golden snapshot if the server dies while taking it.
+
+
+class Golden(msgspec.Struct):
+    holder: str
+    snapshot: str
+    needs: frozenset[str]
+    needs_turns: bool
+
+
+class StoredTemplate(msgspec.Struct):
+    asked: bytes  # The Template as it was sent.
+    spec: bytes
+    created_at: float
+    golden: Golden | None = None
+
+
+def make_up_name(stem: str) -> str:
+    return f"{stem[:50].rstrip('-')}-{secrets.token_hex(5)}"
+
+
+class Factory:
+    def __init__(self, redis: Redis, scheduler: Scheduler, images: StoredImages, default_image: str) -> None:
+        self._table = Table(redis, "template", StoredTemplate)
+        self._scheduler, self._images, self._default_image = scheduler, images, default_image
+
+    async def create_actor(self, atespace: str, request: pb.CreateActorRequest) -> Actor:
+        name = check_name(request.name or make_up_name(request.template or "actor"))
+        spec, labels, ttl, golden = request.spec, dict(request.labels), request.ttl, None
+        if request.template:
+            stored = await self._table.get(atespace, check_name(request.template, "template"))
+            template = _shown(stored)
+            spec = specs.overlay(template.spec, spec)
+            labels, ttl = dict(template.labels) | labels, ttl or template.ttl
+        await self.complete(atespace, spec)
+        if request.template and specs.boots_alike(template.spec, spec):
+            golden = stored.golden
+        return await self._scheduler.create(_new_actor(atespace, name, spec, labels, ttl, golden))
+
+    async def complete(self, atespace: str, spec: pb.ActorSpec, held: tuple[str, ...] = ()) -> None:
+        """Check the spec and name its images by digest. The actor already has the seeds in `held`."""
+        specs.normalize(spec)
+        for path, seed in spec.seeds.items():
+            if seed.id in held:
+                continue
+            source = await self._scheduler.get(atespace, seed.actor.name)
+            if all(kept.snapshot != seed.id for kept in source.checkpoints):
+                raise NotFound(f"{seed.id!r} is not a checkpoint of {source}")
+            if path not in specs.layer_paths(pb.ActorSpec.FromString(source.spec)):
+                raise InvalidArgument(f"{source} does not keep the folder {path}")
+        if not spec.image_digest:
+            spec.image_digest = (
+                (await self._images.add(spec.image)).digest if spec.image else self._default_image
+            )
+        elif not await self._images.has(spec.image_digest):
+            raise ImageError(f"the store has no image {spec.image_digest}")
+        if not spec.runtime_digest or not await self._images.has(spec.runtime_digest):
+            spec.runtime_digest = self._default_image
+
+    async def create_template(self, template: pb.Template) -> pb.Template:
+        atespace, name = template.atespace, check_name(template.name)
+        check_labels(template.labels)
+        specs.check_seconds(template.ttl, "ttl")
+        if template.spec.seeds:
+            raise InvalidArgument("a template cannot have seeds")
+        asked = template.SerializeToString(deterministic=True)
+        if not (stored := await self._table.find(atespace, name)):
+            await self.complete(atespace, template.spec)
+            golden = await self._take_golden(template) if template.golden else None
+            stored = StoredTemplate(asked, template.spec.SerializeToString(), time.time(), golden)
+            if not await self._table.add(atespace, name, stored):
+                await self._drop_golden(stored)
+                stored = await self._table.get(atespace, name)
+        if pb.Template.FromString(stored.asked) != pb.Template.FromString(asked):
+            raise AlreadyExists(f'a different template "{name}" already exists in atespace "{atespace}"')
+        return _shown(stored)
+
+    async def get_template(self, atespace: str, name: str) -> pb.Template:
+        return _shown(await self._table.get(atespace, name))
+
+    async def list_templates(self, atespace: str | None) -> list[pb.Template]:
+        return [_shown(stored) for _, _, stored in await self._table.list(atespace)]
+
+    async def delete_template(self, atespace: str, name: str) -> None:
+        stored = await self._table.get(atespace, name)
+        await self._table.remove(atespace, name)
+        await self._drop_golden(stored)
+
+    async def _take_golden(self, template: pb.Template) -> Golden:
+        name = make_up_name(f"golden-{template.name}")
+        actor = await self._scheduler.create(
+            _new_actor(template.atespace, name, template.spec, {}, GOLDEN_TTL, None)
+        )
+        try:
+            await self._scheduler.resume(actor.id)
+            await self._scheduler.suspend(actor.id)
+            actor = await self._scheduler.get_by_id(actor.id)
+            assert actor.snapshot
+            await self._scheduler.pin(f"template:{actor.id}", actor.snapshot)
+            return Golden(f"template:{actor.id}", actor.snapshot, actor.ram_needs, actor.needs_turns)
+        finally:
+            await self._scheduler.delete(actor.id)
+
+    async def _drop_golden(self, stored: StoredTemplate) -> None:
+        if stored.golden:
+            await self._scheduler.unpin(stored.golden.holder)
+
+
+def _shown(stored: StoredTemplate) -> pb.Template:
+    template = pb.Template.FromString(stored.asked)
+    template.spec.ParseFromString(stored.spec)
+    template.created_at = stored.created_at
+    return template
+
+
+def _new_actor(
+    atespace: str, name: str, spec: pb.ActorSpec, labels: dict[str, str], ttl: float, golden: Golden | None
+) -> NewActor:
+    return NewActor(
+        atespace,
+        name,
+        spec.SerializeToString(deterministic=True),
+        specs.memory_request(spec),
+        labels=check_labels(labels),
+        ttl=specs.check_seconds(ttl, "ttl"),
+        snapshot=golden.snapshot if golden else None,
+        needs=golden.needs if golden else frozenset(),
+        pins=specs.seed_snapshots(spec),
+        kind=spec.sandbox_class,
+        needs_turns=golden.needs_turns if golden else specs.runs_unprompted(spec),
+    )

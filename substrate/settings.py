@@ -1,0 +1,88 @@
+"""A cluster's settings. docs/operating.md describes each."""
+
+from __future__ import annotations
+
+import ipaddress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from substrate.errors import InvalidArgument
+
+MAX_WORKERS, MAX_SLOTS = 256, 4096
+_PATHS = ("home", "tls_cert", "tls_key", "key_file")
+
+
+@dataclass(frozen=True)
+class Settings:
+    home: str
+    workers: int = 2  # On each node.
+    slots: int = 4  # In each worker.
+    memory: int = 0  # For each worker's sandboxes. 0: 70% of the node's, shared among its workers.
+    store: str = ""
+    redis: str = ""
+    ray: str = ""
+    listen: str = "127.0.0.1:8080"
+    router_listen: str = "127.0.0.1:8001"
+    metrics_listen: str = "127.0.0.1:9464"
+    tls_cert: str = ""
+    tls_key: str = ""
+    tls_in_front: bool = False
+    key_file: str = ""
+    idle_timeout: float = 300
+    checkpoint_every: float = 60
+    queue_limit: int = 4096
+    cache_size: int = 8 << 30
+    instance_role: bool = False
+    allow_loopback: bool = False
+
+    @property
+    def embedded(self) -> bool:
+        """The workers end when this server does."""
+        return not self.ray
+
+    @property
+    def store_url(self) -> str:
+        return self.store or str(Path(self.home) / "store")
+
+    def checked(self) -> Settings:
+        """The same settings with absolute paths. Raises InvalidArgument."""
+        if not 1 <= self.workers <= MAX_WORKERS or not 1 <= self.slots <= MAX_SLOTS:
+            raise InvalidArgument(
+                f"a node has 1 to {MAX_WORKERS} workers, and each has 1 to {MAX_SLOTS} slots"
+            )
+        for field in ("idle_timeout", "checkpoint_every", "queue_limit"):
+            if not getattr(self, field) > 0:
+                raise InvalidArgument(f"--{field.replace('_', '-')} must be above 0")
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise InvalidArgument("--tls-cert and --tls-key go together")
+        split_address(self.metrics_listen)
+        for address in (self.listen, self.router_listen):
+            if not is_loopback(split_address(address)[0]) and not (self.tls_cert or self.tls_in_front):
+                raise InvalidArgument(
+                    f"listening on {address} would send tokens in the clear: give --tls-cert and --tls-key, "
+                    "or --tls-in-front if a proxy ends TLS"
+                )
+        local = [*_PATHS, *(() if "://" in self.store else ("store",))]
+        given = {name: Path(getattr(self, name)) for name in local if getattr(self, name)}
+        absolute: dict[str, Any] = {name: str(path.expanduser().absolute()) for name, path in given.items()}
+        return replace(self, **absolute)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """From `HOST:PORT`. An empty host is every interface, and port 0 is any free one."""
+    try:
+        parts = urlsplit(f"//{address.strip()}")
+        if parts.port is not None and not parts.path:
+            return parts.hostname or "0.0.0.0", parts.port
+    except ValueError:
+        pass
+    raise InvalidArgument(f"{address!r} is not an address to listen on: write HOST:PORT")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,1 @@
+"""Where the records and snapshots of a cluster are kept."""

@@ -1,0 +1,59 @@
+"""Images are kept in the store, so that any node, at any later time, can restore what ran on them."""
+
+from __future__ import annotations
+
+import asyncio
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from snapshot import Repository
+from substrate.errors import ImageError
+from substrate.images import Image, ImageCache
+from substrate.provision import cache_dir
+
+
+class StoredImages:
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._cache = ImageCache()
+        self._known: dict[str, Image] = {}
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._pulls: dict[str, asyncio.Task[Image]] = {}
+
+    async def add(self, reference: str) -> Image:
+        """Pull and store an image. An empty reference is the default image."""
+        if reference not in self._pulls:
+            self._pulls[reference] = asyncio.create_task(self._add(reference))
+            self._pulls[reference].add_done_callback(lambda _: self._pulls.pop(reference))
+        return await asyncio.shield(self._pulls[reference])
+
+    async def get(self, digest: str) -> Image:
+        if (image := self._known.get(digest)) and image.rootfs.is_dir():
+            return image
+        async with self._locks[digest]:
+            image = self._known[digest] = self._cache.find(digest) or await self._fetch(digest)
+        return image
+
+    async def has(self, digest: str) -> bool:
+        return digest in self._known or await self._repository.has_image(digest)
+
+    async def _add(self, reference: str) -> Image:
+        image = await (
+            asyncio.to_thread(self._cache.pull, reference)
+            if reference
+            else asyncio.to_thread(self._cache.default)
+        )
+        if not await self.has(image.digest):
+            await self._repository.put_image(image.digest, image.archive)
+        self._known[image.digest] = image
+        return image
+
+    async def _fetch(self, digest: str) -> Image:
+        if not await self._repository.has_image(digest):
+            raise ImageError(f"the store has no image {digest}")
+        cache_dir().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache_dir()) as scratch:
+            archive = Path(scratch) / "archive"
+            await self._repository.get_image(digest, archive)
+            return await asyncio.to_thread(self._cache.adopt, digest, archive)

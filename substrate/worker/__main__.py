@@ -1,0 +1,124 @@
+"""A worker's process. It reads its configuration from stdin, and ends when stdin does."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import resource
+import socket
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+import psutil
+import uvloop
+
+from scheduler import WorkerLease
+from scheduler.fleet import WorkerInfo
+from snapshot import Snapshots
+from substrate.diagnostics import log_as_json
+from substrate.failures import as_user_error
+from substrate.provision.programs import runsc
+from substrate.sandbox import SandboxClass
+from substrate.sandbox.cgroups import CpuLimits
+from substrate.sandbox.gvisor.layout import Layout
+from substrate.sandbox.gvisor.pool import GvisorClass
+from substrate.specs import CPU_LIMITS, IMAGE_USERS, WORKSPACE
+from substrate.storage.images import StoredImages
+from substrate.worker.compatibility import cpu_labels
+from substrate.worker.config import WorkerConfig
+from substrate.worker.slots import Slots
+
+log = logging.getLogger("substrate.worker")
+
+SHARE_OF_NODE_MEMORY = 0.7
+
+
+async def serve(config: WorkerConfig) -> None:
+    loop = asyncio.get_running_loop()
+    loop.add_reader(sys.stdin.fileno(), os._exit, 0)
+    loop.set_default_executor(ThreadPoolExecutor(2 * config.slots + 16))
+    directory = Path(config.directory)
+    redis, repository = await config.backend.open()
+    build, cpu_limits = runsc(), CpuLimits.detect()
+    own_cpu, offers = await cpu_labels(redis)
+    needs = frozenset({f"runsc:{build.build_id}", own_cpu})
+    offers |= needs | {
+        name for name, able in ((CPU_LIMITS, cpu_limits), (IMAGE_USERS, _maps_all_users())) if able
+    }
+
+    gvisor = GvisorClass(
+        build.path, directory / "run" / config.name, StoredImages(repository).get, needs, cpu_limits
+    )
+    await gvisor.warm_up(Layout(config.default_image, config.default_image, (WORKSPACE,)))
+    classes: dict[str, SandboxClass] = {"gvisor": gvisor}
+    snapshots = Snapshots(repository, directory / "cache", config.cache_bytes, config.name)
+    slots = Slots(config.backend.key, snapshots, classes)
+
+    server = await loop.create_server(slots.accept, config.host, 0)
+    info = WorkerInfo(
+        id=config.id,
+        name=config.name,
+        node=f"{socket.gethostname()}/{config.host}",
+        pid=config.pid,
+        address=f"{config.host}:{server.sockets[0].getsockname()[1]}",
+        slots=config.slots,
+        memory=config.memory or int(_node_memory() * SHARE_OF_NODE_MEMORY / config.workers_on_node),
+        offers=offers,
+    )
+    watching = asyncio.create_task(slots.watch_memory())
+    await keep_lease(WorkerLease(redis, info), slots)
+    watching.cancel()
+
+
+async def keep_lease(lease: WorkerLease, slots: Slots) -> None:
+    """Returns once the lease is revoked: our actors are others' now, and must end with this process."""
+    await lease.register()
+    valid_until = time.monotonic() + lease.duration
+    while True:
+        await asyncio.sleep(lease.period)
+        asked = time.monotonic()
+        try:
+            async with asyncio.timeout(lease.period):
+                if not await lease.renew():
+                    log.warning("the lease was revoked")
+                    return
+        except Exception as error:
+            log.warning("cannot renew the lease: %r", error)
+            if time.monotonic() + 2 * lease.period > valid_until:
+                slots.fence()
+        else:
+            valid_until = asked + lease.duration
+            slots.unfence()
+
+
+def _maps_all_users() -> bool:
+    return int(Path("/proc/self/uid_map").read_text().split()[2]) > 1
+
+
+def _node_memory() -> int:
+    """A container's limit, if it is lower than the machine's memory."""
+    files = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+    limits = [file.read_text().strip() for file in files if file.exists()]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def main() -> None:
+    log_as_json(logging.StreamHandler())
+    config = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerConfig)
+    os.umask(0o022)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    try:
+        uvloop.run(serve(config))
+    except Exception as error:
+        log.exception("the worker failed")
+        print(as_user_error(error) or repr(error), flush=True)
+    os._exit(1)  # Without waiting for threads: ending the namespace ends all that they wait for.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+"""What a worker is told when it starts."""
+
+from __future__ import annotations
+
+import msgspec
+
+from substrate.storage.backend import Backend
+
+
+class WorkerConfig(msgspec.Struct, frozen=True):
+    name: str
+    backend: Backend
+    slots: int
+    memory: int  # For its sandboxes. 0: its share of the node's.
+    workers_on_node: int
+    cache_bytes: int
+    default_image: str
+    environment: dict[str, str]  # The store's address and keys.
+    directory: str  # For the cache and logs. Empty: a folder in the node's own cache.
+    # Filled in on the node.
+    id: str = ""
+    host: str = "127.0.0.1"
+    pid: int = 0

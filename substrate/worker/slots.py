@@ -1,0 +1,172 @@
+"""Carries out the leading server's commands."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Mapping
+
+import msgspec
+
+from scheduler.fleet import Activation, Busy, Gone, Launch, Resident
+from snapshot import Snapshots
+from substrate.background import Background
+from substrate.errors import Incompatible
+from substrate.failures import as_user_error
+from substrate.link import messages
+from substrate.link.connection import Link
+from substrate.proto.control_pb2 import ActorSpec
+from substrate.sandbox import SandboxClass
+from substrate.worker.stay import Stay
+
+log = logging.getLogger(__name__)
+
+MEMORY_POLL_SECONDS = 0.05
+_DECODER = msgspec.msgpack.Decoder(messages.ToWorker)
+
+
+class Slots:
+    def __init__(self, key: bytes, snapshots: Snapshots, classes: Mapping[str, SandboxClass]) -> None:
+        self._key, self._snapshots, self._classes = key, snapshots, classes
+        self._stays: dict[Activation, Stay] = {}
+        self._link: Link | None = None
+        self._background = Background()
+        self._fenced: list[Stay] = []
+        self._awake = asyncio.Event()
+
+    def accept(self) -> Link:
+        link = Link(self._key, _DECODER, lambda message: self._on_message(link, message), dialled=False)
+        link.on_pressure = lambda full: self._set_reading(not full) if link is self._link else None
+        return link
+
+    async def watch_memory(self) -> None:
+        while True:
+            await self._awake.wait()
+            await asyncio.sleep(MEMORY_POLL_SECONDS)
+            awake = [stay for stay in self._stays.values() if not stay.frozen]
+            if not awake:
+                self._awake.clear()
+            for stay in awake:
+                if stay.running and not stay.saved:
+                    stay.check_memory()
+
+    def fence(self) -> None:
+        """Stop what runs, because others may be about to take it over."""
+        for stay in self._stays.values():
+            if stay.running and not stay.frozen and not stay.lock.locked():
+                stay.freeze()
+                self._fenced.append(stay)
+
+    def unfence(self) -> None:
+        while self._fenced:
+            if (stay := self._fenced.pop()).running:
+                stay.thaw()
+                self._awake.set()
+
+    def _on_message(self, link: Link, message: messages.ToWorker) -> None:
+        if link is not self._link:  # Only a server that leads dials us, so the earlier one is past.
+            if self._link:
+                self._link.close()
+            self._link = link
+            self._set_reading(True)
+        self._awake.set()
+        if isinstance(message, messages.Call):
+            self._background.start(self._answer(link, message))
+        elif stay := self._stays.get(message.activation):
+            stay.deliver(message.data)
+
+    def _send(self, message: messages.Message) -> None:
+        if self._link:
+            self._link.send(message)
+
+    def _set_reading(self, reading: bool) -> None:
+        for stay in self._stays.values():
+            stay.set_reading(reading)
+
+    async def _answer(self, link: Link, call: messages.Call) -> None:
+        result, fault = None, None
+        try:
+            result = await self._perform(call.command)
+        except (Busy, Gone) as error:
+            fault = messages.Fault(type(error).__name__, str(error))
+        except Exception as error:
+            known = as_user_error(error)
+            if not known and not isinstance(error, OSError):
+                log.exception("a command failed", extra={"operation": type(call.command).__name__})
+            fault = messages.Fault(
+                "Failed", str(known or error) or repr(error), type(known).__name__ if known else ""
+            )
+        link.send(messages.Reply(call.id, msgspec.Raw(msgspec.msgpack.encode(result)), fault))
+
+    async def _perform(self, command: messages.Command) -> object:
+        match command:
+            case messages.Start(launch):
+                return await self._start(launch)
+            case messages.Release(activation, committed):
+                if stay := self._stays.get(activation):
+                    await self._release(stay, committed)
+                return None
+            case messages.ListResidents():
+                return await self._residents()
+            case messages.ReadLog(activation, offset):
+                return messages.LogPiece(*_running(self._stays.get(activation)).logs.read(offset))
+        stay = self._stays.get(command.activation) or _running(None)
+        async with stay.lock:
+            _running(stay)
+            match command:
+                case messages.Save(_, snapshot, reason):
+                    return await stay.save(snapshot, reason)
+                case messages.Proceed(_, committed):
+                    await stay.proceed(committed)
+                case messages.Freeze():
+                    await stay.freeze_if_idle()
+                case messages.Thaw():
+                    stay.thaw()
+        return None
+
+    async def _start(self, launch: Launch) -> messages.Woken:
+        spec = ActorSpec.FromString(launch.spec)
+        if spec.sandbox_class not in self._classes:
+            raise Incompatible(f"this worker does not run the sandbox class {spec.sandbox_class!r}")
+        stay = Stay(launch, spec, self._classes[spec.sandbox_class], self._send, self._on_lost)
+        self._stays[stay.activation] = stay
+        async with stay.lock:
+            try:
+                return await stay.start(self._snapshots)
+            except BaseException:
+                del self._stays[stay.activation]
+                raise
+
+    async def _release(self, stay: Stay, committed: bool) -> None:
+        async with stay.lock:
+            try:
+                await stay.release(committed)
+            finally:
+                self._stays.pop(stay.activation, None)
+
+    async def _residents(self) -> list[Resident]:
+        """Waits for operations under way, so that the answer stays true."""
+        for stay in list(self._stays.values()):
+            async with stay.lock:
+                pass
+        return [
+            Resident(stay.activation, stay.saved, stay.memory)
+            for stay in self._stays.values()
+            if stay.running
+        ]
+
+    def _on_lost(self, stay: Stay) -> None:
+        log.warning("lost a sandbox: %s", stay.lost, extra={"actor": stay.activation.actor})
+        self._background.start(self._report_loss(stay))
+
+    async def _report_loss(self, stay: Stay) -> None:
+        try:
+            await self._release(stay, committed=False)
+        finally:
+            self._send(messages.Lost(stay.activation, stay.lost))
+
+
+def _running(stay: Stay | None) -> Stay:
+    if stay is None or not stay.running or stay.lost:
+        raise Gone((stay and stay.lost) or "the worker no longer holds the actor")
+    return stay

@@ -1,0 +1,220 @@
+"""One stay of an actor in a slot, from its checkout to its release."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from scheduler.fleet import Busy, Gone, Launch, Reason, Saved, Started
+from snapshot import Checkout, Snapshots
+from substrate.errors import SuspendFailed
+from substrate.guest import frames
+from substrate.link import messages
+from substrate.logs import LogFiles
+from substrate.notes import EXIT_CODE
+from substrate.proto.control_pb2 import ActorSpec
+from substrate.sandbox import Sandbox, SandboxClass
+from substrate.specs import layer_paths, memory_limit
+from substrate.units import format_size
+from substrate.worker.channel import GuestChannel, Status
+from substrate.worker.compatibility import SnapshotMeta, require_known_guest
+
+META = msgspec.json.encode(SnapshotMeta())
+REPORT_MEMORY_CHANGE = 16 << 20
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.steps: dict[str, float] = {}
+        self._last = time.monotonic()
+
+    def lap(self, step: str) -> None:
+        began, self._last = self._last, time.monotonic()
+        self.steps[step] = self._last - began
+
+
+class Stay:
+    """Its operations run one at a time: callers hold `lock`."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        spec: ActorSpec,
+        sandbox_class: SandboxClass,
+        send: Callable[[messages.Message], None],
+        on_lost: Callable[[Stay], None],
+    ) -> None:
+        self.activation = launch.activation
+        self.lock = asyncio.Lock()
+        self.running = self.saved = self.frozen = False
+        self.lost = ""
+        self.memory = 0
+        self._launch, self._spec, self._class = launch, spec, sandbox_class
+        self._send, self._on_lost = send, on_lost
+        self._held_frames: list[bytes] | None = None  # Set from the barrier until `proceed`.
+        self._logs: LogFiles | None = None
+
+    async def start(self, snapshots: Snapshots) -> messages.Woken:
+        watch = Stopwatch()
+        checkout = self._checkout = await self._check_out(snapshots)
+        watch.lap("checkout")
+        try:
+            if checkout.ram_dir:
+                require_known_guest(checkout.meta)
+            self._sandbox: Sandbox = await self._class.start(self._spec, checkout)
+        except BaseException:
+            await checkout.close(keep=False)
+            raise
+        watch.lap("sandbox")
+        self._channel = GuestChannel(self._forward, self._append_log, self._lose)
+        await asyncio.get_running_loop().create_unix_connection(
+            lambda: self._channel, sock=self._sandbox.channel
+        )
+        self.running = True
+        self.memory = self._sandbox.memory()
+        self._send(messages.Timing("wake", self._spec.sandbox_class, checkout.tier, watch.steps))
+        return messages.Woken(Started(checkout.tier, self.memory), booted=checkout.ram_dir is None)
+
+    def deliver(self, data: bytes) -> None:
+        if self._held_frames is not None:
+            self._held_frames.append(data)
+        elif self.running:
+            self.thaw()
+            self._channel.send(data)
+
+    async def save(self, snapshot: str, reason: Reason) -> Saved:
+        if self.saved:  # The scheduler lost our answer and has given up on that snapshot.
+            await self.proceed(committed=False)
+        watch = Stopwatch()
+        if reason in (Reason.EVICT, Reason.IDLE) and not self.frozen and await self._sandbox.is_busy():
+            raise Busy("it is using CPU")
+        self.thaw()
+        self._held_frames = []
+        try:
+            ram_dir = self._checkout.new_ram_dir()
+            status = await self._ask(frames.BARRIER)
+            if reason is Reason.IDLE and status.turns:
+                raise Busy("it may be waiting for a timer")
+            if status.error:
+                raise SuspendFailed(status.error[:2000])
+            self.check_memory()
+            watch.lap("barrier")
+            await self._sandbox.save(ram_dir)
+            watch.lap("checkpoint")
+            stats = await self._checkout.save(
+                snapshot, atespace=self._launch.atespace, ram_dir=ram_dir, meta=META, skip_unchanged=True
+            )
+        except Exception:
+            await self._run_on()
+            raise
+        watch.lap("upload")
+        self.saved = True
+        self._send(messages.Timing("suspend", self._spec.sandbox_class, "", watch.steps))
+        notes = {EXIT_CODE: "" if status.exit is None else str(status.exit)}
+        return Saved(
+            stats.changed,
+            self._class.needs,
+            status.turns,
+            self.memory,
+            stats.held_bytes,
+            stats.uploaded_bytes,
+            notes,
+        )
+
+    async def proceed(self, committed: bool) -> None:
+        if self.saved:
+            self.saved = False
+            self._checkout.settle(committed)
+            await self._run_on()
+
+    async def release(self, committed: bool) -> None:
+        if not self.running:
+            return
+        self.running = False
+        self._channel.close()
+        await self._sandbox.destroy()
+        if self.saved:
+            self._checkout.settle(committed)
+        await self._checkout.close(keep=self.saved and committed)
+
+    async def freeze_if_idle(self) -> None:
+        if self.frozen or self.saved:
+            return
+        if (await self._ask(frames.PROBE)).turns:
+            raise Busy("it may be waiting for a timer")
+        deliveries = self._channel.sent_bytes
+        if await self._sandbox.is_busy() or deliveries != self._channel.sent_bytes:
+            raise Busy("it is using CPU")
+        self.freeze()
+
+    def freeze(self) -> None:
+        self._sandbox.freeze()
+        self.frozen = True
+
+    def thaw(self) -> None:
+        if self.frozen:
+            self._sandbox.thaw()
+            self.frozen = False
+
+    def set_reading(self, reading: bool) -> None:
+        if self.running:
+            self._channel.set_reading(reading)
+
+    def check_memory(self) -> None:
+        memory, limit = self._sandbox.memory(), memory_limit(self._spec)
+        if memory > limit:
+            self._lose(
+                f"OOMKilled: it used {format_size(memory)}, and its memory limit is {format_size(limit)}"
+            )
+        elif abs(memory - self.memory) > REPORT_MEMORY_CHANGE:
+            self.memory = memory
+            self._send(messages.MemoryUse(self.activation, memory))
+
+    @property
+    def logs(self) -> LogFiles:
+        self._logs = self._logs or LogFiles(self._checkout.logs_dir)
+        return self._logs
+
+    async def _check_out(self, snapshots: Snapshots) -> Checkout:
+        launch, layers = self._launch, layer_paths(self._spec)
+        seeds = {path: seed.id for path, seed in self._spec.seeds.items()}
+        if launch.snapshot is None:
+            return await snapshots.fresh(layers, seeds)
+        return await snapshots.checkout(
+            launch.snapshot, shared=launch.shared, ram=not launch.boot, layers=layers, seeds=seeds
+        )
+
+    async def _ask(self, kind: int) -> Status:
+        try:
+            return await self._channel.ask(kind)
+        except TimeoutError:
+            raise SuspendFailed("its guest does not answer") from None
+        except ConnectionError as error:
+            raise Gone(str(error)) from None
+
+    async def _run_on(self) -> None:
+        try:
+            if not self.lost:
+                await self._sandbox.proceed()
+        except Exception as error:
+            self._lose(f"it could not go on after a snapshot: {error}")
+        if self.lost:
+            raise Gone(self.lost)
+        held, self._held_frames = self._held_frames or [], None
+        self._channel.send(b"".join([frames.encode(frames.PROCEED), *held]))
+
+    def _forward(self, data: bytes) -> None:
+        self._send(messages.Frames(self.activation, data))
+
+    def _append_log(self, data: bytes) -> None:
+        with suppress(OSError):  # A full disk costs log lines, not the actor.
+            self.logs.append(data)
+
+    def _lose(self, reason: str) -> None:
+        if self.running and not self.lost:
+            self.lost = reason or f"its sandbox ended unexpectedly. {self._sandbox.last_words()}".strip()
+            self._on_lost(self)

@@ -1,0 +1,105 @@
+"""The Ray actor that stands for a worker.
+
+The worker itself is a child process in mount and PID namespaces of its own, and a user namespace unless we
+are root. However it ends, the kernel ends its sandboxes and mounts with it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from substrate.provision import cache_dir
+
+# The shell stays as PID 1, where it reaps the processes that runsc orphans.
+_UNDER_INIT = ["/bin/sh", "-c", '"$@"; exit $?', "ax-worker"]
+_INHERITED = (
+    "PATH",
+    "LANG",
+    "TMPDIR",
+    "AX_CACHE",
+    "AX_RUNSC",
+    "SSL_CERT_FILE",
+    "PYTHONPATH",
+    "LD_LIBRARY_PATH",
+)
+
+
+def in_namespaces(command: list[str]) -> list[str]:
+    user = [] if os.geteuid() == 0 else ["--map-root-user"]
+    return ["unshare", *user, "--mount", "--pid", "--mount-proc", "--kill-child", *_UNDER_INIT, *command]
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._ended: asyncio.Task[str] | None = None
+        self._id = ""
+
+    async def start(self, config: dict[str, Any]) -> str:
+        """Start the worker unless it runs. Returns its id."""
+        if self._ended is None or self._ended.done():
+            self._id = secrets.token_hex(6)
+            self._ended = asyncio.create_task(asyncio.to_thread(self._run, config | {"id": self._id}))
+        return self._id
+
+    async def wait(self) -> str:
+        """Returns once the worker has ended, with its reason if it gave one."""
+        return await asyncio.shield(self._ended) if self._ended else ""
+
+    async def stop(self) -> None:
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+        await self.wait()
+
+    def _run(self, config: dict[str, Any]) -> str:
+        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | config[
+            "environment"
+        ]
+        environment.setdefault("AX_CACHE", str(cache_dir()))
+        directory = Path(config["directory"] or Path(environment["AX_CACHE"]) / "node")
+        (directory / "logs").mkdir(parents=True, exist_ok=True)
+        directory.chmod(0o700)
+        log = directory / "logs" / f"{config['name']}.log"
+        with log.open("ab") as errors:
+            logged = errors.tell()
+            process = self._process = subprocess.Popen(
+                in_namespaces([sys.executable, "-P", "-m", "substrate.worker"]),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=environment | {"OMP_NUM_THREADS": "1"},
+                cwd="/",
+            )
+        assert process.stdin and process.stdout
+        if pid := _worker_pid(process):
+            os.write(
+                process.stdin.fileno(),
+                json.dumps(config | {"directory": str(directory), "pid": pid}).encode() + b"\n",
+            )
+        reason = process.stdout.read().decode(errors="replace").strip()
+        process.wait()
+        process.stdin.close()
+        if not pid:
+            refusal = log.read_bytes()[logged:].decode(errors="replace").strip()
+            return f"the worker cannot make its namespaces ({refusal}). `ax doctor` names the fix"
+        return reason
+
+
+def _worker_pid(unshare: subprocess.Popen[bytes]) -> int:
+    """As this node sees it: the child of PID 1. Zero if it never started."""
+    while unshare.poll() is None:
+        try:
+            return psutil.Process(unshare.pid).children()[0].children()[0].pid
+        except (IndexError, psutil.NoSuchProcess):
+            time.sleep(0.005)
+    return 0
