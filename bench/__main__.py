@@ -14,7 +14,7 @@ import click
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", GRPC_ENABLE_FORK_SUPPORT="0")
 
 from bench.harness import Bench
-from bench.seaweed import Seaweed
+from bench.seaweed import seaweed
 from substrate.provision.cache import cache_dir, remove_tree
 
 RESULTS = Path(__file__).parent / "results"
@@ -31,7 +31,7 @@ def main(quick: bool, names: tuple[str, ...]) -> None:
         print(name, flush=True)
         scratch = Path(tempfile.mkdtemp(prefix="bench-", dir=cache_dir()))
         try:
-            with Seaweed(scratch / "s3") as s3:
+            with seaweed(scratch) as s3:
                 os.environ.update(s3.environ)
                 bench = Bench(s3, scratch, quick, name)
                 importlib.import_module(f"bench.{name}").run(bench)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bench.seaweed import Seaweed
+from bench.seaweed import S3Server
 from substrate.client.blocking import Client
 from substrate.client.endpoint import Endpoint
 from substrate.cluster.launch import ThrowawayCluster
@@ -56,7 +56,7 @@ class Figure:
 
 @dataclass
 class Bench:
-    s3: Seaweed
+    s3: S3Server
     scratch: Path
     quick: bool  # Fewer rounds, to see that a benchmark works. Its figures are not for publishing.
     benchmark: str = ""

@@ -1300,12 +1300,17 @@ class Event(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
     time: _builtins.float
     kind: _builtins.str
     """created, woke, wake-failed, suspended, suspend-failed, checkpointed, frozen, rolled-back, rebooted,
     exited, usage, deleted
     """
     detail: _builtins.str
+    tier: _builtins.str
+    """For a wake: its tier, and how long it took once it had a slot."""
+    seconds: _builtins.float
     @_builtins.property
     def actor(self) -> Global___Actor:
         """Without its spec."""
@@ -1317,10 +1322,12 @@ class Event(_message.Message):
         kind: _builtins.str = ...,
         actor: Global___Actor | None = ...,
         detail: _builtins.str = ...,
+        tier: _builtins.str = ...,
+        seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "detail", b"detail", "kind", b"kind", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "detail", b"detail", "kind", b"kind", "seconds", b"seconds", "tier", b"tier", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

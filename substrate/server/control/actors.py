@@ -113,7 +113,12 @@ class ActorCalls(Calls):
                 else:
                     actor = show_actor(event.actor, self.core.scheduler.workers())
                     yield pb.Event(
-                        time=time.time(), kind=event.kind, actor=actor, detail=event.detail or event.tier
+                        time=time.time(),
+                        kind=event.kind,
+                        actor=actor,
+                        detail=event.detail,
+                        tier=event.tier,
+                        seconds=event.seconds,
                     )
 
     async def ListEvents(self, request: pb.Ref, context: Context) -> pb.EventList:
