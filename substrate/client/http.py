@@ -13,7 +13,7 @@ import httpx
 from substrate import errors
 from substrate.client import arguments
 from substrate.client.endpoint import Address
-from substrate.client.link import ROLLBACKS_KEY, Link
+from substrate.client.link import Link
 
 CONNECT_TIMEOUT = 20
 
@@ -39,8 +39,8 @@ async def exchange(
         async with AsyncExitStack() as stack:
             async with link.watching() as trailers:
                 reply = await stack.enter_async_context(link.transport.http(router, request))
-                if ROLLBACKS_KEY in reply.headers:
-                    trailers[ROLLBACKS_KEY] = reply.headers[ROLLBACKS_KEY]
+                if errors.ROLLBACKS_KEY in reply.headers:
+                    trailers[errors.ROLLBACKS_KEY] = reply.headers[errors.ROLLBACKS_KEY]
                 if name := reply.headers.get(errors.ERROR_KEY):
                     await link.transport.read_body(reply)
                     raise errors.by_name(name)(reply.text.strip() or name)
@@ -79,7 +79,7 @@ def _build(
             "ate-target-actor": f"{link.atespace}/{link.name}",
             "ate-actor-id": link.id,
             "ate-token": link.transport.endpoint.token,
-            ROLLBACKS_KEY: str(link.rollbacks),
+            errors.ROLLBACKS_KEY: str(link.rollbacks),
         }
     )
     return request

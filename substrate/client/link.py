@@ -10,10 +10,8 @@ from typing import Any
 from google.protobuf.message import Message
 
 from substrate.client.transport import Requests, Trailers, Transport
-from substrate.errors import Error, RolledBack
+from substrate.errors import ROLLBACKS_KEY, Error, RolledBack
 from substrate.proto import control_pb2 as pb
-
-ROLLBACKS_KEY = "ate-rollbacks"
 
 
 @dataclass
