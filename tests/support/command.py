@@ -8,9 +8,14 @@ import subprocess
 import sys
 import termios
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-PROGRAM = [sys.executable, "-m", "ax_api"]
+from ax_api.cli.resources.kinds import TASK
+from ax_api.cli.resources.labels import Selector
+from ax_api.cli.session import Session
+from substrate import NotFound
+
+PROGRAM = [sys.executable, "-P", "-m", "ax_api"]
 
 
 def task(name, *command, labels=None, **spec):
@@ -22,6 +27,17 @@ class Command:
     def __init__(self, cluster, atespace):
         self.cluster, self.atespace = cluster, atespace
         self._program = [*PROGRAM, "-a", atespace]
+
+    def __enter__(self):
+        self.session = Session()
+        self.session.endpoint = self.cluster.endpoint
+        return self
+
+    def __exit__(self, *_):
+        """Tasks that were left would keep taking turns on the slots."""
+        for left in TASK.select(self.session, self.atespace, Selector()):
+            with suppress(NotFound), self.session.calls():
+                TASK.delete(self.session, self.atespace, left.metadata.name)
 
     def run(self, *args, input=b"", cwd=None):
         """The finished process, with bytes for output."""
