@@ -17,6 +17,10 @@ T = TypeVar("T")
 FLEET_ERRORS = (Busy, Failed, Gone, Unreachable)
 
 
+class Overdue(Unreachable):
+    """The call was neither refused nor answered in time."""
+
+
 class Link:
     def __init__(self, leadership: Leadership, fleet: Fleet) -> None:
         self._lead = leadership
@@ -43,7 +47,8 @@ class Link:
             if worker.silent_since is None and not (stay and stay.doomed):
                 worker.silent_since = sent if seconds <= self._lead.policy.call_deadline else self._lead.now()
             cause = "it was lost" if worker.lost else str(error) or f"{seconds:g} s passed"
-            raise Unreachable(f"worker {worker.info.name} did not answer: {cause}") from error
+            kind = Overdue if deadline.expired() else Unreachable
+            raise kind(f"worker {worker.info.name} did not answer: {cause}") from error
         except Exception as error:
             log.exception("a call to worker %s failed", worker.info.name)
             raise Unreachable(f"worker {worker.info.name} failed: {error!r}") from error
@@ -57,17 +62,17 @@ class Link:
 
     async def insist(self, worker: Worker, send: Callable[[], Awaitable[T]], stay: Stay | None = None) -> T:
         """Repeat a call until it succeeds, or raise `Gone`. A worker that never lets it is given up."""
+        policy = self._lead.policy
         began, attempt, condemned = self._lead.now(), 0, False
         while not worker.lost and not (stay and stay.doomed):
             try:
-                return await self.call(worker, send, self._lead.policy.call_deadline, stay)
-            except (Busy, Failed, Unreachable):
+                return await self.call(worker, send, policy.call_deadline, stay)
+            except (Busy, Failed, Unreachable) as error:
+                patience = policy.silence_limit
+                if isinstance(error, Overdue):  # The call may be waiting behind a long start or save.
+                    patience += max(policy.start_deadline, policy.save_deadline)
                 # Counting attempts too keeps time spent waiting for Redis from being held against it.
-                if (
-                    not condemned
-                    and attempt >= 2
-                    and self._lead.now() - began > self._lead.policy.silence_limit
-                ):
+                if not condemned and attempt >= 2 and self._lead.now() - began > patience:
                     condemned = True
                     await self.condemn(worker)
             if not worker.lost:

@@ -80,6 +80,8 @@ class Stays:
             self._pool.vacate(stay)
             raise StartFailed(f"{actor} could not start: {error}", error.code) from error
         except (Busy, Gone, Unreachable) as error:
+            if isinstance(error, Gone) and not worker.lost:
+                stay.crash = stay.crash or str(error) or "its sandbox died"
             await self.settle(stay, str(error), boot=boot)
             tier = "stored" if actor.snapshot else "new"
         else:

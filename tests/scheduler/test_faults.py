@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from scheduler import State, Unavailable
+from scheduler import StartFailed, State, Unavailable
 from tests.scheduler.fakes.clock import now, virtual_time
 from tests.scheduler.fakes.world import cluster
 
@@ -132,3 +132,26 @@ async def test_what_park_all_suspended_is_resumed_by_the_next_start():
     await world.lead()
     await world.until(running, State.RUNNING, within=1)
     assert (await world.write(running), world.state(never)) == ((1,), State.SUSPENDED)
+
+
+@virtual_time
+async def test_a_worker_that_answers_late_behind_a_long_operation_is_kept():
+    world, _ = await cluster(1)
+    id, activation = await with_unsaved_work(world)
+    async with world.workers[activation.worker].inbox:
+        await asyncio.sleep(300)
+    await asyncio.sleep(1)
+    assert await world.write(id) == ("saved", "unsaved")
+
+
+@virtual_time
+async def test_a_sandbox_that_dies_while_starting_is_not_tried_again():
+    world, scheduler = await cluster(1)
+    id = await world.create("a")
+    resume = asyncio.create_task(scheduler.resume(id))
+    await asyncio.sleep(0.015)
+    world.workers["w0.0"].sandboxes.clear()
+    with pytest.raises(StartFailed):
+        await resume
+    await asyncio.sleep(10)
+    assert (world.calls["start"], world.records.actors[id].rollbacks) == (1, 0)
