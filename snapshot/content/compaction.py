@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from snapshot.format.records import Frame, Space
 
-_SPACE_FACTOR = 1.8  # stored bytes to live bytes; the rest up to 2 is for garbage that the save makes
+_SPACE_FACTOR = 1.9  # stored bytes to live bytes; the rest up to 2 is for manifests
 TINY_BYTES = 96 << 10  # Such a snapshot is written whole, and so keeps no shared pack alive.
 _CRUMBS = 24 << 10  # bytes that any save may spend to be rid of nearly empty packs
 _FEWEST_PACKS = 7

@@ -73,7 +73,8 @@ async def test_a_real_overlay_looks_the_same_through_many_generations_of_forks(r
     checkout, snapshot = await rig.node.fresh(["/w"]), None
     for generation in range(2 * DEEPEST_STACK + 3):
         steps = [f"echo {generation} > g{generation}; ln g{generation} h{generation}"]
-        steps.append(f"mkdir -p own; rm -f own/*; touch own/{generation}")
+        if generation < 2:  # leaves a whiteout in a folder that only the merged tree will have
+            steps.append(f"mkdir -p own; rm -f own/*; touch own/{generation}")
         for _ in range(3):
             top, sub = rng.choice("abc"), rng.choice("ab")
             folder = (

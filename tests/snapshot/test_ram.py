@@ -114,7 +114,7 @@ async def test_small_saves_share_puts_within_an_atespace_only(rig):
         assert files_in((await rig.cold(snapshot)).ram_dir) == {"state": b"%d" % n * 9999}
 
 
-@pytest.mark.parametrize("size", [PAGE, 10 << 20])
+@pytest.mark.parametrize(("store", "size"), [("directory", PAGE), ("s3", 30 << 20)], indirect=["store"])
 async def test_a_failed_save_leaves_the_checkout_usable_and_no_garbage(rig, size):
     def fail(key):
         raise StoreError("the store is full")
