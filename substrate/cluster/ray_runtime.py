@@ -130,9 +130,9 @@ def _head(directory: Path) -> Iterator[subprocess.Popen[bytes]]:
         shutil.rmtree(old, ignore_errors=True)
     # The dashboard never starts. Should it ever, this file in HOME keeps it from probing cloud metadata.
     (directory / "ray_bootstrap_config.yaml").write_text("{}")
-    sockets = short_folder(directory)
-    for stale in sockets.iterdir():
-        stale.unlink()
+    # One level down, because Ray opens the folder of its sockets to everyone.
+    sockets = short_folder(directory) / "ray"
+    shutil.rmtree(sockets, ignore_errors=True)
     with (directory / "head.log").open("wb") as log:
         head = subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("ray_head.py"), sessions, sockets, Path.home()],
@@ -153,7 +153,7 @@ def _head(directory: Path) -> Iterator[subprocess.Popen[bytes]]:
         if head.returncode != 0:  # It was killed or is stuck, so it did not finish its sweep.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(head.pid, signal.SIGKILL)
-        shutil.rmtree(sockets, ignore_errors=True)
+        shutil.rmtree(sockets.parent, ignore_errors=True)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from substrate.provision.sockets import short_folder
 from tests.support.processes import survivors
 
 
@@ -68,6 +69,12 @@ def test_every_listener_is_on_loopback(driver):
     assert {"gcs_server", "raylet"} <= {each.name() for each in everyone}
     assert len(listeners) >= 4
     assert all(address.is_loopback for address in listeners), listeners
+
+
+def test_other_users_reach_neither_sockets_nor_token(driver):
+    folder = short_folder(driver.directory)
+    assert any(path.is_socket() for path in folder.rglob("*"))
+    assert folder.stat().st_mode & 0o077 == driver.directory.stat().st_mode & 0o077 == 0
 
 
 def test_workers_are_fit_to_run_sandboxes(driver):
