@@ -29,7 +29,7 @@ DRIVER_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Under `uv run`, Ray would upload the working directory and rebuild the environment for each worker.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It takes over SIGTERM.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It aborts the process 3 s after a SIGTERM.
     "PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "pdb.set_trace"),  # Or Ray sets its own.
 }
 PRIVATE_SETTINGS = {
@@ -171,6 +171,7 @@ def _driver(address: str) -> Iterator[None]:
 
     # Ray reads these once, and may have been imported before we set them.
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     ray_constants.ENABLE_RAY_CLUSTER = os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0"
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()

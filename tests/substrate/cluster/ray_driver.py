@@ -85,6 +85,7 @@ COMMANDS = {
     "stop": runtime.stop,
     "facts": lambda: ray.get(probe.facts.remote()),
     "environ": lambda: dict(os.environ),
+    "alarm": lambda: signal.alarm(0),
     "unrouted": unrouted_packets,
     "miss a route": miss_a_route,
     "join": join,

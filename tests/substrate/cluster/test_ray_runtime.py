@@ -89,6 +89,7 @@ def test_signals_reach_only_the_drivers_own_handlers(driver):
     for number in (signal.SIGINT, signal.SIGTERM):
         os.killpg(driver.process.pid, number)
         assert int(driver.process.stdout.readline()) == number
+    assert driver.ask("alarm") == 0  # Ray's crash handler would have set one, to abort the driver.
     assert driver.ask("facts")
 
 
