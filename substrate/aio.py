@@ -9,11 +9,11 @@ from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
 from substrate.client.actor import Actor
+from substrate.client.asyncio_transport import AsyncioTransport
 from substrate.client.client import Client
 from substrate.client.endpoint import Endpoint
 from substrate.client.process import Process
 from substrate.client.shell import Shell
-from substrate.client.transport import AsyncioTransport
 from substrate.names import DEFAULT_ATESPACE
 
 __all__ = ["Actor", "Client", "Process", "Shell", "connect", "local"]

@@ -69,14 +69,14 @@ class Actor(Identity):
 
     async def suspend(self) -> ActorInfo:
         """Returns once the snapshot is durable."""
-        return ActorInfo.of(await self._link.call("SuspendActor", pb.SuspendRequest(actor=self._link.ref)))
+        return self._seen(await self._link.call("SuspendActor", pb.SuspendRequest(actor=self._link.ref)))
 
     async def resume(self, worker: str | None = None, *, boot: bool = False) -> ActorInfo:
         """Wake it now. `boot` starts afresh from its files, giving up its processes and their memory."""
         request = pb.ResumeRequest(
             actor=self._link.ref, worker=arguments.text(worker or "", "worker"), boot=boot
         )
-        return ActorInfo.of((await self._link.call("ResumeActor", request)).actor)
+        return self._seen((await self._link.call("ResumeActor", request)).actor)
 
     async def delete(self) -> None:
         await self._link.transport.call("DeleteActor", self._link.record)
@@ -207,6 +207,10 @@ class Actor(Identity):
         async with aclosing(self._link.transport.stream("ReadLogs", request)) as chunks:
             async for chunk in chunks:
                 yield chunk.data
+
+    def _seen(self, actor: pb.Actor) -> ActorInfo:
+        self._link.require_seen(actor.rollbacks)
+        return ActorInfo.of(actor)
 
     def _checkpoint_ref(self, mark: str) -> pb.CheckpointRef:
         return pb.CheckpointRef(actor=self._link.record, id=arguments.text(mark, "the mark"))

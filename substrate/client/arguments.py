@@ -21,6 +21,7 @@ Data = bytes | bytearray | memoryview | str | IO[bytes] | IO[str]
 class SpecOptions(TypedDict, total=False):
     command: Sequence[Text] | None
     port: int | None
+    start_timeout: float | str | None
     image: str | None
     env: Mapping[str, str] | None
     secret_env: Mapping[str, tuple[str, str]] | None
@@ -41,6 +42,8 @@ def actor_spec(options: SpecOptions) -> pb.ActorSpec:
         cwd=text(options.get("cwd") or "", "cwd"),
         persist=texts(options.get("persist"), "persist"),
     )
+    if (patience := options.get("start_timeout")) is not None:
+        spec.start_timeout = parse_duration(patience)
     if (port := options.get("port")) is not None:
         spec.port = whole_number(port, "port", most=65535)
     if (memory := options.get("memory")) is not None:

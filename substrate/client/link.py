@@ -39,6 +39,15 @@ class Link:
     def acknowledge(self, rollbacks: int) -> None:
         self.rollbacks = max(self.rollbacks, rollbacks)
 
+    def require_seen(self, rollbacks: int) -> None:
+        """After a call that succeeded, with the count that it reported."""
+        if rollbacks > self.rollbacks:
+            self.acknowledge(rollbacks)
+            raise RolledBack(
+                f"actor {self.atespace}/{self.name} lost unsaved work and went back to its last snapshot; "
+                "this call was carried out, perhaps on the older state"
+            )
+
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[Trailers]:
         """Around a call that carries `ref`, so that each rollback raises `RolledBack` once."""
@@ -51,12 +60,7 @@ class Link:
             )
             self.acknowledge(int(count))
             raise
-        if (count := int(trailers.get(ROLLBACKS_KEY, 0))) > self.rollbacks:
-            self.acknowledge(count)
-            raise RolledBack(
-                f"actor {self.atespace}/{self.name} went back to its last snapshot during this call, "
-                "which may have run on the older state"
-            )
+        self.require_seen(int(trailers.get(ROLLBACKS_KEY, 0)))
 
     async def call(self, method: str, requests: Requests) -> Any:
         async with self.watching() as trailers:

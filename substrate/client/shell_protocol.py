@@ -30,6 +30,7 @@ _BEGIN = 999
 
 # The trap runs once the shell's foreground child is dead, and abandons the rest of the command.
 # Jobs that earlier commands left in the background have lower pids, and are spared.
+# Nothing is stopped before it is killed: gVisor would then hang up on the whole process group.
 _INTERRUPT = r"""read -r shell floor <"$1" || exit
 kill -USR1 "$shell"
 doomed=' ' grew=1
@@ -44,7 +45,6 @@ while [ "$grew" ]; do
             *" $2 "*) ;;
             *) [ "$2" = "$shell" ] && [ "$pid" -gt "$floor" ] || continue ;;
         esac
-        kill -STOP "$pid"
         doomed="$doomed$pid " grew=1
     done
 done

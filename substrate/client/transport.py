@@ -1,4 +1,4 @@
-"""The client's only I/O, in a blocking and an asyncio form.
+"""The client's network I/O, and its blocking form.
 
 The rest of the client is written once, as coroutines over a `Transport`. Those of `BlockingTransport` never
 suspend, so `finish` runs them to their end with no event loop.
@@ -6,7 +6,6 @@ suspend, so `finish` runs them to their end with no event loop.
 
 from __future__ import annotations
 
-import asyncio
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -60,7 +59,7 @@ def iterate(items: AsyncGenerator[T, None]) -> Iterator[T]:
 
 
 @dataclass
-class _Connections:
+class Connections:
     channel: Any = None
     stub: Any = None
     http: Any = None
@@ -144,7 +143,7 @@ class Transport(ABC):
     def new_lock(self) -> Callable[[], AbstractAsyncContextManager[None]]: ...
 
     @abstractmethod
-    def _connections(self) -> _Connections: ...
+    def _connections(self) -> Connections: ...
 
     @abstractmethod
     def _open_channel(self) -> Any: ...
@@ -178,16 +177,19 @@ class Transport(ABC):
             return client
 
     def _failure(self, error: grpc.RpcError, trailers: Trailers | None) -> errors.Error:
-        _note(trailers, error.trailing_metadata())
+        note_trailers(trailers, error.trailing_metadata())
         failure = self.endpoint.translate(error)
         if isinstance(failure, errors.Unavailable) and str(failure).startswith("no cluster"):
             # A fresh channel has no back-off to sit out, so the first call after a restart succeeds.
             with self._opening:
-                self._connections().stub = None
+                self._drop_channels()
         return failure
 
+    def _drop_channels(self) -> None:
+        self._connections().stub = None
 
-def _note(trailers: Trailers | None, metadata: Any) -> None:
+
+def note_trailers(trailers: Trailers | None, metadata: Any) -> None:
     if trailers is not None:
         trailers.update(tuple(pair) for pair in metadata or ())
 
@@ -195,7 +197,7 @@ def _note(trailers: Trailers | None, metadata: Any) -> None:
 class BlockingTransport(Transport):
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
-        self._open = _Connections()
+        self._open = Connections()
 
     async def call(
         self,
@@ -209,7 +211,7 @@ class BlockingTransport(Transport):
             reply, call = self._start(self._method(method).with_call, requests, timeout)
         except grpc.RpcError as error:
             raise self._failure(error, trailers) from None
-        _note(trailers, call.trailing_metadata())
+        note_trailers(trailers, call.trailing_metadata())
         return reply
 
     async def stream(
@@ -224,7 +226,7 @@ class BlockingTransport(Transport):
         try:
             for reply in call:
                 yield reply
-            _note(trailers, call.trailing_metadata())
+            note_trailers(trailers, call.trailing_metadata())
         except grpc.RpcError as error:
             raise self._failure(error, trailers) from None
         finally:
@@ -260,7 +262,7 @@ class BlockingTransport(Transport):
         given = iter(requests) if isinstance(requests, list) else requests
         return method(given, timeout=timeout, metadata=self.endpoint.metadata)
 
-    def _connections(self) -> _Connections:
+    def _connections(self) -> Connections:
         return self._open
 
     def _open_channel(self) -> grpc.Channel:
@@ -268,110 +270,6 @@ class BlockingTransport(Transport):
 
     async def _close(self) -> None:
         with self._opening:
-            closing, self._open = self._open, _Connections()
+            closing, self._open = self._open, Connections()
         for connection in filter(None, (closing.channel, closing.http)):
             connection.close()
-
-
-class AsyncioTransport(Transport):
-    def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(endpoint)
-        self._by_loop: dict[asyncio.AbstractEventLoop, _Connections] = {}
-
-    async def call(
-        self,
-        method: str,
-        requests: Requests,
-        *,
-        timeout: float | None = None,
-        trailers: Trailers | None = None,
-    ) -> Any:
-        call = self._start(method, requests, timeout)
-        try:
-            reply = await call
-        except grpc.RpcError as error:
-            raise self._failure(error, trailers) from None
-        _note(trailers, await call.trailing_metadata())
-        return reply
-
-    async def stream(
-        self,
-        method: str,
-        requests: Requests,
-        *,
-        timeout: float | None = None,
-        trailers: Trailers | None = None,
-    ) -> AsyncGenerator[Any, None]:
-        call = self._start(method, requests, timeout)
-        try:
-            while (reply := await call.read()) is not grpc.aio.EOF:
-                yield reply
-            _note(trailers, await call.trailing_metadata())
-        except grpc.RpcError as error:
-            raise self._failure(error, trailers) from None
-        finally:
-            call.cancel()
-
-    @asynccontextmanager
-    async def http(self, router: Address, request: httpx.Request) -> AsyncIterator[httpx.Response]:
-        import httpx
-
-        reply = await self._http_client(httpx.AsyncClient, router).send(request, stream=True)
-        try:
-            yield reply
-        finally:
-            await reply.aclose()
-
-    async def read_body(self, reply: httpx.Response) -> None:
-        await reply.aread()
-
-    async def consume(self, chunks: AsyncGenerator[bytes, None], reader: Callable[[Iterator[bytes]], T]) -> T:
-        loop = asyncio.get_running_loop()
-        fetching: asyncio.Task[Any] | None = None
-        abandoned = False
-
-        async def fetch() -> bytes | None:
-            nonlocal fetching
-            if abandoned:
-                raise asyncio.CancelledError
-            fetching = asyncio.current_task()
-            return await anext(chunks, None)
-
-        try:
-            return await asyncio.to_thread(
-                reader, iter(lambda: asyncio.run_coroutine_threadsafe(fetch(), loop).result(), None)
-            )
-        finally:
-            abandoned = True
-            if fetching and fetching.cancel():
-                await asyncio.wait([fetching])
-
-    def new_lock(self) -> Callable[[], AbstractAsyncContextManager[None]]:
-        lock = asyncio.Lock()
-        return lambda: lock
-
-    def _start(self, method: str, requests: Requests, timeout: float | None) -> Any:
-        given = _off_loop(requests) if isinstance(requests, Iterator) else requests
-        return self._method(method)(given, timeout=timeout, metadata=self.endpoint.metadata)
-
-    def _connections(self) -> _Connections:
-        loop = asyncio.get_running_loop()
-        if loop not in self._by_loop:
-            self._by_loop = {other: kept for other, kept in self._by_loop.items() if not other.is_closed()}
-            self._by_loop[loop] = _Connections()
-        return self._by_loop[loop]
-
-    def _open_channel(self) -> grpc.aio.Channel:
-        return self.endpoint.aio_channel()
-
-    async def _close(self) -> None:
-        closing = self._by_loop.pop(asyncio.get_running_loop(), _Connections())
-        if closing.channel:
-            await closing.channel.close()
-        if closing.http:
-            await closing.http.aclose()
-
-
-async def _off_loop(requests: Iterator[Message]) -> AsyncIterator[Message]:
-    while (request := await asyncio.to_thread(next, requests, None)) is not None:
-        yield request

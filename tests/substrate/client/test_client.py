@@ -198,6 +198,7 @@ def test_each_handle_hears_of_lost_state_once(client):
         actor.suspend()
         assert actor.request("POST").text == "2 "
         by_http, by_grpc = client.get(actor.name), pickle.loads(pickle.dumps(actor))
+        by_suspend = client.get(actor.name)
         with pytest.raises(substrate.Error):
             client.get(actor.name).exec(["python3", "-c", "import time; x = b'x' * 2**29; time.sleep(20)"])
         deadline = time.monotonic() + 20
@@ -211,6 +212,9 @@ def test_each_handle_hears_of_lost_state_once(client):
                 handle.write_file("refused", "")
             assert handle.exec(["test", "-e", "refused"]).exit_code == 1
         assert client.get(actor.name).request("POST").text == "3 "
+        with pytest.raises(substrate.RolledBack):
+            by_suspend.suspend()
+        assert by_suspend.resume().rollbacks == 1
 
 
 def test_a_pickled_handle_works_elsewhere_and_ignores_proxies(client):

@@ -81,7 +81,9 @@ def test_a_shell_that_ends_says_so_and_is_replaced(client, box, shell):
     box.exec(["sh", "-c", f"kill -9 {int(pid)}"])
     with pytest.raises(substrate.ConnectionLost, match="before this command began"):
         shell.run("true")
-    shell.run("B=newer")
+    done = shell.run("set -e; false; echo carried on")
+    assert (done.exit_code, done.stdout, done.shell_exited) == (1, b"", True)
+    assert shell.run("B=newer; sleep 1 &").stderr == b""
     shell.close()
     assert shell.run("echo $B").stdout == b"\n"
 
