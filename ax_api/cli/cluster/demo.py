@@ -1,0 +1,120 @@
+"""`ax demo`."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import click
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from ax_api.cli.cluster.progress import report
+from ax_api.cli.top import slot_grid
+from ax_api.demo.job import Outcome, run_job
+from substrate.client.blocking import Client
+from substrate.client.endpoint import Endpoint
+from substrate.cluster.launch import ThrowawayCluster
+from substrate.proto import control_pb2 as pb
+from substrate.units import format_size
+
+TIERS = ("running", "frozen", "cached", "stored")
+# Room for about half of the actors, so that the others come back from the store.
+CACHE_BYTES_PER_ACTOR = 8 << 20
+
+
+@click.command("demo")
+@click.option("--actors", type=click.IntRange(1, 100_000), default=250, show_default=True, metavar="N")
+@click.option(
+    "--slots", type=click.IntRange(1, 256), default=8, show_default=True, metavar="N", help="In all."
+)
+@click.option(
+    "--rounds",
+    type=click.IntRange(2, 1000),
+    default=2,
+    show_default=True,
+    metavar="N",
+    help="Visits to each actor.",
+)
+@click.option("--agents", is_flag=True, help="Park agents while they wait for their model, instead.")
+def command(actors: int, slots: int, rounds: int, agents: bool) -> None:
+    """Run many stateful HTTP servers on a few slots of a throwaway cluster, and check every reply.
+
+    \b
+    Examples:
+      ax demo
+      ax demo --actors 20 --slots 4
+    """
+    if agents:
+        from ax_api.cli.cluster import demo_agents
+
+        demo_agents.run()
+        return
+    workers = 1 if slots % 2 else 2
+    report(f"Starting a cluster with {slots} slots on {workers} Ray worker{'s' * (workers > 1)}")
+    settings = {"workers": workers, "slots": slots // workers, "cache_size": actors * CACHE_BYTES_PER_ACTOR}
+    with ThrowawayCluster(report, **settings) as cluster, Client(Endpoint.of_home(cluster.home)) as client:
+        with Display() as display:
+            outcome = run_job(client, actors, rounds, display.show)
+        stored = _stored_bytes(cluster.home / "store")
+    for line in (*outcome.ledger.wrong[:10], *summary(outcome, actors, slots, stored)):
+        click.echo(line)
+    if outcome.ledger.wrong:
+        raise click.exceptions.Exit(1)
+
+
+class Display(Live):
+    """The slots, live on a terminal. Elsewhere, a line for each tenth of the job."""
+
+    def __init__(self) -> None:
+        super().__init__(console=Console(stderr=True), auto_refresh=False, transient=True)
+        self._tenths = 0
+
+    def show(self, outcome: Outcome, workers: pb.WorkerList) -> None:
+        count = f"{outcome.done}/{outcome.planned} replies, {len(outcome.ledger.wrong)} wrong"
+        if self.console.is_terminal:
+            self.update(
+                Group(slot_grid(workers), ProgressBar(outcome.planned, outcome.done, 60), Text(f" {count}")),
+                refresh=True,
+            )
+        elif (tenths := 10 * outcome.done // outcome.planned) > self._tenths:
+            self._tenths = tenths
+            report(
+                f"{count}; in the slots: "
+                + " ".join(each.name for worker in workers.workers for each in worker.residents)
+            )
+
+
+def summary(outcome: Outcome, actors: int, slots: int, stored: int) -> Iterator[str]:
+    yield f"{actors} gvisor actors on {slots} slots, {outcome.done} requests. Times are in ms."
+    yield "A request includes suspending another actor to make room; a frozen actor wakes within its request."
+    yield f"{'tier':8}{'count':>7}{'wake p50':>10}{'p95':>7}{'request p50':>14}{'p95':>7}"
+    for tier in TIERS:
+        if requests := outcome.requests.get(tier):
+            wakes = outcome.wakes.get(tier) or (requests if tier == "frozen" else [])
+            yield "{:8}{:>7}{:>10}{:>7}{:>14}{:>7}".format(
+                tier, len(requests), *_p50_p95(wakes), *_p50_p95(requests)
+            )
+    held = outcome.held_bytes
+    yield f"bytes stored: {format_size(stored)}, against {format_size(held)} held ({held / stored:.0f}x less)"
+    yield f"wrong replies: {len(outcome.ledger.wrong)}"
+
+
+def _p50_p95(seconds: list[float]) -> tuple[str, str]:
+    if not seconds:
+        return "-", "-"
+    cuts = statistics.quantiles(seconds, n=20, method="inclusive") if len(seconds) > 1 else seconds * 19
+    return f"{cuts[9] * 1000:.0f}", f"{cuts[18] * 1000:.0f}"
+
+
+def _stored_bytes(store: Path) -> int:
+    """Snapshots only. The root image is stored once, however many actors there are."""
+    total = 0
+    for pack in (store / "packs").rglob("*"):
+        with suppress(FileNotFoundError):  # Collection runs meanwhile.
+            total += pack.stat().st_size if pack.is_file() else 0
+    return total

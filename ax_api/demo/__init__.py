@@ -1,0 +1,1 @@
+"""The main job: many stateful programs on a few slots, with every reply checked."""
