@@ -64,7 +64,11 @@ class Events:
     def _remember(self, event: Event) -> None:
         history = self._history.pop(event.actor.id, None) or deque(maxlen=REMEMBERED_EVENTS)
         if event.kind != "deleted":
-            history.append(Past(time.time(), event.kind, event.detail or event.tier))
+            history.append(
+                Past(
+                    time.time(), event.kind, f"{event.detail} ({event.tier})" if event.tier else event.detail
+                )
+            )
             self._history[event.actor.id] = history
         if len(self._history) > REMEMBERED_ACTORS:
             self._history.popitem(last=False)

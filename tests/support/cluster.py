@@ -44,11 +44,6 @@ class Cluster:
     def ax(self, *arguments, **options):
         return ax(self.home, *arguments, **options)
 
-    def empty_cache(self):
-        """As an operator may: entries that no sandbox uses can be deleted at any time."""
-        for entry in (self.home / "cache").glob("*/items/*"):
-            remove_tree(entry)
-
 
 def ax_environ(home):
     inherited = {name: value for name, value in os.environ.items() if name not in ("AX_SERVER", "AX_TOKEN")}

@@ -1,0 +1,32 @@
+from msgspec.structs import replace
+
+from scheduler import Actor
+from substrate import notes
+from substrate.proto.control_pb2 import ActorSpec
+
+ACTOR = Actor("id", "default", "a", b"", 0, 0.0, generation=3)
+CAREFUL = ActorSpec(on_state_loss="stop-if-reached")
+
+
+def lose(actor, reason="its worker was lost"):
+    return replace(actor, rollbacks=actor.rollbacks + 1, rollback_reason=reason)
+
+
+def test_a_loss_stops_an_actor_only_if_the_lost_work_had_reached_out():
+    reached = replace(ACTOR, notes=notes.reached(ACTOR))
+    assert notes.is_stopped_by_loss(lose(reached), CAREFUL)
+    assert not notes.is_stopped_by_loss(lose(reached), ActorSpec())
+    assert not notes.is_stopped_by_loss(lose(ACTOR), CAREFUL)
+    assert not notes.is_stopped_by_loss(lose(replace(reached, generation=4)), CAREFUL)
+
+
+def test_accepting_covers_one_loss_of_one_actor():
+    spec, lost = ActorSpec(on_state_loss="stop"), lose(ACTOR)
+    resumed = replace(lost, notes=notes.accepted(lost))
+    assert not notes.is_stopped_by_loss(resumed, spec)
+    assert notes.is_stopped_by_loss(lose(resumed), spec)
+    assert notes.is_stopped_by_loss(replace(resumed, id="its-fork"), spec)
+
+
+def test_a_job_that_ran_out_of_memory_is_not_run_again():
+    assert notes.is_stopped_by_loss(lose(ACTOR, "OOMKilled: too much"), ActorSpec(job=True))

@@ -1,0 +1,50 @@
+"""Programs to run in sandboxes, and ways to watch them."""
+
+import json
+import time
+
+import psutil
+
+from ax_api.demo.job import COUNTER, COUNTER_PORT
+from ax_api.demo.ledger import Ledger
+
+
+class Counter:
+    """An actor that runs the demo's server. Each `visit` checks its secret, its count and its file."""
+
+    def __init__(self, client, name=None, **options):
+        self.actor = client.create(name, **options or {"command": COUNTER, "port": COUNTER_PORT})
+        self.ledger = Ledger()
+
+    def visit(self, word="x"):
+        reply = self.actor.request("POST", "/", content=word.encode())
+        self.ledger.check("counter", word, reply.content)
+        assert self.ledger.wrong == []
+        self.count = json.loads(reply.content)["count"]
+        return reply.headers["ate-tier"]
+
+    def reconnect(self, client):
+        self.actor = client.get(self.actor.name)
+
+
+def eventually(check, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+def family(pid):
+    return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+
+
+def alive(processes):
+    living = []
+    for process in processes:
+        try:
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                living.append(process)
+        except psutil.NoSuchProcess:
+            continue
+    return living
