@@ -152,7 +152,7 @@ def child_of(parent: Actor, child: Actor) -> Actor:
         spec=parent.spec,
         memory=parent.memory,
         kind=parent.kind,
-        notes=parent.notes,
+        notes=parent.notes | child.notes if child.notes else parent.notes,
         node=parent.node,
         snapshot=parent.snapshot,
         boot=parent.boot,

@@ -257,8 +257,12 @@ class Scheduler:
         *,
         labels: Mapping[str, str] | None = None,
         ttl: float | None = None,
+        notes: Sequence[dict[str, str]] = (),
     ) -> builtins.list[Actor]:
-        """Make all of the children or none. Without `labels` they have the parent's."""
+        """Make all of the children or none. Without `labels` they have the parent's.
+
+        Each has the parent's notes, and over those its own of `notes`.
+        """
         if not 0 < len(names) <= MAX_FORKS:
             raise Invalid(f"a fork makes from 1 to {MAX_FORKS} children, not {len(names)}")
         if len(set(names)) < len(names):
@@ -266,8 +270,8 @@ class Scheduler:
         parent = await self.get_by_id(id)
         labels, now = dict(parent.labels if labels is None else labels), self._lead.wall()
         blanks = [
-            new_record(NewActor(parent.atespace, n, b"", 0, labels, ttl), self._lead.new_id(), now)
-            for n in names
+            new_record(NewActor(parent.atespace, n, b"", 0, labels, ttl, notes=own), self._lead.new_id(), now)
+            for n, own in zip(names, notes or [{}] * len(names), strict=True)
         ]
         return await self._operate(id, lambda entry: self._operations.fork(entry, blanks))
 

@@ -30,6 +30,7 @@ from substrate.errors import (
 if TYPE_CHECKING:
     from substrate import aio
     from substrate.client.blocking import Actor, Client, Process, Shell, connect, local
+    from substrate.client.calls import RemoteError
     from substrate.client.results import ActorInfo, Event, ExecResult, Outcome, Output, ShellResult
 
 # gRPC's fork handlers can hang a process that only wants to run a program. It reads this when it is imported.
@@ -54,6 +55,7 @@ __all__ = [
     "Output",
     "PermissionDenied",
     "Process",
+    "RemoteError",
     "RolledBack",
     "SetupError",
     "Shell",
@@ -75,6 +77,8 @@ if not TYPE_CHECKING:
             return import_module("substrate.aio")
         if name not in __all__:
             raise AttributeError(f"module 'substrate' has no attribute {name!r}")
+        if name == "RemoteError":
+            return import_module("substrate.client.calls").RemoteError
         results = import_module("substrate.client.results")
         return getattr(results, name, None) or getattr(import_module("substrate.client.blocking"), name)
 

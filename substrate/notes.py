@@ -7,6 +7,7 @@ from substrate.errors import RolledBack
 from substrate.proto.control_pb2 import ActorSpec
 
 EXIT_CODE = "exit"
+SEED = "seed"  # What a Python actor's random generators start from, if it was chosen.
 # These two name the actor, because a fork copies notes.
 ACCEPTED = "accepted"  # The loss that a user has chosen to go on after.
 REACHED = "reached"  # The unsaved work that has touched the outside world.
@@ -14,6 +15,10 @@ REACHED = "reached"  # The unsaved work that has touched the outside world.
 
 def exit_code(actor: Actor) -> int | None:
     return int(actor.notes[EXIT_CODE]) if EXIT_CODE in actor.notes and not actor.boot else None
+
+
+def seed(actor: Actor) -> int | None:
+    return int(actor.notes[SEED]) if actor.notes.get(SEED) else None
 
 
 def accepted(actor: Actor) -> dict[str, str]:

@@ -36,11 +36,18 @@ class Settings:
     cache_size: int = 8 << 30
     instance_role: bool = False
     allow_loopback: bool = False
+    python_actors: bool | None = None  # None: only if embedded and reachable from this machine alone.
 
     @property
     def embedded(self) -> bool:
         """The workers end when this server does."""
         return not self.ray
+
+    @property
+    def runs_python_actors(self) -> bool:
+        if self.python_actors is not None:
+            return self.python_actors
+        return self.embedded and is_loopback(split_address(self.listen)[0]) and not self.tls_in_front
 
     @property
     def store_url(self) -> str:

@@ -20,6 +20,7 @@ MAX_LAYERS = 32
 MAX_START_SECONDS = 500
 MAX_ARGUMENT_BYTES = (128 << 10) - 1  # Linux's limit for one argument or variable.
 SANDBOX_CLASSES = ("gvisor",)
+PYTHON = "python"  # The class of actors that are spawned, not created from a spec.
 STATE_LOSS_POLICIES = ("", "resume", "stop", "stop-if-reached")
 RESERVED_FOLDERS = ("/.ax", "/dev", "/proc", "/sys")
 
@@ -93,6 +94,8 @@ def normalize(spec: ActorSpec) -> None:
     if spec.ByteSize() > MAX_SPEC_BYTES:
         raise InvalidArgument(f"the actor's settings are over the limit of {format_size(MAX_SPEC_BYTES)}")
     spec.sandbox_class = spec.sandbox_class or SANDBOX_CLASSES[0]
+    if spec.sandbox_class == PYTHON or spec.HasField("python"):
+        raise InvalidArgument("a Python actor is made by `client.spawn`, and its settings cannot change")
     if spec.sandbox_class not in SANDBOX_CLASSES:
         raise InvalidArgument(f"there is no sandbox class {spec.sandbox_class!r}")
     if spec.on_state_loss not in STATE_LOSS_POLICIES:

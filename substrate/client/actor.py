@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mappi
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from typing import TYPE_CHECKING, Any, Self
 
-from substrate.client import arguments, fanout, files
+from substrate.client import arguments, calls, fanout, files
 from substrate.client.arguments import Data, Duration, Text
 from substrate.client.link import Link
 from substrate.client.process import MAX_OUTPUT, Capture, OnOutput, Process, Transcript, execute
@@ -51,6 +51,8 @@ class Actor(Identity):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self._shells: dict[str, Shell] = {}
+        self._send_call = calls.sender(link)
+        self.call = calls.Methods(self._send_call)
 
     async def __aenter__(self) -> Self:
         return self
@@ -103,14 +105,20 @@ class Actor(Identity):
         await self._link.transport.call("DropCheckpoint", self._checkpoint_ref(mark))
 
     async def fork(
-        self, n: int = 1, *, labels: Mapping[str, str] | None = None, ttl: Duration | None = None
+        self,
+        n: int = 1,
+        *,
+        labels: Mapping[str, str] | None = None,
+        ttl: Duration | None = None,
+        seeds: Iterable[int] | None = None,
     ) -> list[Actor]:
-        """Independent copies of its present state, with its labels and these."""
+        """Independent copies of its present state, with its labels and these. Python actors take `seeds`."""
         request = pb.ForkRequest(
             actor=self._link.ref,
             count=arguments.whole_number(n, "the number of forks", least=0),
             labels=arguments.labels(labels),
             ttl=arguments.seconds(ttl, "ttl"),
+            seeds=calls.seeds(seeds, n),
         )
         children = (await self._link.call("Fork", request)).actors if n else []
         return [Actor(Link.to(self._link.transport, child)) for child in children]
@@ -122,9 +130,10 @@ class Actor(Identity):
         *,
         concurrency: int = fanout.DEFAULT_CONCURRENCY,
         ttl: Duration | None = None,
+        seeds: Iterable[int] | None = None,
     ) -> AsyncGenerator[Outcome[Item, Value], None]:
         """Await `function(child, item)` on a fork for each item, yielding outcomes as they finish."""
-        brood = fanout.Brood(self._link, items, concurrency, ttl)
+        brood = fanout.Brood(self._link, items, concurrency, ttl, seeds)
         return fanout.in_tasks(brood, lambda child, item: function(Actor(child), item))
 
     async def request(

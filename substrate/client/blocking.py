@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from substrate.client import actor, client, fanout, process, shell
+from substrate.client import actor, calls, client, fanout, process, shell
 from substrate.client.arguments import Duration
 from substrate.client.endpoint import Endpoint
 from substrate.client.link import Link
@@ -95,6 +95,8 @@ class Actor(actor.Identity):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self._inner = actor.Actor(link)
+        send = self._inner._send_call
+        self.call = calls.Methods(lambda request: finish(send(request)))
 
     def __enter__(self) -> Self:
         return self
@@ -131,9 +133,10 @@ class Actor(actor.Identity):
         *,
         concurrency: int = fanout.DEFAULT_CONCURRENCY,
         ttl: Duration | None = None,
+        seeds: Iterable[int] | None = None,
     ) -> Generator[Outcome[Item, Value]]:
         """Call `function(child, item)` in threads, on a fork for each item. Yields as they finish."""
-        brood = fanout.Brood(self._link, items, concurrency, ttl)
+        brood = fanout.Brood(self._link, items, concurrency, ttl, seeds)
         return fanout.in_threads(brood, lambda child, item: function(Actor(child), item))
 
 
@@ -161,6 +164,7 @@ class Client:
     templates = _blocking(client.Client.templates)
     delete_template = _blocking(client.Client.delete_template)
     create = _adapted(client.Client.create, _one_actor)
+    spawn = _adapted(client.Client.spawn, _one_actor)
     get = _adapted(client.Client.get, _one_actor)
     actors = _adapted(client.Client.actors, _many_actors)
     delete_actors = _blocking(client.Client.delete_actors)

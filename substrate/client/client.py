@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
-from substrate.client import arguments
+from substrate.client import arguments, calls
 from substrate.client.actor import Actor
 from substrate.client.arguments import Duration, SpecOptions
 from substrate.client.endpoint import Endpoint
@@ -105,6 +105,40 @@ class Client:
             ttl=arguments.seconds(ttl, "ttl"),
         )
         return self._handle(await self._transport.call("CreateActor", request))
+
+    async def spawn(
+        self,
+        cls: type,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        name: str | None = None,
+        seed: int | None = None,
+        durable: bool = False,
+        timeout: Duration | None = None,
+        env: Mapping[str, str] | None = None,
+        memory: int | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        ttl: Duration | None = None,
+    ) -> Actor:
+        """Make `cls(*args, **kwargs)` an actor, and store it. If the constructor raises, so does this."""
+        spec = arguments.actor_spec({"env": env, "memory": memory})
+        request = pb.SpawnRequest(
+            atespace=self.atespace,
+            name="" if name is None else _name(name),
+            python=calls.pack_code(cls),
+            arguments=calls.pack_arguments(args, {} if kwargs is None else kwargs),
+            env=spec.env,
+            memory=spec.memory,
+            labels=arguments.labels(labels),
+            ttl=arguments.seconds(ttl, "ttl"),
+            seed=None if seed is None else calls.seed(seed),
+            timeout=arguments.seconds(timeout, "timeout"),
+        )
+        request.python.durable = durable
+        spawned: pb.SpawnResponse = await self._transport.call("Spawn", request)
+        calls.unpack(spawned.result)
+        return self._handle(spawned.actor)
 
     async def get(self, name: str) -> Actor:
         return self._handle(await self._transport.call("GetActor", self._ref(name)))

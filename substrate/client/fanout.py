@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from substrate.client import arguments
+from substrate.client import arguments, calls
 from substrate.client.link import Link
 from substrate.client.results import Item, Outcome, Value
 from substrate.client.transport import BlockingTransport, finish
@@ -31,13 +31,19 @@ class Brood:
     """
 
     def __init__(
-        self, parent: Link, items: Iterable[Any], concurrency: int, ttl: arguments.Duration | None
+        self,
+        parent: Link,
+        items: Iterable[Any],
+        concurrency: int,
+        ttl: arguments.Duration | None,
+        seeds: Iterable[int] | None,
     ) -> None:
         if isinstance(items, str | bytes):
             raise InvalidArgument("items must be a list, not a string")
         self.items = list(items)
         self.lanes = min(arguments.whole_number(concurrency, "concurrency"), len(self.items))
         self._ttl = arguments.seconds(ttl, "ttl")
+        self._seeds = calls.seeds(seeds, len(self.items))
         self._parent = parent
         self._labels = {f"map-{secrets.token_hex(8)}": "child"}
         self._waiting: deque[tuple[int, Link]] = deque()
@@ -88,7 +94,11 @@ class Brood:
     def _fork(self) -> None:
         async def fork() -> pb.ActorList:
             request = pb.ForkRequest(
-                actor=self._parent.ref, count=len(self.items), labels=self._labels, ttl=self._ttl
+                actor=self._parent.ref,
+                count=len(self.items),
+                labels=self._labels,
+                ttl=self._ttl,
+                seeds=self._seeds,
             )
             async with self._parent.watching() as trailers:
                 children: pb.ActorList = await self._transport.call("Fork", request, trailers=trailers)

@@ -651,6 +651,7 @@ class ActorSpec(_message.Message):
     RUNTIME_DIGEST_FIELD_NUMBER: _builtins.int
     LOG_PREFACE_FIELD_NUMBER: _builtins.int
     START_TIMEOUT_FIELD_NUMBER: _builtins.int
+    PYTHON_FIELD_NUMBER: _builtins.int
     sandbox_class: _builtins.str
     """"gvisor" (the default) or "python"."""
     image: _builtins.str
@@ -699,6 +700,10 @@ class ActorSpec(_message.Message):
 
     @_builtins.property
     def access(self) -> Global___Access: ...
+    @_builtins.property
+    def python(self) -> Global___PythonClass:
+        """Set by Spawn. Shown without its code."""
+
     def __init__(
         self,
         *,
@@ -723,10 +728,11 @@ class ActorSpec(_message.Message):
         runtime_digest: _builtins.str = ...,
         log_preface: _builtins.bytes = ...,
         start_timeout: _builtins.float = ...,
+        python: Global___PythonClass | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["access", b"access"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "python", b"python"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "command", b"command", "cpu", b"cpu", "cpu_request", b"cpu_request", "cwd", b"cwd", "env", b"env", "image", b"image", "image_digest", b"image_digest", "job", b"job", "log_preface", b"log_preface", "memory", b"memory", "memory_request", b"memory_request", "metadata_port", b"metadata_port", "on_state_loss", b"on_state_loss", "persist", b"persist", "port", b"port", "runtime_digest", b"runtime_digest", "sandbox_class", b"sandbox_class", "secret_env", b"secret_env", "seeds", b"seeds", "start_timeout", b"start_timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "command", b"command", "cpu", b"cpu", "cpu_request", b"cpu_request", "cwd", b"cwd", "env", b"env", "image", b"image", "image_digest", b"image_digest", "job", b"job", "log_preface", b"log_preface", "memory", b"memory", "memory_request", b"memory_request", "metadata_port", b"metadata_port", "on_state_loss", b"on_state_loss", "persist", b"persist", "port", b"port", "python", b"python", "runtime_digest", b"runtime_digest", "sandbox_class", b"sandbox_class", "secret_env", b"secret_env", "seeds", b"seeds", "start_timeout", b"start_timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1264,6 +1270,7 @@ class ForkRequest(_message.Message):
     NAMES_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     TTL_FIELD_NUMBER: _builtins.int
+    SEEDS_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     """Either so many children with made-up names, or these names."""
     ttl: _builtins.float
@@ -1275,6 +1282,10 @@ class ForkRequest(_message.Message):
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Added to the parent's."""
 
+    @_builtins.property
+    def seeds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For a Python actor: one for each child. Default: fresh ones."""
+
     def __init__(
         self,
         *,
@@ -1283,10 +1294,11 @@ class ForkRequest(_message.Message):
         names: _abc.Iterable[_builtins.str] | None = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         ttl: _builtins.float = ...,
+        seeds: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "count", b"count", "labels", b"labels", "names", b"names", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "count", b"count", "labels", b"labels", "names", b"names", "seeds", b"seeds", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1750,6 +1762,214 @@ class ConnectRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ConnectRequest: _TypeAlias = ConnectRequest  # noqa: Y015
+
+@_typing.final
+class PythonClass(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
+    INTERPRETER_FIELD_NUMBER: _builtins.int
+    DURABLE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    code: _builtins.bytes
+    interpreter: _builtins.str
+    """Such as "cpython-311"."""
+    durable: _builtins.bool
+    """Every call returns only once its effect is stored."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        code: _builtins.bytes = ...,
+        interpreter: _builtins.str = ...,
+        durable: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "durable", b"durable", "interpreter", b"interpreter", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PythonClass: _TypeAlias = PythonClass  # noqa: Y015
+
+@_typing.final
+class SpawnRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ATESPACE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    PYTHON_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    TTL_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    atespace: _builtins.str
+    name: _builtins.str
+    """Made up if empty."""
+    arguments: _builtins.bytes
+    """A pickled pair: the positional and the named ones."""
+    memory: _builtins.int
+    ttl: _builtins.float
+    seed: _builtins.int
+    """For `random` and numpy's global generator. Default: a fresh one."""
+    timeout: _builtins.float
+    """For the constructor."""
+    @_builtins.property
+    def python(self) -> Global___PythonClass: ...
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        atespace: _builtins.str = ...,
+        name: _builtins.str = ...,
+        python: Global___PythonClass | None = ...,
+        arguments: _builtins.bytes = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        memory: _builtins.int = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        ttl: _builtins.float = ...,
+        seed: _builtins.int | None = ...,
+        timeout: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "python", b"python", "seed", b"seed"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "arguments", b"arguments", "atespace", b"atespace", "env", b"env", "labels", b"labels", "memory", b"memory", "name", b"name", "python", b"python", "seed", b"seed", "timeout", b"timeout", "ttl", b"ttl"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
+    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+
+Global___SpawnRequest: _TypeAlias = SpawnRequest  # noqa: Y015
+
+@_typing.final
+class SpawnResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTOR_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def actor(self) -> Global___Actor: ...
+    @_builtins.property
+    def result(self) -> Global___CallResult: ...
+    def __init__(
+        self,
+        *,
+        actor: Global___Actor | None = ...,
+        result: Global___CallResult | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "result", b"result"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SpawnResponse: _TypeAlias = SpawnResponse  # noqa: Y015
+
+@_typing.final
+class CallRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTOR_FIELD_NUMBER: _builtins.int
+    METHOD_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    INTERPRETER_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    DURABLE_FIELD_NUMBER: _builtins.int
+    method: _builtins.str
+    arguments: _builtins.bytes
+    interpreter: _builtins.str
+    timeout: _builtins.float
+    """Counted from the method's start."""
+    durable: _builtins.bool
+    @_builtins.property
+    def actor(self) -> Global___Ref: ...
+    def __init__(
+        self,
+        *,
+        actor: Global___Ref | None = ...,
+        method: _builtins.str = ...,
+        arguments: _builtins.bytes = ...,
+        interpreter: _builtins.str = ...,
+        timeout: _builtins.float = ...,
+        durable: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "arguments", b"arguments", "durable", b"durable", "interpreter", b"interpreter", "method", b"method", "timeout", b"timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallRequest: _TypeAlias = CallRequest  # noqa: Y015
+
+@_typing.final
+class CallResult(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUE_FIELD_NUMBER: _builtins.int
+    TRACEBACK_FIELD_NUMBER: _builtins.int
+    value: _builtins.bytes
+    """Pickled: what the method returned or, if there is a traceback, raised."""
+    traceback: _builtins.str
+    def __init__(
+        self,
+        *,
+        value: _builtins.bytes = ...,
+        traceback: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["traceback", b"traceback", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallResult: _TypeAlias = CallResult  # noqa: Y015
 
 @_typing.final
 class Secret(_message.Message):

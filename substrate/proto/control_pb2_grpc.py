@@ -189,6 +189,16 @@ class ControlStub:
                 request_serializer=substrate_dot_proto_dot_control__pb2.ConnectRequest.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.Chunk.FromString,
                 _registered_method=True)
+        self.Spawn = channel.unary_unary(
+                '/substrate.v1.Control/Spawn',
+                request_serializer=substrate_dot_proto_dot_control__pb2.SpawnRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.SpawnResponse.FromString,
+                _registered_method=True)
+        self.Call = channel.unary_unary(
+                '/substrate.v1.Control/Call',
+                request_serializer=substrate_dot_proto_dot_control__pb2.CallRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.CallResult.FromString,
+                _registered_method=True)
         self.PutSecret = channel.unary_unary(
                 '/substrate.v1.Control/PutSecret',
                 request_serializer=substrate_dot_proto_dot_control__pb2.Secret.SerializeToString,
@@ -412,6 +422,21 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Spawn(self, request, context):
+        """Makes a Python actor, and returns once its constructor has run and its state is stored. If the constructor
+        raises, the result says so and no actor is left.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Call(self, request, context):
+        """Runs a method of a Python actor, at most once, after the calls that came before it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PutSecret(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -593,6 +618,16 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.Connect,
                     request_deserializer=substrate_dot_proto_dot_control__pb2.ConnectRequest.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.Chunk.SerializeToString,
+            ),
+            'Spawn': grpc.unary_unary_rpc_method_handler(
+                    servicer.Spawn,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.SpawnRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.SpawnResponse.SerializeToString,
+            ),
+            'Call': grpc.unary_unary_rpc_method_handler(
+                    servicer.Call,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.CallRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.CallResult.SerializeToString,
             ),
             'PutSecret': grpc.unary_unary_rpc_method_handler(
                     servicer.PutSecret,
@@ -1452,6 +1487,60 @@ class Control:
             '/substrate.v1.Control/Connect',
             substrate_dot_proto_dot_control__pb2.ConnectRequest.SerializeToString,
             substrate_dot_proto_dot_control__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Spawn(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/Spawn',
+            substrate_dot_proto_dot_control__pb2.SpawnRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.SpawnResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Call(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/Call',
+            substrate_dot_proto_dot_control__pb2.CallRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.CallResult.FromString,
             options,
             channel_credentials,
             insecure,

@@ -77,6 +77,12 @@ class ControlStub:
     """What the actor's command printed. Never wakes the actor."""
     Connect: _grpc.StreamStreamMultiCallable[_control_pb2.ConnectRequest, _control_pb2.Chunk]
     """A TCP connection to a port in the sandbox, named by the first message. Ending the input half-closes it."""
+    Spawn: _grpc.UnaryUnaryMultiCallable[_control_pb2.SpawnRequest, _control_pb2.SpawnResponse]
+    """Makes a Python actor, and returns once its constructor has run and its state is stored. If the constructor
+    raises, the result says so and no actor is left.
+    """
+    Call: _grpc.UnaryUnaryMultiCallable[_control_pb2.CallRequest, _control_pb2.CallResult]
+    """Runs a method of a Python actor, at most once, after the calls that came before it."""
     PutSecret: _grpc.UnaryUnaryMultiCallable[_control_pb2.Secret, _control_pb2.SecretInfo]
     GetSecret: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.SecretInfo]
     ListSecrets: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.SecretList]
@@ -128,6 +134,12 @@ class ControlAsyncStub(ControlStub):
     """What the actor's command printed. Never wakes the actor."""
     Connect: _aio.StreamStreamMultiCallable[_control_pb2.ConnectRequest, _control_pb2.Chunk]  # type: ignore[assignment]
     """A TCP connection to a port in the sandbox, named by the first message. Ending the input half-closes it."""
+    Spawn: _aio.UnaryUnaryMultiCallable[_control_pb2.SpawnRequest, _control_pb2.SpawnResponse]  # type: ignore[assignment]
+    """Makes a Python actor, and returns once its constructor has run and its state is stored. If the constructor
+    raises, the result says so and no actor is left.
+    """
+    Call: _aio.UnaryUnaryMultiCallable[_control_pb2.CallRequest, _control_pb2.CallResult]  # type: ignore[assignment]
+    """Runs a method of a Python actor, at most once, after the calls that came before it."""
     PutSecret: _aio.UnaryUnaryMultiCallable[_control_pb2.Secret, _control_pb2.SecretInfo]  # type: ignore[assignment]
     GetSecret: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.SecretInfo]  # type: ignore[assignment]
     ListSecrets: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.SecretList]  # type: ignore[assignment]
@@ -362,6 +374,24 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_control_pb2.Chunk], _abc.AsyncIterator[_control_pb2.Chunk]]:
         """A TCP connection to a port in the sandbox, named by the first message. Ending the input half-closes it."""
+
+    @_abc_1.abstractmethod
+    def Spawn(
+        self,
+        request: _control_pb2.SpawnRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.SpawnResponse, _abc.Awaitable[_control_pb2.SpawnResponse]]:
+        """Makes a Python actor, and returns once its constructor has run and its state is stored. If the constructor
+        raises, the result says so and no actor is left.
+        """
+
+    @_abc_1.abstractmethod
+    def Call(
+        self,
+        request: _control_pb2.CallRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.CallResult, _abc.Awaitable[_control_pb2.CallResult]]:
+        """Runs a method of a Python actor, at most once, after the calls that came before it."""
 
     @_abc_1.abstractmethod
     def PutSecret(

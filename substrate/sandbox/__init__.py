@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import socket
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from snapshot import Checkout
-from substrate.proto.control_pb2 import ActorSpec
+if TYPE_CHECKING:  # A Python actor's template imports this package, and must stay small.
+    from snapshot import Checkout
+    from substrate.proto.control_pb2 import ActorSpec
 
 
 class SandboxError(Exception):

@@ -47,6 +47,10 @@ class ProcessTree:
         # On a crowded machine a working process may have had no CPU at all.
         return share > BUSY_SHARE or bool(runnable & _runnable(members[1:]))
 
+    def forget(self) -> None:
+        """In place of `kill`, for processes that end by themselves."""
+        os.close(self._handle)
+
     async def kill(self) -> None:
         """The root leads a PID namespace, so it ends only after all the others have."""
         with suppress(ProcessLookupError):

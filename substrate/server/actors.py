@@ -22,6 +22,9 @@ from substrate.server.streams.session import Stream
 # A new stream keeps its actor in the slot this long. Parking costs more than waiting for a quick reply.
 PATIENCE_SECONDS = 2.0
 WAKE_TO_TERMINATE_SECONDS = 60
+ONLY_METHODS = (
+    "is a Python object: it has no commands, ports or file transfers. Use its methods, with `.call`"
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Actors:
         self, actor: Actor, request: Mapping[str, Any], *, pin: bool, seen_rollbacks: int | None = None
     ) -> AsyncIterator[Opened]:
         """Wake the actor and open a stream to its guest. `pin` keeps it in its slot throughout."""
+        if actor.kind == specs.PYTHON and request["op"] != "call":
+            raise errors.InvalidArgument(f"actor {actor} {ONLY_METHODS}")
         async with AsyncExitStack() as holding:
             grant = await holding.enter_async_context(self._scheduler.hold(actor.id))
             notes.require_seen(await self._scheduler.get_by_id(actor.id), seen_rollbacks)
@@ -78,6 +83,8 @@ class Actors:
             raise as_user_error(error) or error from None
 
     async def resume(self, actor: Actor, *, worker: str | None = None, boot: bool = False) -> Grant:
+        if boot and actor.kind == specs.PYTHON:
+            raise errors.InvalidArgument(f"actor {actor} is a Python object, which a boot would lose")
         if notes.is_stopped_by_loss(actor, pb.ActorSpec.FromString(actor.spec)):
             await self._scheduler.update(actor.id, notes=notes.accepted(actor))
         return await self._scheduler.resume(actor.id, worker=worker, boot=boot)
@@ -116,6 +123,8 @@ class Actors:
 
 def connect_request(actor: Actor, port: int) -> dict[str, Any]:
     specs.check_port(port)
+    if actor.kind == specs.PYTHON:
+        raise errors.InvalidArgument(f"actor {actor} {ONLY_METHODS}")
     if not (port := port or pb.ActorSpec.FromString(actor.spec).port):
         raise errors.InvalidArgument(f"actor {actor} has no port: give it one, or name one in the request")
     return {"op": "connect", "port": port}

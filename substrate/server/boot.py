@@ -25,7 +25,7 @@ class Booter:
 
     async def prepare(self, session: Session, atespace: str, spec: ActorSpec, *, booted: bool) -> None:
         """Returns once the actor can serve."""
-        if not booted:
+        if not booted or spec.sandbox_class == specs.PYTHON:
             return
         request = await self._request(atespace, spec)
         stream = session.open(request)

@@ -56,6 +56,7 @@ class Core:
             queue_limit=settings.queue_limit,
         )
         self.scheduler = Scheduler(RedisRecords(redis), self.fleet, policy, self.events)
+        self.fleet.python_actors = settings.runs_python_actors
         self.fleet.scheduler = self.sessions.scheduler = self.scheduler
         self.actors = Actors(self.scheduler, self.fleet)
         self.factory = Factory(redis, self.scheduler, images, default_image)

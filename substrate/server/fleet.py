@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import NoneType
 
 from msgspec.structs import replace
 
 import scheduler
 from scheduler import Activation, Busy, Failed, Gone, Launch, Reason, Resident, Saved, Started, Unreachable
-from substrate import errors, notes
+from substrate import errors, notes, specs
 from substrate.background import Background
 from substrate.failures import as_user_error
 from substrate.link import messages
@@ -23,20 +23,44 @@ from substrate.server.streams.sessions import Sessions
 
 GRACE_SECONDS = 10
 UPKEEP_SECONDS = 0.5
+CALL_PATIENCE_SECONDS = 20
 
 
 class Fleet:
     scheduler: scheduler.Scheduler
+    python_actors: bool
 
     def __init__(self, key: bytes, sessions: Sessions, booter: Booter) -> None:
         self.on_timing: Callable[[messages.Timing], None] = lambda _: None
         self._key, self._sessions, self._booter = key, sessions, booter
         self._links: dict[str, asyncio.Task[WorkerLink | str]] = {}
+        self._calls: dict[str, asyncio.Event] = {}
         self._background = Background()
+
+    def require_python_actors(self) -> None:
+        if not self.python_actors:
+            raise errors.PermissionDenied(
+                "this cluster runs no Python actors. If you trust every holder of a token to run code "
+                "without gVisor, start it with `--python-actors on`"
+            )
+
+    @contextmanager
+    def calling(self, actor_id: str) -> Iterator[None]:
+        """Around a call to a Python actor, which can be saved only between calls."""
+        self._calls[actor_id] = asyncio.Event()
+        try:
+            yield
+        finally:
+            self._calls.pop(actor_id).set()
 
     async def start(self, launch: Launch) -> Started:
         actor = await self.scheduler.get_by_id(launch.activation.actor)
         spec = ActorSpec.FromString(launch.spec)
+        if spec.sandbox_class == specs.PYTHON:
+            try:
+                self.require_python_actors()
+            except errors.PermissionDenied as error:
+                raise Failed(str(error), type(error).__name__) from None
         if notes.is_stopped_by_loss(actor, spec):
             raise Failed(
                 f"it lost unsaved work, and stays stopped until it is resumed ({actor.rollback_reason})"
@@ -60,6 +84,12 @@ class Fleet:
         return woken.started
 
     async def save(self, activation: Activation, snapshot: str, reason: Reason) -> Saved:
+        if call := self._calls.get(activation.actor):
+            try:
+                async with asyncio.timeout(CALL_PATIENCE_SECONDS):
+                    await call.wait()
+            except TimeoutError:
+                raise Busy(f"a call has not returned within {CALL_PATIENCE_SECONDS} s") from None
         link = await self._link(activation.worker)
         session = self._sessions.find(activation)
         if session:
@@ -90,7 +120,7 @@ class Fleet:
         await (await self._link(activation.worker)).call(messages.Release(activation, committed), NoneType)
 
     async def terminate(self, activation: Activation) -> None:
-        if session := self._sessions.find(activation):
+        if activation.actor not in self._calls and (session := self._sessions.find(activation)):
             with suppress(errors.Error, TimeoutError):
                 stream = session.open({"op": "terminate", "grace": GRACE_SECONDS})
                 stream.write_eof()

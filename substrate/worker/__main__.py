@@ -21,12 +21,14 @@ from scheduler.fleet import WorkerInfo
 from snapshot import Snapshots
 from substrate.diagnostics import log_as_json
 from substrate.failures import as_user_error
+from substrate.provision import cache_dir
 from substrate.provision.programs import runsc
 from substrate.sandbox import SandboxClass
 from substrate.sandbox.cgroups import CpuLimits
 from substrate.sandbox.gvisor.layout import Layout
 from substrate.sandbox.gvisor.pool import GvisorClass
-from substrate.specs import CPU_LIMITS, IMAGE_USERS, WORKSPACE
+from substrate.sandbox.python.templates import PythonClass
+from substrate.specs import CPU_LIMITS, IMAGE_USERS, PYTHON, WORKSPACE
 from substrate.storage.images import StoredImages
 from substrate.worker.compatibility import cpu_labels
 from substrate.worker.config import WorkerConfig
@@ -54,7 +56,9 @@ async def serve(config: WorkerConfig) -> None:
         build.path, directory / "run" / config.name, StoredImages(repository).get, needs, cpu_limits
     )
     await gvisor.warm_up(Layout(config.default_image, config.default_image, (WORKSPACE,)))
-    classes: dict[str, SandboxClass] = {"gvisor": gvisor}
+    python = PythonClass(directory / "run" / "python", private=[directory, cache_dir()])
+    offers |= python.needs
+    classes: dict[str, SandboxClass] = {"gvisor": gvisor, PYTHON: python}
     snapshots = Snapshots(repository, directory / "cache", config.cache_bytes, config.name)
     slots = Slots(config.backend.key, snapshots, classes)
 

@@ -109,7 +109,7 @@ class Slots:
             case messages.ListResidents():
                 return await self._residents()
             case messages.ReadLog(activation, offset):
-                return messages.LogPiece(*_running(self._stays.get(activation)).logs.read(offset))
+                return messages.LogPiece(*_running(self._stays.get(activation)).read_log(offset))
         stay = self._stays.get(command.activation) or _running(None)
         async with stay.lock:
             _running(stay)

@@ -174,10 +174,8 @@ class Stay:
             self.memory = memory
             self._send(messages.MemoryUse(self.activation, memory))
 
-    @property
-    def logs(self) -> LogFiles:
-        self._logs = self._logs or LogFiles(self._checkout.logs_dir)
-        return self._logs
+    def read_log(self, offset: int) -> tuple[int, bytes]:
+        return LogFiles(self._checkout.logs_dir).read(offset)  # Afresh: a sandbox may append by itself.
 
     async def _check_out(self, snapshots: Snapshots) -> Checkout:
         launch, layers = self._launch, layer_paths(self._spec)
@@ -212,7 +210,8 @@ class Stay:
 
     def _append_log(self, data: bytes) -> None:
         with suppress(OSError):  # A full disk costs log lines, not the actor.
-            self.logs.append(data)
+            self._logs = self._logs or LogFiles(self._checkout.logs_dir)
+            self._logs.append(data)
 
     def _lose(self, reason: str) -> None:
         if self.running and not self.lost:

@@ -50,6 +50,13 @@ def setting(name: str, metavar: str, text: str, default: str = "", kind: type = 
 @setting("cache-size", "SIZE", "Each node's cache of snapshots.", "8Gi")
 @setting("instance-role", "", "Let boto3 ask the cloud's metadata address for a role.", kind=bool)
 @setting("allow-loopback", "", "Let egress rules reach this machine as host.ax.internal.", kind=bool)
+@click.option(
+    "--python-actors",
+    metavar="on|off",
+    type=bool,
+    envvar="AX_PYTHON_ACTORS",
+    help="Run Python objects, without gVisor.  [default: on if embedded and on loopback]",
+)
 def command(detach: bool, **given: Any) -> None:
     """Start a cluster. Each option is also a variable: --router-listen is AX_ROUTER_LISTEN.
 

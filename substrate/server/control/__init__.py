@@ -3,9 +3,10 @@
 from substrate.server.control.actors import ActorCalls
 from substrate.server.control.cluster import ClusterCalls
 from substrate.server.control.files import FileCalls
+from substrate.server.control.objects import ObjectCalls
 from substrate.server.control.processes import ProcessCalls
 from substrate.server.control.resources import ResourceCalls
 
 
-class Control(ActorCalls, ClusterCalls, FileCalls, ProcessCalls, ResourceCalls):
+class Control(ActorCalls, ClusterCalls, FileCalls, ObjectCalls, ProcessCalls, ResourceCalls):
     pass

@@ -43,7 +43,10 @@ class ActorCalls(Calls):
         spec = request.restart_with if restart else pb.ActorSpec.FromString(actor.spec)
         if request.HasField("access"):
             spec.access.CopyFrom(request.access)
-        await self.core.factory.complete(actor.atespace, spec, held=actor.pins)
+        if actor.kind != specs.PYTHON:
+            await self.core.factory.complete(actor.atespace, spec, held=actor.pins)
+        elif restart or request.HasField("access"):
+            raise InvalidArgument(f"actor {actor} is a Python object: only its labels can change")
         if restart:
             await self.core.actors.restart(actor, spec)
         changed = spec.SerializeToString(deterministic=True) if request.HasField("access") else None
@@ -98,7 +101,12 @@ class ActorCalls(Calls):
             check_labels(actor.labels | dict(request.labels)),
             specs.check_seconds(request.ttl, "ttl"),
         )
-        children = await self.core.scheduler.fork(actor.id, names, labels=labels, ttl=ttl)
+        if request.seeds and (actor.kind != specs.PYTHON or len(request.seeds) != count):
+            raise InvalidArgument("seeds are for the forks of a Python actor, one for each")
+        seeds = request.seeds or [""] * count * (notes.SEED in actor.notes)  # Never the parent's.
+        children = await self.core.scheduler.fork(
+            actor.id, names, labels=labels, ttl=ttl, notes=[{notes.SEED: str(seed)} for seed in seeds]
+        )
         return pb.ActorList(actors=[show_actor(child, ()) for child in children])
 
     async def WatchActors(self, request: pb.ListRequest, context: Context) -> AsyncIterator[pb.Event]:

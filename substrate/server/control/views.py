@@ -12,6 +12,8 @@ from substrate.proto import control_pb2 as pb
 def show_actor(actor: Actor, workers: Iterable[WorkerView], *, with_spec: bool = False) -> pb.Actor:
     worker = next((view.info for view in workers if view.info.id == actor.worker), None)
     spec = pb.ActorSpec.FromString(actor.spec) if with_spec or actor.rollbacks else None
+    if spec is not None and spec.HasField("python"):
+        spec.python.ClearField("code")
     stopped = spec is not None and notes.is_stopped_by_loss(actor, spec)
     return pb.Actor(
         id=actor.id,

@@ -1,0 +1,1 @@
+"""What runs in a template and its forks. Every import here makes each fork dearer."""

@@ -1,0 +1,191 @@
+"""An actor's stored state: a pickle, and large buffers on pages of their own. See docs/python-actors.md."""
+
+from __future__ import annotations
+
+import enum
+import io
+import os
+import pickle
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from blake3 import blake3
+
+from substrate.client import pickling
+
+MAGIC, VERSION = b"AXPY", 1
+HEADER = struct.Struct("<4sII")  # magic, version, number of parts; then each part's size
+PAGE = 4096
+MAX_DEPTH = 12
+
+_CONSTANTS = (type, FunctionType, BuiltinFunctionType, ModuleType, str, bytes, int, float, type(None))
+_MISSING = object()
+
+Parts = list[memoryview]  # The pickle, then its buffers.
+
+
+class NewerState(Exception):
+    pass
+
+
+def definition(index: int) -> Any:
+    """Stands for a part of the actor's code in stored pickles. `_Unpickler` has the real one."""
+    raise NotImplementedError
+
+
+_DEFINITION = "substrate.sandbox.python.guest.state", "definition"
+
+
+class Code:
+    """What `pickling.load_code` gave. State refers to the definitions by position, and holds no copy."""
+
+    def __init__(self, cls: type, definitions: Sequence[Any]) -> None:
+        self.cls, self.definitions = cls, definitions
+        self.positions = {id(each): index for index, each in enumerate(definitions)}
+        # Stored state counts on this order.
+        scopes = [each.__globals__ if isinstance(each, FunctionType) else each for each in definitions]
+        self._scopes = [
+            (scope, dict(_content(scope)))
+            for scope in {id(scope): scope for scope in scopes}.values()
+            if isinstance(scope, dict | ModuleType | type) and not isinstance(scope, enum.EnumMeta)
+        ]
+
+    def variables(self) -> dict[int, dict[str, Any]]:
+        """The global variables and class attributes that can differ from those in the code."""
+        found = {}
+        for index, (scope, initial) in enumerate(self._scopes):
+            if variables := {
+                name: value
+                for name, value in _content(scope).items()
+                if not name.startswith(("__", "_abc_"))
+                and not (value is initial.get(name, _MISSING) and _is_constant(value))
+            }:
+                found[index] = variables
+        return found
+
+    def set_variables(self, variables: dict[int, dict[str, Any]]) -> None:
+        for index, values in variables.items():
+            scope = self._scopes[index][0]
+            for name, value in values.items():
+                scope.update({name: value}) if isinstance(scope, dict) else setattr(scope, name, value)
+
+
+def _content(scope: Any) -> Mapping[str, Any]:
+    return scope if isinstance(scope, dict) else vars(scope)
+
+
+def _is_constant(value: object) -> bool:
+    return isinstance(value, _CONSTANTS) or hasattr(type(value), "__get__")
+
+
+class _Pickler(pickling.Pickler):
+    positions: dict[int, int]
+
+    def reducer_override(self, value: Any) -> Any:
+        if (position := self.positions.get(id(value))) is not None:
+            return definition, (position,)
+        return NotImplemented if value is definition else super().reducer_override(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    definitions: Sequence[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == _DEFINITION:
+            return self.definitions.__getitem__
+        return super().find_class(module, name)
+
+
+def dump(value: object, code: Code) -> Parts:
+    buffers: Parts = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if (raw := buffer.raw()).nbytes >= PAGE:
+            buffers.append(raw)
+        return raw.nbytes < PAGE
+
+    pickler = _Pickler(file := io.BytesIO(), pickling.PROTOCOL, buffer_callback=stays_inside)
+    pickler.positions = code.positions
+    pickler.dump(value)
+    return [memoryview(file.getvalue()), *buffers]
+
+
+def load(parts: list[bytearray], code: Code) -> Any:
+    unpickler = _Unpickler(io.BytesIO(parts[0]), buffers=parts[1:])
+    unpickler.definitions = code.definitions
+    return unpickler.load()
+
+
+def digest(parts: Parts) -> bytes:
+    hasher = blake3()
+    for part in parts:
+        hasher.update(b"%d " % len(part))
+        hasher.update(part)
+    return hasher.digest()
+
+
+def write(parts: Parts, file: int) -> None:
+    sizes = [len(part) for part in parts]
+    os.pwrite(file, HEADER.pack(MAGIC, VERSION, len(parts)) + struct.pack(f"<{len(parts)}Q", *sizes), 0)
+    for part, offset in zip(parts, _offsets(sizes), strict=True):
+        done = 0
+        while done < len(part):
+            done += os.pwrite(file, part[done:], offset + done)
+
+
+def read(file: int) -> list[bytearray]:
+    magic, version, count = HEADER.unpack(os.pread(file, HEADER.size, 0))
+    if magic != MAGIC or version > VERSION:
+        raise NewerState(f"its state has format {version}, and this release reads up to {VERSION}: upgrade")
+    sizes = struct.unpack(f"<{count}Q", os.pread(file, 8 * count, HEADER.size))
+    parts = [bytearray(size) for size in sizes]
+    for part, offset in zip(parts, _offsets(sizes), strict=True):
+        done = 0
+        while done < len(part):
+            if not (got := os.preadv(file, [memoryview(part)[done:]], offset + done)):
+                raise EOFError("the stored state is cut short")
+            done += got
+    return parts
+
+
+def _offsets(sizes: Sequence[int]) -> Iterator[int]:
+    offset = HEADER.size + 8 * len(sizes)
+    for size in sizes:
+        yield offset
+        offset = (offset + size + PAGE - 1) // PAGE * PAGE
+
+
+def blame(named: Mapping[str, object], code: Code) -> str | None:
+    """The path of the innermost value that cannot be pickled."""
+    culprit, seen = None, set()
+    for _ in range(MAX_DEPTH):
+        bad = next((path for path, v in named.items() if id(v) not in seen and not _pickles(v, code)), None)
+        if bad is None:
+            break
+        culprit = bad
+        seen.add(id(named[bad]))
+        named = {bad + step: inner for step, inner in _children(named[bad]).items()}
+    return culprit
+
+
+def _pickles(value: object, code: Code) -> bool:
+    try:
+        dump(value, code)
+    except Exception:
+        return False
+    return True
+
+
+def _children(value: object) -> dict[str, object]:
+    if isinstance(value, dict):
+        return {f"[{key!r:.60}]": inner for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return {f"[{index}]": inner for index, inner in enumerate(value)}
+    with suppress(Exception):
+        state = value.__getstate__()
+        groups = state if isinstance(state, tuple) else (state,)  # A pair, for a class with slots.
+        return {f".{name}": inner for group in groups if group for name, inner in group.items()}
+    return {}
