@@ -13,6 +13,12 @@ class Message(Struct, tag=True, array_like=True):
     pass
 
 
+class Hello(Message):
+    """A leader's first message."""
+
+    term: int
+
+
 class Start(Message):
     launch: Launch
 
@@ -106,5 +112,5 @@ class Timing(Message):
     steps: dict[str, float]
 
 
-ToWorker = Call | Frames
+ToWorker = Hello | Call | Frames
 ToServer = Reply | Frames | Lost | MemoryUse | Timing

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import grpc
 
-from substrate.errors import ERROR_KEY, ROLLBACKS_KEY, Error, InvalidArgument, NoCapacity
+from substrate.errors import ERROR_KEY, ROLLBACKS_KEY, Error, InvalidArgument, NoCapacity, RolledBack
 from substrate.names import DEFAULT_ATESPACE, check_name
 from substrate.router.messages import Headers, Reply, Request, tokens, values
 

@@ -206,7 +206,7 @@ class Fleet:
         try:
             if info is None:
                 raise ConnectionError("it has left")
-            await link.dial(info)
+            await link.dial(info, self.scheduler.term)
         except OSError as error:
             del self._links[worker]
             if isinstance(error, ConnectionRefusedError):  # Its process has ended.

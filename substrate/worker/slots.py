@@ -30,6 +30,7 @@ class Slots:
         self._key, self._snapshots, self._classes = key, snapshots, classes
         self._stays: dict[Activation, Stay] = {}
         self._link: Link | None = None
+        self._term = 0
         self._background = Background()
         self._fenced: list[Stay] = []
         self._awake = asyncio.Event()
@@ -64,16 +65,24 @@ class Slots:
                 self._awake.set()
 
     def _on_message(self, link: Link, message: messages.ToWorker) -> None:
-        if link is not self._link:  # Only a server that leads dials us, so the earlier one is past.
-            if self._link:
-                self._link.close()
-            self._link = link
-            self._set_reading(True)
+        if isinstance(message, messages.Hello):
+            self._follow(link, message.term)
+            return
         self._awake.set()
         if isinstance(message, messages.Call):
             self._background.start(self._answer(link, message))
         elif stay := self._stays.get(message.activation):
             stay.deliver(message.data)
+
+    def _follow(self, link: Link, term: int) -> None:
+        """Obey one leader at a time, and never an earlier one than we have heard from."""
+        if term < self._term:
+            link.close()
+            return
+        if self._link:
+            self._link.close()
+        self._link, self._term = link, term
+        self._set_reading(True)
 
     def _send(self, message: messages.Message) -> None:
         if self._link:
@@ -107,7 +116,7 @@ class Slots:
                     await self._release(stay, committed)
                 return None
             case messages.ListResidents():
-                return await self._residents()
+                return self._residents()
             case messages.ReadLog(activation, offset):
                 return messages.LogPiece(*_running(self._stays.get(activation)).read_log(offset))
         stay = self._stays.get(command.activation) or _running(None)
@@ -144,16 +153,9 @@ class Slots:
             finally:
                 self._stays.pop(stay.activation, None)
 
-    async def _residents(self) -> list[Resident]:
-        """Waits for operations under way, so that the answer stays true."""
-        for stay in list(self._stays.values()):
-            async with stay.lock:
-                pass
-        return [
-            Resident(stay.activation, stay.saved, stay.memory)
-            for stay in self._stays.values()
-            if stay.running
-        ]
+    def _residents(self) -> list[Resident]:
+        running = [stay for stay in self._stays.values() if stay.running]
+        return [Resident(stay.activation, bool(stay.saved), stay.memory, stay.saved) for stay in running]
 
     def _on_lost(self, stay: Stay) -> None:
         log.warning("lost a sandbox: %s", stay.lost, extra={"actor": stay.activation.actor})

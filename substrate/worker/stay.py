@@ -50,7 +50,8 @@ class Stay:
     ) -> None:
         self.activation = launch.activation
         self.lock = asyncio.Lock()
-        self.running = self.saved = self.frozen = False
+        self.running = self.frozen = False
+        self.saved: str | None = None  # The snapshot whose fate it waits to hear.
         self.lost = ""
         self.memory = 0
         self._launch, self._spec, self._class = launch, spec, sandbox_class
@@ -112,7 +113,7 @@ class Stay:
             await self._run_on()
             raise
         watch.lap("upload")
-        self.saved = True
+        self.saved = snapshot
         self._send(messages.Timing("suspend", self._spec.sandbox_class, "", watch.steps))
         notes = {EXIT_CODE: "" if status.exit is None else str(status.exit)}
         return Saved(
@@ -127,7 +128,7 @@ class Stay:
 
     async def proceed(self, committed: bool) -> None:
         if self.saved:
-            self.saved = False
+            self.saved = None
             self._checkout.settle(committed)
             await self._run_on()
 
@@ -139,7 +140,7 @@ class Stay:
         await self._sandbox.destroy()
         if self.saved:
             self._checkout.settle(committed)
-        await self._checkout.close(keep=self.saved and committed)
+        await self._checkout.close(keep=bool(self.saved) and committed)
 
     async def freeze_if_idle(self) -> None:
         if self.frozen or self.saved:

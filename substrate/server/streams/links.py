@@ -26,13 +26,14 @@ class WorkerLink:
         self._numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[messages.Reply]] = {}
 
-    async def dial(self, worker: WorkerInfo) -> None:
+    async def dial(self, worker: WorkerInfo, term: int) -> None:
         """Raises OSError."""
         host, _, port = worker.address.rpartition(":")
         async with asyncio.timeout(HANDSHAKE_SECONDS):
             await asyncio.get_running_loop().create_connection(lambda: self._link, host, int(port))
         if not await self._link.trusted:
             raise ConnectionError("it did not show the cluster's key")
+        self._link.send(messages.Hello(term))
 
     async def run(self) -> None:
         """Returns when the link ends."""
