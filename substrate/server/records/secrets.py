@@ -7,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 import msgspec
 from cryptography.exceptions import InvalidTag
@@ -47,6 +48,10 @@ class Secrets:
             nonce, msgspec.msgpack.encode(dict(data)), f"{atespace}/{name}".encode()
         )
         earlier = await self._table.find(atespace, name)
+        if replace and earlier:
+            with suppress(Corrupt):  # Replacing is how a damaged one is mended.
+                if self._unseal(atespace, name, earlier.sealed) == dict(data):
+                    return _info(atespace, name, earlier)
         record = SealedSecret(sorted(data), sealed, earlier.created_at if earlier else now, now)
         if replace:
             await self._table.put(atespace, name, record)
@@ -66,17 +71,20 @@ class Secrets:
     async def text(self, atespace: str, source: pb.SecretKey) -> str:
         sealed = (await self._table.get(atespace, source.name)).sealed
         try:
-            plain = self._cipher.decrypt(
-                sealed[:NONCE_BYTES], sealed[NONCE_BYTES:], f"{atespace}/{source.name}".encode()
-            )
-        except InvalidTag:
-            raise Corrupt(f'secret "{source.name}" is damaged, or was stored under another key') from None
-        try:
-            return msgspec.msgpack.decode(plain, type=dict[str, bytes])[source.key].decode()
+            return self._unseal(atespace, source.name, sealed)[source.key].decode()
         except KeyError:
             raise NotFound(f'secret "{source.name}" has no key "{source.key}"') from None
         except UnicodeDecodeError:
             raise InvalidArgument(f'key "{source.key}" of secret "{source.name}" is not UTF-8 text') from None
+
+    def _unseal(self, atespace: str, name: str, sealed: bytes) -> dict[str, bytes]:
+        try:
+            plain = self._cipher.decrypt(
+                sealed[:NONCE_BYTES], sealed[NONCE_BYTES:], f"{atespace}/{name}".encode()
+            )
+        except InvalidTag:
+            raise Corrupt(f'secret "{name}" is damaged, or was stored under another key') from None
+        return msgspec.msgpack.decode(plain, type=dict[str, bytes])
 
 
 def _info(atespace: str, name: str, record: SealedSecret) -> pb.SecretInfo:
