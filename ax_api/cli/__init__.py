@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -18,6 +19,8 @@ def main() -> NoReturn:
     # gRPC's core reads these once, on import. Its own log lines would land among the command's messages.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # A quick command is mostly imports. Searching those for garbage, now and on exit, is a fifth of its time.
+    gc.set_threshold(100_000)
     try:
         status = _run()
         sys.stdout.flush()
@@ -27,6 +30,7 @@ def main() -> NoReturn:
         # Python flushes stdout again on exit, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 128 + signal.SIGPIPE
+    gc.freeze()
     sys.exit(status)
 
 

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 import click
 
 from ax_api.cli.resources import arguments, kinds
+from ax_api.cli.resources.labels import Selector
 from ax_api.cli.session import SLOW, Session, pass_session
 from ax_api.cli.text import printable
+from ax_api.service.control import ROLE_LABEL
 from substrate.errors import NotFound, Timeout
 
 NOTICE_AFTER = 1.0
@@ -60,10 +62,10 @@ def delete(
         targets = _defined_in(session, files + words, recursive)
     else:
         kind, names = arguments.split_with_kind(words)
-        targets = [
-            (kind, session.atespace, name)
-            for name in arguments.chosen_names(session, kind, names, selectors, everything)
-        ]
+        chosen = arguments.chosen_names(session, kind, names, selectors, everything)
+        if kind is kinds.ACTOR and not names:
+            chosen = _without_owned(session, chosen)
+        targets = [(kind, session.atespace, name) for name in chosen]
     missing: list[str] = []
     # Tasks go first, while what they name still exists.
     ending = [target for target in targets if target[0] is kinds.TASK and _delete(session, target, missing)]
@@ -83,6 +85,16 @@ def _defined_in(session: Session, files: Sequence[str], recursive: bool) -> list
 
     documents = manifests.load(files, session.chosen_atespace, recursive)
     return [(kinds.kind_named(one.kind), one.metadata.atespace, one.metadata.name) for one in documents]
+
+
+def _without_owned(session: Session, actors: list[str]) -> list[str]:
+    """Someone who clears out their actors does not mean the state of every Task as well."""
+    owned = {
+        actor.name for actor in kinds.ACTOR.select(session, session.atespace, Selector.parse(ROLE_LABEL))
+    }
+    if kept := owned.intersection(actors):
+        click.echo(f"Note: keeping the actors of Tasks and Workspaces ({len(kept)}).", err=True)
+    return [name for name in actors if name not in owned]
 
 
 def _delete(session: Session, target: Target, missing: list[str]) -> bool:

@@ -13,7 +13,7 @@ from ax_api.cli.session import QUICK, SLOW, Session, pass_session
 from ax_api.cli.tasks import status
 from ax_api.cli.text import printable
 from ax_api.proto import ax_pb2 as ax
-from substrate.errors import Error
+from substrate.errors import Error, InvalidArgument
 from substrate.proto import control_pb2 as pb
 
 _words = arguments.words_argument("[task|actor] NAME...", (TASK, ACTOR))
@@ -81,6 +81,8 @@ def resume(
     """
 
     def act(kind: Kind, name: str) -> None:
+        if boot and (actor := ACTOR.find(session, session.atespace, name)) and actor.state == "Running":
+            raise InvalidArgument("it is running, and --boot only applies to a wake: suspend it first")
         if kind is ACTOR or worker:
             wake = pb.ResumeRequest(actor=_ref(session, name), worker=worker, boot=boot)
             session.control.ResumeActor(wake, timeout=SLOW)

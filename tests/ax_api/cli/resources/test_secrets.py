@@ -34,6 +34,7 @@ def test_rotation_takes_one_command(ax):
     assert "--replace" in ax.fails("create", "secret", "s", "--from-literal", "k=lost-value")
     rotate = ("create", "secret", "s", "--from-file", "k=-", "--replace")
     assert ax(*rotate, input="new-value") == "secret/s configured\n"
+    assert ax(*rotate, input="new-value") == "secret/s unchanged\n"
     assert "-value" not in ax("get", "secret", "s") + ax("describe", "secret", "s")
     env = [{"name": "K", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}]
     ax("apply", "-f", "-", input=task("reader", "sh", "-c", "echo $K", env=env))

@@ -23,6 +23,7 @@ def test_an_actor_through_its_life(ax):
 
     child = ax("fork", "actor", "box").split()[0]
     assert ax("ssh", child, "cat", "file", "/tmp/file") == "kept\nmemory\n"
+    assert "suspend it first" in ax.fails("resume", "box", "--boot")
     ax("suspend", "actor", "box")
     ax("resume", "actor", "box", "--boot")
     assert ax.run("ssh", "actor", "box", "cat", "file", "/tmp/file").stdout == b"kept\n"
@@ -55,4 +56,5 @@ def test_a_suspend_that_fails_says_so_and_a_fork_has_the_parents_state(ax):
     children = ax("fork", "task", "parent", "--count", "2").split()[::2]
     assert len(set(children)) == 2
     ax("wait", *children, "--for", "Ready")
+    assert ax("delete", "actors", "--all") == ""
     assert ax("ssh", children[1], "cat", "/tmp/file") == "memory\n"
