@@ -34,7 +34,7 @@ TICK_SECONDS = 0.2
 # The first and the longest delay before another turn.
 _DONE, _LOCKED, _WAITING, _FAILING = (0.0, 0.0), (0.05, 0.5), (0.2, 5.0), (0.5, 15.0)
 _OUTAGES = (Error, RedisError, OSError, grpc.RpcError)
-_IDLE_EVENTS = ("created", "frozen", "checkpointed")
+_IDLE_EVENTS = ("created", "frozen")
 _MAX_ENTRIES = 1000
 
 

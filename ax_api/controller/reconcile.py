@@ -200,7 +200,9 @@ class Reconciler:
         folders = sorted({*progress.folders, *bound.folders})
         actor.persist.extend(folder for folder in folders if folder != "/workspace")
         actor.log_preface = bound.transcript
-        for folder, checkpoint in bound.seeds.items():
+        # The earlier seeds still count if the actor has never run.
+        seeds = dict(self._actor.spec.seeds if self._actor else {}) | bound.seeds
+        for folder, checkpoint in seeds.items():
             actor.seeds[folder].CopyFrom(checkpoint)
         await self._note_limits(actor, image)
         await self._put_actor(actor)

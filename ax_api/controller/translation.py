@@ -16,6 +16,7 @@ from substrate.units import parse_cpu, parse_size
 UPSTREAM_IMAGE = "gcr.io/ax-substrate/ate-images/ax-task-runner"
 IMAGE_RUNNER = "/usr/local/bin/ax-task-runner"
 RUNNER_PORT = 80
+MIN_PREPARATION_MEMORY = 2 << 30
 DEFAULT_GEMINI_MODEL = "gemini-3.8-flash"
 TASK_DOCUMENT = "/metadata/v1alpha1/ax/task"
 WORKSPACES_DOCUMENT = "/metadata/v1alpha1/ax/workspaces"
@@ -116,4 +117,5 @@ def preparation_spec(actor: pb.ActorSpec, goal_model: ax.Model | None) -> pb.Act
     granted.ClearField("documents")
     if goal_model:  # A provider's variables name its first Model.
         granted.models.sort(key=lambda route: route.name != goal_model.metadata.name)
-    return pb.ActorSpec(image=actor.image, image_digest=actor.image_digest, access=granted)
+    memory = max(actor.memory, MIN_PREPARATION_MEMORY)
+    return pb.ActorSpec(image=actor.image, image_digest=actor.image_digest, memory=memory, access=granted)

@@ -54,7 +54,7 @@ class Order:
         """Orders share a failure only if this is the same too."""
         access = self.base.access
         models = [route.SerializeToString(deterministic=True) for route in access.models]
-        return plan.digest(list(access.egress), models, access.max_tokens, self.timeout)
+        return plan.digest(list(access.egress), models, access.max_tokens, self.base.memory, self.timeout)
 
 
 class Report(msgspec.Struct):
