@@ -35,8 +35,6 @@ async def exchange(
     """Send one request, never twice. The reply is the actor's own; the router's refusals are raised."""
     router = await link.transport.router()
     request = _build(link, router, method, path, arguments.seconds(timeout, "timeout") or None, options)
-    # The router goes by name alone, and a later actor may have taken this one's.
-    await link.transport.call("GetActor", link.record)
     try:
         async with AsyncExitStack() as stack:
             async with link.watching() as trailers:
@@ -79,6 +77,7 @@ def _build(
     request.headers.update(
         {
             "ate-target-actor": f"{link.atespace}/{link.name}",
+            "ate-target-id": link.record.id,
             "ate-token": link.transport.endpoint.token,
             errors.ROLLBACKS_KEY: str(link.rollbacks),
         }

@@ -61,7 +61,7 @@ class Router:
             target = rules.target_of(caller.request)
             await self._authorizer.authorize(target.token, target.atespace)
             async with self._connector.connect(
-                target.atespace, target.name, target.port, target.seen_rollbacks
+                target.atespace, target.name, target.port, target.seen_rollbacks, target.id
             ) as connection:
                 await forward(caller, client, connection)
         except Error as error:

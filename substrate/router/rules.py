@@ -36,6 +36,7 @@ class Target:
     port: int
     token: str
     seen_rollbacks: int | None = None
+    id: str = ""
 
 
 def target_of(request: Request) -> Target:
@@ -59,6 +60,7 @@ def target_of(request: Request) -> Target:
         int(port or 0),
         _single(request.headers, "ate-token"),
         int(seen) if seen else None,
+        _single(request.headers, "ate-target-id"),
     )
 
 

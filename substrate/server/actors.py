@@ -71,10 +71,10 @@ class Actors:
 
     @asynccontextmanager
     async def connect(
-        self, atespace: str, name: str, port: int = 0, seen_rollbacks: int | None = None
+        self, atespace: str, name: str, port: int = 0, seen_rollbacks: int | None = None, id: str = ""
     ) -> AsyncIterator[Connection]:
         try:
-            actor = await self.find(pb.Ref(atespace=atespace, name=name))
+            actor = await self.find(pb.Ref(atespace=atespace, name=name, id=id))
             async with self.open(
                 actor, connect_request(actor, port), pin=False, seen_rollbacks=seen_rollbacks
             ) as opened:

@@ -33,7 +33,7 @@ class Connection:
 
 class Connector(Protocol):
     def connect(
-        self, atespace: str, name: str, port: int = 0, seen_rollbacks: int | None = None
+        self, atespace: str, name: str, port: int = 0, seen_rollbacks: int | None = None, id: str = ""
     ) -> AbstractAsyncContextManager[Connection]:
         """Wake the actor and connect to a port in it; 0 is its own. Leaving closes the connection.
 

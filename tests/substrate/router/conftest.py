@@ -35,7 +35,7 @@ class Cluster:
             raise PermissionDenied("not your atespace")
 
     @asynccontextmanager
-    async def connect(self, atespace, name, port=0, seen_rollbacks=None):
+    async def connect(self, atespace, name, port=0, seen_rollbacks=None, id=""):
         self.connects.append((atespace, name, port))
         found = self.actors.get(f"{atespace}/{name}", NotFound(f"no actor {name}"))
         if isinstance(found, Exception):
