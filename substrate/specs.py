@@ -6,6 +6,7 @@ import math
 import posixpath
 import re
 
+from substrate.egress import access
 from substrate.errors import InvalidArgument
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.units import format_size
@@ -64,8 +65,9 @@ def overlay(template: ActorSpec, overrides: ActorSpec) -> ActorSpec:
     for field in ("command", "persist"):
         if getattr(overrides, field):
             merged.ClearField(field)
-    if overrides.access.egress:
-        merged.access.ClearField("egress")
+    for field in ("egress", "models", "repositories"):
+        if getattr(overrides.access, field):
+            merged.access.ClearField(field)
     if overrides.image:
         merged.ClearField("image_digest")
     merged.MergeFrom(overrides)
@@ -86,7 +88,8 @@ def boots_alike(first: ActorSpec, second: ActorSpec) -> bool:
         "metadata_port",
         "job",
     )
-    return all(getattr(first, field) == getattr(second, field) for field in fields)
+    alike = all(getattr(first, field) == getattr(second, field) for field in fields)
+    return alike and access.variables(first) == access.variables(second)
 
 
 def normalize(spec: ActorSpec) -> None:
@@ -110,6 +113,7 @@ def normalize(spec: ActorSpec) -> None:
         raise InvalidArgument(f"start_timeout is at most {MAX_START_SECONDS} seconds")
     check_port(max(spec.metadata_port, 0))
     _check_resources(spec)
+    access.check(spec.access)
     if spec.cwd:
         spec.cwd = posixpath.normpath(posixpath.join(WORKSPACE, spec.cwd))
     spec.persist[:] = sorted({_layer_path(path) for path in spec.persist} - {WORKSPACE})

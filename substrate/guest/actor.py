@@ -11,6 +11,7 @@ from .children import Context
 from .command import Command
 from .files import Files
 from .flow import Reset
+from .network import Network
 from .processes import Processes
 
 
@@ -40,7 +41,8 @@ class Actor:
             "write": files.write,
         }
         for service, port in request["services"].items():
-            self._offer(service, port)
+            sockets.listen(self._channel, "127.0.0.1", port, {"op": service})
+        Network(self._channel).start(request["files"])
         while preface := await stream.read():
             self._channel.send(frames.LOG, preface)
         gc.freeze()  # A collection would dirty every page that it looks at.
@@ -49,9 +51,6 @@ class Actor:
             self._request_driven = request["server"]
             if self._request_driven:
                 await self._command.wait_until_listening(request["port"], request["timeout"])
-
-    def _offer(self, service: str, port: int) -> None:
-        sockets.listen(self._channel, "127.0.0.1", port, lambda _: {"op": service})
 
     async def _connect(self, stream: Stream, request: Request) -> None:
         if sock := await sockets.connect(request["port"]):

@@ -6,7 +6,6 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Callable
 
 from . import descriptors, loop
 from .channel import Channel, Request, Stream
@@ -97,24 +96,23 @@ async def _abort_after_close(sock: socket.socket, patience: float) -> None:
     abort(sock)
 
 
-def listen(channel: Channel, address: str, port: int, describe: Callable[[socket.socket], Request]) -> None:
-    """Turn each connection into a stream to the host, opened with what `describe` says of it."""
+def listen(channel: Channel, address: str, port: int, request: Request) -> loop.Task:
+    """Turn each connection into a stream to the host, opened with `request`, until the task is cancelled."""
     listener = socket.create_server((address, port), backlog=1024)
     listener.setblocking(False)
-    loop.Task(_accept(channel, listener, describe))
+    return loop.Task(_accept(channel, listener, request))
 
 
-async def _accept(
-    channel: Channel, listener: socket.socket, describe: Callable[[socket.socket], Request]
-) -> None:
-    while True:
-        await loop.readable(listener.fileno())
-        try:
-            sock, _ = listener.accept()
-        except OSError:
-            await loop.sleep(0.01)
-            continue
-        _forward(channel, sock, describe(sock))
+async def _accept(channel: Channel, listener: socket.socket, request: Request) -> None:
+    with listener:
+        while True:
+            await loop.readable(listener.fileno())
+            try:
+                sock, _ = listener.accept()
+            except OSError:
+                await loop.sleep(0.01)
+                continue
+            _forward(channel, sock, request)
 
 
 def _forward(channel: Channel, sock: socket.socket, request: Request) -> None:

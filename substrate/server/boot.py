@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from substrate import specs
+from substrate.egress import access
 from substrate.errors import StartFailed
 from substrate.images import resolve_user
 from substrate.proto.control_pb2 import ActorSpec
@@ -17,14 +20,24 @@ from substrate.storage.images import StoredImages
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 LISTEN_SECONDS = 30
 ANSWER_SECONDS = 30
+TRUST_FILE = "/etc/ax/ca-bundle.pem"
+TRUST_VARIABLES = (
+    *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"),
+    *("NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE"),
+)
 
 
 class Booter:
     def __init__(self, images: StoredImages, secrets: Secrets, can_switch_user: Callable[[], bool]) -> None:
         self._images, self._secrets, self._can_switch_user = images, secrets, can_switch_user
+        # A company's proxy may sign what it relays, so programs must trust what this server trusts.
+        bundle = os.environ.get("SSL_CERT_FILE", "")
+        self._trusted = Path(bundle).read_text(errors="replace") if os.path.isfile(bundle) else ""
 
     async def prepare(self, session: Session, atespace: str, spec: ActorSpec, *, booted: bool) -> None:
         """Returns once the actor can serve."""
+        if not booted and spec.access.egress:
+            session.open({"op": "restored"}).write_eof()
         if not booted or spec.sandbox_class == specs.PYTHON:
             return
         request = await self._request(atespace, spec)
@@ -45,6 +58,10 @@ class Booter:
         if port := specs.metadata_port(spec):
             services["metadata"] = port
             env["AX_METADATA_URL"] = f"http://127.0.0.1:{port}"
+        if port := access.credentials_port(spec):
+            services["credentials"] = port
+        files = {TRUST_FILE: self._trusted} if self._trusted and spec.access.egress else {}
+        env |= dict.fromkeys(TRUST_VARIABLES if files else (), TRUST_FILE) | access.variables(spec)
         env |= spec.env
         for name, source in spec.secret_env.items():
             env[name] = await self._secrets.text(atespace, source)
@@ -57,6 +74,7 @@ class Booter:
             "gid": gid,
             "owned": specs.layer_paths(spec),
             "services": services,
+            "files": files,
             "server": specs.is_server(spec),
             "port": spec.port,
             "timeout": spec.start_timeout or LISTEN_SECONDS,

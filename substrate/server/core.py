@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
+import urllib.request
 from collections.abc import Awaitable, Callable
 
+import grpc
 from redis.asyncio import Redis
 
 from scheduler import Policy, RedisRecords, Scheduler
 from snapshot import Repository
 from substrate.background import Background
+from substrate.egress import own_ports
+from substrate.egress.dialer import Dialer
+from substrate.egress.ledger import Ledger
+from substrate.egress.service import Egress
 from substrate.failures import as_user_error
 from substrate.server.actors import Actors
 from substrate.server.aftermath import Aftermath
@@ -62,25 +69,37 @@ class Core:
         self.factory = Factory(redis, self.scheduler, images, default_image)
         self._aftermath = Aftermath(self.scheduler, self.sessions, self.events)
         self.sessions.services["metadata"] = Metadata(self.scheduler).serve
+        own = own_ports.OwnPorts(own_ports.services(settings, os.environ), self._nodes)
+        dialer = Dialer(settings.allow_loopback, own.includes, urllib.request.getproxies())
+        self.egress = Egress(
+            self.scheduler, self.events, self.actors.mark_reached, self.secrets, Ledger(redis), dialer
+        )
+        self.sessions.services |= self.egress.services
         self._background = Background()
         # Filled in by whoever runs the server.
         self.router_port = 0
+        self.interceptors: list[grpc.aio.ServerInterceptor] = []
         self.shut_down: Callable[[bool], Awaitable[None]]
 
     async def start(self, address: str) -> None:
         """Returns once this server leads."""
         await self.scheduler.start(address)
+        await self.egress.start()
         self._background.start(self.fleet.run())
         self._background.start(self._keep_collecting())
 
     async def stop(self) -> None:
         await self.scheduler.stop()
         await self.sessions.close()
+        await self.egress.stop()
         await self._aftermath.background.cancel()
         await self._background.cancel()
 
     def all_workers_offer(self, ability: str) -> bool:
         return all(ability in view.info.offers for view in self.scheduler.workers())
+
+    def _nodes(self) -> list[str]:
+        return [self.settings.ray, *(view.info.address for view in self.scheduler.workers())]
 
     async def forget_released(self) -> None:
         while released := await self.scheduler.released(RELEASED_BATCH):

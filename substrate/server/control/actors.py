@@ -42,7 +42,9 @@ class ActorCalls(Calls):
         restart = request.HasField("restart_with")
         spec = request.restart_with if restart else pb.ActorSpec.FromString(actor.spec)
         if request.HasField("access"):
+            account = request.access.token_account or spec.access.token_account
             spec.access.CopyFrom(request.access)
+            spec.access.token_account = account
         if actor.kind != specs.PYTHON:
             await self.core.factory.complete(actor.atespace, spec, held=actor.pins)
         elif restart or request.HasField("access"):
@@ -50,7 +52,9 @@ class ActorCalls(Calls):
         if restart:
             await self.core.actors.restart(actor, spec)
         changed = spec.SerializeToString(deterministic=True) if request.HasField("access") else None
-        return await self._show_now(await self.core.scheduler.update(actor.id, spec=changed, labels=labels))
+        actor = await self.core.scheduler.update(actor.id, spec=changed, labels=labels)
+        self.core.egress.apply(actor)
+        return await self._show_now(actor)
 
     async def SuspendActor(self, request: pb.SuspendRequest, context: Context) -> pb.Actor:
         actor = await self.allowed_actor(context, request.actor)
@@ -104,6 +108,10 @@ class ActorCalls(Calls):
         if request.seeds and (actor.kind != specs.PYTHON or len(request.seeds) != count):
             raise InvalidArgument("seeds are for the forks of a Python actor, one for each")
         seeds = request.seeds or [""] * count * (notes.SEED in actor.notes)  # Never the parent's.
+        spec = pb.ActorSpec.FromString(actor.spec)
+        if spec.access.max_tokens and not spec.access.token_account:
+            spec.access.token_account = actor.id
+            await self.core.scheduler.update(actor.id, spec=spec.SerializeToString(deterministic=True))
         children = await self.core.scheduler.fork(
             actor.id, names, labels=labels, ttl=ttl, notes=[{notes.SEED: str(seed)} for seed in seeds]
         )
@@ -119,7 +127,8 @@ class ActorCalls(Calls):
                 if event is None:
                     yield pb.Event(time=time.time(), kind="watching")
                 else:
-                    actor = show_actor(event.actor, self.core.scheduler.workers())
+                    usage = self.core.egress.ledger.usage(event.actor.id)
+                    actor = show_actor(event.actor, self.core.scheduler.workers(), usage=usage)
                     yield pb.Event(
                         time=time.time(),
                         kind=event.kind,
@@ -137,7 +146,8 @@ class ActorCalls(Calls):
 
     async def _show_now(self, actor: Actor) -> pb.Actor:
         actor = await self.core.scheduler.get_by_id(actor.id)
-        return show_actor(actor, self.core.scheduler.workers() if actor.worker else (), with_spec=True)
+        workers = self.core.scheduler.workers() if actor.worker else ()
+        return show_actor(actor, workers, with_spec=True, usage=self.core.egress.ledger.usage(actor.id))
 
     async def _delete_all(self, scope: str | None, labels: dict[str, str]) -> int:
         async def delete(actor: Actor) -> None:

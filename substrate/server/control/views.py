@@ -9,7 +9,9 @@ from substrate import notes
 from substrate.proto import control_pb2 as pb
 
 
-def show_actor(actor: Actor, workers: Iterable[WorkerView], *, with_spec: bool = False) -> pb.Actor:
+def show_actor(
+    actor: Actor, workers: Iterable[WorkerView], *, with_spec: bool = False, usage: pb.Usage | None = None
+) -> pb.Actor:
     worker = next((view.info for view in workers if view.info.id == actor.worker), None)
     spec = pb.ActorSpec.FromString(actor.spec) if with_spec or actor.rollbacks else None
     if spec is not None and spec.HasField("python"):
@@ -35,6 +37,7 @@ def show_actor(actor: Actor, workers: Iterable[WorkerView], *, with_spec: bool =
         exit_code=notes.exit_code(actor),
         last_error=actor.rollback_reason if stopped else actor.last_error,
         sandbox_class=actor.kind,
+        usage=usage,
         stopped_by_state_loss=stopped,
     )
 

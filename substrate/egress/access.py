@@ -1,0 +1,58 @@
+"""An actor's `Access`: what makes it invalid, and what its sandbox is told of it. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from substrate.egress import rules
+from substrate.egress.models import providers, requests
+from substrate.egress.urls import Url
+from substrate.errors import InvalidArgument
+from substrate.proto import control_pb2 as pb
+
+CREDENTIALS_PORTS = (7980, 7981, 7982)
+MAX_RULES = 1024
+GIT_PREFIX = "/git/"
+
+
+def check(access: pb.Access) -> None:
+    if len(access.egress) > MAX_RULES:
+        raise InvalidArgument(f"an actor has at most {MAX_RULES} egress rules")
+    rules.parse_rules(access.egress)
+    if access.max_tokens < 0:
+        raise InvalidArgument("a token budget cannot be negative")
+    for model in access.models:
+        if model.provider not in providers.PROVIDERS:
+            raise InvalidArgument(
+                f"{model.provider[:80]!r} is not a provider: use {', '.join(providers.PROVIDERS)}"
+            )
+        if model.base_url:
+            Url.parse(model.base_url)
+        if "\0" in model.name + model.model:
+            raise InvalidArgument("a Model's name cannot hold a NUL character")
+        requests.decode(model.parameters_json or "{}", "a Model's parameters")
+    for repository in access.repositories:
+        Url.parse(repository.url)
+
+
+def credentials_port(spec: pb.ActorSpec) -> int | None:
+    """Where, on its loopback, the sandbox sends the requests that need a credential."""
+    if not (spec.access.models or spec.access.repositories):
+        return None
+    return next(port for port in CREDENTIALS_PORTS if port not in (spec.port, spec.metadata_port))
+
+
+def variables(spec: pb.ActorSpec) -> dict[str, str]:
+    base = f"http://127.0.0.1:{credentials_port(spec)}"
+    return providers.variables(spec.access.models, base) | _git_variables(spec.access.repositories, base)
+
+
+def _git_variables(routes: Iterable[pb.GitRoute], base: str) -> dict[str, str]:
+    """Has git send us what it would send to these repositories. Their clones still show the real address."""
+    found = {}
+    for index, route in enumerate(routes):
+        scheme, _, rest = route.url.rstrip("/").partition("://")
+        found["GIT_CONFIG_COUNT"] = str(index + 1)
+        found[f"GIT_CONFIG_KEY_{index}"] = f"url.{base}{GIT_PREFIX}{scheme.lower()}/{rest}.insteadOf"
+        found[f"GIT_CONFIG_VALUE_{index}"] = f"{scheme}://{rest}"
+    return found

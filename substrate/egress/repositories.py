@@ -1,0 +1,53 @@
+"""Fetches from private git repositories, with a credential that never enters the sandbox."""
+
+from __future__ import annotations
+
+import base64
+import re
+from urllib.parse import unquote, urlsplit
+
+from substrate.egress import rules
+from substrate.egress.access import GIT_PREFIX
+from substrate.egress.dialer import Dialer
+from substrate.egress.upstream import connected, credential, passed_on, whole_body
+from substrate.egress.urls import Url
+from substrate.egress.visit import Visit, spec_of
+from substrate.errors import PermissionDenied
+from substrate.router.http1 import Http1Caller
+from substrate.server.records.secrets import Secrets
+
+MAX_REQUEST_BYTES = 32 << 20
+TOKEN_USER = "x-access-token"
+_FETCH = re.compile(rf"{GIT_PREFIX}(https?)/([^?#]+?)(/info/refs\?service=git-upload-pack|/git-upload-pack)")
+_HEADERS = ("accept", "accept-encoding", "content-encoding", "content-type", "git-protocol", "user-agent")
+
+
+class Repositories:
+    def __init__(self, dialer: Dialer, secrets: Secrets) -> None:
+        self._dialer, self._secrets = dialer, secrets
+
+    async def fetch(self, visit: Visit, caller: Http1Caller) -> None:
+        request, body = caller.request, await whole_body(caller, MAX_REQUEST_BYTES)
+        if not (asked := _FETCH.fullmatch(request.target.decode())):
+            raise PermissionDenied("a repository that is reached with a credential can only be fetched")
+        url, actor = Url.parse(f"{asked[1]}://{asked[2]}"), await visit.actor()
+        access = spec_of(actor.spec).access
+        headers, allowed = passed_on(request.headers, _HEADERS.__contains__), rules.parse_rules(access.egress)
+        # git rewrites by prefix, so a neighbour with a longer name comes here too. It gets no credential.
+        if route := next((each for each in access.repositories if Url.parse(each.url) == url), None):
+            login = credential(await self._secrets.text(actor.atespace, route.secret))
+            if ":" not in login:
+                login = f"{unquote(urlsplit(route.url).username or TOKEN_USER)}:{login}"
+            headers.append((b"Authorization", b"Basic " + base64.b64encode(login.encode())))
+            allowed = [url.rule]
+        async with connected(url, self._dialer.open(allowed, url.host, url.port, tls=url.tls)) as upstream:
+            await visit.reach_out()
+            reply = await upstream.ask(request.method, url.path + asked[3], headers, body)
+            if route and reply.status == 401:  # git would only ask for a user name.
+                raise PermissionDenied(
+                    f'{url.authority} refused the credential in secret "{route.secret.name}"'
+                )
+            await caller.send_reply(reply)
+            while piece := await upstream.read():
+                await caller.write_body(piece)
+            await caller.end_body([])

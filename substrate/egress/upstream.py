@@ -1,0 +1,72 @@
+"""HTTP requests that we make for an actor, in order to add a credential."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from substrate.egress.dialer import Outbound
+from substrate.egress.urls import Url
+from substrate.errors import ConnectionLost, InvalidArgument
+from substrate.router.http1 import Http1Backend, Http1Caller
+from substrate.router.messages import Headers, Reply, Request
+from substrate.router.rules import from_actor
+from substrate.router.serve import BodyTooLarge
+from substrate.router.sockets import SocketStream
+
+
+class Upstream:
+    def __init__(self, url: Url, outbound: Outbound) -> None:
+        self._url = url
+        self.socket = SocketStream(outbound.reader, outbound.writer)
+        self._http = Http1Backend(self.socket)
+
+    async def ask(self, method: bytes, target: str, headers: Headers, body: bytes) -> Reply:
+        headers = [(b"Host", self._url.authority.encode()), *headers]
+        if body:
+            headers.append((b"Content-Length", b"%d" % len(body)))
+        try:
+            await self._http.send_request(Request(method, target.encode(), headers, has_body=bool(body)))
+            await self._http.write_body(body)
+            await self._http.end_body([])
+            while (reply := await self._http.read_reply()).status < 200:
+                pass
+        except ConnectionLost:
+            raise ConnectionLost(f"{self._url.authority} ended the connection with no valid reply") from None
+        headers = [header for header in from_actor(reply.headers) if header[0].lower() != b"set-cookie"]
+        return Reply(reply.status, [*headers, (b"Connection", b"close")], reply.reason)
+
+    async def read(self) -> bytes:
+        """The next piece of the reply's body, or none at its end."""
+        piece = await self._http.read_body()
+        return piece if isinstance(piece, bytes) else b""
+
+
+@asynccontextmanager
+async def connected(url: Url, dialling: Awaitable[Outbound]) -> AsyncIterator[Upstream]:
+    upstream = Upstream(url, await dialling)
+    try:
+        yield upstream
+    finally:
+        upstream.socket.reset("done")
+
+
+async def whole_body(caller: Http1Caller, limit: int) -> bytes:
+    body = bytearray()
+    while isinstance(piece := await caller.read_body(), bytes):
+        body += piece
+        if len(body) > limit:
+            raise BodyTooLarge(f"the request's body is over the limit of {limit >> 20} MiB")
+    return bytes(body)
+
+
+def passed_on(headers: Headers, wanted: Callable[[str], bool]) -> Headers:
+    return [header for header in from_actor(headers) if wanted(header[0].decode().lower())]
+
+
+def credential(secret: str) -> str:
+    """A key as it goes into a header. One read from a file often has a byte-order mark or a line ending."""
+    key = secret.removeprefix("\ufeff").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise InvalidArgument("the credential in the secret must be one line of ASCII text")
+    return key

@@ -1,0 +1,80 @@
+"""The binary layouts that `network` needs: DNS messages, TCP headers and a netfilter table. No I/O."""
+
+from __future__ import annotations
+
+import socket
+import struct
+
+FOUND, TRY_AGAIN, NO_SUCH_NAME = 0, 2, 3
+HEADERS_BYTES = 120  # The longest IP and TCP headers.
+
+_DNS_HEADER = struct.Struct("!6H")
+_TYPE_A, _CLASS_IN = 1, 1
+_SYN, _RST, _ACK = 0x02, 0x04, 0x10
+_ENTRY = struct.Struct("4s4s4s4s64xHBBIHHI16x")
+_DROP, _ACCEPT = (struct.pack("H29sBi4x", 40, b"", 0, verdict) for verdict in (-1, -2))
+_END = struct.pack("H29sB30s2x", 64, b"ERROR", 0, b"ERROR")
+_INPUT, _FORWARD, _OUTPUT = 1, 2, 3
+_ANY_PORT = (0, 65535)
+
+
+class Question:
+    """A DNS query. Raises ValueError for anything else."""
+
+    def __init__(self, message: bytes) -> None:
+        labels, end = [], _DNS_HEADER.size
+        while end < len(message) and 0 < message[end] < 64:
+            labels.append(message[end + 1 : end + 1 + message[end]])
+            end += 1 + message[end]
+        if len(message) < end + 5 or message[end] or message[2] & 0xF8:
+            raise ValueError("not a DNS query")
+        self.name = b".".join(labels).decode(errors="replace").lower()
+        self.wants_ipv4 = struct.unpack_from("!HH", message, end + 1) == (_TYPE_A, _CLASS_IN)
+        self._id, self._flags = struct.unpack_from("!HH", message)
+        self._asked = message[_DNS_HEADER.size : end + 5]
+
+    def answer(self, code: int, address: str) -> bytes:
+        flags = 0x8480 | self._flags & 0x0100 | code  # An authoritative reply, with recursion available.
+        message = _DNS_HEADER.pack(self._id, flags, 1, bool(address), 0, 0) + self._asked
+        if address:  # It points at the question's name, and may not be cached: rules change.
+            message += struct.pack("!HHHIH4s", 0xC00C, _TYPE_A, _CLASS_IN, 0, 4, socket.inet_aton(address))
+        return message
+
+
+def opening(packet: bytes) -> tuple[int, bytes] | None:
+    """The port and the TCP segment, if this IPv4 packet asks for a connection."""
+    segment = packet[(packet[0] & 15) * 4 :]
+    if len(segment) < 20 or segment[13] & (_SYN | _ACK) != _SYN:
+        return None
+    return int.from_bytes(segment[2:4], "big"), segment
+
+
+def firewall(listening: dict[str, list[int]]) -> bytes:
+    """A filter table that drops resets from these addresses, except on the ports that have a listener."""
+    rules = []
+    for address, ports in listening.items():
+        for port in ports:
+            rules.append(_reset_rule(address, (port, port), _ANY_PORT, _ACCEPT))
+            rules.append(_reset_rule(address, _ANY_PORT, (port, port), _ACCEPT))
+        rules.append(_reset_rule(address, _ANY_PORT, _ANY_PORT, _DROP))
+    policy = _entry(b"", _ACCEPT)
+    entries = [policy, policy, *rules, policy, _entry(b"", _END)]
+    starts = [0, 0, len(policy), 2 * len(policy), 0]
+    policies = [*starts[:_OUTPUT], starts[_OUTPUT] + sum(map(len, rules)), 0]
+    hooks, body = 1 << _INPUT | 1 << _FORWARD | 1 << _OUTPUT, b"".join(entries)
+    return struct.pack("32s14IQ", b"filter", hooks, len(entries), len(body), *starts, *policies, 0, 0) + body
+
+
+def _reset_rule(address: str, sources: tuple[int, int], targets: tuple[int, int], verdict: bytes) -> bytes:
+    match = struct.pack("H29sB4H4B4x", 48, b"tcp", 0, *sources, *targets, 0, _RST, _RST, 0)
+    return _entry(match, verdict, socket.inet_aton(address))
+
+
+def _entry(match: bytes, target: bytes, source: bytes = b"") -> bytes:
+    mask, protocol = (b"\xff" * 4, socket.IPPROTO_TCP) if source else (b"", 0)
+    offset = _ENTRY.size + len(match)
+    return (
+        _ENTRY.pack(source, b"", mask, b"", protocol, 0, 0, 0, offset, offset + len(target), 0)
+        + match
+        + target
+    )
