@@ -88,7 +88,9 @@ def test_a_shell_keeps_its_background_child(cluster, client):
         )
         assert int(done.stdout) == sum(range(cycle + 1))
     assert shell.run(listing).stdout == before
-    assert shell.run("stat -c %a empty; du -k holes").stdout.split()[:2] == [b"700", b"0"]
+    assert shell.run("stat -c %a empty").stdout == b"700\n"
+    # gVisor reports a file's blocks from its size, so look for the holes on the host.
+    assert [file.stat().st_blocks for file in (cluster.home / "cache").rglob("holes")] == [0]
     assert len(box.read_file("totals").split()) == CYCLES
 
 
