@@ -85,6 +85,8 @@ class Actors:
     async def resume(self, actor: Actor, *, worker: str | None = None, boot: bool = False) -> Grant:
         if boot and actor.kind == specs.PYTHON:
             raise errors.InvalidArgument(f"actor {actor} is a Python object, which a boot would lose")
+        if boot and actor.state is State.RUNNING:
+            raise errors.InvalidArgument(f"actor {actor} is running: suspend it before you boot it afresh")
         if notes.is_stopped_by_loss(actor, pb.ActorSpec.FromString(actor.spec)):
             await self._scheduler.update(actor.id, notes=notes.accepted(actor))
         return await self._scheduler.resume(actor.id, worker=worker, boot=boot)
