@@ -34,6 +34,7 @@ from substrate.server.api import serving_api
 from substrate.server.auth import Guard
 from substrate.server.core import Core
 from substrate.server.front import Front
+from substrate.server.metrics import Metrics
 from substrate.settings import Settings
 from substrate.storage.backend import Backend
 from substrate.storage.images import StoredImages
@@ -93,6 +94,8 @@ class Server:
     async def _serve(self, redis_url: str, on_ready: Callable[[Addresses], None]) -> None:
         settings, listeners = self._settings, self._listeners
         async with AsyncExitStack() as cleanup:
+            metrics = Metrics()
+            await cleanup.enter_async_context(metrics.serving(listeners.metrics))
             workers = Workers(self._home.path, settings.ray)
             cleanup.push_async_callback(asyncio.to_thread, workers.stop)
             backend, redis, repository = await self._open_backend(redis_url)
@@ -104,6 +107,7 @@ class Server:
             core.router_port, core.shut_down = listeners.router.getsockname()[1], self._shut_down
             workers.on_ended = core.scheduler.worker_lost
             cleanup.push_async_callback(core.stop)
+            await cleanup.enter_async_context(metrics.observing(core))
             cleanup.push_async_callback(self._background.cancel)
             self._background.start(workers.run(self._worker_config(backend, default_image)))
             await core.start(listeners.url)

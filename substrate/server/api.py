@@ -37,7 +37,8 @@ SERVER_OPTIONS = [
 
 @asynccontextmanager
 async def serving_api(core: Core, socket_path: Path, token: str) -> AsyncIterator[None]:
-    server = grpc.aio.server(interceptors=[ErrorInterceptor()], options=OPTIONS + SERVER_OPTIONS)
+    interceptors = [*core.interceptors, ErrorInterceptor()]
+    server = grpc.aio.server(interceptors=interceptors, options=OPTIONS + SERVER_OPTIONS)
     server.add_insecure_port(f"unix:{socket_path}")
     control_pb2_grpc.add_ControlServicer_to_server(cast(Any, Control(core)), server)
     background = Background()

@@ -32,6 +32,8 @@ class Fleet:
 
     def __init__(self, key: bytes, sessions: Sessions, booter: Booter) -> None:
         self.on_timing: Callable[[messages.Timing], None] = lambda _: None
+        # Of a save for that reason, or with none, of a wake.
+        self.on_failure: Callable[[Reason | None, BaseException], None] = lambda *_: None
         self._key, self._sessions, self._booter = key, sessions, booter
         self._links: dict[str, asyncio.Task[WorkerLink | str]] = {}
         self._calls: dict[str, asyncio.Event] = {}
@@ -66,7 +68,11 @@ class Fleet:
                 f"it lost unsaved work, and stays stopped until it is resumed ({actor.rollback_reason})"
             )
         link = await self._link(launch.activation.worker)
-        woken = await link.call(messages.Start(launch), messages.Woken)
+        try:
+            woken = await link.call(messages.Start(launch), messages.Woken)
+        except Failed as error:
+            self.on_failure(None, error)
+            raise
         session = self._sessions.attach(
             launch.activation, launch.incarnation, link.transmitter(launch.activation)
         )
@@ -98,7 +104,8 @@ class Fleet:
             session.pause()
         try:
             saved = await link.call(messages.Save(activation, snapshot, reason), Saved)
-        except BaseException:
+        except BaseException as error:
+            self.on_failure(reason, error)
             if session and session.activation == activation:
                 session.unpause()  # The worker holds frames back for as long as the actor is paused.
             raise

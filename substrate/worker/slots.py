@@ -101,7 +101,7 @@ class Slots:
         except Exception as error:
             known = as_user_error(error)
             if not known and not isinstance(error, OSError):
-                log.exception("a command failed", extra={"operation": type(call.command).__name__})
+                log.exception("a command failed", extra=_subject(call.command))
             fault = messages.Fault(
                 "Failed", str(known or error) or repr(error), type(known).__name__ if known else ""
             )
@@ -158,7 +158,9 @@ class Slots:
         return [Resident(stay.activation, bool(stay.saved), stay.memory, stay.saved) for stay in running]
 
     def _on_lost(self, stay: Stay) -> None:
-        log.warning("lost a sandbox: %s", stay.lost, extra={"actor": stay.activation.actor})
+        log.warning(
+            "lost a sandbox: %s", stay.lost, extra={"actor": stay.activation.actor, "operation": "run"}
+        )
         self._background.start(self._report_loss(stay))
 
     async def _report_loss(self, stay: Stay) -> None:
@@ -166,6 +168,14 @@ class Slots:
             await self._release(stay, committed=False)
         finally:
             self._send(messages.Lost(stay.activation, stay.lost))
+
+
+def _subject(command: messages.Command) -> dict[str, str]:
+    subject = {"operation": type(command).__name__}
+    if not isinstance(command, messages.ListResidents):
+        about = command.launch if isinstance(command, messages.Start) else command
+        subject["actor"] = about.activation.actor
+    return subject
 
 
 def _running(stay: Stay | None) -> Stay:
