@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from substrate.errors import InvalidArgument
 
 MAX_WORKERS, MAX_SLOTS = 256, 4096
-_PATHS = ("home", "tls_cert", "tls_key", "key_file")
+_PATHS = ("home", "tls_cert", "tls_key", "key_file", "secrets_dir")
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,14 @@ class Settings:
     tls_key: str = ""
     tls_in_front: bool = False
     key_file: str = ""
+    secrets_dir: str = ""
     idle_timeout: float = 300
     checkpoint_every: float = 60
     queue_limit: int = 4096
     cache_size: int = 8 << 30
+    disk_limit: int = 32 << 30  # For each actor's changes to its kept folders.
+    file_limit: int = 500_000
+    no_auth: bool = False
     instance_role: bool = False
     allow_loopback: bool = False
     python_actors: bool | None = None  # None: only if embedded and reachable from this machine alone.
@@ -59,11 +63,13 @@ class Settings:
             raise InvalidArgument(
                 f"a node has 1 to {MAX_WORKERS} workers, and each has 1 to {MAX_SLOTS} slots"
             )
-        for field in ("idle_timeout", "checkpoint_every", "queue_limit"):
+        for field in ("idle_timeout", "checkpoint_every", "queue_limit", "disk_limit", "file_limit"):
             if not getattr(self, field) > 0:
                 raise InvalidArgument(f"--{field.replace('_', '-')} must be above 0")
         if bool(self.tls_cert) != bool(self.tls_key):
             raise InvalidArgument("--tls-cert and --tls-key go together")
+        if self.secrets_dir and not Path(self.secrets_dir).expanduser().is_dir():
+            raise InvalidArgument(f"--secrets-dir {self.secrets_dir} is not a folder")
         split_address(self.metrics_listen)
         for address in (self.listen, self.router_listen):
             if not is_loopback(split_address(address)[0]) and not (self.tls_cert or self.tls_in_front):
@@ -71,10 +77,25 @@ class Settings:
                     f"listening on {address} would send tokens in the clear: give --tls-cert and --tls-key, "
                     "or --tls-in-front if a proxy ends TLS"
                 )
+        if self.no_auth:
+            self._require_only_local_callers()
         local = [*_PATHS, *(() if "://" in self.store else ("store",))]
         given = {name: Path(getattr(self, name)) for name in local if getattr(self, name)}
         absolute: dict[str, Any] = {name: str(path.expanduser().absolute()) for name, path in given.items()}
         return replace(self, **absolute)
+
+    def _require_only_local_callers(self) -> None:
+        if not is_loopback(split_address(self.listen)[0]):
+            raise InvalidArgument(f"--no-auth works only on loopback, and --listen is {self.listen}")
+        for flag, given, relay in (
+            ("--tls-in-front", self.tls_in_front, "a proxy"),
+            ("--redis", self.redis, "another server"),
+            ("--allow-loopback", self.allow_loopback, "a sandbox"),
+        ):
+            if given:
+                raise InvalidArgument(
+                    f"--no-auth cannot go with {flag}: {relay} could bring in other callers"
+                )
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import logging
 import os
 import urllib.request
 from collections.abc import Awaitable, Callable
@@ -18,7 +16,6 @@ from substrate.egress import own_ports
 from substrate.egress.dialer import Dialer
 from substrate.egress.ledger import Ledger
 from substrate.egress.service import Egress
-from substrate.failures import as_user_error
 from substrate.server.actors import Actors
 from substrate.server.aftermath import Aftermath
 from substrate.server.auth import Guard
@@ -29,14 +26,11 @@ from substrate.server.metadata import Metadata
 from substrate.server.records.secrets import Secrets
 from substrate.server.streams.sessions import Sessions
 from substrate.server.templates import Factory
+from substrate.server.upkeep.collecting import Collection
 from substrate.settings import Settings
 from substrate.specs import IMAGE_USERS
+from substrate.storage.backups.pins import Backups
 from substrate.storage.images import StoredImages
-
-log = logging.getLogger(__name__)
-
-COLLECT_SECONDS = 5
-RELEASED_BATCH = 1000
 
 
 class Core:
@@ -53,7 +47,7 @@ class Core:
         self.settings, self.guard, self.redis, self.repository = settings, guard, redis, repository
         self.images, self.default_image = images, default_image
         self.events, self.sessions = Events(), Sessions()
-        self.secrets = Secrets(redis, key)
+        self.secrets = Secrets(redis, key, settings.secrets_dir)
         self.fleet = Fleet(
             key, self.sessions, Booter(images, self.secrets, lambda: self.all_workers_offer(IMAGE_USERS))
         )
@@ -67,6 +61,8 @@ class Core:
         self.fleet.scheduler = self.sessions.scheduler = self.scheduler
         self.actors = Actors(self.scheduler, self.fleet)
         self.factory = Factory(redis, self.scheduler, images, default_image)
+        self.backups = Backups(redis, key)
+        self.collection = Collection(redis, self.scheduler, repository, self.backups)
         self._aftermath = Aftermath(self.scheduler, self.sessions, self.events)
         self.sessions.services["metadata"] = Metadata(self.scheduler).serve
         own = own_ports.OwnPorts(own_ports.services(settings, os.environ), self._nodes)
@@ -84,9 +80,10 @@ class Core:
     async def start(self, address: str) -> None:
         """Returns once this server leads."""
         await self.scheduler.start(address)
+        await self.guard.tokens.load()
         await self.egress.start()
         self._background.start(self.fleet.run())
-        self._background.start(self._keep_collecting())
+        self._background.start(self.collection.run())
 
     async def stop(self) -> None:
         await self.scheduler.stop()
@@ -100,17 +97,3 @@ class Core:
 
     def _nodes(self) -> list[str]:
         return [self.settings.ray, *(view.info.address for view in self.scheduler.workers())]
-
-    async def forget_released(self) -> None:
-        while released := await self.scheduler.released(RELEASED_BATCH):
-            await self.repository.forget(released)
-            await self.scheduler.acknowledge_released(released)
-
-    async def _keep_collecting(self) -> None:
-        while True:
-            await asyncio.sleep(COLLECT_SECONDS)
-            try:
-                await self.forget_released()
-                await self.repository.collect(self.scheduler.referenced, thorough=False)
-            except Exception as error:
-                log.warning("collection failed: %s", error, exc_info=as_user_error(error) is None)

@@ -1,22 +1,26 @@
-"""The metadata address: where an actor reads who it is, and asks to be woken."""
+"""The metadata address: where an actor reads who it is, and asks to be woken or suspended."""
 
 from __future__ import annotations
 
+import asyncio
 import json
 import math
 import time
+from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from scheduler import Actor, Scheduler, SchedulerError
-from substrate.errors import InvalidArgument, NotFound
+from substrate.errors import Error, InvalidArgument, NotFound
 from substrate.failures import as_user_error
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.router import HttpRequest, HttpResponse, serve_http
 from substrate.server.streams.session import Session, Stream
 
 PREFIX = "/metadata/v1alpha1/actor"
+HANG_UP_SECONDS = 2
 
 
 class Alarm(msgspec.Struct, forbid_unknown_fields=True):
@@ -40,13 +44,37 @@ class Metadata:
         self._scheduler = scheduler
 
     async def serve(self, session: Session, stream: Stream, request: dict[str, Any]) -> None:
+        suspending: list[Actor] = []
+
         async def answer(request: HttpRequest) -> HttpResponse:
             try:
-                return await self._answer(await self._scheduler.get_by_id(session.actor), request)
+                if (request.method, request.path) != ("POST", f"{PREFIX}/suspend"):
+                    return await self._answer(await self._scheduler.get_by_id(session.actor), request)
+                actor = await self._scheduler.get_by_id(session.actor)
+                if request.body.strip() not in (b"", b"{}"):
+                    await self._scheduler.set_alarm(actor.id, at := alarm_time(request.body, time.time()))
+                    actor = replace(actor, alarms=(*actor.alarms, at))
+                suspending.append(actor)
+                return HttpResponse(body=b"ok\n", headers={"connection": "close"})
             except SchedulerError as error:
                 raise as_user_error(error) or error from None
 
         await serve_http(stream, answer, max_body=4096)
+        if suspending:
+            await self._suspend(suspending[0], stream)
+
+    async def _suspend(self, actor: Actor, stream: Stream) -> None:
+        # A reply that had not been delivered would wake the actor at once.
+        with suppress(Error, TimeoutError):
+            async with asyncio.timeout(HANG_UP_SECONDS):
+                while await stream.read():
+                    pass
+        stream.reset("")
+        if (await self._scheduler.get_by_id(actor.id)).incarnation != actor.incarnation:
+            return
+        await self._scheduler.suspend(actor.id, explicit=False)
+        if any(at <= time.time() for at in actor.alarms):  # It went off while the actor was still awake.
+            self._scheduler.poke(actor.id)
 
     async def _answer(self, actor: Actor, request: HttpRequest) -> HttpResponse:
         match "GET" if request.method == "HEAD" else request.method, request.path.removeprefix(PREFIX):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 from scheduler import Activation, Scheduler
 from substrate import errors
 from substrate.background import Background
+from substrate.egress.trickle import Trickle
 from substrate.failures import as_user_error
+from substrate.guest import frames
 from substrate.guest.frames import ProtocolError
 from substrate.server.streams.session import Session, Stream
 
@@ -27,6 +30,8 @@ class Sessions:
         self.on_exit: Callable[[Session], None] = lambda _: None
         self.by_actor: dict[str, Session] = {}
         self._background = Background()
+        self._trickles: dict[str, Trickle] = {}
+        self._pokes: dict[str, asyncio.TimerHandle] = {}  # For parked actors that data waits for.
 
     def attach(self, activation: Activation, incarnation: int, transmit: Callable[[bytes], None]) -> Session:
         self.check_incarnation(
@@ -35,6 +40,7 @@ class Sessions:
         if activation.actor not in self.by_actor:
             self.by_actor[activation.actor] = Session(activation.actor, incarnation, self)
         session = self.by_actor[activation.actor]
+        self._call_off_poke(activation.actor)
         session.attach(activation, transmit)
         return session
 
@@ -47,6 +53,8 @@ class Sessions:
         self.wanted(session)
 
     def end(self, actor: str, failure: errors.Error) -> None:
+        self._call_off_poke(actor)
+        self._trickles.pop(actor, None)
         if session := self.by_actor.pop(actor, None):
             session.end(failure)
 
@@ -59,6 +67,8 @@ class Sessions:
             self.scheduler.touch(activation.actor)
             try:
                 session.receive(data)
+                if session.actor in self._trickles and _holds_data(data):
+                    del self._trickles[session.actor]  # What comes next is an answer, not more of the same.
             except ProtocolError as error:
                 self.lose(activation, f"the guest broke the channel's protocol: {error}")
 
@@ -83,10 +93,21 @@ class Sessions:
             self.on_exit(session)
 
     def wanted(self, session: Session) -> None:
-        if session.has_news:
-            self.scheduler.poke(session.actor)
-        elif not session.streams and self.by_actor.get(session.actor) is session:
-            del self.by_actor[session.actor]
+        actor = session.actor
+        if not session.has_news:
+            if not session.streams and self.by_actor.get(actor) is session:
+                del self.by_actor[actor]
+                self._trickles.pop(actor, None)
+        elif not session.streams or any(map(_cannot_wait, session.streams.values())):
+            self.scheduler.poke(actor)
+        elif actor not in self._pokes:
+            loop = asyncio.get_running_loop()
+            pause = self._trickles.setdefault(actor, Trickle()).next_wake(loop.time())
+            self._pokes[actor] = loop.call_later(pause, self.scheduler.poke, actor)
+
+    def _call_off_poke(self, actor: str) -> None:
+        if poke := self._pokes.pop(actor, None):
+            poke.cancel()
 
     async def _serve(
         self, service: Service, session: Session, stream: Stream, request: dict[str, Any]
@@ -99,3 +120,12 @@ class Sessions:
             stream.reset(str(known or "the server failed"))
         finally:
             stream.reset("")
+
+
+def _holds_data(data: bytes) -> bool:
+    return any(kind == frames.DATA for kind, _, _ in frames.Decoder().feed(data))
+
+
+def _cannot_wait(stream: Stream) -> bool:
+    """Nothing more will gather: the stream has ended, or its buffer is full."""
+    return stream.flow.ended or stream.flow.error is not None or not stream.flow.can_put()

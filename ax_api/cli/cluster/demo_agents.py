@@ -1,0 +1,216 @@
+"""`ax demo --agents`: agents that are parked while they wait for their model."""
+
+from __future__ import annotations
+
+import functools
+import json
+import secrets
+import subprocess
+import tarfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import click
+
+from ax_api.cli.cluster.progress import report
+from ax_api.proto import ax_pb2 as ax
+from ax_api.proto.ax_pb2_grpc import AXStub
+from substrate.client.blocking import Client
+from substrate.client.endpoint import Endpoint
+from substrate.cluster.launch import ThrowawayCluster
+from substrate.egress.models.stand_in import Answer, Call, StandIn
+from substrate.egress.rules import HOST_LOOPBACK
+from substrate.errors import SetupError, Timeout
+from substrate.images import ImageCache, runtime_command
+from substrate.provision.cache import Report, announce, build_once, cache_dir, remove_tree
+
+AGENTS, SLOTS, CALLS, THINKING_SECONDS = 8, 2, 2, 15
+PATIENCE_SECONDS = 1800
+PACKAGES = "/workspace/packages"
+
+# It knows nothing of where it runs.
+AGENT = """
+import json, os, sys
+import anthropic
+
+client, name, messages = anthropic.Anthropic(), sys.argv[1], []
+for turn in range(int(sys.argv[2])):
+    messages.append({"role": "user", "content": f"{name} asks question {turn}"})
+    reply = client.messages.create(model=os.environ["ANTHROPIC_MODEL"], max_tokens=256, messages=messages)
+    messages.append({"role": "assistant", "content": reply.content[0].text})
+print(json.dumps([message["content"] for message in messages]))
+"""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seconds: float  # From applying the first Task to the last one's end.
+    unparked_seconds: float  # The least that it takes if a waiting agent keeps its slot.
+    calls: int
+    tokens: int
+    suspends: int
+    wrong: list[str]
+
+
+def run() -> None:
+    packages = python_packages("anthropic", report=report)
+    report(f"Starting a cluster with {SLOTS} slots")
+    with ThrowawayCluster(report, workers=2, slots=SLOTS // 2, allow_loopback=True) as cluster:
+        report(f"{AGENTS} agents make {CALLS} calls each to a local model that takes {THINKING_SECONDS} s")
+        endpoint = Endpoint.of_home(cluster.home)
+        outcome = run_agents(endpoint, packages, AGENTS, CALLS, THINKING_SECONDS, report=report)
+    for line in outcome.wrong[:10]:
+        click.echo(line)
+    click.echo(
+        f"{AGENTS} agents on {SLOTS} slots: {outcome.calls} model calls, {outcome.tokens} tokens metered"
+    )
+    click.echo(
+        f"finished in {outcome.seconds:.0f} s, with {outcome.suspends} snapshots; "
+        f"without parking it takes at least {outcome.unparked_seconds:.0f} s"
+    )
+    click.echo(f"wrong transcripts or repeated calls: {len(outcome.wrong)}")
+    if outcome.wrong:
+        raise click.exceptions.Exit(1)
+
+
+def python_packages(*requirements: str, report: Report | None = None) -> Path:
+    """A tar of these packages for the default image's Python. That Python's pip fetches them, once."""
+
+    def install(draft: Path) -> None:
+        python = [*runtime_command(str(ImageCache().default(report).rootfs)), "-I", "-B", "-m"]
+        announce(report, f"Fetching {', '.join(requirements)} with pip")
+        folder = draft / "packages"
+        options = ["--quiet", "--disable-pip-version-check", "--only-binary=:all:", "--no-compile"]
+        done = subprocess.run(
+            [*python, "pip", "install", *options, "--target", folder, *requirements],
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if done.returncode:
+            raise SetupError(f"pip cannot install {', '.join(requirements)}: {done.stderr.strip()[-1000:]}")
+        subprocess.run(
+            [*python, "compileall", "-qq", "--invalidation-mode=unchecked-hash", folder], check=False
+        )
+        with tarfile.open(draft / "packages.tar", "w") as tar:
+            tar.add(folder, folder.name)
+        remove_tree(folder)
+
+    return build_once(cache_dir() / "python" / "+".join(requirements), install) / "packages.tar"
+
+
+def run_agents(
+    endpoint: Endpoint,
+    packages: Path,
+    agents: int,
+    calls: int,
+    thinking: float,
+    *,
+    atespace: str = "default",
+    report: Report | None = None,
+) -> Outcome:
+    def think(call: Call) -> Answer:
+        return Answer(_answer_to(call.body["messages"][-1]["content"]), delay=thinking)
+
+    names = [f"agent-{number}" for number in range(agents)]
+    with (
+        StandIn(think, key=f"sk-{secrets.token_hex(16)}") as model,
+        _serving(packages.parent) as files,
+        Client(endpoint, atespace) as client,
+        endpoint.channel() as channel,
+    ):
+        job = _Job(AXStub(channel), endpoint, atespace)
+        client.put_secret("model", {"key": model.key})
+        job.apply_resources(model.url, files, packages.name)
+        began = time.monotonic()
+        for name in names:
+            job.apply_task(name, calls)
+        tasks = job.wait(len(names), report)
+        seconds = time.monotonic() - began
+        wrong = [
+            f"{task.metadata.name} is {task.status.phase}: {log[-500:]!r} {task.status.conditions}"
+            for task in tasks
+            for log in [client.get(task.metadata.name).logs().decode(errors="replace")]
+            if task.status.phase != "Completed" or _transcript(task.metadata.name, calls) not in log
+        ]
+        suspends = sum(client.get(name).info().generation for name in names)
+        slots = sum(worker.slots for worker in client.workers())
+    seen = Counter(call.body["messages"][-1]["content"] for call in model.calls)
+    wrong += [f"the model saw {question!r} {count} times" for question, count in seen.items() if count > 1]
+    tokens = sum(task.status.usage.prompt_tokens + task.status.usage.completion_tokens for task in tasks)
+    return Outcome(seconds, agents * calls * thinking / slots, len(model.calls), tokens, suspends, wrong)
+
+
+class _Job:
+    def __init__(self, stub: AXStub, endpoint: Endpoint, atespace: str) -> None:
+        self._stub, self._token, self._atespace = stub, endpoint.metadata, atespace
+
+    def apply_resources(self, model_url: str, files_port: int, archive: str) -> None:
+        metadata, key = self._named("agents"), ax.SecretKeyRef(name="model", key="key")
+        model = ax.Model(
+            metadata=metadata,
+            spec=ax.ModelSpec(provider="anthropic", model="stand-in", base_url=model_url, secret_key=key),
+        )
+        self._stub.UpdateModel(ax.UpdateModelRequest(model=model), metadata=self._token)
+        gateway = ax.Gateway(metadata=metadata)
+        gateway.spec.egress.allowlist.hosts.add(host=HOST_LOOPBACK, port=files_port)
+        self._stub.UpdateGateway(ax.UpdateGatewayRequest(gateway=gateway), metadata=self._token)
+        workspace = ax.Workspace(metadata=metadata)
+        workspace.spec.setup.commands.append(
+            f"curl -fsS http://{HOST_LOOPBACK}:{files_port}/{archive} | tar -x --no-same-owner"
+        )
+        self._stub.UpdateWorkspace(ax.UpdateWorkspaceRequest(workspace=workspace), metadata=self._token)
+
+    def apply_task(self, name: str, calls: int) -> None:
+        spec = ax.TaskSpec(command=["python3", "-c", AGENT, name, str(calls)])
+        spec.gateway.name = "agents"
+        spec.workspaces.add(name="agents", path="/workspace")
+        spec.env.add(name="PYTHONPATH", value=PACKAGES)
+        task = ax.Task(metadata=self._named(name), spec=spec)
+        self._stub.UpdateTask(ax.UpdateTaskRequest(task=task), metadata=self._token)
+
+    def wait(self, count: int, report: Report | None) -> list[ax.Task]:
+        deadline, shown = time.monotonic() + PATIENCE_SECONDS, ""
+        while time.monotonic() < deadline:
+            request = ax.ListTasksRequest(atespace=self._atespace, limit=count)
+            tasks = list(self._stub.ListTasks(request, metadata=self._token).tasks)
+            phases = Counter(task.status.phase or "Pending" for task in tasks)
+            if phases["Completed"] + phases["Failed"] == count:
+                return tasks
+            if shown != (line := ", ".join(f"{n} {phase}" for phase, n in sorted(phases.items()))):
+                announce(report, shown := line)
+            time.sleep(0.5)
+        raise Timeout(f"the agents did not finish within {PATIENCE_SECONDS} s: {shown}")
+
+    def _named(self, name: str) -> ax.ObjectMeta:
+        return ax.ObjectMeta(name=name, atespace=self._atespace)
+
+
+def _answer_to(question: str) -> str:
+    return f"an answer to '{question}'"
+
+
+def _transcript(name: str, calls: int) -> str:
+    questions = [f"{name} asks question {turn}" for turn in range(calls)]
+    return json.dumps([line for question in questions for line in (question, _answer_to(question))])
+
+
+class _Files(SimpleHTTPRequestHandler):
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+@contextmanager
+def _serving(folder: Path) -> Iterator[int]:
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Files, directory=str(folder))) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()

@@ -1,0 +1,33 @@
+"""Many agents that wait for a slow model, on few slots, against the least that it takes without parking."""
+
+from __future__ import annotations
+
+from ax_api.cli.cluster.demo_agents import python_packages, run_agents
+from bench.harness import Bench, machine_cpu_seconds
+from substrate.client.endpoint import Endpoint
+
+AGENTS, CALLS, THINKING_SECONDS = 64, 3, 40
+QUICK = 8, 2, 10
+WORKERS, SLOTS = 2, 2
+TARGET = 1 / 6
+
+
+def run(bench: Bench) -> None:
+    agents, calls, thinking = QUICK if bench.quick else (AGENTS, CALLS, THINKING_SECONDS)
+    packages = python_packages("anthropic", report=print)
+    with bench.cluster(workers=WORKERS, slots=SLOTS, allow_loopback=True) as (cluster, _):
+        cpu = machine_cpu_seconds()
+        outcome = run_agents(Endpoint.of_home(cluster.home), packages, agents, calls, thinking)
+        cpu = machine_cpu_seconds() - cpu
+    if outcome.wrong or outcome.calls != agents * calls:
+        raise RuntimeError(f"{outcome.calls} calls, of {agents * calls}: {outcome.wrong[:5]}")
+    bench.compare(
+        f"{agents} agents, {calls} calls of {thinking} s each, on {WORKERS * SLOTS} slots (gvisor, cached)",
+        "s",
+        outcome.seconds,
+        outcome.unparked_seconds,
+        "the floor without parking",
+        at_most=None if bench.quick else TARGET,
+    )
+    bench.compare("Snapshots for each model call", "snapshots", outcome.suspends / outcome.calls)
+    bench.compare("The machine's CPU time for each agent", "s", cpu / agents)
