@@ -93,6 +93,11 @@ class Scheduler:
         await self._lead.ended.wait()
 
     @property
+    def available(self) -> bool:
+        """Whether it leads, and Redis has not been away for long."""
+        return self._lead.available
+
+    @property
     def term(self) -> int:
         """Greater for each leader. A worker that has heard from one term should refuse earlier ones."""
         return self._lead.term.number

@@ -23,6 +23,7 @@ class Settings:
     store: str = ""
     redis: str = ""
     ray: str = ""
+    advertise: str = ""  # Where other servers reach this one. Empty: the address that leads to Ray or Redis.
     listen: str = "127.0.0.1:8080"
     router_listen: str = "127.0.0.1:8001"
     metrics_listen: str = "127.0.0.1:9464"
@@ -70,6 +71,16 @@ class Settings:
             raise InvalidArgument("--tls-cert and --tls-key go together")
         if self.secrets_dir and not Path(self.secrets_dir).expanduser().is_dir():
             raise InvalidArgument(f"--secrets-dir {self.secrets_dir} is not a folder")
+        if self.ray and (not self.redis or self.redis.startswith("unix:")):
+            raise InvalidArgument(
+                "with --ray, workers on every node need Redis: give --redis redis://HOST:PORT"
+            )
+        if self.ray and not self.store.startswith("s3://"):
+            raise InvalidArgument(
+                "with --ray, workers on every node need the store: give --store s3://BUCKET/PREFIX"
+            )
+        if self.advertise and not self.ray:
+            raise InvalidArgument("--advertise is for several servers, which need --ray")
         split_address(self.metrics_listen)
         for address in (self.listen, self.router_listen):
             if not is_loopback(split_address(address)[0]) and not (self.tls_cert or self.tls_in_front):

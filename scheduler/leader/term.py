@@ -67,6 +67,10 @@ class Leadership:
     def leading(self) -> bool:
         return self._refusal is None
 
+    @property
+    def available(self) -> bool:
+        return self.leading and self.now() < self._valid_until
+
     def require_leading(self) -> None:
         if self._refusal is not None:
             raise Unavailable(self._refusal)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import hmac
 import os
 import secrets
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ class Home:
         self.path = path
         self.key_file = path / "key"
         self.server_file = path / "server"
+        self.pid_file = path / "pid"  # Of a server that has joined a cluster.
         self.log_file = path / "logs" / "server.log"
 
     @contextmanager
@@ -31,6 +33,7 @@ class Home:
         try:
             with FileLock(self.path / "lock", blocking=False, thread_local=False):
                 try:
+                    self.pid_file.unlink(missing_ok=True)
                     yield
                 finally:
                     self.server_file.unlink(missing_ok=True)
@@ -54,11 +57,12 @@ class Home:
         except OSError as error:
             raise SetupError(f"cannot use {self.path} as AX_HOME: {error.strerror}") from None
 
-    def token(self) -> str:
-        """The administrator's token."""
+    def token(self, shared_key: bytes = b"") -> str:
+        """The administrator's token. Servers that make theirs from the same `shared_key` get the same one."""
         file = self.path / "token"
         if not file.exists():
-            write_durably(file, secrets.token_urlsafe(32))
+            derived = shared_key and hmac.new(shared_key, b"administrator's token", "sha256").hexdigest()
+            write_durably(file, derived or secrets.token_urlsafe(32))
         if not (token := file.read_text(encoding="utf-8-sig").strip()):
             raise SetupError(f"{file} is empty: delete it to get a new token")
         return token

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import errno
+import ipaddress
 import socket
 import ssl
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from urllib.parse import urlsplit
 
 from substrate.errors import SetupError
-from substrate.settings import Settings, split_address
+from substrate.settings import Settings, is_loopback, split_address
 
 
 class Listeners:
@@ -20,7 +22,15 @@ class Listeners:
         self.api_address, self.router_address, self.metrics_address = map(
             _address, (self.api, self.router, self.metrics)
         )
-        self.ports = [sock.getsockname()[1] for sock in (self.api, self.router, self.metrics)]
+        self.peer_host = ""
+        self.peers: tuple[socket.socket, socket.socket] | None = None  # API and router, for other servers.
+        if not settings.embedded:
+            host = settings.advertise.strip().strip("[]") or _facing(f"//{settings.ray}", settings.redis)
+            address = f"[{host}]:0" if ":" in host else f"{host}:0"
+            api, router = (cleanup.enter_context(_bind(address, "--advertise")) for _ in range(2))
+            self.peer_host, self.peers = api.getsockname()[0], (api, router)
+            if ipaddress.ip_address(self.peer_host).is_unspecified:
+                raise SetupError(f"--advertise needs an address that other servers can reach, not {host}")
 
     @property
     def url(self) -> str:
@@ -32,6 +42,19 @@ def _address(sock: socket.socket) -> str:
     host, port = sock.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _facing(*urls: str) -> str:
+    """Our address on the route to the first of these that is beyond loopback. No packet is sent."""
+    for url in urls:
+        with suppress(OSError, ValueError):
+            if (host := urlsplit(url).hostname) and host != "auto":
+                family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+                with socket.socket(family, kind) as probe:
+                    probe.connect(target)
+                    if not is_loopback(ours := str(probe.getsockname()[0])):
+                        return ours
+    return "127.0.0.1"
 
 
 def _bind(address: str, flag: str) -> socket.socket:

@@ -1,60 +1,101 @@
 """The process that is our Ray driver. It keeps the wanted workers running on every node.
 
 It is apart from the server because Ray ends a driver whose head it loses. Arguments: the folder and the
-address for `RayRuntime`. It reads a worker's configuration from stdin, reports on stdout, and ends when
-stdin does.
+address for `RayRuntime`. It takes orders on stdin, reports on stdout, and ends when stdin does.
 """
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
-import json
+import logging
+import math
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
+import msgspec
+import psutil
+
+from substrate.cluster import orders
 from substrate.cluster.ray_runtime import RayRuntime
 from substrate.errors import Error
 from substrate.worker.supervisor import Supervisor
 
+log = logging.getLogger(__name__)
+
 NODES_POLL_SECONDS = 2
+VITALS_POLL_SECONDS = 0.5
 MAX_RESTART_PAUSE = 10
+VITAL_PROGRAMS = ("gcs_server", "raylet")
+
+Node = dict[str, Any]
+Tell = Callable[[orders.Report], object]
 
 
-class Driver:
-    def __init__(self, config: dict[str, Any], reports: TextIO, *, private: bool) -> None:
-        self._config, self._reports, self._private = config, reports, private
-        self._keepers: dict[tuple[str, int], asyncio.Task[None]] = {}
+class Keepers:
+    """One task for each worker that should exist, and one for each that should not."""
 
-    async def run(self) -> None:
-        import ray
+    def __init__(self, config: dict[str, Any], tell: Tell, *, private: bool) -> None:
+        self._tell, self._private = tell, private
+        identity = config["backend"]["store_url"].rstrip("/") + config["backend"]["key"]
+        self._namespace = "ax-" + hashlib.sha256(identity.encode()).hexdigest()[:12]
+        self._config: dict[str, Any] = config | {"cluster": self._namespace}
+        self._wanted: dict[str, asyncio.Task[None]] = {}
+        self._unwanted: dict[str, asyncio.Task[None]] = {}
+        self._emptied: dict[str, asyncio.Event] = {}
 
-        while True:
-            nodes = {
-                node["NodeID"]: node for node in await asyncio.to_thread(ray.nodes) if _hosts_workers(node)
-            }
-            for place in [place for place in self._keepers if place[0] not in nodes]:
-                self._keepers.pop(place).cancel()
-            for node in nodes.values():
-                for index in range(self._config["workers_on_node"]):
-                    if (node["NodeID"], index) not in self._keepers:
-                        self._keepers[node["NodeID"], index] = asyncio.create_task(self._keep(node, index))
-            await asyncio.sleep(NODES_POLL_SECONDS)
+    @property
+    def places(self) -> set[str]:
+        return set(self._wanted)
 
-    async def _keep(self, node: dict[str, Any], index: int) -> None:
-        import ray
-
-        name = f"worker-{index}" if self._private else f"worker-{node['NodeID'][:6]}-{index}"
-        config = self._config | {
-            "name": name,
-            "host": "127.0.0.1" if self._private else node["NodeManagerAddress"],
+    def follow(self, nodes: list[Node], named: list[dict[str, str]]) -> None:
+        places = {
+            f"worker-{index}" if self._private else f"worker-{node['NodeID'][:8]}-{index}": node
+            for node in nodes
+            for index in range(self._config["workers_on_node"])
         }
+        for name in self._wanted.keys() - places.keys():
+            self._wanted.pop(name).cancel()
+        for name in places.keys() - self._wanted.keys():
+            self._wanted[name] = asyncio.create_task(self._keep(name, places[name]))
+        self._unwanted = {name: task for name, task in self._unwanted.items() if not task.done()}
+        existing = {actor["name"] for actor in named if actor["namespace"] == self._namespace}
+        for name in existing - places.keys() - self._unwanted.keys():
+            self._unwanted[name] = asyncio.create_task(self._retire(name))
+
+    def emptied(self, name: str) -> None:
+        if waiting := self._emptied.pop(name, None):
+            waiting.set()
+
+    def stop(self) -> None:
+        for task in (*self._wanted.values(), *self._unwanted.values()):
+            task.cancel()
+
+    def grow(self, more: int, nodes: list[Node]) -> None:
+        """Ray holds one request for the whole cluster, so we withdraw only one that we made."""
+        from ray.autoscaler.sdk import request_resources
+        from ray.experimental import internal_kv
+
+        if more:
+            cpus = [node["Resources"]["CPU"] for node in nodes]
+            internal_kv._internal_kv_put("asked", "yes", namespace=self._namespace)
+            request_resources(num_cpus=math.ceil(sum(cpus) + more * min(cpus, default=1)))
+        elif internal_kv._internal_kv_exists("asked", namespace=self._namespace):
+            request_resources(num_cpus=0)
+            internal_kv._internal_kv_del("asked", namespace=self._namespace)
+
+    async def _keep(self, name: str, node: Node) -> None:
+        import ray
+
+        host = "127.0.0.1" if self._private else node["NodeManagerAddress"]
+        config = self._config | {"name": name, "host": host}
         options = {
             "name": name,
-            "namespace": "ax-"
-            + hashlib.sha256(self._config["backend"]["store_url"].encode()).hexdigest()[:12],
+            "namespace": self._namespace,
             "get_if_exists": True,
             "lifetime": "detached",
             "max_restarts": -1,
@@ -64,50 +105,126 @@ class Driver:
         }
         pause = 0.0
         while True:
-            began, worker, reason = asyncio.get_running_loop().time(), "", ""
+            began = asyncio.get_running_loop().time()
             try:
                 supervisor: Any = await asyncio.to_thread(ray.remote(Supervisor).options(**options).remote)
-                worker = await supervisor.start.remote(config)
-                reason = await supervisor.wait.remote()
-            except ray.exceptions.RayError as error:
+                if worker := await supervisor.start.remote(config):
+                    self._tell(orders.Ended(name, worker, await supervisor.wait.remote()))
+                else:
+                    await self._retire(name)
+            except Exception as error:  # Ray raises many types.
                 # The worker may be alive behind a partition, so its lease or its link must decide.
-                worker, reason = "", "" if isinstance(error, ray.exceptions.RayActorError) else str(error)
-            print(
-                json.dumps({"name": name, "ended": worker, "reason": reason}), file=self._reports, flush=True
-            )
+                reason = "" if isinstance(error, ray.exceptions.RayActorError) else str(error)
+                self._tell(orders.Ended(name, "", reason))
             ran_well = asyncio.get_running_loop().time() - began > MAX_RESTART_PAUSE
             pause = 0.1 if ran_well else min(2 * pause + 0.1, MAX_RESTART_PAUSE)
             await asyncio.sleep(pause)
 
+    async def _retire(self, name: str) -> None:
+        """The supervisor goes too, since its own code may be old."""
+        import ray
 
-def _hosts_workers(node: dict[str, Any]) -> bool:
+        emptied = self._emptied[name] = asyncio.Event()
+        self._tell(orders.Outdated(name))
+        await emptied.wait()
+        with suppress(ValueError):  # It has gone already.
+            await asyncio.to_thread(lambda: ray.kill(ray.get_actor(name, self._namespace)))
+
+
+class Driver:
+    def __init__(self, tell: Tell, *, private: bool) -> None:
+        self._tell, self._private = tell, private
+        self._keepers: Keepers | None = None
+        self._growth: int | None = None  # What Ray has yet to hear.
+        self._ordered = asyncio.Event()
+
+    async def run(self) -> None:
+        tasks = [asyncio.create_task(self._take_orders()), asyncio.create_task(self._follow_nodes())]
+        watching = asyncio.create_task(self._watch_vitals()) if self._private else None
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if watching:
+            watching.cancel()
+        done.pop().result()
+
+    async def _take_orders(self) -> None:
+        lines = asyncio.StreamReader(limit=1 << 24)
+        await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(lines), sys.stdin
+        )
+        decoder = msgspec.json.Decoder(orders.Order)
+        async for line in lines:
+            match decoder.decode(line):
+                case orders.Keep(config):
+                    if self._keepers:
+                        self._keepers.stop()
+                    self._keepers = Keepers(config, self._tell, private=self._private) if config else None
+                    self._growth = None if self._private else 0  # An earlier leader may have asked.
+                case orders.Grow(nodes):
+                    self._growth = nodes
+                case orders.Retire(name) if self._keepers:
+                    self._keepers.emptied(name)
+            self._ordered.set()
+
+    async def _follow_nodes(self) -> None:
+        import ray
+
+        while True:
+            self._ordered.clear()
+            try:
+                nodes = [node for node in await asyncio.to_thread(ray.nodes) if _hosts_workers(node)]
+                if keepers := self._keepers:
+                    named: Any = await asyncio.to_thread(ray.util.list_named_actors, all_namespaces=True)
+                    if keepers is self._keepers:
+                        keepers.follow(nodes, named)
+                    if (growth := self._growth) is not None:
+                        await asyncio.to_thread(keepers.grow, growth, nodes)
+                        self._growth = None if self._growth == growth else self._growth
+                self._tell(orders.Nodes(len(nodes), keepers.places if keepers else set()))
+            except (ray.exceptions.RayError, OSError) as error:  # Its head may come back.
+                log.warning("Ray does not answer: %s", error)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._ordered.wait(), NODES_POLL_SECONDS)
+
+    async def _watch_vitals(self) -> None:
+        """Ray would take a minute to notice, and then end the workers with no warning."""
+        with suppress(psutil.NoSuchProcess):
+            vital = [each for each in psutil.Process().children(recursive=True) if _is_vital(each)]
+            while all(each.status() != psutil.STATUS_ZOMBIE for each in vital):
+                await asyncio.sleep(VITALS_POLL_SECONDS)
+        self._tell(orders.Failing())
+
+
+def _is_vital(process: psutil.Process) -> bool:
+    try:
+        return process.name() in VITAL_PROGRAMS
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _hosts_workers(node: Node) -> bool:
     """A head is kept free of work, as Ray advises, by giving it no CPUs."""
     return bool(node["Alive"] and node["Resources"].get("CPU"))
 
 
-async def _drive(driver: Driver) -> None:
-    running = asyncio.create_task(driver.run())
-    asyncio.get_running_loop().add_reader(sys.stdin.fileno(), running.cancel)
-    await asyncio.wait([running])
-    if not running.cancelled():
-        running.result()
-
-
 def main() -> None:
-    reports = os.fdopen(os.dup(1), "w")
+    reports = os.dup(1)
     os.dup2(2, 1)  # Ray prints to stdout.
+
+    def tell(report: orders.Report) -> None:
+        with suppress(BrokenPipeError):
+            os.write(reports, msgspec.json.encode(report) + b"\n")
+
     runtime = RayRuntime(Path(sys.argv[1]), sys.argv[2] or None)
     try:
         runtime.start()
-        if line := sys.stdin.readline():
-            asyncio.new_event_loop().run_until_complete(
-                _drive(Driver(json.loads(line), reports, private=not sys.argv[2]))
-            )
+        asyncio.new_event_loop().run_until_complete(Driver(tell, private=not sys.argv[2]).run())
     except Error as error:
-        print(json.dumps({"name": "Ray", "ended": "", "reason": str(error)}), file=reports, flush=True)
+        tell(orders.Ended("Ray", "", str(error)))
+    except Exception:
+        log.exception("the driver failed")
     finally:
         runtime.stop()
-    os._exit(0)
+    os._exit(0)  # Without waiting for threads that Ray may never answer.
 
 
 if __name__ == "__main__":

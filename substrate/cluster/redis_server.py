@@ -41,7 +41,6 @@ class RedisServer:
 
     def start(self) -> None:
         """Return once Redis has loaded its data and answers."""
-        program = redis_server(self._report)
         try:
             self._directory.mkdir(parents=True, exist_ok=True)
             self._directory.chmod(0o700)
@@ -54,14 +53,27 @@ class RedisServer:
         except OSError as error:
             raise SetupError(f"cannot keep Redis's data in {self._directory}: {error.strerror}") from None
         try:
-            self._end_leftovers()
-            self._process = TetheredProcess(
-                [program, *self._options()], log=self._directory / "redis.log", cwd=self._directory
-            )
-            self._await_ready(self._process)
+            self._launch()
         except BaseException:
             self.stop()
             raise
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.running()
+
+    def restart(self) -> None:
+        """After it has died. Raises SetupError or OSError, and may then be tried again."""
+        if self._process:
+            self._process.stop(grace=0)
+            self._process = None
+        self._launch()
+
+    def _launch(self) -> None:
+        self._end_leftovers()
+        command: list[str | Path] = [redis_server(self._report), *self._options()]
+        self._process = TetheredProcess(command, log=self._directory / "redis.log", cwd=self._directory)
+        self._await_ready(self._process)
 
     def stop(self) -> None:
         if self._process:

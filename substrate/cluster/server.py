@@ -5,44 +5,52 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import resource
 import shutil
 import signal
-from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import dataclass
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
+from typing import Any
 
 import uvloop
 from redis.asyncio import Redis
+from redis.exceptions import RedisError
 
+import scheduler
+from scheduler import RedisRecords
 from snapshot import Repository, WrongKey
 from substrate.background import Background
+from substrate.cluster.entrances import Entrances
 from substrate.cluster.home import Home, read_key, write_durably
 from substrate.cluster.listeners import Listeners
 from substrate.cluster.redis_server import RedisServer
-from substrate.cluster.workers import Workers
+from substrate.cluster.workers import Workers, worker_config
 from substrate.diagnostics import log_as_json
-from substrate.errors import Error, SetupError, SuspendFailed
+from substrate.errors import Error, SetupError, SuspendFailed, Unavailable
 from substrate.failures import as_user_error
 from substrate.images import ImageCache
-from substrate.provision import Report, cache_dir
+from substrate.provision import Report
 from substrate.provision.programs import runsc
 from substrate.provision.sockets import short_folder
 from substrate.router import Router
 from substrate.server.api import serving_api
 from substrate.server.auth import Guard
 from substrate.server.core import Core
-from substrate.server.front import Front
 from substrate.server.metrics import Metrics
 from substrate.settings import Settings
 from substrate.storage.backend import Backend
 from substrate.storage.images import StoredImages
-from substrate.worker.config import WorkerConfig
 
 log = logging.getLogger(__name__)
 
 WORKERS_START_SECONDS = 180
+LEAD_SECONDS = 20  # Well past the lease of a leader that has died.
+REDIS_POLL_SECONDS = 0.1
+RETRY_SECONDS = 1
 LOG_BYTES = 32 << 20
 
 
@@ -57,6 +65,8 @@ def run(settings: Settings, report: Report, on_ready: Callable[[Addresses], None
     """Serve until asked to stop, by the API or by a signal. Raises an `Error` if it cannot start."""
     settings = settings.checked()
     home = Home(Path(settings.home))
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with ExitStack() as cleanup:
         cleanup.enter_context(home.claimed())
         listeners = Listeners(settings, cleanup)
@@ -68,6 +78,7 @@ def run(settings: Settings, report: Report, on_ready: Callable[[Addresses], None
             redis = RedisServer(home.path / "redis", report)
             redis.start()
             cleanup.callback(redis.stop)
+            cleanup.enter_context(_revived(redis))
             redis_url = redis.url
         try:
             uvloop.run(Server(settings, home, listeners, report).serve(redis_url, on_ready))
@@ -75,12 +86,58 @@ def run(settings: Settings, report: Report, on_ready: Callable[[Addresses], None
             raise as_user_error(error) or error from None
 
 
+@contextmanager
+def _revived(redis: RedisServer) -> Iterator[None]:
+    """Start it again whenever it dies. It has every write that it acknowledged."""
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(REDIS_POLL_SECONDS):
+            if not redis.running:
+                log.error("Redis has died, and is started again")
+                try:
+                    redis.restart()
+                except (Error, OSError) as error:
+                    log.error("%s", error)
+                    over.wait(RETRY_SECONDS)
+
+    watcher = threading.Thread(target=watch, name="redis-watcher")
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
+
+
+async def _term_after_term(serve_one_term: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            await serve_one_term()
+            log.warning("this server no longer leads the cluster")
+        except (scheduler.Unavailable, RedisError) as error:
+            log.warning("could not take the lead: %s", error)
+            await asyncio.sleep(RETRY_SECONDS)
+
+
+async def _until_one_ends(*jobs: Coroutine[Any, Any, None]) -> None:
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
 class Server:
     def __init__(self, settings: Settings, home: Home, listeners: Listeners, report: Report) -> None:
         self._settings, self._home, self._listeners, self._report = settings, home, listeners, report
         self._stopping = asyncio.Event()
         self._background = Background()
-        self._core: Core | None = None
+        self._core: Core | None = None  # While we lead.
+        self._has_led = False
         self._shutdown_lock = asyncio.Lock()
 
     async def serve(self, redis_url: str, on_ready: Callable[[Addresses], None]) -> None:
@@ -96,46 +153,57 @@ class Server:
         async with AsyncExitStack() as cleanup:
             metrics = Metrics()
             await cleanup.enter_async_context(metrics.serving(listeners.metrics))
-            workers = Workers(self._home.path, settings.ray)
+            workers = Workers(self._home.path, settings.ray, self._shutdown_lock)
             cleanup.push_async_callback(asyncio.to_thread, workers.stop)
             backend, redis, repository = await self._open_backend(redis_url)
             cleanup.push_async_callback(redis.aclose)
             images = StoredImages(repository)
             default_image = (await images.add("")).digest
-            token = self._home.token()
-            core = Core(settings, backend.key, Guard(token), redis, repository, images, default_image)
-            core.router_port, core.shut_down = listeners.router.getsockname()[1], self._shut_down
-            workers.on_ended = core.scheduler.worker_lost
-            cleanup.push_async_callback(core.stop)
-            await cleanup.enter_async_context(metrics.observing(core))
-            cleanup.push_async_callback(self._background.cancel)
-            self._background.start(workers.run(self._worker_config(backend, default_image)))
-            await core.start(listeners.url)
-            self._core = core
-            await self._await_workers(core, workers)
-
+            token = self._home.token(b"" if settings.embedded else backend.key)
             sockets = short_folder(self._home.path)
             cleanup.callback(shutil.rmtree, sockets, ignore_errors=True)
-            front = Front(sockets / "api", healthy=lambda: not self._stopping.is_set())
-            cleanup.push_async_callback(front.close)
-            await cleanup.enter_async_context(serving_api(core, sockets / "api", token))
-            await front.listen(listeners.api, listeners.tls)
-            router = Router(core.actors, core.guard)
-            cleanup.push_async_callback(router.close)
-            routing = await asyncio.start_server(
-                router.handle, sock=listeners.router, ssl=listeners.tls, backlog=4096
-            )
-            cleanup.callback(routing.close)
+            entrances = Entrances(listeners, sockets / "api", backend.key, token)
+            await cleanup.enter_async_context(entrances.open())
 
-            write_durably(self._home.server_file, listeners.url)
-            on_ready(Addresses(listeners.url, listeners.router_address, listeners.metrics_address))
-            stopping = self._background.start(self._stopping.wait())
-            await asyncio.wait(
-                [stopping, self._background.start(core.scheduler.deposed())],
-                return_when=asyncio.FIRST_COMPLETED,
-            )
-            if not self._stopping.is_set():
-                raise SetupError("another server has taken over this cluster's Redis")
+            async def serve_one_term() -> None:
+                """Follow until the lead falls to us, and lead until we lose it."""
+                async with AsyncExitStack() as term:
+                    guard = Guard(token, redis, no_auth=settings.no_auth)
+                    core = Core(settings, backend.key, guard, redis, repository, images, default_image)
+                    core.router_port, core.shut_down = listeners.router.getsockname()[1], self._shut_down
+                    term.push_async_callback(core.stop)
+                    await term.enter_async_context(metrics.observing(core))
+                    following = self._background.start(entrances.follow(RedisRecords(redis)))
+                    try:
+                        await core.start(entrances.address)
+                    finally:
+                        following.cancel()
+                        await asyncio.wait([following])
+                    config = worker_config(settings, backend, default_image)
+                    await term.enter_async_context(workers.managed(config, core.scheduler))
+                    await term.enter_async_context(serving_api(core, sockets / "api"))
+                    router = Router(core.actors, core.guard)
+                    term.push_async_callback(router.close)
+                    term.enter_context(entrances.leading(router.handle, self._is_healthy))
+                    self._core, self._has_led = core, True
+                    term.callback(setattr, self, "_core", None)
+                    log.info("this server leads the cluster")
+                    await core.scheduler.deposed()
+
+            async def announce_and_wait() -> None:
+                await self._await_service(workers, entrances)
+                if not settings.embedded:
+                    write_durably(self._home.pid_file, str(os.getpid()))
+                write_durably(self._home.server_file, listeners.url)
+                if not self._stopping.is_set():
+                    on_ready(Addresses(listeners.url, listeners.router_address, listeners.metrics_address))
+                await self._stopping.wait()
+
+            cleanup.push_async_callback(self._background.cancel)
+            await _until_one_ends(workers.run(), _term_after_term(serve_one_term), announce_and_wait())
+
+    def _is_healthy(self) -> bool:
+        return self._core is not None and self._core.scheduler.available and not self._stopping.is_set()
 
     async def _open_backend(self, redis_url: str) -> tuple[Backend, Redis, Repository]:
         settings = self._settings
@@ -154,52 +222,41 @@ class Server:
                 f"put it in {key_file}, or give --key-file"
             ) from None
 
-    def _worker_config(self, backend: Backend, default_image: str) -> WorkerConfig:
-        settings = self._settings
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if name.startswith("AWS_") or name.lower().endswith("_proxy")
-        }
-        if settings.embedded:  # The workers are on this machine, and should see what we see.
-            environment |= {
-                "HOME": str(Path.home()),
-                "AX_CACHE": str(cache_dir()),
-                "AX_RUNSC": str(runsc().path),
-            }
-        return WorkerConfig(
-            name="",
-            backend=backend,
-            slots=settings.slots,
-            memory=settings.memory,
-            workers_on_node=settings.workers,
-            cache_bytes=settings.cache_size,
-            default_image=default_image,
-            environment=environment,
-            directory=settings.home if settings.embedded else "",
-        )
-
-    async def _await_workers(self, core: Core, workers: Workers) -> None:
-        for _ in range(WORKERS_START_SECONDS * 20):
-            if core.fleet.linked_workers() >= self._settings.workers or self._stopping.is_set():
+    async def _await_service(self, workers: Workers, entrances: Entrances) -> None:
+        """Until we lead and have workers, or follow and could take over."""
+        for attempt in range(WORKERS_START_SECONDS * 20):
+            if self._core:
+                has_workers = self._core.fleet.linked_workers() >= self._settings.workers
+                serves = has_workers or (workers.nodes == 0 and not self._settings.embedded)
+            else:
+                entrances.require_same_token()
+                serves = entrances.leader is not None
+                if not serves and attempt > LEAD_SECONDS * 20:
+                    raise SetupError(
+                        "another server leads the cluster in this Redis. Several servers must all have --ray"
+                    )
+            if (serves and workers.nodes is not None) or self._stopping.is_set():
                 return
             if workers.failure:
                 raise SetupError(workers.failure)
             await asyncio.sleep(0.05)
-        raise SetupError(
-            f"no worker started within {WORKERS_START_SECONDS} s; see {self._home.log_file.parent}"
-        )
+        where = self._home.log_file.parent if self._settings.embedded else "AX_CACHE/node on the nodes"
+        raise SetupError(f"no worker started within {WORKERS_START_SECONDS} s; see {where}")
 
     async def _shut_down(self, force: bool) -> None:
         """On an embedded cluster the workers end with us, so everything is suspended first."""
         async with self._shutdown_lock:
-            if self._core and self._settings.embedded and not self._stopping.is_set():
+            if self._settings.embedded and not self._stopping.is_set():
+                if not (core := self._core):
+                    raise Unavailable(
+                        "the cluster stays up: it cannot suspend its actors until it leads again"
+                    )
                 try:
-                    failures = [f"{actor}: {why}" for actor, why in await self._core.scheduler.park_all()]
+                    failures = [f"{actor}: {why}" for actor, why in await core.scheduler.park_all()]
                 except Exception as error:
                     failures = [str(error)]
                 if failures and not force:
-                    self._core.scheduler.reopen()
+                    core.scheduler.reopen()
                     raise SuspendFailed(
                         "the cluster stays up, because not every actor could be suspended. "
                         + "; ".join(failures)
@@ -207,7 +264,7 @@ class Server:
             self._stopping.set()
 
     def _on_signal(self, serving: asyncio.Task[None]) -> None:
-        if self._core is None:
+        if not self._has_led:
             if not serving.cancelling():
                 serving.cancel()
         elif not self._shutdown_lock.locked() and not self._stopping.is_set():

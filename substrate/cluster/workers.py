@@ -4,59 +4,104 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
 
+from scheduler import NotFound, Scheduler, SchedulerError
+from substrate.background import Background
+from substrate.cluster import orders
+from substrate.cluster.growth import Growth
+from substrate.provision import cache_dir
+from substrate.provision.programs import runsc
+from substrate.settings import Settings
+from substrate.storage.backend import Backend
 from substrate.worker.config import WorkerConfig
 
 log = logging.getLogger(__name__)
 
+RELEASE = version("ax-substrate")
 RESTART_SECONDS = 1
 STOP_SECONDS = 40
+RESCUE_SECONDS = 50  # Ray's nodes outlive their head by a minute.
+DRAIN_RETRY_SECONDS = 5
+QUEUE_POLL_SECONDS = 0.5
+_DECODER = msgspec.json.Decoder(orders.Report)
 
 
-class Report(msgspec.Struct):
-    name: str
-    ended: str  # The id of a worker that is known to have ended.
-    reason: str
+def worker_config(settings: Settings, backend: Backend, default_image: str) -> WorkerConfig:
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith("AWS_") or name.lower().endswith("_proxy")
+    }
+    if settings.embedded:  # The workers are on this machine, and should see what we see.
+        environment |= {"HOME": str(Path.home()), "AX_CACHE": str(cache_dir()), "AX_RUNSC": str(runsc().path)}
+    return WorkerConfig(
+        name="",
+        backend=backend,
+        slots=settings.slots,
+        memory=settings.memory,
+        workers_on_node=settings.workers,
+        cache_bytes=settings.cache_size,
+        default_image=default_image,
+        environment=environment,
+        directory=settings.home if settings.embedded else "",
+        release=RELEASE,
+    )
 
 
 class Workers:
-    """Ray starts at once, since that is slow. Workers follow when `run` has their configuration."""
+    """Ray starts at once, since that is slow. Workers are kept only while this server leads."""
 
-    def __init__(self, home: Path, ray_address: str) -> None:
-        self.on_ended: Callable[[str], None] = lambda _: None
+    def __init__(self, home: Path, ray_address: str, parking: asyncio.Lock) -> None:
         self.failure = ""  # Why Ray or a worker last gave up.
-        self._home, self._ray_address = home, ray_address
+        self.nodes: int | None = None  # Known once the driver has reached Ray.
+        self._home, self._ray_address, self._parking = home, ray_address, parking
+        self._scheduler: Scheduler | None = None
+        self._keep = orders.Keep(None)
+        self._places: set[str] = set()
+        self._duties = Background()
+        self._replacing = asyncio.Lock()
         self._driver = self._start_driver()
 
-    async def run(self, config: WorkerConfig) -> None:
+    async def run(self) -> None:
         while True:
-            assert self._driver.stdin and self._driver.stdout
-            with suppress(BrokenPipeError):
-                self._driver.stdin.write(msgspec.json.encode(config) + b"\n")
+            assert self._driver.stdout
             while line := await asyncio.to_thread(self._driver.stdout.readline):
-                report = msgspec.json.decode(line, type=Report)
-                log.warning(
-                    "%s ended: %s",
-                    report.name,
-                    report.reason or "no reason given",
-                    extra={"worker": report.name},
-                )
-                self.failure = report.reason and f"{report.name}: {report.reason}"
-                if report.ended:
-                    self.on_ended(report.ended)
+                await self._hear(_DECODER.decode(line))
             self.failure = (
                 self.failure or f"the Ray driver ended; see {self._home / 'logs' / 'ray-driver.log'}"
             )
             await asyncio.to_thread(self.stop)
-            await asyncio.sleep(RESTART_SECONDS)
-            self._driver = self._start_driver()
+            while True:
+                await asyncio.sleep(RESTART_SECONDS)
+                try:
+                    self._driver = self._start_driver()
+                    break
+                except OSError as error:
+                    log.warning("cannot start the Ray driver: %s", error)
+            self._order(self._keep)
+
+    @asynccontextmanager
+    async def managed(self, config: WorkerConfig, scheduler: Scheduler) -> AsyncIterator[None]:
+        """For one term as the leader."""
+        self._scheduler, self._keep = scheduler, orders.Keep(msgspec.to_builtins(config))
+        self._order(self._keep)
+        if self._ray_address:
+            self._duties.start(self._follow_queue(scheduler, Growth(config.slots * config.workers_on_node)))
+        try:
+            yield
+        finally:
+            self._scheduler, self._keep = None, orders.Keep(None)
+            self._order(self._keep)
+            await self._duties.cancel()
 
     def stop(self) -> None:
         """A private Ray ends, with its workers. Those on a joined cluster go on."""
@@ -67,6 +112,71 @@ class Workers:
         except subprocess.TimeoutExpired:
             self._driver.kill()
             self._driver.wait()
+
+    async def _hear(self, report: orders.Report) -> None:
+        scheduler = self._scheduler
+        match report:
+            case orders.Nodes(count, places):
+                self.nodes, self._places = count, places
+            case orders.Ended(name, worker, reason):
+                log.warning("%s ended: %s", name, reason or "no reason given", extra={"worker": name})
+                self.failure = reason and f"{name}: {reason}"
+                if worker and scheduler:
+                    scheduler.worker_lost(worker)
+            case orders.Outdated(name) if scheduler:
+                self._duties.start(self._replace(scheduler, name))
+            case orders.Failing():
+                log.error("Ray has lost a process that it needs, and is started again")
+                if scheduler:
+                    await self._rescue(scheduler)
+                else:
+                    self._driver.kill()
+
+    async def _rescue(self, scheduler: Scheduler) -> None:
+        """Suspend what can be while the workers last. Those actors resume on the next ones."""
+        async with self._parking:
+            try:
+                with suppress(SchedulerError, TimeoutError):
+                    async with asyncio.timeout(RESCUE_SECONDS):
+                        await scheduler.park_all()
+                self._driver.kill()
+                for view in scheduler.workers():
+                    scheduler.worker_lost(view.info.id)
+            finally:
+                scheduler.reopen()
+
+    async def _replace(self, scheduler: Scheduler, name: str) -> None:
+        """One at a time, and only once it is empty. A replacement that never starts ends the roll."""
+        async with self._replacing:
+            log.info("replacing an outdated worker", extra={"worker": name})
+            while True:
+                try:
+                    await scheduler.drain(name)
+                    break
+                except NotFound:
+                    break
+                except SchedulerError as error:
+                    log.warning("cannot replace it yet: %s", error, extra={"worker": name})
+                    await asyncio.sleep(DRAIN_RETRY_SECONDS)
+            self._order(orders.Retire(name))
+            while name in self._places and all(
+                view.draining for view in scheduler.workers() if view.info.name == name
+            ):
+                await asyncio.sleep(QUEUE_POLL_SECONDS)
+
+    async def _follow_queue(self, scheduler: Scheduler, growth: Growth) -> None:
+        while True:
+            await asyncio.sleep(QUEUE_POLL_SECONDS)
+            now, stats = asyncio.get_running_loop().time(), scheduler.stats()
+            more = growth.observe(now, stats.queue_depth, stats.oldest_wait, self.nodes or 0)
+            if more is not None:
+                log.info("asking Ray's autoscaler for %d more nodes", more)
+                self._order(orders.Grow(more))
+
+    def _order(self, order: orders.Order) -> None:
+        assert self._driver.stdin
+        with suppress(BrokenPipeError, ValueError):  # The next driver is told what to keep.
+            self._driver.stdin.write(msgspec.json.encode(order) + b"\n")
 
     def _start_driver(self) -> subprocess.Popen[bytes]:
         with (self._home / "logs" / "ray-driver.log").open("ab") as errors:

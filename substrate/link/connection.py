@@ -6,6 +6,7 @@ import asyncio
 import hmac
 import logging
 import os
+import socket
 import struct
 from collections.abc import Callable
 from typing import Any, cast
@@ -17,6 +18,7 @@ from substrate.link.messages import VERSION, Message
 log = logging.getLogger(__name__)
 
 HANDSHAKE_SECONDS = 5
+UNACKNOWLEDGED_SECONDS = 20  # TCP alone would keep calls hanging on a cut link for a quarter of an hour.
 NONCE_BYTES = PROOF_BYTES = 32
 MAX_MESSAGE_BYTES = 32 << 20
 LENGTH = struct.Struct("!I")
@@ -55,6 +57,9 @@ class Link(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(high=8 << 20)
+        transport.get_extra_info("socket").setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNACKNOWLEDGED_SECONDS * 1000
+        )
         self._transport.write(self._nonce)
         deadline = self._loop.call_later(HANDSHAKE_SECONDS, self.close)
         self.trusted.add_done_callback(lambda _: deadline.cancel())

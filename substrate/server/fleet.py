@@ -174,7 +174,8 @@ class Fleet:
             while True:
                 views = self.scheduler.workers()
                 for worker in self._links.keys() - {view.info.id for view in views}:
-                    if isinstance(link := await self._links[worker], WorkerLink):
+                    dial = self._links[worker]  # One that is still under way is closed in a later round.
+                    if dial.done() and isinstance(link := dial.result(), WorkerLink):
                         link.close()
                 for view in views:
                     self._dialling(view.info.id)

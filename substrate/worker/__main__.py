@@ -8,7 +8,6 @@ import os
 import resource
 import socket
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from scheduler.fleet import WorkerInfo
 from snapshot import Snapshots
 from substrate.diagnostics import log_as_json
 from substrate.failures import as_user_error
+from substrate.link.tls import link_tls
 from substrate.provision import cache_dir
 from substrate.provision.programs import runsc
 from substrate.sandbox import SandboxClass
@@ -32,7 +32,7 @@ from substrate.specs import CPU_LIMITS, IMAGE_USERS, PYTHON, WORKSPACE
 from substrate.storage.images import StoredImages
 from substrate.worker.compatibility import cpu_labels
 from substrate.worker.config import WorkerConfig
-from substrate.worker.slots import Slots
+from substrate.worker.slots import Slots, lease_clock
 
 log = logging.getLogger("substrate.worker")
 
@@ -59,10 +59,13 @@ async def serve(config: WorkerConfig) -> None:
     python = PythonClass(directory / "run" / "python", private=[directory, cache_dir()])
     offers |= python.needs
     classes: dict[str, SandboxClass] = {"gvisor": gvisor, PYTHON: python}
-    snapshots = Snapshots(repository, directory / "cache", config.cache_bytes, config.name)
+    snapshots = Snapshots(
+        repository, directory / "cache", config.cache_bytes, config.name, limits=config.limits
+    )
     slots = Slots(config.backend.key, snapshots, classes)
 
-    server = await loop.create_server(slots.accept, config.host, 0)
+    tls = link_tls(config.backend.key, config.host, dialled=False)
+    server = await loop.create_server(slots.accept, config.host, 0, ssl=tls)
     info = WorkerInfo(
         id=config.id,
         name=config.name,
@@ -73,7 +76,7 @@ async def serve(config: WorkerConfig) -> None:
         memory=config.memory or int(_node_memory() * SHARE_OF_NODE_MEMORY / config.workers_on_node),
         offers=offers,
     )
-    watching = asyncio.create_task(slots.watch_memory())
+    watching = asyncio.create_task(slots.watch_limits())
     await keep_lease(WorkerLease(redis, info), slots)
     watching.cancel()
 
@@ -81,22 +84,29 @@ async def serve(config: WorkerConfig) -> None:
 async def keep_lease(lease: WorkerLease, slots: Slots) -> None:
     """Returns once the lease is revoked: our actors are others' now, and must end with this process."""
     await lease.register()
-    valid_until = time.monotonic() + lease.duration
+    fencing = asyncio.create_task(_fence_from(lease_clock() + lease.duration, slots, lease.period))
     while True:
-        await asyncio.sleep(lease.period)
-        asked = time.monotonic()
+        asked = lease_clock()
         try:
-            async with asyncio.timeout(lease.period):
-                if not await lease.renew():
-                    log.warning("the lease was revoked")
-                    return
+            if not await lease.renew():
+                log.warning("the lease was revoked")
+                return
         except Exception as error:
             log.warning("cannot renew the lease: %r", error)
-            if time.monotonic() + 2 * lease.period > valid_until:
-                slots.fence()
         else:
             valid_until = asked + lease.duration
-            slots.unfence()
+            if lease_clock() < valid_until:
+                slots.extend_lease(valid_until)
+                fencing.cancel()
+                fencing = asyncio.create_task(_fence_from(valid_until - lease.period, slots, lease.period))
+        await asyncio.sleep(lease.period)
+
+
+async def _fence_from(moment: float, slots: Slots, period: float) -> None:
+    await asyncio.sleep(moment - lease_clock())
+    while True:  # Again and again, for sandboxes that were in the middle of something.
+        slots.fence()
+        await asyncio.sleep(period)
 
 
 def _maps_all_users() -> bool:

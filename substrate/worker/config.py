@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
+from snapshot import Limits
 from substrate.storage.backend import Backend
 
 
@@ -17,6 +18,8 @@ class WorkerConfig(msgspec.Struct, frozen=True):
     default_image: str
     environment: dict[str, str]  # The store's address and keys.
     directory: str  # For the cache and logs. Empty: a folder in the node's own cache.
+    limits: Limits = Limits()
+    release: str = ""  # The server's. Workers are replaced when it changes.
     # Filled in on the node.
     id: str = ""
     host: str = "127.0.0.1"

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Mapping
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import msgspec
 
@@ -25,6 +29,11 @@ MEMORY_POLL_SECONDS = 0.05
 _DECODER = msgspec.msgpack.Decoder(messages.ToWorker)
 
 
+def lease_clock() -> float:
+    """Unlike the monotonic clock, it goes on while the machine sleeps."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
 class Slots:
     def __init__(self, key: bytes, snapshots: Snapshots, classes: Mapping[str, SandboxClass]) -> None:
         self._key, self._snapshots, self._classes = key, snapshots, classes
@@ -33,14 +42,19 @@ class Slots:
         self._term = 0
         self._background = Background()
         self._fenced: list[Stay] = []
+        self._leased_until = -math.inf
+        self._withheld: deque[Callable[[], None]] = deque()
         self._awake = asyncio.Event()
 
     def accept(self) -> Link:
-        link = Link(self._key, _DECODER, lambda message: self._on_message(link, message), dialled=False)
+        def on_message(message: messages.ToWorker) -> None:
+            self._under_lease(partial(self._on_message, link, message))
+
+        link = Link(self._key, _DECODER, on_message, dialled=False)
         link.on_pressure = lambda full: self._set_reading(not full) if link is self._link else None
         return link
 
-    async def watch_memory(self) -> None:
+    async def watch_limits(self) -> None:
         while True:
             await self._awake.wait()
             await asyncio.sleep(MEMORY_POLL_SECONDS)
@@ -50,6 +64,8 @@ class Slots:
             for stay in awake:
                 if stay.running and not stay.saved:
                     stay.check_memory()
+                    if stay.disk.is_due():
+                        self._background.start(stay.check_disk())
 
     def fence(self) -> None:
         """Stop what runs, because others may be about to take it over."""
@@ -58,11 +74,24 @@ class Slots:
                 stay.freeze()
                 self._fenced.append(stay)
 
-    def unfence(self) -> None:
+    def extend_lease(self, until: float) -> None:
+        self._leased_until = until
         while self._fenced:
             if (stay := self._fenced.pop()).running:
                 stay.thaw()
                 self._awake.set()
+        while self._withheld:
+            self._withheld.popleft()()
+
+    def _under_lease(self, work: Callable[[], None]) -> None:
+        """Without a lease nothing crosses the link, even for a server that is cut off along with us.
+
+        The clock is read each time, since the whole process may have been stopped.
+        """
+        if self._withheld or lease_clock() >= self._leased_until:
+            self._withheld.append(work)
+        else:
+            work()
 
     def _on_message(self, link: Link, message: messages.ToWorker) -> None:
         if isinstance(message, messages.Hello):
@@ -86,7 +115,7 @@ class Slots:
 
     def _send(self, message: messages.Message) -> None:
         if self._link:
-            self._link.send(message)
+            self._under_lease(partial(self._link.send, message))
 
     def _set_reading(self, reading: bool) -> None:
         for stay in self._stays.values():
@@ -105,7 +134,8 @@ class Slots:
             fault = messages.Fault(
                 "Failed", str(known or error) or repr(error), type(known).__name__ if known else ""
             )
-        link.send(messages.Reply(call.id, msgspec.Raw(msgspec.msgpack.encode(result)), fault))
+        reply = messages.Reply(call.id, msgspec.Raw(msgspec.msgpack.encode(result)), fault)
+        self._under_lease(partial(link.send, reply))
 
     async def _perform(self, command: messages.Command) -> object:
         match command:

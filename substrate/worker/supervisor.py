@@ -13,6 +13,7 @@ import secrets
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -41,38 +42,34 @@ def in_namespaces(command: list[str]) -> list[str]:
 
 class Supervisor:
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
         self._ended: asyncio.Task[str] | None = None
         self._id = ""
+        self._config: dict[str, Any] = {}
+        self._release = version("ax-substrate")
 
     async def start(self, config: dict[str, Any]) -> str:
-        """Start the worker unless it runs. Returns its id."""
+        """Start the worker unless it runs. Returns its id, or "" if its settings or its code are outdated."""
+        installed = version("ax-substrate")
         if self._ended is None or self._ended.done():
-            self._id = secrets.token_hex(6)
+            self._id, self._config = secrets.token_hex(6), config
             self._ended = asyncio.create_task(asyncio.to_thread(self._run, config | {"id": self._id}))
-        return self._id
+        return self._id if (config, installed) == (self._config, self._release) else ""
 
     async def wait(self) -> str:
         """Returns once the worker has ended, with its reason if it gave one."""
         return await asyncio.shield(self._ended) if self._ended else ""
 
-    async def stop(self) -> None:
-        if self._process and self._process.stdin:
-            self._process.stdin.close()
-        await self.wait()
-
     def _run(self, config: dict[str, Any]) -> str:
-        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | config[
-            "environment"
-        ]
+        inherited = [name for name in os.environ if name in _INHERITED or name.startswith("AWS_")]
+        environment = {name: os.environ[name] for name in inherited} | config["environment"]
         environment.setdefault("AX_CACHE", str(cache_dir()))
-        directory = Path(config["directory"] or Path(environment["AX_CACHE"]) / "node")
+        directory = Path(config["directory"] or Path(environment["AX_CACHE"]) / "node" / config["cluster"])
         (directory / "logs").mkdir(parents=True, exist_ok=True)
         directory.chmod(0o700)
         log = directory / "logs" / f"{config['name']}.log"
         with log.open("ab") as errors:
             logged = errors.tell()
-            process = self._process = subprocess.Popen(
+            process = subprocess.Popen(
                 in_namespaces([sys.executable, "-P", "-m", "substrate.worker"]),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import signal
+
 import click
 
 from ax_api.cli.session import Session, pass_session
@@ -26,7 +29,12 @@ def command(session: Session, force: bool) -> None:
     """
     home = Home(find_home())
     is_local = home.server_file.exists() and Endpoint.of_home(home.path).address == session.endpoint.address
-    cluster = shut_down(session.endpoint, force=force)
+    if is_local and home.is_claimed() and home.pid_file.exists():
+        # A call would be passed on to the leader, which may be another server.
+        os.kill(int(home.pid_file.read_text()), signal.SIGTERM)
+        embedded = False
+    else:
+        embedded = shut_down(session.endpoint, force=force).embedded
     if is_local:
         wait_until_free(home.path)
-    click.echo("The cluster is down." if cluster.embedded else "The server has stopped.")
+    click.echo("The cluster is down." if embedded else "The server has stopped.")

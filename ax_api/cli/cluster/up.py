@@ -37,6 +37,7 @@ def setting(name: str, metavar: str, text: str, default: str = "", kind: type = 
 @setting("store", "URL", "s3://BUCKET/PREFIX, or a folder.", "AX_HOME/store")
 @setting("redis", "URL", "A Redis to use.", "a private one")
 @setting("ray", "ADDRESS", "A Ray cluster to join.", "a private one")
+@setting("advertise", "HOST", "With --ray: this machine's address for other servers.", "the one facing Ray")
 @setting("listen", "HOST:PORT", "The API's address.")
 @setting("router-listen", "HOST:PORT", "The router's address.")
 @setting("metrics-listen", "HOST:PORT", "The address of Prometheus's /metrics.")

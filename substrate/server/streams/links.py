@@ -12,6 +12,7 @@ import msgspec
 from scheduler import Activation, Busy, Failed, Gone, Unreachable, WorkerInfo
 from substrate.link import messages
 from substrate.link.connection import HANDSHAKE_SECONDS, Link
+from substrate.link.tls import link_tls
 
 Result = TypeVar("Result")
 News = messages.Frames | messages.Lost | messages.MemoryUse | messages.Timing
@@ -21,7 +22,7 @@ _DECODER = msgspec.msgpack.Decoder(messages.ToServer)
 
 class WorkerLink:
     def __init__(self, key: bytes, on_news: Callable[[News], None]) -> None:
-        self._on_news = on_news
+        self._key, self._on_news = key, on_news
         self._link = Link(key, _DECODER, self._on_message, dialled=True)
         self._numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[messages.Reply]] = {}
@@ -29,8 +30,9 @@ class WorkerLink:
     async def dial(self, worker: WorkerInfo, term: int) -> None:
         """Raises OSError."""
         host, _, port = worker.address.rpartition(":")
+        tls = link_tls(self._key, host, dialled=True)
         async with asyncio.timeout(HANDSHAKE_SECONDS):
-            await asyncio.get_running_loop().create_connection(lambda: self._link, host, int(port))
+            await asyncio.get_running_loop().create_connection(lambda: self._link, host, int(port), ssl=tls)
         if not await self._link.trusted:
             raise ConnectionError("it did not show the cluster's key")
         self._link.send(messages.Hello(term))

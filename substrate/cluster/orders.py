@@ -1,0 +1,54 @@
+"""What a server and its Ray driver tell each other, one JSON object a line."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class Line(Struct, tag=True):
+    pass
+
+
+class Keep(Line):
+    """Keep workers with this `WorkerConfig` on every node. None leaves them to another server."""
+
+    config: dict[str, Any] | None
+
+
+class Grow(Line):
+    """Ask the autoscaler for this many nodes beyond the present ones. Zero gives the request up."""
+
+    nodes: int
+
+
+class Retire(Line):
+    """End an outdated worker, which is now empty."""
+
+    name: str
+
+
+class Nodes(Line):
+    count: int  # Those that can host workers.
+    places: set[str]  # The names of the workers that they should have.
+
+
+class Ended(Line):
+    name: str
+    worker: str  # The id of a worker that is known to have ended.
+    reason: str
+
+
+class Outdated(Line):
+    """It runs with other settings or another release, or is one too many."""
+
+    name: str
+
+
+class Failing(Line):
+    """The private Ray has lost a process that it needs, and will take the workers with it."""
+
+
+Order = Keep | Grow | Retire
+Report = Nodes | Ended | Outdated | Failing
