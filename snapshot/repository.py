@@ -42,6 +42,10 @@ class Repository:
         keys = Keys(key)
         return cls(store, catalog, keys, await header.bind(store, catalog, keys))
 
+    @staticmethod
+    async def exists(store: ObjectStore) -> bool:
+        return await header.exists(store)
+
     def reader(self) -> Reader:
         return Reader(self.store, self._keys)
 
@@ -83,6 +87,10 @@ class Repository:
     async def get_image(self, digest: str, path: Path) -> None:
         """`path` appears whole or not at all."""
         await StoredImage(self.store, self._keys, digest).get(path)
+
+    async def check_image(self, digest: str, *, read_data: bool) -> None:
+        """Raises Corrupt for the first object that is missing or cut off, or with `read_data` altered."""
+        await StoredImage(self.store, self._keys, digest).check(read_data)
 
     async def forget(self, snapshot_ids: Sequence[str]) -> None:
         """Nobody refers to these any more. They need not have been published."""

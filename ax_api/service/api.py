@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 import grpc
 
+from ax_api.controller.translation import image_reference
 from ax_api.proto import ax_pb2 as ax
 from ax_api.proto.ax_pb2_grpc import AXServicer
 from ax_api.service import edits, status
@@ -52,6 +53,9 @@ class AXService(AXServicer):
 
     async def UpdateTask(self, request: ax.UpdateTaskRequest, context: Call) -> ax.Task:
         request.task.ClearField("status")
+        # The controller pulls the image with rights of its own, so the caller's are checked here.
+        caller = await self._authorize(context, request.task.metadata.atespace or DEFAULT_ATESPACE)
+        caller.require_image(image_reference(request.task.spec))
         return await self._update(request.task, context, edits.replace_task)
 
     async def DeleteTask(self, request: ax.DeleteTaskRequest, context: Call) -> ax.DeleteTaskResponse:
@@ -83,7 +87,6 @@ class AXService(AXServicer):
                 action = "MODIFIED"
                 await changed.wait()
                 changed.clear()
-                await self._authorize(context, atespace)  # The token may have been revoked since.
 
     async def GetGateway(self, request: ax.GetGatewayRequest, context: Call) -> ax.Gateway:
         return await self._get(ax.Gateway, request, context)

@@ -47,7 +47,11 @@ def misfit(actor: Actor, demand: Demand, workers: Sequence[WorkerInfo]) -> str |
     missing = min((demand.needs - worker.offers for worker in named), key=len)
     reason = f"no worker fits {actor}: it needs {', '.join(sorted(missing))}"
     if any(actor.needs <= worker.offers for worker in named):
-        reason += "; resume it with boot to start from its files, which loses its RAM and running processes"
+        reason += (
+            ", so its RAM cannot be restored. Bring such a worker back, or resume it with boot (`ax resume "
+            "--boot`), which starts from its kept folders, and loses its RAM, its running processes and "
+            "the files that it wrote elsewhere"
+        )
     return reason
 
 

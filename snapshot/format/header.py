@@ -58,6 +58,10 @@ async def bind(store: ObjectStore, catalog: Catalog, keys: Keys) -> str:
     return binding
 
 
+async def exists(store: ObjectStore) -> bool:
+    return await in_thread(TRANSFER, store.get, _KEY) is not None
+
+
 async def _holds_packs(store: ObjectStore) -> bool:
     return await in_thread(TRANSFER, any, store.list(packs.FOLDER))
 

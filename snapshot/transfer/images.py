@@ -13,7 +13,7 @@ from snapshot.stores import ObjectStore
 from snapshot.threads import DISK, TRANSFER, for_each, in_thread
 
 _PART_BYTES = 4 << 20
-_NONCE_BYTES = 12
+_NONCE_BYTES, _TAG_BYTES = 12, 16
 
 
 class _Index(msgspec.Struct, array_like=True):
@@ -51,7 +51,7 @@ class StoredImage:
         await in_thread(TRANSFER, self._put, self._index_key, msgspec.msgpack.encode(index))
 
     async def get(self, path: Path) -> None:
-        index = msgspec.msgpack.decode(await in_thread(TRANSFER, self._get, self._index_key), type=_Index)
+        index = await self._index()
         partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
 
         def receive(offset: int) -> None:
@@ -66,6 +66,20 @@ class StoredImage:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+    async def check(self, read_data: bool) -> None:
+        index = await self._index()
+
+        def look(offset: int) -> None:
+            key = self._part_key(index, offset)
+            last = _NONCE_BYTES + min(index.part_bytes, index.size - offset) + _TAG_BYTES - 1
+            if read_data or not self._store.get(key, last, 1):
+                self._get(key)
+
+        await for_each(range(0, index.size, index.part_bytes), lambda at: in_thread(TRANSFER, look, at))
+
+    async def _index(self) -> _Index:
+        return msgspec.msgpack.decode(await in_thread(TRANSFER, self._get, self._index_key), type=_Index)
 
     def _part_key(self, index: _Index, offset: int) -> str:
         return f"{self._index_key}.{index.content}.{offset // index.part_bytes}"

@@ -28,6 +28,7 @@ EXIT_SECONDS = 90
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "memory": parse_size,
     "cache_size": parse_size,
+    "disk_limit": parse_size,
     "idle_timeout": parse_duration,
     "checkpoint_every": parse_duration,
 }

@@ -219,6 +219,46 @@ class ControlStub:
                 request_serializer=substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.Empty.FromString,
                 _registered_method=True)
+        self.CreateToken = channel.unary_unary(
+                '/substrate.v1.Control/CreateToken',
+                request_serializer=substrate_dot_proto_dot_control__pb2.Token.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Token.FromString,
+                _registered_method=True)
+        self.ListTokens = channel.unary_unary(
+                '/substrate.v1.Control/ListTokens',
+                request_serializer=substrate_dot_proto_dot_control__pb2.ListRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.TokenList.FromString,
+                _registered_method=True)
+        self.RevokeToken = channel.unary_unary(
+                '/substrate.v1.Control/RevokeToken',
+                request_serializer=substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Empty.FromString,
+                _registered_method=True)
+        self.Collect = channel.unary_unary(
+                '/substrate.v1.Control/Collect',
+                request_serializer=substrate_dot_proto_dot_control__pb2.CollectRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Collected.FromString,
+                _registered_method=True)
+        self.Check = channel.unary_stream(
+                '/substrate.v1.Control/Check',
+                request_serializer=substrate_dot_proto_dot_control__pb2.CheckRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.CheckResult.FromString,
+                _registered_method=True)
+        self.CreateBackup = channel.unary_stream(
+                '/substrate.v1.Control/CreateBackup',
+                request_serializer=substrate_dot_proto_dot_control__pb2.Empty.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.BackupPiece.FromString,
+                _registered_method=True)
+        self.ListBackups = channel.unary_unary(
+                '/substrate.v1.Control/ListBackups',
+                request_serializer=substrate_dot_proto_dot_control__pb2.Empty.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.BackupList.FromString,
+                _registered_method=True)
+        self.DropBackup = channel.unary_unary(
+                '/substrate.v1.Control/DropBackup',
+                request_serializer=substrate_dot_proto_dot_control__pb2.Backup.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Collected.FromString,
+                _registered_method=True)
 
 
 class ControlServicer:
@@ -461,6 +501,58 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateToken(self, request, context):
+        """The rest need a token for the whole cluster. For a token, the atespace "*" means that.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTokens(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeToken(self, request, context):
+        """Also ends the token's open calls and requests.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Collect(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Check(self, request, context):
+        """Damage as it is found, then a summary.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateBackup(self, request, context):
+        """The first message describes the backup, and the others hold its file. One that is cut short is dropped.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListBackups(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DropBackup(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControlServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -648,6 +740,46 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.DeleteSecret,
                     request_deserializer=substrate_dot_proto_dot_control__pb2.Ref.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.Empty.SerializeToString,
+            ),
+            'CreateToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateToken,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.Token.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Token.SerializeToString,
+            ),
+            'ListTokens': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTokens,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.ListRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.TokenList.SerializeToString,
+            ),
+            'RevokeToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeToken,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.Ref.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Empty.SerializeToString,
+            ),
+            'Collect': grpc.unary_unary_rpc_method_handler(
+                    servicer.Collect,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.CollectRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Collected.SerializeToString,
+            ),
+            'Check': grpc.unary_stream_rpc_method_handler(
+                    servicer.Check,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.CheckRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.CheckResult.SerializeToString,
+            ),
+            'CreateBackup': grpc.unary_stream_rpc_method_handler(
+                    servicer.CreateBackup,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.Empty.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.BackupPiece.SerializeToString,
+            ),
+            'ListBackups': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListBackups,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.Empty.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.BackupList.SerializeToString,
+            ),
+            'DropBackup': grpc.unary_unary_rpc_method_handler(
+                    servicer.DropBackup,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.Backup.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Collected.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1649,6 +1781,222 @@ class Control:
             '/substrate.v1.Control/DeleteSecret',
             substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
             substrate_dot_proto_dot_control__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/CreateToken',
+            substrate_dot_proto_dot_control__pb2.Token.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Token.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTokens(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/ListTokens',
+            substrate_dot_proto_dot_control__pb2.ListRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.TokenList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/RevokeToken',
+            substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Collect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/Collect',
+            substrate_dot_proto_dot_control__pb2.CollectRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Collected.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Check(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/substrate.v1.Control/Check',
+            substrate_dot_proto_dot_control__pb2.CheckRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.CheckResult.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateBackup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/substrate.v1.Control/CreateBackup',
+            substrate_dot_proto_dot_control__pb2.Empty.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.BackupPiece.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListBackups(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/ListBackups',
+            substrate_dot_proto_dot_control__pb2.Empty.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.BackupList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DropBackup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/DropBackup',
+            substrate_dot_proto_dot_control__pb2.Backup.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Collected.FromString,
             options,
             channel_credentials,
             insecure,

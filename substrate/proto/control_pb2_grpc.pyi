@@ -87,6 +87,18 @@ class ControlStub:
     GetSecret: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.SecretInfo]
     ListSecrets: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.SecretList]
     DeleteSecret: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]
+    CreateToken: _grpc.UnaryUnaryMultiCallable[_control_pb2.Token, _control_pb2.Token]
+    """The rest need a token for the whole cluster. For a token, the atespace "*" means that."""
+    ListTokens: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.TokenList]
+    RevokeToken: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]
+    """Also ends the token's open calls and requests."""
+    Collect: _grpc.UnaryUnaryMultiCallable[_control_pb2.CollectRequest, _control_pb2.Collected]
+    Check: _grpc.UnaryStreamMultiCallable[_control_pb2.CheckRequest, _control_pb2.CheckResult]
+    """Damage as it is found, then a summary."""
+    CreateBackup: _grpc.UnaryStreamMultiCallable[_control_pb2.Empty, _control_pb2.BackupPiece]
+    """The first message describes the backup, and the others hold its file. One that is cut short is dropped."""
+    ListBackups: _grpc.UnaryUnaryMultiCallable[_control_pb2.Empty, _control_pb2.BackupList]
+    DropBackup: _grpc.UnaryUnaryMultiCallable[_control_pb2.Backup, _control_pb2.Collected]
 
 @_typing.type_check_only
 class ControlAsyncStub(ControlStub):
@@ -144,6 +156,18 @@ class ControlAsyncStub(ControlStub):
     GetSecret: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.SecretInfo]  # type: ignore[assignment]
     ListSecrets: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.SecretList]  # type: ignore[assignment]
     DeleteSecret: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]  # type: ignore[assignment]
+    CreateToken: _aio.UnaryUnaryMultiCallable[_control_pb2.Token, _control_pb2.Token]  # type: ignore[assignment]
+    """The rest need a token for the whole cluster. For a token, the atespace "*" means that."""
+    ListTokens: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.TokenList]  # type: ignore[assignment]
+    RevokeToken: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]  # type: ignore[assignment]
+    """Also ends the token's open calls and requests."""
+    Collect: _aio.UnaryUnaryMultiCallable[_control_pb2.CollectRequest, _control_pb2.Collected]  # type: ignore[assignment]
+    Check: _aio.UnaryStreamMultiCallable[_control_pb2.CheckRequest, _control_pb2.CheckResult]  # type: ignore[assignment]
+    """Damage as it is found, then a summary."""
+    CreateBackup: _aio.UnaryStreamMultiCallable[_control_pb2.Empty, _control_pb2.BackupPiece]  # type: ignore[assignment]
+    """The first message describes the backup, and the others hold its file. One that is cut short is dropped."""
+    ListBackups: _aio.UnaryUnaryMultiCallable[_control_pb2.Empty, _control_pb2.BackupList]  # type: ignore[assignment]
+    DropBackup: _aio.UnaryUnaryMultiCallable[_control_pb2.Backup, _control_pb2.Collected]  # type: ignore[assignment]
 
 class ControlServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -420,5 +444,65 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.Ref,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.Empty, _abc.Awaitable[_control_pb2.Empty]]: ...
+
+    @_abc_1.abstractmethod
+    def CreateToken(
+        self,
+        request: _control_pb2.Token,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Token, _abc.Awaitable[_control_pb2.Token]]:
+        """The rest need a token for the whole cluster. For a token, the atespace "*" means that."""
+
+    @_abc_1.abstractmethod
+    def ListTokens(
+        self,
+        request: _control_pb2.ListRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.TokenList, _abc.Awaitable[_control_pb2.TokenList]]: ...
+
+    @_abc_1.abstractmethod
+    def RevokeToken(
+        self,
+        request: _control_pb2.Ref,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Empty, _abc.Awaitable[_control_pb2.Empty]]:
+        """Also ends the token's open calls and requests."""
+
+    @_abc_1.abstractmethod
+    def Collect(
+        self,
+        request: _control_pb2.CollectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Collected, _abc.Awaitable[_control_pb2.Collected]]: ...
+
+    @_abc_1.abstractmethod
+    def Check(
+        self,
+        request: _control_pb2.CheckRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_control_pb2.CheckResult], _abc.AsyncIterator[_control_pb2.CheckResult]]:
+        """Damage as it is found, then a summary."""
+
+    @_abc_1.abstractmethod
+    def CreateBackup(
+        self,
+        request: _control_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_control_pb2.BackupPiece], _abc.AsyncIterator[_control_pb2.BackupPiece]]:
+        """The first message describes the backup, and the others hold its file. One that is cut short is dropped."""
+
+    @_abc_1.abstractmethod
+    def ListBackups(
+        self,
+        request: _control_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.BackupList, _abc.Awaitable[_control_pb2.BackupList]]: ...
+
+    @_abc_1.abstractmethod
+    def DropBackup(
+        self,
+        request: _control_pb2.Backup,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Collected, _abc.Awaitable[_control_pb2.Collected]]: ...
 
 def add_ControlServicer_to_server(servicer: ControlServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

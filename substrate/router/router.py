@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from substrate.errors import ConnectionLost, Error, InvalidArgument
 from substrate.router import rules
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 
 # For a whole head to arrive. Longer than the 60 s for which load balancers keep idle connections.
 IDLE_SECONDS = 75.0
+MAX_CONNECTIONS = 16_384
 _DISCARD_SECONDS = 5.0
 
 
@@ -28,15 +31,18 @@ class Router:
         self._connector = connector
         self._authorizer = authorizer
         self._clients: dict[SocketStream, asyncio.Future[None]] = {}
+        self._idle: dict[SocketStream, None] = {}  # With no admitted request, longest first.
+        self._busy: Counter[SocketStream] = Counter()
         self._closed = False
 
     async def handle(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Serve one connection, as the callback of `asyncio.start_server`."""
-        if self._closed:
+        if self._closed or not self._make_room():
             writer.transport.abort()
             return
         client = SocketStream(reader, writer)
         self._clients[client] = asyncio.get_running_loop().create_future()
+        self._idle[client] = None
         try:
             with suppress(ConnectionLost, TimeoutError):
                 if await _opens_with_http2(client):
@@ -45,6 +51,7 @@ class Router:
                     await self._serve_http1(client)
         finally:
             client.reset("the connection is over")
+            self._idle.pop(client, None)
             self._clients.pop(client).set_result(None)
 
     async def close(self) -> None:
@@ -55,15 +62,39 @@ class Router:
         if self._clients:
             await asyncio.wait(self._clients.values())
 
+    def _make_room(self) -> bool:
+        """Idle connections give way, so that callers with no token cannot keep the others out."""
+        if len(self._idle) + len(self._busy) < MAX_CONNECTIONS:
+            return True
+        if not (oldest := next(iter(self._idle), None)):
+            return False
+        del self._idle[oldest]
+        oldest.reset("the router has too many connections")
+        return True
+
+    @contextmanager
+    def _in_use(self, client: SocketStream) -> Iterator[None]:
+        self._idle.pop(client, None)
+        self._busy[client] += 1
+        try:
+            yield
+        finally:
+            self._busy[client] -= 1
+            if not self._busy[client]:
+                del self._busy[client]
+                if client in self._clients:
+                    self._idle[client] = None
+
     async def _route(self, caller: Caller, client: SocketStream) -> None:
         """Answer one request. A reply that fails part-way is left unfinished."""
         try:
             target = rules.target_of(caller.request)
-            await self._authorizer.authorize(target.token, target.atespace)
-            async with self._connector.connect(
-                target.atespace, target.name, target.port, target.seen_rollbacks, target.id
-            ) as connection:
-                await forward(caller, client, connection)
+            async with self._authorizer.admit(target.token, target.atespace):
+                with self._in_use(client):
+                    async with self._connector.connect(
+                        target.atespace, target.name, target.port, target.seen_rollbacks, target.id
+                    ) as connection:
+                        await forward(caller, client, connection)
         except Error as error:
             await _report(caller, error)
         except Exception:

@@ -15,10 +15,11 @@ from grpc_reflection.v1alpha import reflection
 from substrate.background import Background
 from substrate.client.endpoint import MAX_MESSAGE_BYTES
 from substrate.proto import control_pb2, control_pb2_grpc
+from substrate.server.audit import AuditLog
 from substrate.server.control import Control
 from substrate.server.core import Core
 from substrate.server.extension import Context, load_extensions
-from substrate.server.interceptor import ErrorInterceptor
+from substrate.server.interceptor import CallInterceptor
 
 if TYPE_CHECKING:
     from substrate.proto.control_pb2_grpc import ControlAsyncStub
@@ -36,13 +37,15 @@ SERVER_OPTIONS = [
 
 
 @asynccontextmanager
-async def serving_api(core: Core, socket_path: Path, token: str) -> AsyncIterator[None]:
-    interceptors = [*core.interceptors, ErrorInterceptor()]
+async def serving_api(core: Core, socket_path: Path) -> AsyncIterator[None]:
+    audit = AuditLog(Path(core.settings.home) / "logs" / "audit.log")
+    interceptors = [*core.interceptors, CallInterceptor(core.guard, audit)]
     server = grpc.aio.server(interceptors=interceptors, options=OPTIONS + SERVER_OPTIONS)
     server.add_insecure_port(f"unix:{socket_path}")
     control_pb2_grpc.add_ControlServicer_to_server(cast(Any, Control(core)), server)
     background = Background()
     async with grpc.aio.insecure_channel(f"unix:{socket_path}", OPTIONS) as channel:
+        token = core.guard.controllers_token
         control = cast(
             "ControlAsyncStub", control_pb2_grpc.ControlStub(cast(Any, _WithToken(channel, token)))
         )
@@ -65,6 +68,7 @@ async def serving_api(core: Core, socket_path: Path, token: str) -> AsyncIterato
         finally:
             await background.cancel()
             await server.stop(STOP_GRACE_SECONDS)
+            audit.close()
 
 
 class _WithToken:

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 import grpc
 from redis.asyncio import Redis
 
+from substrate.server.tenancy import Caller
+
 if TYPE_CHECKING:
     from substrate.proto.control_pb2_grpc import ControlAsyncStub
 
@@ -22,7 +24,7 @@ class Context:
     redis: Redis
     control: ControlAsyncStub  # Acts as the administrator.
     # Checks that the call's token covers an atespace; "*" asks for all of them.
-    authorize: Callable[[grpc.aio.ServicerContext[Any, Any], str], Awaitable[object]]
+    authorize: Callable[[grpc.aio.ServicerContext[Any, Any], str], Awaitable[Caller]]
     home: Path
 
 

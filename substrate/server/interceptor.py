@@ -1,10 +1,10 @@
-"""Gives every gRPC method's errors their status, and their class in the trailer."""
+"""Around every gRPC method: checks the token, audits changes, and gives errors their status and class."""
 
 from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -12,12 +12,17 @@ import grpc
 
 from substrate import errors
 from substrate.failures import as_user_error
+from substrate.server.audit import AuditLog, is_change
+from substrate.server.auth import Guard
 
 log = logging.getLogger(__name__)
 
 MAX_DETAILS = 1500  # Clients refuse large trailers, and a character can take nine bytes there.
+# gRPC's own services need no token. They tell only that the server is up, and what the .proto files say.
+OPEN_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Behaviour = Callable[[Any, Context], Awaitable[Any]]
 _SHAPES: dict[str, Callable[..., Any]] = {
     "unary_unary": grpc.unary_unary_rpc_method_handler,
     "unary_stream": grpc.unary_stream_rpc_method_handler,
@@ -26,8 +31,11 @@ _SHAPES: dict[str, Callable[..., Any]] = {
 }
 
 
-class ErrorInterceptor(grpc.aio.ServerInterceptor):
-    def __init__(self) -> None:
+class CallInterceptor(grpc.aio.ServerInterceptor):
+    """Each method still checks for itself that the token covers the atespace that it touches."""
+
+    def __init__(self, guard: Guard, audit: AuditLog) -> None:
+        self._guard, self._audit = guard, audit
         self._wrapped: dict[str, Any] = {}
 
     async def intercept_service(
@@ -35,34 +43,76 @@ class ErrorInterceptor(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        method = handler_call_details.method
-        if method not in self._wrapped:
+        path = handler_call_details.method
+        if path not in self._wrapped:
             if (handler := await continuation(handler_call_details)) is None:
                 return None
             shape = next(shape for shape in _SHAPES if getattr(handler, shape))
-            behaviour = _guarded(method, getattr(handler, shape))
-            self._wrapped[method] = _SHAPES[shape](
-                behaviour, handler.request_deserializer, handler.response_serializer
+            method, behaviour = path.rpartition("/")[2], _awaitable(getattr(handler, shape))
+            if not path.startswith(OPEN_SERVICES):
+                behaviour = self._revocable(behaviour)
+                if is_change(method):
+                    behaviour = self._audited(method, behaviour, handler.request_streaming)
+            self._wrapped[path] = _SHAPES[shape](
+                _explained(path, behaviour), handler.request_deserializer, handler.response_serializer
             )
-        return self._wrapped[method]
+        return self._wrapped[path]
+
+    def _revocable(self, behaviour: Behaviour) -> Behaviour:
+        async def call(request: Any, context: Context) -> Any:
+            async with self._guard.until_revoked(self._guard.caller_of(context)):
+                return await behaviour(request, context)
+
+        return call
+
+    def _audited(self, method: str, behaviour: Behaviour, streamed: bool) -> Behaviour:
+        async def call(request: Any, context: Context) -> Any:
+            caller = self._guard.caller_of(context)  # Strangers get no line, or they could flush the log.
+            request, reply, outcome = _Remembering(request) if streamed else request, None, "Cancelled"
+            try:
+                reply, outcome = await behaviour(request, context), "ok"
+                return reply
+            except Exception as error:
+                outcome = type(as_user_error(error) or error).__name__
+                raise
+            finally:
+                self._audit.record(caller, method, request.first if streamed else request, reply, outcome)
+
+        return call
 
 
-def _guarded(method: str, behaviour: Callable[..., Any]) -> Callable[..., Any]:
-    async def once(request: Any, context: Context) -> Any:
+class _Remembering:
+    def __init__(self, requests: AsyncIterable[Any]) -> None:
+        self.first: Any = None
+        self._requests = aiter(requests)
+
+    def __aiter__(self) -> _Remembering:
+        return self
+
+    async def __anext__(self) -> Any:
+        request = await anext(self._requests)
+        if self.first is None:
+            self.first = request
+        return request
+
+
+def _awaitable(behaviour: Callable[..., Any]) -> Behaviour:
+    async def streaming(request: Any, context: Context) -> None:
+        async with aclosing(behaviour(request, context)) as responses:
+            async for response in responses:
+                await context.write(response)
+
+    return streaming if inspect.isasyncgenfunction(behaviour) else behaviour
+
+
+def _explained(path: str, behaviour: Behaviour) -> Behaviour:
+    async def call(request: Any, context: Context) -> Any:
         try:
             return await behaviour(request, context)
         except Exception as error:
-            await _abort(method, context, error)
+            await _abort(path, context, error)
 
-    async def streaming(request: Any, context: Context) -> None:
-        try:
-            async with aclosing(behaviour(request, context)) as responses:
-                async for response in responses:
-                    await context.write(response)
-        except Exception as error:
-            await _abort(method, context, error)
-
-    return streaming if inspect.isasyncgenfunction(behaviour) else once
+    return call
 
 
 async def _abort(method: str, context: Context, error: Exception) -> None:

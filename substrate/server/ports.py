@@ -43,5 +43,5 @@ class Connector(Protocol):
 
 
 class Authorizer(Protocol):
-    async def authorize(self, token: str, atespace: str) -> object:
-        """Raises `Unauthenticated` or `PermissionDenied`."""
+    def admit(self, token: str, atespace: str) -> AbstractAsyncContextManager[None]:
+        """Raises `Unauthenticated` or `PermissionDenied`. Revoking the token interrupts the body."""

@@ -99,6 +99,13 @@ class Factory:
     async def list_templates(self, atespace: str | None) -> list[pb.Template]:
         return [_shown(stored) for _, _, stored in await self._table.list(atespace)]
 
+    async def golden_holders(self) -> dict[str, str]:
+        """`atespace/name` of each golden template, by the holder of its pin."""
+        rows = await self._table.list(None)
+        return {
+            stored.golden.holder: f"{atespace}/{name}" for atespace, name, stored in rows if stored.golden
+        }
+
     async def delete_template(self, atespace: str, name: str) -> None:
         stored = await self._table.get(atespace, name)
         await self._table.remove(atespace, name)

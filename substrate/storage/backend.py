@@ -11,6 +11,7 @@ from redis.exceptions import RedisError
 
 from snapshot import Repository, open_store
 from substrate.errors import SetupError
+from substrate.storage import version
 from substrate.storage.catalog import RedisCatalog
 
 
@@ -23,8 +24,11 @@ class Backend(msgspec.Struct, frozen=True):
     async def open(self) -> tuple[Redis, Repository]:
         redis = await connect_redis(self.redis_url)
         try:
+            await version.require_usable(redis)
             store = await asyncio.to_thread(open_store, self.store_url, instance_role=self.instance_role)
-            return redis, await Repository.open(store, RedisCatalog(redis), self.key)
+            repository = await Repository.open(store, RedisCatalog(redis), self.key)
+            await version.stamp(redis)
+            return redis, repository
         except BaseException:
             await redis.aclose()
             raise

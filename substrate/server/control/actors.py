@@ -24,6 +24,7 @@ MAX_FORKS = 10_000
 class ActorCalls(Calls):
     async def CreateActor(self, request: pb.CreateActorRequest, context: Context) -> pb.Actor:
         atespace = await self.allowed_atespace(context, request.atespace)
+        self.core.guard.caller_of(context).vet(request.spec)
         return show_actor(await self.core.factory.create_actor(atespace, request), (), with_spec=True)
 
     async def GetActor(self, request: pb.Ref, context: Context) -> pb.Actor:
@@ -40,6 +41,9 @@ class ActorCalls(Calls):
         actor = await self.allowed_actor(context, request.actor)
         labels = check_labels(request.labels.labels) if request.HasField("labels") else None
         restart = request.HasField("restart_with")
+        if restart:
+            own_image = pb.ActorSpec.FromString(actor.spec).image_digest
+            self.core.guard.caller_of(context).vet(request.restart_with, own_image)
         spec = request.restart_with if restart else pb.ActorSpec.FromString(actor.spec)
         if request.HasField("access"):
             account = request.access.token_account or spec.access.token_account

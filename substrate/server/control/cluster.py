@@ -17,19 +17,20 @@ VERSION = version("ax-substrate")
 class ClusterCalls(Calls):
     async def GetCluster(self, request: pb.Empty, context: Context) -> pb.Cluster:
         core = self.core
-        await core.guard.authorize_call(context, "*")
-        stats = core.scheduler.stats()
-        return pb.Cluster(
+        caller = core.guard.caller_of(context)
+        cluster = pb.Cluster(
             version=VERSION,
             router_port=core.router_port,
             embedded=core.settings.embedded,
-            store=core.settings.store_url,
-            pid=os.getpid(),
-            actors_by_state={state.value: count for state, count in stats.states.items()},
-            queue_depth=stats.queue_depth,
             cpu_limits=core.all_workers_offer(CPU_LIMITS),
             image_users=core.all_workers_offer(IMAGE_USERS),
         )
+        if not caller.is_limited:
+            stats = core.scheduler.stats()
+            cluster.store, cluster.pid = core.settings.store_url, os.getpid()
+            cluster.actors_by_state.update({state.value: count for state, count in stats.states.items()})
+            cluster.queue_depth = stats.queue_depth
+        return cluster
 
     async def Shutdown(self, request: pb.ShutdownRequest, context: Context) -> pb.Empty:
         await self.core.guard.authorize_call(context, "*")
@@ -37,8 +38,11 @@ class ClusterCalls(Calls):
         return pb.Empty()
 
     async def ListWorkers(self, request: pb.Empty, context: Context) -> pb.WorkerList:
-        await self.core.guard.authorize_call(context, "*")
-        return pb.WorkerList(workers=map(show_worker, self.core.scheduler.workers()))
+        caller = self.core.guard.caller_of(context)
+        workers = [show_worker(view) for view in self.core.scheduler.workers()]
+        if caller.is_limited:
+            workers = [_seen_from(caller.atespace, worker) for worker in workers]
+        return pb.WorkerList(workers=workers)
 
     async def DrainWorker(self, request: pb.WorkerRef, context: Context) -> pb.Empty:
         await self.core.guard.authorize_call(context, "*")
@@ -46,9 +50,16 @@ class ClusterCalls(Calls):
         return pb.Empty()
 
     async def ResolveImage(self, request: pb.ImageRequest, context: Context) -> pb.Image:
-        await self.core.guard.authorize_call(context, "*")
+        self.core.guard.caller_of(context).require_image(request.reference)
         images = self.core.images
         image = await (
             images.add(request.reference) if request.reference else images.get(self.core.default_image)
         )
         return pb.Image(digest=image.digest, user=image.user)
+
+
+def _seen_from(atespace: str, worker: pb.Worker) -> pb.Worker:
+    own = [resident for resident in worker.residents if resident.atespace == atespace]
+    return pb.Worker(
+        name=worker.name, slots=worker.slots, memory=worker.memory, draining=worker.draining, residents=own
+    )

@@ -32,6 +32,7 @@ _under_way: set[asyncio.Task[pb.CallResult]] = set()
 class ObjectCalls(Calls):
     async def Spawn(self, request: pb.SpawnRequest, context: Context) -> pb.SpawnResponse:
         atespace = await self.allowed_atespace(context, request.atespace)
+        self.core.guard.caller_of(context).require_python_actors()
         self.core.fleet.require_python_actors()
         creating = asyncio.create_task(self.core.scheduler.create(_new_actor(atespace, request)))
         constructor = pb.CallRequest(arguments=request.arguments, timeout=request.timeout, durable=True)
@@ -50,6 +51,7 @@ class ObjectCalls(Calls):
         actor = await self.allowed_actor(context, request.actor)
         if actor.kind != specs.PYTHON:
             raise errors.InvalidArgument(f"actor {actor} has no methods: it was not made by `spawn`")
+        self.core.guard.caller_of(context).require_python_actors()  # Its arguments are a pickle.
         if not 0 < len(request.method) <= MAX_METHOD_LENGTH:
             raise errors.InvalidArgument(f"a method's name has 1 to {MAX_METHOD_LENGTH} characters")
         python = pb.ActorSpec.FromString(actor.spec).python

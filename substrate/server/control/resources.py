@@ -12,6 +12,7 @@ from substrate.server.control.base import Calls, Context
 class ResourceCalls(Calls):
     async def CreateTemplate(self, request: pb.Template, context: Context) -> pb.Template:
         request.atespace = await self.allowed_atespace(context, request.atespace)
+        self.core.guard.caller_of(context).vet(request.spec)
         return await asyncio.shield(self.core.factory.create_template(request))
 
     async def GetTemplate(self, request: pb.Ref, context: Context) -> pb.Template:

@@ -49,7 +49,7 @@ class CallMeter:
 
 
 class MeasuringInterceptor(grpc.aio.ServerInterceptor):
-    """For one gRPC server. It goes in front of the `ErrorInterceptor`, which gives each failure its code."""
+    """For one gRPC server. It goes in front of the `CallInterceptor`, which gives each failure its code."""
 
     def __init__(self, meter: CallMeter) -> None:
         self._meter = meter

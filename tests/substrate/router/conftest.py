@@ -28,11 +28,13 @@ class Cluster:
         self.router = Router(self, self)
         self.cleanups = []
 
-    async def authorize(self, token, atespace):
+    @asynccontextmanager
+    async def admit(self, token, atespace):
         if token != "secret":
             raise Unauthenticated("the token is wrong")
         if atespace == "other":
             raise PermissionDenied("not your atespace")
+        yield
 
     @asynccontextmanager
     async def connect(self, atespace, name, port=0, seen_rollbacks=None, id=""):

@@ -1,0 +1,44 @@
+"""Restores a backup for a cluster that is down."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import ExitStack
+from pathlib import Path
+
+from snapshot import open_store
+from substrate.cluster.home import Home, read_key
+from substrate.cluster.redis_server import RedisServer
+from substrate.errors import SetupError
+from substrate.failures import as_user_error
+from substrate.provision import Report
+from substrate.settings import Settings
+from substrate.storage.backend import connect_redis
+from substrate.storage.backups.restore import restore_records
+
+
+def restore(settings: Settings, file: Path, report: Report) -> str:
+    """Returns the backup's name."""
+    home = Home(Path(settings.home))
+    if not settings.key_file and not home.key_file.exists():
+        raise SetupError(
+            f"a backup needs the key that it was made with: put it in {home.key_file}, or give --key-file"
+        )
+    key = read_key(Path(settings.key_file or home.key_file))
+    with ExitStack() as cleanup:
+        cleanup.enter_context(home.claimed())
+        if not (redis_url := settings.redis):
+            redis = RedisServer(home.path / "redis", report)
+            redis.start()
+            cleanup.callback(redis.stop)
+            redis_url = redis.url
+        try:
+            return asyncio.run(_restore(settings, file, redis_url, key))
+        except Exception as error:
+            raise as_user_error(error) or error from None
+
+
+async def _restore(settings: Settings, file: Path, redis_url: str, key: bytes) -> str:
+    store = open_store(settings.store_url, instance_role=settings.instance_role)
+    async with await connect_redis(redis_url) as redis:
+        return await restore_records(file, redis, store, key)

@@ -1,0 +1,1 @@
+"""The leader's care of the store: collection and checking."""

@@ -1,0 +1,162 @@
+"""Takes backups, and keeps the snapshots that each one names.
+
+One script copies every record inside Redis, and the scheduler's reference counts along with them. That copy
+of the counts is the backup's pins, so no snapshot can go between the two.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import secrets
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from redis.asyncio import Redis
+
+from scheduler.records.scripts import KEY
+from substrate.errors import NotFound, Unavailable
+from substrate.proto import control_pb2 as pb
+from substrate.storage import version
+from substrate.storage.backups.file import End, Head, Rows, Writer
+
+PATTERN = "{ax}:*"
+INDEX = "{ax}:backups"  # Name -> time.
+# These describe live processes. So does any key that expires.
+LEASES = (
+    *(KEY[name] for name in ("batch", "workers", "beats", "draining")),
+    *("{ax}:api:controllers", "{ax}:api:locks"),
+)
+COPY_SECONDS = 3600  # Frees the copies if the server dies while it reads them.
+_BATCH = 200
+
+_TAKE = """
+local index, references, pins = unpack(KEYS)
+local name, now, pattern, prefix, seconds = unpack(ARGV)
+local leases, copied = {}, {}
+for i = 6, #ARGV do leases[ARGV[i]] = true end
+redis.call('COPY', references, pins)
+redis.call('HSET', index, name, now)
+for _, key in ipairs(redis.call('KEYS', pattern)) do
+  if not leases[key] and redis.call('PTTL', key) == -1 then
+    redis.call('COPY', key, prefix .. key)
+    redis.call('EXPIRE', prefix .. key, seconds)
+    copied[#copied + 1] = key
+  end
+end
+return copied
+"""
+
+
+class Backups:
+    def __init__(self, redis: Redis, key: bytes) -> None:
+        self._redis: Any = redis
+        self._key = key
+
+    @asynccontextmanager
+    async def taking(self) -> AsyncIterator[tuple[pb.Backup, AsyncGenerator[bytes]]]:
+        """A new backup and its file. Unless the body ends normally, the backup is dropped."""
+        now = time.time()
+        name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{secrets.token_hex(2)}"
+        prefix = f"{{ax}}-copy:{name}:".encode()
+        keys: builtins.list[bytes] = []
+        complete = False
+        try:
+            keys = await self._redis.eval(
+                _TAKE,
+                3,
+                INDEX,
+                KEY["references"],
+                _pins(name),
+                name,
+                now,
+                PATTERN,
+                prefix,
+                COPY_SECONDS,
+                *LEASES,
+            )
+            yield await self._describe(name, now), self._file(name, prefix, keys)
+            complete = True
+        finally:
+            await asyncio.shield(self._tidy(name, [prefix + key for key in keys], complete))
+
+    async def list(self) -> builtins.list[pb.Backup]:
+        found = await self._redis.hgetall(INDEX)
+        return [await self._describe(name.decode(), float(at)) for name, at in sorted(found.items())]
+
+    async def drop(self, name: str) -> None:
+        """The next thorough collection frees its snapshots."""
+        if not await self._remove(name):
+            raise NotFound(f'backup "{name[:80]}" not found: see `ax backup --list`')
+
+    async def holding(self, snapshots: Sequence[str]) -> set[str]:
+        """Those of `snapshots` that some backup names."""
+        held: set[str] = set()
+        for name in await self._redis.hkeys(INDEX) if snapshots else ():
+            counts = await self._redis.hmget(_pins(name.decode()), snapshots)
+            held.update(snapshot for snapshot, count in zip(snapshots, counts, strict=True) if count)
+        return held
+
+    async def snapshots(self, name: str) -> AsyncIterator[builtins.list[str]]:
+        async for page in self._pages(self._redis.hscan, _pins(name)):
+            yield [snapshot.decode() for snapshot in page]
+
+    async def _describe(self, name: str, created_at: float) -> pb.Backup:
+        return pb.Backup(name=name, created_at=created_at, snapshots=await self._redis.hlen(_pins(name)))
+
+    async def _remove(self, name: str) -> bool:
+        removed, _ = await self._redis.pipeline().hdel(INDEX, name).unlink(_pins(name)).execute()
+        return bool(removed)
+
+    async def _tidy(self, name: str, copies: Sequence[bytes], complete: bool) -> None:
+        if not complete:
+            await self._remove(name)
+        for start in range(0, len(copies), _BATCH):
+            await self._redis.unlink(*copies[start : start + _BATCH])
+
+    async def _file(self, name: str, prefix: bytes, keys: Sequence[bytes]) -> AsyncGenerator[bytes]:
+        writer = Writer(self._key)
+        yield writer.opening + writer.entry(Head(name, version.VERSION))
+        for key in sorted(keys):
+            if (kind := (await self._redis.type(prefix + key)).decode()) != "none":
+                async for rows in self._rows(prefix + key, kind):
+                    yield writer.entry(Rows(key, kind, rows))
+            if not await self._redis.exists(prefix + key):
+                raise Unavailable("Redis lost the copy of the records before all of it was read; try again")
+        yield writer.entry(End())
+
+    async def _rows(self, key: bytes, kind: str) -> AsyncIterator[builtins.list[builtins.list[bytes]]]:
+        """By value, since what DUMP writes does not load into an older Redis or another make."""
+        redis = self._redis
+        match kind:
+            case "string":
+                yield [[await redis.get(key)]]
+            case "hash":
+                async for page in self._pages(redis.hscan, key):
+                    yield [[field, value] for field, value in page.items()]
+            case "set":
+                async for page in self._pages(redis.sscan, key):
+                    yield [[member] for member in page]
+            case "zset":
+                async for page in self._pages(redis.zscan, key):
+                    yield [[repr(float(score)).encode(), member] for member, score in page]
+            case "stream":
+                after = b"-"
+                while page := await redis.xrange(key, after, count=_BATCH):
+                    yield [[id, *(word for pair in fields.items() for word in pair)] for id, fields in page]
+                    after = b"(" + page[-1][0]
+            case _:
+                raise TypeError(f"{key!r} is a {kind}, which a backup cannot hold")
+
+    async def _pages(self, scan: Any, key: str | bytes) -> AsyncIterator[Any]:
+        cursor = None
+        while cursor != 0:
+            cursor, page = await scan(key, cursor or 0, count=_BATCH)
+            if page:
+                yield page
+
+
+def _pins(name: str) -> str:
+    return f"{INDEX}:{name}"

@@ -1,0 +1,62 @@
+"""Puts a backup into an empty Redis: all of it, or nothing."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from redis.asyncio import Redis
+
+from snapshot import ObjectStore, Repository, WrongCatalog
+from substrate.errors import SetupError
+from substrate.storage import version
+from substrate.storage.backups.file import Reader
+from substrate.storage.backups.pins import PATTERN
+from substrate.storage.catalog import RedisCatalog
+
+_COMMANDS = {"string": "SET", "hash": "HSET", "set": "SADD", "zset": "ZADD", "stream": "XADD"}
+_CLAIM = """
+if redis.call('GET', KEYS[1]) ~= ARGV[1] and #redis.call('KEYS', ARGV[2]) > 0 then return 0 end
+redis.call('SET', KEYS[1], ARGV[1])
+return 1
+"""
+
+
+async def restore_records(path: Path, redis: Redis, store: ObjectStore, key: bytes) -> str:
+    """Returns the backup's name. No server starts on the records until they are complete."""
+    with path.open("rb") as file:
+        backup = Reader(file, key)
+        version.require_known(backup.head.version)
+        if not await Repository.exists(store):
+            raise SetupError(f"{store.url} is not a store: give the one that the backup was made on")
+        if not await redis.eval(_CLAIM, 1, version.KEY, version.RESTORING, PATTERN):
+            raise SetupError(
+                "Redis already holds a cluster's records, and nothing was changed. Give an empty one; "
+                "for the private Redis, move AX_HOME/redis away"
+            )
+        try:
+            await _clear(redis)  # Of a restore that was cut short.
+            await _load(backup, redis)
+            await Repository.open(store, RedisCatalog(redis), key)
+        except Exception as error:
+            await _clear(redis)
+            await redis.delete(version.KEY)
+            if isinstance(error, WrongCatalog):
+                raise SetupError(f"the backup was not made on the store {store.url}") from None
+            raise
+    await redis.set(version.KEY, backup.head.version)
+    return backup.head.name
+
+
+async def _load(backup: Reader, redis: Redis) -> None:
+    for part in backup:
+        if part.key != version.KEY.encode():
+            pipeline = redis.pipeline(transaction=False)
+            for row in part.rows:
+                pipeline.execute_command(_COMMANDS[part.kind], part.key, *row)
+            await pipeline.execute()
+
+
+async def _clear(redis: Redis) -> None:
+    async for key in redis.scan_iter(PATTERN, 1000):
+        if key != version.KEY.encode():
+            await redis.unlink(key)

@@ -1,0 +1,29 @@
+"""The version of the records in Redis as a whole. Raise it when an older release must not touch them."""
+
+from __future__ import annotations
+
+from redis.asyncio import Redis
+
+from substrate.errors import Incompatible, SetupError
+
+VERSION = 1
+KEY = "{ax}:version"
+RESTORING = b"restoring"  # In place of the version, until a restore is complete.
+
+
+async def require_usable(redis: Redis) -> None:
+    found = await redis.get(KEY)
+    if found == RESTORING:
+        raise SetupError("Redis holds a restore that has not finished: run `ax restore` again")
+    require_known(int(found or 0))
+
+
+def require_known(found: int) -> None:
+    if found > VERSION:
+        raise Incompatible(
+            f"the records have version {found}, and this release reads up to {VERSION}: upgrade"
+        )
+
+
+async def stamp(redis: Redis) -> None:
+    await redis.set(KEY, VERSION, nx=True)
