@@ -28,9 +28,10 @@ class Snapshots:
         *,
         limits: Limits | None = None,
     ) -> None:
+        self.limits = limits or Limits()
         with local_errors("open the snapshot cache"):
             cache = Cache(cache_dir, cache_bytes, owner)
-            self._context = Context(repository, cache, limits or Limits(), dates_mapped_writes(cache.work))
+            self._context = Context(repository, cache, self.limits, dates_mapped_writes(cache.work))
         self._items = SharedItems(cache)
 
     async def checkout(

@@ -32,6 +32,9 @@ class Sandbox(Protocol):
 
     def memory(self) -> int: ...
 
+    def deleted_bytes(self) -> int:
+        """The disk space of files that are deleted and still open. Runs in a thread, even after `destroy`."""
+
     def last_words(self) -> str:
         """Why it ended, as far as anyone knows."""
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 SAMPLE_SECONDS = 0.012
 # An idle gVisor sandbox uses about 3% of a core.
 BUSY_SHARE = 0.25
+PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 class ProcessTree:
@@ -62,6 +63,23 @@ class ProcessTree:
         finally:
             loop.remove_reader(self._handle)
             os.close(self._handle)
+
+
+def private_memory(pid: int) -> int:
+    """Resident, and neither a mapped file nor shared."""
+    pages = _read(f"/proc/{pid}/statm").split()
+    return (int(pages[1]) - int(pages[2])) * PAGE_BYTES if pages else 0
+
+
+def deleted_bytes(pid: int) -> int:
+    sizes = {}
+    with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
+        for entry in entries:
+            with suppress(OSError):
+                status = entry.stat()
+                if not status.st_nlink and not os.readlink(entry.path).startswith("/memfd:"):
+                    sizes[status.st_dev, status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())
 
 
 def _signal(pid: int, number: int) -> None:

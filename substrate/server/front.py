@@ -18,6 +18,7 @@ from substrate.router.sockets import HTTP2_PREFACE, SocketStream, splice, tune
 Address = tuple[str, int, ssl.SSLContext | None]
 
 OPENING_SECONDS = 10.0  # For a client to say what it wants, and for the next hop to accept.
+MAX_CONNECTIONS = 16_384
 _BACKLOG = 1024
 _MAX_HEAD_BYTES = 16 * 1024
 
@@ -118,6 +119,8 @@ class _Client(_End):
         super().connection_made(transport)
         self._front._clients.add(self)
         self._deadline = asyncio.get_running_loop().call_later(OPENING_SECONDS, self.abort)
+        if len(self._front._clients) > MAX_CONNECTIONS:
+            self.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)

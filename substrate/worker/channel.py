@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable
 from typing import Annotated, cast
 
@@ -13,6 +14,18 @@ from substrate.guest import frames
 
 ANSWER_SECONDS = 20
 MAX_UNREAD_BYTES = 64 << 20
+# A guest that sends faster is made to wait, since its worker and the server serve others too.
+FRAMES_PER_SECOND = 30_000
+DATA_BYTES_PER_FRAME, OTHER_BYTES_PER_FRAME = 32 << 10, 512  # A payload counts as further frames.
+FRAMES_PER_OPEN = 10
+BURST_SECONDS = 0.5
+
+
+def cost(kind: int, size: int) -> float:
+    """In seconds of a guest's allowance."""
+    base = FRAMES_PER_OPEN if kind == frames.OPEN else 1
+    unit = DATA_BYTES_PER_FRAME if kind == frames.DATA else OTHER_BYTES_PER_FRAME
+    return (base + size / unit) / FRAMES_PER_SECOND
 
 
 class Status(msgspec.Struct):
@@ -30,6 +43,8 @@ class GuestChannel(asyncio.Protocol):
         self._decoder = frames.Decoder()
         self._numbers = itertools.count(1)
         self._question: tuple[int, asyncio.Future[Status]] | None = None
+        self._paid_until = 0.0
+        self._wanted, self._waiting = True, False
 
     def send(self, data: bytes) -> None:
         self.sent_bytes += len(data)
@@ -49,8 +64,8 @@ class GuestChannel(asyncio.Protocol):
             return await answer
 
     def set_reading(self, reading: bool) -> None:
-        if not self._transport.is_closing():
-            self._transport.resume_reading() if reading else self._transport.pause_reading()
+        self._wanted = reading
+        self._set_waiting(self._waiting)
 
     def close(self) -> None:
         self._transport.abort()
@@ -64,11 +79,13 @@ class GuestChannel(asyncio.Protocol):
         self._ended("")
 
     def data_received(self, data: bytes) -> None:
-        onward = []
+        onward, logged, now = [], [], time.monotonic()
+        self._paid_until = max(self._paid_until, now - BURST_SECONDS)
         try:
             for kind, number, payload in self._decoder.feed(data):
+                self._paid_until += cost(kind, len(payload))
                 if kind == frames.LOG:
-                    self._log(payload)
+                    logged.append(payload)
                 elif kind == frames.STATUS:
                     self._answer(number, msgspec.json.decode(payload, type=Status))
                 else:
@@ -76,8 +93,19 @@ class GuestChannel(asyncio.Protocol):
         except (frames.ProtocolError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
             self._ended(f"the guest broke the channel's protocol: {error}")
             self.close()
+        if logged:
+            self._log(b"".join(logged))
         if onward:
             self._forward(b"".join(onward))
+        if self._paid_until > now and not self._waiting:
+            self._set_waiting(True)
+            asyncio.get_running_loop().call_later(self._paid_until - now, self._set_waiting, False)
+
+    def _set_waiting(self, waiting: bool) -> None:
+        self._waiting = waiting
+        if not self._transport.is_closing():
+            reading = self._wanted and not waiting
+            self._transport.resume_reading() if reading else self._transport.pause_reading()
 
     def _answer(self, number: int, status: Status) -> None:
         if self._question and self._question[0] == number and not self._question[1].done():

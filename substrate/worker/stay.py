@@ -10,7 +10,7 @@ from contextlib import suppress
 import msgspec
 
 from scheduler.fleet import Busy, Gone, Launch, Reason, Saved, Started
-from snapshot import Checkout, Snapshots
+from snapshot import Checkout, Snapshots, TooLarge
 from substrate.errors import SuspendFailed
 from substrate.guest import frames
 from substrate.link import messages
@@ -22,6 +22,7 @@ from substrate.specs import layer_paths, memory_limit
 from substrate.units import format_size
 from substrate.worker.channel import GuestChannel, Status
 from substrate.worker.compatibility import SnapshotMeta, require_known_guest
+from substrate.worker.disk import DiskWatch
 
 META = msgspec.json.encode(SnapshotMeta())
 REPORT_MEMORY_CHANGE = 16 << 20
@@ -75,6 +76,8 @@ class Stay:
         await asyncio.get_running_loop().create_unix_connection(
             lambda: self._channel, sock=self._sandbox.channel
         )
+        uppers = {mount: layer.upper for mount, layer in checkout.layers.items()}
+        self.disk = DiskWatch(uppers, self._sandbox.deleted_bytes, snapshots.limits)
         self.running = True
         self.memory = self._sandbox.memory()
         self._send(messages.Timing("wake", self._spec.sandbox_class, checkout.tier, watch.steps))
@@ -109,7 +112,9 @@ class Stay:
             stats = await self._checkout.save(
                 snapshot, atespace=self._launch.atespace, ram_dir=ram_dir, meta=META, skip_unchanged=True
             )
-        except Exception:
+        except Exception as error:
+            if isinstance(error, TooLarge) and reason is Reason.EVICT:  # Or it would keep its slot for ever.
+                self._lose(f"DiskLimit: {error}")
             await self._run_on()
             raise
         watch.lap("upload")
@@ -174,6 +179,11 @@ class Stay:
         elif abs(memory - self.memory) > REPORT_MEMORY_CHANGE:
             self.memory = memory
             self._send(messages.MemoryUse(self.activation, memory))
+
+    async def check_disk(self) -> None:
+        if reason := await self.disk.check():
+            async with self.lock:  # Not in the middle of a save.
+                self._lose(f"DiskLimit: {reason}")
 
     def read_log(self, offset: int) -> tuple[int, bytes]:
         return LogFiles(self._checkout.logs_dir).read(offset)  # Afresh: a sandbox may append by itself.

@@ -16,8 +16,10 @@ from substrate.sandbox import SandboxError, mounts
 from substrate.sandbox.cgroups import CpuLimits
 from substrate.sandbox.gvisor.layout import Layout
 from substrate.sandbox.gvisor.runsc import Container, find_memory_file
-from substrate.sandbox.process_tree import ProcessTree
+from substrate.sandbox.process_tree import ProcessTree, deleted_bytes, private_memory
 
+# gVisor's own heap holds pipes, sockets and the names of files. Beyond this it counts as the actor's memory.
+KERNEL_ALLOWANCE = 128 << 20
 DELETED_FILE_HINT = (
     "a process holds a file or working directory in a kept folder (such as /workspace) that was deleted or "
     "replaced. Close it, or keep such files in /tmp"
@@ -103,8 +105,13 @@ class GvisorSandbox:
         with suppress(OSError):
             self._memory_file = self._memory_file or find_memory_file(self._tree.root)
             if self._memory_file:
-                return os.stat(self._memory_file).st_blocks * 512
+                beyond = max(private_memory(self._tree.root) - KERNEL_ALLOWANCE, 0)
+                return os.stat(self._memory_file).st_blocks * 512 + beyond
         return 0
+
+    def deleted_bytes(self) -> int:
+        processes = self._processes
+        return deleted_bytes(processes.root) if processes else 0
 
     def last_words(self) -> str:
         try:

@@ -12,14 +12,13 @@ from pathlib import Path
 from snapshot import Checkout
 from substrate.logs import LogFiles
 from substrate.sandbox import mounts
-from substrate.sandbox.process_tree import ProcessTree
+from substrate.sandbox.process_tree import ProcessTree, deleted_bytes, private_memory
 from substrate.sandbox.python import kernel
 from substrate.sandbox.python.greeting import Output, greet, socket_pair
 from substrate.specs import WORKSPACE
 
 STATE_FILE = "state"
 COPY_INLINE_BYTES = 1 << 20
-PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 class PythonSandbox:
@@ -79,12 +78,10 @@ class PythonSandbox:
 
     def memory(self) -> int:
         """Mapped files are left out, as they are for a gVisor sandbox."""
-        pages = 0
-        for pid in self._processes.members():
-            with suppress(OSError, ValueError), open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
-                _, resident, shared, _ = file.read(200).split(maxsplit=3)
-                pages += int(resident) - int(shared)
-        return pages * PAGE_BYTES
+        return sum(map(private_memory, self._processes.members()))
+
+    def deleted_bytes(self) -> int:
+        return sum(map(deleted_bytes, self._processes.members()))
 
     def last_words(self) -> str:
         return self._output.last_words()
