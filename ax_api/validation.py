@@ -19,6 +19,7 @@ Path = tuple[str | int, ...]
 
 MAX_RESOURCE_BYTES = 1 << 20
 MAX_BINDINGS = 16
+MAX_HOSTS = 1000
 BOOTSTRAP_TIMEOUT = "AX_BOOTSTRAP_TIMEOUT"
 PROVIDERS = ("anthropic", "google", "openai")
 
@@ -249,6 +250,8 @@ def _gateway(spec: ax.GatewaySpec) -> Iterator[Problem]:
     for index, listener in enumerate(spec.listeners):
         if not 1 <= listener.port <= 65535:
             yield Problem(("spec", "listeners", index, "port"), "must be from 1 to 65535")
+    if len(spec.egress.allowlist.hosts) > MAX_HOSTS:
+        yield Problem(("spec", "egress", "allowlist", "hosts"), f"a Gateway has at most {MAX_HOSTS} hosts")
     for index, rule in enumerate(spec.egress.allowlist.hosts):
         path: Path = ("spec", "egress", "allowlist", "hosts", index)
         if rule.host and not is_host(rule.host):

@@ -178,6 +178,8 @@ class Reconciler:
                 await call(self._control.UpdateActor(request))
             except errors.Error as error:
                 status.set_condition(self._status, "GatewayReady", False, "PolicyApplyFailed", str(error))
+                if isinstance(error, errors.InvalidArgument):
+                    return  # Only an edit can help, and the Task runs on under its earlier rules.
                 raise
         self._rules_in_force(access, found)
 

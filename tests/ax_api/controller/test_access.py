@@ -1,0 +1,75 @@
+import pytest
+
+from tests.ax_api.controller.rig import kill_sandbox, message, reason, sh
+from tests.support.models import KEY, StandIn
+
+ASK = """curl -s -o /dev/null -w '%{http_code} ' $ANTHROPIC_BASE_URL/v1/messages \
+    -H 'content-type: application/json' \
+    -d '{"model": "'$ANTHROPIC_MODEL'", "max_tokens": 5, "messages": []}';"""
+
+
+@pytest.fixture
+def server():
+    with StandIn(key=KEY) as running:
+        yield running
+
+
+def allow(rig, *ports):
+    hosts = [{"host": "host.ax.internal", "port": port} for port in ports]
+    rig.apply("Gateway", "g", egress={"allowlist": {"hosts": hosts}})
+
+
+def reaches(rig, server):
+    return rig.client.get("a").exec(["curl", "-s", "-m", "20", server.url]).exit_code == 0
+
+
+def test_gateway_edits_reach_a_running_task_and_refusals_name_their_rule(rig, server):
+    rule = f"host.ax.internal:{server.server_port}"
+    allow(rig)
+    rig.apply("Task", "a", gateway={"name": "g"})
+    assert message(rig.reach("a", "Running"), "GatewayReady") == "allows no egress"
+    incarnation = rig.client.get("a").info().incarnation
+    assert not reaches(rig, server)
+    assert rule.startswith(rig.until("a", lambda task: task.status.refusals).status.refusals[0].rule)
+
+    allow(rig, server.server_port)
+    rig.until("a", lambda task: message(task, "GatewayReady") == f"allows {rule}")
+    assert reaches(rig, server)
+
+    rig.call("DeleteGateway", name="g")
+    assert (
+        rig.until("a", lambda task: reason(task, "GatewayReady") == "GatewayNotFound").status.phase
+        == "Running"
+    )
+    assert not reaches(rig, server)
+    assert rig.client.get("a").info().incarnation == incarnation
+
+
+def test_a_declared_mcp_server_needs_no_rule_and_lost_work_that_reached_it_fails_the_task(rig, server):
+    rig.apply("Workspace", "w", mcp={"servers": [{"name": "m", "endpoint": f"{server.url}/mcp"}]})
+    rig.apply("Task", "a", workspaces=[{"name": "w"}])
+    rig.reach("a", "Running")
+    assert reaches(rig, server)
+    kill_sandbox(rig, rig.client.get("a"))
+    assert reason(rig.reach("a", "Failed")) == "StateLost"
+
+
+def test_an_implicit_model_is_metered_within_the_budget(rig, server):
+    rig.client.put_secret("key", {"k": KEY})
+    secret = {"name": "key", "key": "k"}
+    spec = {"provider": "anthropic", "model": "big", "base_url": server.url, "parameters": {"topK": 3}}
+    rig.apply("Model", "m", secret_key=secret, **spec)
+    assert rig.run("a", ASK * 2) == "200 200 "
+    usage = rig.until("a", lambda task: task.status.usage.prompt_tokens == 20).status.usage
+    assert usage.completion_tokens == 10
+    assert (server.calls[0].body["model"], server.calls[0].body["top_k"]) == ("big", 3)
+
+    first, second = rig.run("poor", ASK * 2, budget={"max_tokens": 15}).split()
+    assert (first, second[0], len(server.calls)) == ("200", "4", 3)
+    assert rig.run("own", "echo $ANTHROPIC_MODEL", env=[{"name": "ANTHROPIC_MODEL", "value": "x"}]) == "x\n"
+
+
+def test_an_implicit_model_without_its_secret_blocks_nothing(rig):
+    rig.apply("Model", "m", provider="openai", secret_key={"name": "absent", "key": "k"})
+    rig.apply("Task", "a", command=sh("true"))
+    rig.reach("a", "Completed")

@@ -1,0 +1,1 @@
+from tests.ax_api.controller.rig import rig  # noqa: F401
