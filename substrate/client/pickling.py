@@ -16,7 +16,7 @@ import weakref
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -43,6 +43,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 k: v for k, v in vars(value).items() if k not in ("__builtins__", "__loader__", "__spec__")
             }
             return ModuleType, (value.__name__,), content
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need.
+            make, fields = self.dispatch_table[CodeType](value)
+            return make, tuple(value.co_filename if field == "<dynamic-code>" else field for field in fields)
         if not isinstance(value, type | FunctionType):
             return NotImplemented
         if not _is_local(value.__module__):

@@ -14,7 +14,8 @@ from substrate.sandbox.process_tree import ProcessTree
 from substrate.sandbox.python.guest.template import HERE, NEWER, READY
 
 START_SECONDS = 120
-LAST_WORDS_BYTES = 1200
+KEPT_BYTES, LAST_WORDS = 16 << 10, 1000
+CRASH = "Fatal Python error"  # Its report has the cause first, where a traceback has it last.
 PIPE_BYTES = 64 << 10
 
 _CREDENTIALS = struct.Struct("iII")
@@ -36,14 +37,15 @@ class Output:
         except BlockingIOError:
             return
         if data:
-            self._tail = (self._tail + data)[-LAST_WORDS_BYTES:]
+            self._tail = (self._tail + data)[-KEPT_BYTES:]
             self._sink(data)
         else:
             self.close()
 
     def last_words(self) -> str:
         self.drain()
-        return self._tail.decode(errors="replace").strip()
+        _, crash, text = self._tail.decode(errors="replace").strip().rpartition(CRASH)
+        return crash + text[:LAST_WORDS] if crash else text[-LAST_WORDS:]
 
     def close(self) -> None:
         if self._open:
