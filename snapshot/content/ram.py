@@ -11,6 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from snapshot.content.compaction import TINY_BYTES
+from snapshot.content.edits import Masks, apply_edits, choose_edits, encode_edits
 from snapshot.content.pages import NEW, Fingerprints, PageFile, PageMatch, runs
 from snapshot.content.walk import Survey, Surveyor, survey, walk
 from snapshot.errors import Corrupt, SnapshotError
@@ -28,6 +29,7 @@ class RamState(msgspec.Struct, array_like=True):
     survey: Survey
     addresses: dict[bytes, bytes]
     prints: dict[bytes, bytes] = {}  # empty after a download, until a save needs them
+    masks: dict[bytes, bytes] = {}  # only for files with edits
 
 
 @dataclass
@@ -35,6 +37,7 @@ class _File:
     pages: PageFile
     size: int
     addresses: Addresses  # in the parent's space, or HOLE, or NEW
+    masks: Masks
     prints: Fingerprints
     unchanged: bool
 
@@ -133,11 +136,15 @@ class RamDelta:
             name: RamFile(self._files[name].size, [writer.store(piece) for piece in _encode_table(table)])
             for name, table in tables.items()
         }
-        pieces = [piece for file in stored.values() for piece in file.table]
+        edited = {name: file for name, file in self._files.items() if file.masks.any()}
+        for name, file in edited.items():
+            stored[name].edits = writer.store(encode_edits(file.pages, file.masks))
+        pieces = [piece for file in stored.values() for piece in file.pieces()]
         state = RamState(
             self._survey,
             {name: table.tobytes() for name, table in tables.items()},
             {name: file.prints.tobytes() for name, file in self._files.items()},
+            {name: file.masks.tobytes() for name, file in edited.items()},
         )
         return Ram(writer.finish(*_ranges(list(tables.values()), pieces)), stored), state
 
@@ -152,9 +159,13 @@ class RamDelta:
             old_prints = old.fingerprints() if known is None else np.frombuffer(known, np.uint64)
         match = PageMatch(pages, old, old_prints)
         # The negative sources, NEW and ZERO, index the two values that are appended here.
-        addresses = np.append(old_addresses, (NEW, HOLE))[match.sources]
-        unchanged = size == old_size and np.array_equal(addresses, old_addresses)
-        return _File(pages, size, addresses, match.prints, unchanged)
+        addresses = np.append(old_addresses, (NEW, HOLE))
+        old_masks = np.zeros(old.count, np.uint64)
+        if previous and old.count and name in previous[1].masks:
+            old_masks = np.frombuffer(previous[1].masks[name], np.uint64)
+        unchanged = size == old_size and _is_same(match.sources, addresses, old_masks)
+        sources, masks = choose_edits(pages, old, match.sources, old_masks, size // PAGE)
+        return _File(pages, size, addresses[sources], masks, match.prints, unchanged)
 
     def _open(self, directory: Path, name: bytes) -> tuple[PageFile, int]:
         descriptor = os.open(bytes(directory) + b"/" + name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -163,9 +174,18 @@ class RamDelta:
         return PageFile(descriptor, size), size
 
 
+def _is_same(sources: Addresses, addresses: Addresses, old_masks: Masks) -> bool:
+    """Whether each page is where it was, or has the same address and no edits either before or now."""
+    moved = np.flatnonzero(sources != np.arange(len(sources)))
+    masks = np.append(old_masks, np.zeros(2, np.uint64))
+    same_address = np.array_equal(addresses[sources[moved]], addresses[moved])
+    return same_address and not masks[moved].any() and not masks[sources[moved]].any()
+
+
 def _write_pages(file: _File, writer: SpaceWriter) -> Addresses:
     table = file.addresses.copy()
     missing = np.flatnonzero((table == NEW) | ((table >= 0) & ~writer.holds_each(table, PAGE)))
+    file.masks[missing] = 0
     for start in range(0, len(missing), FRAME_BYTES // PAGE):
         batch = missing[start : start + FRAME_BYTES // PAGE]
         address = writer.append(file.pages.gather(batch).data.cast("B"))
@@ -189,9 +209,9 @@ def _encode_table(table: Addresses) -> list[bytes]:
 
 
 async def restore_ram(reader: Reader, ram: Ram, directory: Path) -> RamState:
-    pieces = iter(await reader.chunks(ram.space, [piece for f in ram.files.values() for piece in f.table]))
+    pieces = iter(await reader.chunks(ram.space, [piece for f in ram.files.values() for piece in f.pieces()]))
     paths = [bytes(directory) + b"/" + name for name in ram.files]
-    tables = {}
+    tables, edits = {}, {}
 
     def lay_out() -> Addresses:
         directory.mkdir()
@@ -203,13 +223,16 @@ async def restore_ram(reader: Reader, ram: Ram, directory: Path) -> RamState:
             if len(table) != -(-file.size // PAGE):
                 raise Corrupt("a page table does not fit its file")
             tables[name] = table.tobytes()
+            if file.edits:
+                edits[name] = paths[target], file.size, next(pieces)
             with open(paths[target], "xb") as created:
                 created.truncate(file.size)
             ranges.append(_file_ranges(table, file.size, target))
         return np.concatenate(ranges)
 
     await reader.fill(ram.space, await in_thread(DISK, lay_out), paths.__getitem__)
-    return RamState(survey(directory), tables)
+    masks = {name: (await in_thread(DISK, apply_edits, *edit)).tobytes() for name, edit in edits.items()}
+    return RamState(survey(directory), tables, masks=masks)
 
 
 def _file_ranges(table: Addresses, size: int, target: int) -> Addresses:

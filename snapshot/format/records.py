@@ -2,7 +2,7 @@
 
 import stat
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Struct, field
@@ -42,7 +42,7 @@ class Chunk(Struct, array_like=True, frozen=True, gc=False):
 
 
 class Attributes(Struct, array_like=True, frozen=True, gc=False):
-    mode: int
+    mode: Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)]
     uid: int
     gid: int
     mtime_ns: int
@@ -92,6 +92,10 @@ class StoredLayer(Struct, array_like=True):
 class RamFile(Struct, array_like=True):
     size: int
     table: list[Chunk]  # the pieces of its page table
+    edits: Chunk | None = None  # lines to write over those pages
+
+    def pieces(self) -> list[Chunk]:
+        return [*self.table, self.edits] if self.edits else self.table
 
 
 class Ram(Struct, array_like=True):
@@ -148,5 +152,5 @@ def check_name(name: bytes) -> None:
 def _decode(data: bytes, kind: type[T]) -> T:
     try:
         return msgspec.msgpack.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Corrupt(f"a record cannot be parsed: {error}") from error

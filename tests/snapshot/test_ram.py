@@ -12,7 +12,7 @@ from tests.snapshot.rig import PAGE, files_in
 def mutate(rng, data):
     at = rng.randrange(len(data) // PAGE + 1) * PAGE
     span = rng.choice([1, 3, 150]) * PAGE
-    match rng.randrange(7):
+    match rng.randrange(11):
         case 0:
             data[at : at + span] = rng.randbytes(span)
         case 1:
@@ -25,8 +25,9 @@ def mutate(rng, data):
             data[at:at] = data[:span]
         case 5:
             data += rng.randbytes(rng.randrange(PAGE))
-        case 6 if data:
-            data[rng.randrange(len(data))] ^= 0x80
+        case _ if data:
+            for _ in range(rng.choice([1, 30, 700])):
+                data[rng.randrange(len(data))] ^= 0x80
 
 
 @pytest.mark.parametrize(
@@ -61,6 +62,22 @@ async def test_moved_and_zero_pages_cost_nothing_and_go_in_one_put(rig, monkeypa
     assert rig.stats.held_bytes == len(heap) * PAGE
     assert rig.store.puts == puts + 1
     assert files_in((await rig.cold(snapshot)).ram_dir) == {"pages.img": b"".join(heap)}
+
+
+async def test_small_changes_to_many_pages_upload_little_and_are_never_taken_for_none(rig):
+    rng = random.Random(0)
+    heap = bytearray(rng.randbytes(1000 * PAGE))
+    snapshot = await rig.stored({"pages.img": heap})
+    spots = [page * PAGE + rng.randrange(PAGE) for page in rng.sample(range(1000), 250)]
+    for cycle in range(4):
+        checkout = await rig.cold(snapshot)
+        for spot in spots[: 250 - 50 * cycle]:
+            heap[spot] ^= 1
+        snapshot = await rig.save(checkout, {"pages.img": heap}, skip_unchanged=True)
+        assert rig.stats.changed and rig.stats.uploaded_bytes < 10 * PAGE
+        assert files_in((await rig.cold(snapshot)).ram_dir) == {"pages.img": heap}
+    await rig.save(await rig.cold(snapshot), {"pages.img": heap}, skip_unchanged=True)
+    assert not rig.stats.changed
 
 
 async def test_equal_fingerprints_do_not_make_equal_pages(rig, monkeypatch):

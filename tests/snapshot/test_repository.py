@@ -23,14 +23,29 @@ from snapshot.format.records import Manifest, decode_manifest, encode_manifest
 from substrate.storage.catalog import RedisCatalog
 from tests.snapshot.rig import KEY, PAGE, files_in
 
-FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+async def open_fixture(name, redis, tmp_path):
+    shutil.copytree(FIXTURES / name / "store", tmp_path / "store")
+    for key, value in json.loads((FIXTURES / name / "redis.json").read_text()).items():
+        await redis.hset(key, mapping={bytes.fromhex(k): bytes.fromhex(v) for k, v in value.items()})
+    return await Repository.open(open_store(str(tmp_path / "store")), RedisCatalog(redis), KEY)
+
+
+async def test_edited_pages_of_format_1_still_open(redis, tmp_path):
+    snapshots = Snapshots(
+        await open_fixture("format-1-edits", redis, tmp_path), tmp_path / "cache", 1 << 30, "t"
+    )
+    heap = bytearray(b"".join(bytes([n]) * PAGE for n in range(30)))
+    heap[5] = heap[9 * PAGE + 70] = 0xFF
+    assert files_in((await snapshots.checkout("snapshot-0000003", shared=False)).ram_dir) == {
+        "pages.img": heap
+    }
 
 
 async def test_format_1_still_opens(redis, tmp_path):
-    shutil.copytree(FIXTURE / "store", tmp_path / "store")
-    for key, value in json.loads((FIXTURE / "redis.json").read_text()).items():
-        await redis.hset(key, mapping={bytes.fromhex(k): bytes.fromhex(v) for k, v in value.items()})
-    repository = await Repository.open(open_store(str(tmp_path / "store")), RedisCatalog(redis), KEY)
+    repository = await open_fixture("format-1", redis, tmp_path)
     assert await repository.check(["child"], read_data=True) == []
     checkout = await Snapshots(repository, tmp_path / "cache", 1 << 30, "test").checkout(
         "child", shared=False
