@@ -9,14 +9,13 @@ from urllib.parse import unquote, urlsplit
 from substrate.egress import rules
 from substrate.egress.access import GIT_PREFIX
 from substrate.egress.dialer import Dialer
-from substrate.egress.upstream import connected, credential, passed_on, whole_body
+from substrate.egress.upstream import Bodies, connected, credential, passed_on
 from substrate.egress.urls import Url
 from substrate.egress.visit import Visit, spec_of
 from substrate.errors import PermissionDenied
 from substrate.router.http1 import Http1Caller
 from substrate.server.records.secrets import Secrets
 
-MAX_REQUEST_BYTES = 32 << 20
 TOKEN_USER = "x-access-token"
 _FETCH = re.compile(rf"{GIT_PREFIX}(https?)/([^?#]+?)(/info/refs\?service=git-upload-pack|/git-upload-pack)")
 _HEADERS = ("accept", "accept-encoding", "content-encoding", "content-type", "git-protocol", "user-agent")
@@ -24,10 +23,14 @@ _HEADERS = ("accept", "accept-encoding", "content-encoding", "content-type", "gi
 
 class Repositories:
     def __init__(self, dialer: Dialer, secrets: Secrets) -> None:
-        self._dialer, self._secrets = dialer, secrets
+        self._dialer, self._secrets, self._bodies = dialer, secrets, Bodies()
 
     async def fetch(self, visit: Visit, caller: Http1Caller) -> None:
-        request, body = caller.request, await whole_body(caller, MAX_REQUEST_BYTES)
+        async with self._bodies.read(visit.session.actor, caller) as body:
+            await self._forward(visit, caller, bytes(body))
+
+    async def _forward(self, visit: Visit, caller: Http1Caller, body: bytes) -> None:
+        request = caller.request
         if not (asked := _FETCH.fullmatch(request.target.decode())):
             raise PermissionDenied("a repository that is reached with a credential can only be fetched")
         url, actor = Url.parse(f"{asked[1]}://{asked[2]}"), await visit.actor()

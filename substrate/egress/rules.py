@@ -49,7 +49,7 @@ class Rule:
         return self.hosts == host
 
     def holds(self, address: Address) -> bool:
-        return not isinstance(self.hosts, str) and unwrapped(address) in self.hosts
+        return not isinstance(self.hosts, str) and (address in self.hosts or unwrapped(address) in self.hosts)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -63,9 +63,9 @@ def parse_rule(text: str) -> Rule:
         with suppress(ValueError):
             return Rule(ipaddress.ip_network(host, strict=False), int(port or 0))
         with suppress(UnicodeError):
-            host = host.removesuffix(".").encode("idna").decode()
-            if host == "*" or is_name(host.removeprefix("*.")):
-                return Rule(host, int(port or 0))
+            name = host.removesuffix(".").encode("idna").decode()
+            if host == "*" or is_name(name.removeprefix("*.")):
+                return Rule(name, int(port or 0))
     raise InvalidArgument(
         f"{text[:300]!r} is not an egress rule: write HOST or HOST:PORT, where HOST is a name, "
         "*.example.com, *, an address or a CIDR, and PORT is from 1 to 65535"
@@ -122,12 +122,12 @@ def check_address(
     rules: Sequence[Rule], host: str, port: int, address: Address, allow_loopback: bool
 ) -> None:
     """Raises Refused unless `host`, which a rule matches, may be reached at this address."""
+    named = any(rule.port in (0, port) and (rule.hosts == host or rule.holds(address)) for rule in rules)
     destination, address = endpoint(host, port), unwrapped(address)
     if reason := _barred(address):
         raise Refused(destination, reason)
     if address.is_loopback and not allow_loopback:
         raise Refused(destination, "the host's loopback needs `ax up --allow-loopback`")
-    named = any(rule.port in (0, port) and (rule.hosts == host or rule.holds(address)) for rule in rules)
     if not named and (not address.is_global or (isinstance(address, IPv6Address) and address.is_site_local)):
         raise Refused(destination, "a wildcard does not reach a private address", destination)
 

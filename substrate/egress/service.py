@@ -22,6 +22,7 @@ from substrate.egress.rules import Refused
 from substrate.egress.tunnel import Tunnel
 from substrate.egress.visit import Visit, spec_of
 from substrate.errors import Error, InvalidArgument
+from substrate.proto.control_pb2 import Usage
 from substrate.router.http1 import Http1Caller, send_error
 from substrate.server.events import Events
 from substrate.server.records.secrets import Secrets
@@ -175,7 +176,8 @@ class Egress:
             self.ledger.forget(event.actor.id)
 
     def _on_stored(self, actor: str) -> None:
-        self._background.start(self._announce(actor))
+        if self.ledger.usage(actor) != Usage():  # Joining an account is no news.
+            self._background.start(self._announce(actor))
 
     async def _announce(self, actor_id: str) -> None:
         if actor := await self._find(actor_id):

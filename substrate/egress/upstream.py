@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from substrate.egress.dialer import Outbound
 from substrate.egress.urls import Url
-from substrate.errors import ConnectionLost, InvalidArgument
+from substrate.errors import ConnectionLost, InvalidArgument, NoCapacity
 from substrate.router.http1 import Http1Backend, Http1Caller
 from substrate.router.messages import Headers, Reply, Request
 from substrate.router.rules import from_actor
 from substrate.router.serve import BodyTooLarge
 from substrate.router.sockets import SocketStream
+
+MAX_REQUEST_BYTES, MAX_ACTOR_BYTES = 32 << 20, 128 << 20
 
 
 class Upstream:
@@ -51,13 +54,30 @@ async def connected(url: Url, dialling: Awaitable[Outbound]) -> AsyncIterator[Up
         upstream.socket.reset("done")
 
 
-async def whole_body(caller: Http1Caller, limit: int) -> bytes:
-    body = bytearray()
-    while isinstance(piece := await caller.read_body(), bytes):
-        body += piece
-        if len(body) > limit:
-            raise BodyTooLarge(f"the request's body is over the limit of {limit >> 20} MiB")
-    return bytes(body)
+class Bodies:
+    """Reads requests' bodies into memory, within a limit for each request and one for each actor."""
+
+    def __init__(self) -> None:
+        self._held: Counter[str] = Counter()
+
+    @asynccontextmanager
+    async def read(self, actor: str, caller: Http1Caller) -> AsyncIterator[bytearray]:
+        body = bytearray()
+        try:
+            while isinstance(piece := await caller.read_body(), bytes):
+                body += piece
+                self._held[actor] += len(piece)
+                if len(body) > MAX_REQUEST_BYTES:
+                    raise BodyTooLarge(f"the request is over the limit of {MAX_REQUEST_BYTES >> 20} MiB")
+                if self._held[actor] > MAX_ACTOR_BYTES:
+                    raise NoCapacity(
+                        f"the requests under way are over the limit of {MAX_ACTOR_BYTES >> 20} MiB"
+                    )
+            yield body
+        finally:
+            self._held[actor] -= len(body)
+            if not self._held[actor]:
+                del self._held[actor]
 
 
 def passed_on(headers: Headers, wanted: Callable[[str], bool]) -> Headers:

@@ -55,7 +55,7 @@ class Destination:
         with self._watch:
             while True:
                 await loop.readable(self._watch.fileno())
-                with suppress(BlockingIOError):
+                with suppress(OSError):
                     for _ in range(256):
                         self._consider(self._watch.recv(packets.HEADERS_BYTES))
 
@@ -81,7 +81,8 @@ class Network:
         self._server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._server.bind((NAME_SERVER, 53))
         for path, text in (files | {"/etc/resolv.conf": f"nameserver {NAME_SERVER}\n"}).items():
-            _replace_file(path, text)
+            with suppress(IsADirectoryError, NotADirectoryError, FileExistsError):  # It can still run.
+                _replace_file(path, text)
         loop.Task(self._serve_names())
 
     async def _restored(self, stream: Stream, request: Request) -> None:

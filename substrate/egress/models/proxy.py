@@ -27,7 +27,6 @@ from substrate.router.http1 import Http1Caller
 from substrate.router.messages import Headers, Reply, Request, values
 from substrate.server.records.secrets import Secrets
 
-MAX_REQUEST_BYTES = 32 << 20
 SILENCE_SECONDS = 3600
 _USUAL_HEADERS = ("accept", "user-agent", "idempotency-key", "traceparent", "tracestate")
 _QUERY_FIELDS = ("alt", "beta")  # Others could hold a key, or leave the usage out of the reply.
@@ -80,6 +79,7 @@ class Models:
     def __init__(self, dialer: Dialer, secrets: Secrets, ledger: Ledger) -> None:
         self.tokens: Counter[tuple[str, str]] = Counter()  # By provider, and "prompt" or "completion".
         self._dialer, self._secrets, self._ledger = dialer, secrets, ledger
+        self._bodies = upstream.Bodies()
 
     async def call(self, visit: Visit, caller: Http1Caller) -> None:
         """Raises as well as answering, so that a refusal can be counted."""
@@ -90,10 +90,11 @@ class Models:
             route.provider if route else path.lstrip("/").partition("/")[0], PROVIDERS["openai"]
         )
         try:
-            body = await upstream.whole_body(caller, MAX_REQUEST_BYTES)
-            if not route:
-                raise NotFound(f"actor {actor} has no Model at {path[:200]}")
-            await self._admit(visit, caller, actor, route, prepare(route, rest, caller.request, body))
+            async with self._bodies.read(actor.id, caller) as body:
+                if not route:
+                    raise NotFound(f"actor {actor} has no Model at {path[:200]}")
+                call = prepare(route, rest, caller.request, bytes(body))
+                await self._admit(visit, caller, actor, route, call)
         except Error as error:
             if not caller.replying:
                 await _send_error(caller, provider, error)
@@ -170,7 +171,7 @@ async def _pass_on_metered(
                 await caller.write_body(passed)
 
     # Hanging up stops a stream's cost. A whole reply is paid for already, and its count comes last.
-    await (visit.unless_reset(stream()) if streamed else finish())
+    await (visit.unless_reset(stream()) if streamed else asyncio.wait_for(finish(), SILENCE_SECONDS))
     return meter.feed(b"")
 
 
