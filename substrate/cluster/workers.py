@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from scheduler import NotFound, Scheduler, SchedulerError
+from snapshot import Limits
 from substrate.background import Background
 from substrate.cluster import orders
 from substrate.cluster.growth import Growth
@@ -53,6 +54,7 @@ def worker_config(settings: Settings, backend: Backend, default_image: str) -> W
         default_image=default_image,
         environment=environment,
         directory=settings.home if settings.embedded else "",
+        limits=Limits(settings.disk_limit, settings.file_limit),
         release=RELEASE,
     )
 
