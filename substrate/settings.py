@@ -36,7 +36,7 @@ class Settings:
     checkpoint_every: float = 60
     queue_limit: int = 4096
     cache_size: int = 8 << 30
-    disk_limit: int = 32 << 30  # For each actor's changes to its kept folders.
+    disk_limit: int = 32 << 30  # For each actor's changes to one kept folder.
     file_limit: int = 500_000
     no_auth: bool = False
     instance_role: bool = False

@@ -50,7 +50,7 @@ def setting(name: str, metavar: str, text: str, default: str = "", kind: type = 
 @setting("checkpoint-every", "DURATION", "Store a running actor that has changed this often.", "60s")
 @setting("queue-limit", "N", "How many actors callers may wait for.", kind=int)
 @setting("cache-size", "SIZE", "Each node's cache of snapshots.", "8Gi")
-@setting("disk-limit", "SIZE", "What an actor may write to its kept folders.", "32Gi")
+@setting("disk-limit", "SIZE", "What an actor may write to each kept folder.", "32Gi")
 @setting("file-limit", "N", "How many files it may have there.", kind=int)
 @setting("no-auth", "", "Let the API take calls with no token. Only on loopback.", kind=bool)
 @setting("instance-role", "", "Let boto3 ask the cloud's metadata address for a role.", kind=bool)
