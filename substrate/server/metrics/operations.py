@@ -46,6 +46,7 @@ class Operations:
         self._store_errors = counter(
             "ax_store_errors", "Wakes and saves that the store failed.", operation=("wake", "save")
         )
+        self._rollbacks = Counter("ax_rollbacks", "Times that an actor lost unsaved work.", registry=registry)
         self._wait = histogram("ax_queue_wait_seconds", "From wanting a slot to having one.")
         self._wake = histogram("ax_wake_seconds", "From having a slot to running.", "sandbox_class", "tier")
         self._save = histogram(
@@ -69,6 +70,8 @@ class Operations:
             sandbox_class = event.actor.kind
             self._save.labels(sandbox_class, event.kind).observe(event.seconds)
             self._uploaded.labels(sandbox_class).inc(event.actor.uploaded_bytes)
+        elif event.kind == "rolled-back" and event.detail != "requested":
+            self._rollbacks.inc()
 
     def timing(self, timing: Timing) -> None:
         for step, seconds in timing.steps.items():
