@@ -53,7 +53,7 @@ async def serve(config: WorkerConfig) -> None:
     }
 
     gvisor = GvisorClass(
-        build.path, directory / "run" / config.name, StoredImages(repository).get, needs, cpu_limits
+        build, directory / "run" / config.name, StoredImages(repository).get, needs, cpu_limits
     )
     await gvisor.warm_up(Layout(config.default_image, config.default_image, (WORKSPACE,)))
     python = PythonClass(directory / "run" / "python", private=[directory, cache_dir()])

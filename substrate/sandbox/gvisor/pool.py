@@ -14,9 +14,12 @@ from snapshot import Checkout
 from substrate.background import Background
 from substrate.images import Image
 from substrate.proto.control_pb2 import ActorSpec
+from substrate.provision.programs import Runsc
 from substrate.sandbox import Sandbox, mounts
 from substrate.sandbox.cgroups import CpuLimits
+from substrate.sandbox.gvisor.control_socket import KNOWN_RELEASES, DirectContainer
 from substrate.sandbox.gvisor.layout import Layout
+from substrate.sandbox.gvisor.runsc import Container
 from substrate.sandbox.gvisor.sandbox import GvisorSandbox
 from substrate.sandbox.gvisor.tools import assemble_tools
 
@@ -28,14 +31,14 @@ REFILL_DELAY = 0.02
 class GvisorClass:
     def __init__(
         self,
-        program: Path,
+        build: Runsc,
         folder: Path,
         find_image: Callable[[str], Awaitable[Image]],
         needs: frozenset[str],
         cpu_limits: CpuLimits | None,
     ) -> None:
         self.needs = needs
-        self._program, self._find_image, self._cpu_limits = program, find_image, cpu_limits
+        self._build, self._find_image, self._cpu_limits = build, find_image, cpu_limits
         folder.mkdir(parents=True, exist_ok=True)
         mounts.mount_shared_tmpfs(folder)
         self._folder = folder
@@ -91,7 +94,9 @@ class GvisorClass:
     async def _create(self, layout: Layout) -> GvisorSandbox:
         image, tools = await self._find_image(layout.image), await self._tools_for(layout.runtime)
         name = f"slot-{next(self._numbers)}"
-        sandbox = GvisorSandbox(self._program, self._folder / name, self._short_folder / name, layout, image)
+        driver = DirectContainer if self._build.version in KNOWN_RELEASES else Container
+        container = driver(self._build.path, self._folder / name, self._short_folder / name)
+        sandbox = GvisorSandbox(container, self._folder / name, layout, image)
         root = self._use_root(layout, image)
         sandbox.on_destroy(lambda: self._leave_root(layout))
         try:

@@ -8,6 +8,7 @@ import os
 import select
 import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from substrate.sandbox import SandboxError
@@ -23,7 +24,7 @@ class Container:
     """Its state is in `folder` alone, so removing that folder does the job of `runsc delete`."""
 
     def __init__(self, program: Path, folder: Path, short_folder: Path) -> None:
-        self._program, self._folder, self._short_folder = program, folder, short_folder
+        self._program, self._folder, self.short_folder = program, folder, short_folder
 
     async def create(self, channel: socket.socket, errors: int) -> int:
         """Returns the sandbox's process id. The guest gets `channel` as stdin and stdout."""
@@ -51,7 +52,7 @@ class Container:
 
     async def _run(self, verb: str, *arguments: str | Path, stdio: tuple[int, int] | None = None) -> None:
         log = self._folder / f"{verb}.log"
-        options: list[str | Path] = ["--root", self._short_folder, "--log", log, "--log-format=json", *FLAGS]
+        options: list[str | Path] = ["--root", self.short_folder, "--log", log, "--log-format=json", *FLAGS]
         channel, errors = stdio or (subprocess.DEVNULL, subprocess.DEVNULL)
         deadline = TRANSFER_SECONDS if verb in ("checkpoint", "restore") else COMMAND_SECONDS
         try:
@@ -83,15 +84,18 @@ def _last_error(log: Path) -> str:
         message: str = json.loads(log.read_bytes().splitlines()[-1])["msg"]
     except (OSError, ValueError, LookupError):
         return ""
-    return message.split("\ngoroutine ")[0].strip()[:1000]
+    return summary_of(message)
+
+
+def summary_of(error: str) -> str:
+    return error.split("\ngoroutine ")[0].strip()[:1000]
 
 
 def find_memory_file(pid: int) -> str | None:
     """Its blocks count the heap, tmpfs and root writes, which the process's RSS does not."""
+    found = []
     for entry in os.scandir(f"/proc/{pid}/fd"):
-        try:
+        with suppress(OSError):
             if os.readlink(entry.path).startswith("/memfd:runsc-memory"):
-                return entry.path
-        except OSError:
-            continue
-    return None
+                found.append((os.stat(entry.path).st_blocks, entry.path))
+    return max(found)[1] if found else None  # A restore makes a second one, and the first may linger.

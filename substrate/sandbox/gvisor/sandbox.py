@@ -27,10 +27,10 @@ DELETED_FILE_HINT = (
 
 
 class GvisorSandbox:
-    def __init__(self, program: Path, slot: Path, short_slot: Path, layout: Layout, image: Image) -> None:
+    def __init__(self, container: Container, slot: Path, layout: Layout, image: Image) -> None:
         self.layout = layout
         self._slot, self._image = slot, image
-        self._container = Container(program, slot, short_slot)
+        self._container = container
         self._processes: ProcessTree | None = None
         self._memory_file: str | None = None
         self._paused = False
