@@ -1,0 +1,1 @@
+"""Real faults at chosen steps of real operations, with every reply checked. See docs/guarantees.md."""

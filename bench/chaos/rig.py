@@ -1,0 +1,164 @@
+"""An embedded cluster that can be hurt: its home on a small disk of its own, and its store behind a relay."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+
+import substrate
+from bench.chaos import hooks
+from bench.chaos.history import Violation
+from bench.chaos.namespace import Namespace
+from bench.chaos.relay import Relay
+from bench.chaos.subject import PATIENCE_SECONDS
+from bench.seaweed import S3Server, free_ports
+from snapshot.format.packs import FOLDER
+from substrate.client.endpoint import Endpoint
+from substrate.proto.control_pb2_grpc import ControlStub
+from substrate.provision.sockets import short_folder
+from substrate.provision.tether import TetheredProcess
+
+WORKERS, SLOTS = 2, 2
+DISK = "768m"
+AX_UP = (sys.executable, "-P", "-m", "ax_api", "up")
+
+
+def await_up(server: TetheredProcess) -> None:
+    deadline = time.monotonic() + 2 * PATIENCE_SECONDS
+    while "The cluster is up" not in server.last_output():
+        if not server.running() or time.monotonic() > deadline:
+            raise Violation(f"`ax up` did not come up: {server.last_output()}")
+        time.sleep(0.05)
+
+
+def descendants(pid: int, program: str = "") -> list[psutil.Process]:
+    """Those that are alive, and whose command line holds `program` as a word."""
+    found = []
+    for process in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            words = process.cmdline()
+            if words and (not program or program in (*words, Path(words[0]).name, process.name())):
+                found.append(process)
+    return found
+
+
+def sandboxes_of(worker: int) -> list[psutil.Process]:
+    """They are orphans, and so children of the shell that the worker runs under."""
+    return descendants(psutil.Process(worker).ppid(), "runsc-sandbox")
+
+
+class Rig:
+    def __init__(self, s3: S3Server, folder: Path, sabotage: str = "", checkpoint_every: str = "60s") -> None:
+        self._s3, self._folder, self._sabotage = s3, folder, sabotage
+        self._checkpoint_every = checkpoint_every
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Rig:
+        with ExitStack() as cleanup:
+            self._wires = short_folder(self._folder)
+            cleanup.callback(shutil.rmtree, self._wires)
+            (self._wires / "sitecustomize.py").write_text(
+                f"import runpy\nrunpy.run_path({hooks.__file__!r})['install']"
+                f"({str(self._wires)!r}, {self._sabotage!r})\n"
+            )
+            self._namespace = Namespace(network=False)
+            cleanup.callback(self._namespace.close)
+            self._home = self._folder / "home"
+            self._home.mkdir()
+            self._namespace.run("mount", "-t", "tmpfs", "-o", f"size={DISK}", "none", self._home)
+            self.disk = self._namespace.path(self._home)
+            cleanup.callback(self._keep_logs)
+            s3 = urlsplit(self._s3.endpoint)
+            self.store = Relay(
+                socket.create_server(("127.0.0.1", 0)),
+                lambda: socket.create_connection((s3.hostname, s3.port or 0)),
+            )
+            cleanup.callback(self.store.close)
+            self._ports, self._store_url = free_ports(3), self._s3.url()
+            cleanup.callback(self.stop)
+            self.start()
+            self.packs_at_start = self.packs()
+            endpoint = Endpoint.of_home(self.disk)
+            self.client = cleanup.enter_context(substrate.connect(endpoint.server, token=endpoint.token))
+            self.control, self.metadata = (
+                ControlStub(cleanup.enter_context(endpoint.channel())),
+                endpoint.metadata,
+            )
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def start(self) -> None:
+        api, router, metrics = (f"127.0.0.1:{port}" for port in self._ports)
+        settings = {
+            "AX_HOME": self._home,
+            "AX_STORE": self._store_url,
+            "AX_WORKERS": WORKERS,
+            "AX_SLOTS": SLOTS,
+            "AX_CACHE_SIZE": "256Mi",
+            "AX_CHECKPOINT_EVERY": self._checkpoint_every,
+            "AX_LISTEN": api,
+            "AX_ROUTER_LISTEN": router,
+            "AX_METRICS_LISTEN": metrics,
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.store.port}",
+            "PYTHONPATH": self._wires,
+        }
+        self.server = TetheredProcess(
+            self._namespace.command(*AX_UP),
+            log=self._folder / "output.log",
+            cwd=self._folder,
+            env=os.environ | self._s3.environ | {name: str(value) for name, value in settings.items()},
+        )
+        await_up(self.server)
+
+    def stop(self) -> None:
+        if self.server.running():
+            family = descendants(self.server.pid)
+            os.kill(self.server.pid, signal.SIGKILL)
+            psutil.wait_procs(family, timeout=10)
+        self.server.stop(grace=0)
+
+    def processes(self, program: str = "") -> list[psutil.Process]:
+        return descendants(self.server.pid, program)
+
+    def packs(self) -> set[str]:
+        prefix = f"{urlsplit(self._store_url).path[1:]}/{FOLDER}/"
+        pages = (
+            self._s3.client().get_paginator("list_objects_v2").paginate(Bucket=self._s3.bucket, Prefix=prefix)
+        )
+        return {found["Key"] for page in pages for found in page.get("Contents", ())}
+
+    @contextmanager
+    def tripwire(self, name: str) -> Iterator[Callable[[], socket.socket]]:
+        """Gives a function that waits for a process to reach it. Closing its result lets that one go on."""
+        path = self._wires / name
+        with socket.create_server(str(path), family=socket.AF_UNIX) as wire:
+            wire.settimeout(PATIENCE_SECONDS / 2)
+
+            def reached() -> socket.socket:
+                with wire:
+                    try:
+                        return wire.accept()[0]
+                    except TimeoutError:
+                        raise Violation(f"nothing reached the step {name}") from None
+
+            try:
+                yield reached
+            finally:
+                path.unlink()
+
+    def _keep_logs(self) -> None:
+        with suppress(OSError):
+            shutil.copytree(self.disk / "logs", self._folder / "logs", dirs_exist_ok=True)

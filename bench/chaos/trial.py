@@ -1,0 +1,213 @@
+"""One fault at one step of one operation, and the checks that follow it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+import psutil
+
+import substrate
+from bench.chaos.faults import FAULTS, Scene
+from bench.chaos.history import Violation
+from bench.chaos.rig import WORKERS, Rig, sandboxes_of
+from bench.chaos.subject import PATIENCE_SECONDS, Subject, insist
+from substrate.proto import control_pb2 as pb
+from substrate.sandbox.gvisor.pool import MAX_SPARES
+
+# The tripwires that each operation passes, in order.
+STEPS = {
+    "suspend": (
+        *("before-save", "before-checkpoint", "after-checkpoint", "after-put"),
+        *("after-upload", "after-save", "before-release"),
+    ),
+    "resume": ("before-start", "after-checkout", "after-restore", "after-start"),
+    "fork": ("after-checkpoint", "after-save", "before-proceed", "before-insert", "after-insert"),
+    "delete": ("before-terminate", "before-release", "before-remove"),
+    "collect": ("before-forget", "after-forget", "before-erase", "after-erase"),
+}
+ACTORS = 3  # With a fork's child, they fill the slots.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    acknowledged: bool  # The operation succeeded in spite of the fault.
+    rollbacks: int
+    recovery: float  # Seconds from the fault until every actor had answered again.
+
+
+class Trials:
+    def __init__(self, rig: Rig) -> None:
+        self._rig, self._client = rig, rig.client
+        self.subjects = [Subject.create(rig.client, f"actor-{number}") for number in range(ACTORS)]
+        self._visit_all()
+
+    def run(self, fault: str, operation: str, step: str, turn: int = 0) -> Outcome:
+        """Raises `Violation`. `turn` chooses the actor."""
+        subject = self.subjects[turn % ACTORS]
+        subject.visit()
+        worker = next(each for each in self._client.workers() if each.name == subject.actor.info().worker)
+        rollbacks = {each: each.history.rollbacks for each in self.subjects}
+        operate = self._prepare(operation, subject, worker.name)
+        family = self._rig.processes()
+
+        with ThreadPoolExecutor(ACTORS + 1) as threads, self._rig.tripwire(step) as reached:
+            operating = threads.submit(_succeeds, operate)
+            with reached() as held:
+                struck = time.monotonic()
+                with FAULTS[fault].strike(Scene(self._rig, worker.pid, operating)):
+                    held.close()
+                    visits = [threads.submit(each.visit) for each in rollbacks if each is not subject]
+            acknowledged = operating.result(PATIENCE_SECONDS)
+            for visit in visits:
+                visit.result()
+        if operation == "delete":
+            self._replace_deleted(subject, acknowledged)
+            del rollbacks[subject]
+        self._visit_all()
+        recovery = time.monotonic() - struck
+
+        self._await_workers()
+        self._remove_children()
+        insist(subject.suspend if subject in self.subjects else lambda: True, "it can be suspended")
+        self._visit_all()
+        losers = [each for each, before in rollbacks.items() if each.history.rollbacks > before]
+        if losers and FAULTS[fault].lossless:
+            raise Violation(f"unsaved work was lost: {losers[0].actor.info().last_error}")
+        for each in losers:
+            _require_announced(each)
+        self._require_tidy(family)
+        return Outcome(acknowledged, len(losers), recovery)
+
+    def finish(self) -> None:
+        """Every actor comes back from the store alone, and once they are deleted no pack is left of them."""
+        for each in self.subjects:
+            insist(each.suspend, "it can be suspended")
+        self.require_sound_store()
+        self._visit_all()
+        for each in self.subjects:
+            each.actor.delete()
+        self._collect()
+        if left := self._rig.packs() - self._rig.packs_at_start:
+            raise Violation(f"{len(left)} packs outlived every actor, such as {min(left)}")
+
+    def require_sound_store(self) -> None:
+        for result in self._rig.control.Check(pb.CheckRequest(read_data=True), metadata=self._rig.metadata):
+            if result.HasField("damage"):
+                raise Violation(f"the store is damaged: {result.damage.affects}: {result.damage.problem}")
+
+    def _prepare(self, operation: str, subject: Subject, worker: str) -> Callable[[], object]:
+        match operation:
+            case "suspend":
+                return subject.suspend
+            case "resume":
+                subject.suspend()
+                return lambda: subject.call(lambda: subject.actor.resume(worker=worker))
+            case "fork":
+                return lambda: self.subjects.append(subject.fork())
+            case "delete":
+                return subject.actor.delete
+
+        def leave_garbage_and_collect() -> None:
+            child = subject.fork()
+            child.visit()
+            child.suspend()
+            child.actor.delete()
+            self._collect()
+
+        return leave_garbage_and_collect
+
+    def _collect(self) -> None:
+        collected = self._rig.control.Collect(pb.CollectRequest(), metadata=self._rig.metadata)
+        if collected.refused:
+            raise Violation(f"collection has stopped: {collected.refused}")
+
+    def _visit_all(self) -> None:
+        with ThreadPoolExecutor(ACTORS + 1) as threads:
+            list(threads.map(Subject.visit, self.subjects))
+
+    def _replace_deleted(self, subject: Subject, acknowledged: bool) -> None:
+        """A delete that was recorded is finished with no second call."""
+
+        def is_gone() -> bool:
+            try:
+                state = subject.actor.info().state
+            except substrate.NotFound:
+                return True
+            if acknowledged:
+                raise Violation(f"{subject.actor.name} is {state} after it was deleted")
+            return False
+
+        insist(is_gone, "the delete is finished")
+        fresh = insist(lambda: Subject.create(self._client, subject.actor.name), "its name is free")
+        self.subjects[self.subjects.index(subject)] = fresh
+
+    def _remove_children(self) -> None:
+        """A fork whose answer was lost may have made one too."""
+        del self.subjects[ACTORS:]
+        for actor in insist(self._client.actors, "the actors are listed"):
+            if all(actor != each.actor for each in self.subjects):
+                actor.delete()
+
+    def _await_workers(self) -> None:
+        def all_are_back() -> bool:
+            workers = self._client.workers()
+            return len(workers) == WORKERS and all(psutil.pid_exists(each.pid) for each in workers)
+
+        insist(all_are_back, "every worker is back")
+
+    def _require_tidy(self, earlier: list[psutil.Process]) -> None:
+        def nothing_is_in_between() -> bool:
+            infos = [actor.info() for actor in self._client.actors()]
+            placed = {(info.worker, info.name) for info in infos if info.state != "Suspended"}
+            slots = {(each.name, held.name) for each in self._client.workers() for held in each.residents}
+            return placed == slots and all(info.state in ("Running", "Suspended") for info in infos)
+
+        def no_sandbox_is_left() -> bool:
+            return all(
+                _mounted_workspaces(each.pid) == len(each.residents)
+                and len(sandboxes_of(each.pid)) <= len(each.residents) + MAX_SPARES
+                for each in self._client.workers()
+            )
+
+        def no_process_is_left() -> bool:
+            strays = set(earlier) - set(self._rig.processes())
+            workers = self._rig.processes("substrate.worker")  # Each is `unshare`, a shell and Python.
+            return not any(map(_is_alive, strays)) and len(workers) == 3 * WORKERS
+
+        for check in (nothing_is_in_between, no_sandbox_is_left, no_process_is_left):
+            insist(check, check.__name__.replace("_", " "))
+
+
+def _succeeds(operate: Callable[[], object]) -> bool:
+    try:
+        operate()
+    except substrate.Corrupt as error:
+        raise Violation(f"a snapshot is damaged: {error}") from error
+    except (substrate.Error, grpc.RpcError):
+        return False
+    return True
+
+
+def _require_announced(subject: Subject) -> None:
+    """The history has checked the header and `RolledBack`."""
+    if subject.actor.info().rollbacks != subject.history.rollbacks:
+        raise Violation(f"{subject.actor.name}: info() and the header disagree on its rollbacks")
+    if not any(event.kind == "rolled-back" for event in subject.actor.events()):
+        raise Violation(f"{subject.actor.name}: no event tells of its rollback")
+
+
+def _mounted_workspaces(worker: int) -> int:
+    mounts = Path(f"/proc/{worker}/mountinfo").read_text().splitlines()
+    return sum("/slot-" in mount and " - overlay " in mount for mount in mounts)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
