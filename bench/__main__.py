@@ -4,42 +4,97 @@ from __future__ import annotations
 
 import importlib
 import json
+import math
 import os
 import tempfile
+import time
+import traceback
+from contextlib import ExitStack
 from dataclasses import asdict
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import click
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", GRPC_ENABLE_FORK_SUPPORT="0")
 
+from bench import machine, soak
 from bench.harness import Bench
 from bench.seaweed import seaweed
 from substrate.provision.cache import cache_dir, remove_tree
 
-RESULTS = Path(__file__).parent / "results"
-BENCHMARKS = ("small_server", "large_heap", "command", "workspaces", "agents", "forks", "python_class")
+BENCHMARKS = (
+    *("small_server", "large_heap", "forks", "command", "workspaces", "agents", "python_class"),
+    *("load", "overload", "ray_peer", "sizes", "density", "million", "soak"),
+)
+# SeaweedFS is slow to start, so benchmarks share one. After 15 minutes it shrinks the files by whose
+# growth they count uploads.
+STORE_REUSE_SECONDS = 300
+
+
+def measure(bench: Bench, **options: float) -> dict[str, Any]:
+    """A failure is recorded, so that it costs no other benchmark its run."""
+    began, failure = time.monotonic(), ""
+    try:
+        importlib.import_module(f"bench.{bench.benchmark}").run(bench, **options)
+    except Exception as error:
+        traceback.print_exc()
+        failure = f"{type(error).__name__}: {error}"
+    return {
+        "date": datetime.now(UTC).isoformat(timespec="minutes"),
+        "seconds": round(time.monotonic() - began),
+        "machine": machine.describe(),
+        "quick": bench.quick,
+        "failure": failure,
+        "figures": [asdict(figure) | {"ratio": figure.ratio, "met": figure.met} for figure in bench.figures],
+        "series": bench.series,
+    }
 
 
 @click.command(help=__doc__)
 @click.option("--quick", is_flag=True, help="Few rounds, only to see that it works.")
-@click.argument("names", nargs=-1)
-def main(quick: bool, names: tuple[str, ...]) -> None:
-    RESULTS.mkdir(exist_ok=True)
+@click.option(
+    "--soak-minutes",
+    type=click.FloatRange(0),
+    default=soak.MINUTES,
+    show_default=True,
+    help="0 leaves the soak out.",
+)
+@click.option(
+    "--results",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=Path(__file__).parent / "results",
+    help="Where the JSON and the report go.  [default: bench/results]",
+)
+@click.argument("names", nargs=-1, type=click.Choice(BENCHMARKS))
+def main(quick: bool, soak_minutes: float, results: Path, names: tuple[str, ...]) -> None:
+    results.mkdir(parents=True, exist_ok=True)
     cache_dir().mkdir(parents=True, exist_ok=True)
-    for name in names or BENCHMARKS:
-        print(name, flush=True)
-        scratch = Path(tempfile.mkdtemp(prefix="bench-", dir=cache_dir()))
-        try:
-            with seaweed(scratch) as s3:
+    failed, store_expires = [], -math.inf
+    with ExitStack() as cleanup:
+        for name in [name for name in names or BENCHMARKS if name != "soak" or soak_minutes]:
+            print(name, flush=True)
+            if time.monotonic() > store_expires:
+                cleanup.close()
+                scratch = Path(tempfile.mkdtemp(prefix="bench-", dir=cache_dir()))
+                cleanup.callback(remove_tree, scratch)
+                s3 = cleanup.enter_context(seaweed(scratch))
                 os.environ.update(s3.environ)
-                bench = Bench(s3, scratch, quick, name)
-                importlib.import_module(f"bench.{name}").run(bench)
-        finally:
-            remove_tree(scratch)
-        figures = [asdict(figure) | {"ratio": figure.ratio, "met": figure.met} for figure in bench.figures]
-        result = {"quick": quick, "figures": figures, "series": bench.series}
-        (RESULTS / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
+                stores_own, store_expires = set(scratch.iterdir()), time.monotonic() + STORE_REUSE_SECONDS
+            result = measure(
+                Bench(s3, scratch, quick, name), **({"minutes": soak_minutes} if name == "soak" else {})
+            )
+            (results / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
+            failed += [name] if result["failure"] else []
+            for entry in set(scratch.iterdir()) - stores_own:
+                (remove_tree if entry.is_dir() else os.unlink)(entry)
+
+    from bench.report import write_report  # Late, so that matplotlib is in no measurement.
+
+    print(f"The report is {write_report(results, BENCHMARKS)}")
+    if failed:
+        raise click.ClickException(f"these benchmarks failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

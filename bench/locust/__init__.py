@@ -1,0 +1,1 @@
+"""Load for any cluster. Importing locust patches the whole process, so other programs use `runner`."""
