@@ -1,0 +1,63 @@
+groups:
+  - name: ax
+    rules:
+      - alert: AxNoLeader
+        expr: absent(ax_leader == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "No server leads the cluster. Check the servers and Redis."}
+      - alert: AxServerDown
+        expr: up{job="ax"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} does not answer."}
+      - alert: AxNoWorkers
+        expr: ax_workers{condition="ready"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "No worker can take an actor. Check Ray and the workers' logs."}
+      - alert: AxWorkerSilent
+        expr: ax_workers{condition="silent"} > 0
+        for: 30s
+        labels: {severity: warning}
+        annotations: {summary: "A worker renews its lease but answers no call."}
+      - alert: AxWorkLost
+        expr: sum(increase(ax_rollbacks_total[10m])) > 0
+        labels: {severity: warning}
+        annotations: {summary: "Actors lost unsaved work. The server's log names them."}
+      - alert: AxStoreErrors
+        expr: sum(increase(ax_store_errors_total[5m])) > 0
+        labels: {severity: critical}
+        annotations: {summary: "The store fails wakes or saves. Check it, then run `ax check`."}
+      - alert: AxSuspendsFailing
+        expr: sum(increase(ax_actor_events_total{kind="suspend-failed"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Actors cannot be saved, so they keep their slots and their work is at risk."}
+      - alert: AxWakesFailing
+        expr: |
+          sum(rate(ax_actor_events_total{kind="wake-failed"}[5m]))
+            / sum(rate(ax_actor_events_total{kind=~"woke|wake-failed"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Over 5% of wakes fail."}
+      - alert: AxQueueSlow
+        expr: ax_queue_oldest_seconds > 10
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Actors wait over 10 s for a slot. Add nodes or slots."}
+      - alert: AxQueueNearlyFull
+        expr: ax_queue_depth / ax_queue_limit > 0.8
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "Callers are refused, or soon will be."}
+      - alert: AxTurnsLate
+        expr: ax_turn_delay_seconds > 60
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Parked background work waits over a minute beyond its turn."}
+      - alert: AxServerErrors
+        expr: sum(increase(ax_grpc_calls_total{code=~"UNKNOWN|INTERNAL|DATA_LOSS"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Calls fail inside the server. Its log has the details."}
