@@ -79,6 +79,10 @@ class Settings:
             raise InvalidArgument(
                 "with --ray, workers on every node need the store: give --store s3://BUCKET/PREFIX"
             )
+        if self.ray and self.no_auth:
+            raise InvalidArgument(
+                "--no-auth cannot go with --ray: other servers pass their clients on to this one"
+            )
         if self.advertise and not self.ray:
             raise InvalidArgument("--advertise is for several servers, which need --ray")
         split_address(self.metrics_listen)

@@ -6,6 +6,7 @@ from msgspec import Raw, Struct
 
 from scheduler.fleet import Activation, Launch, Reason, Started
 
+# A deploy drains the old workers over their links, so a server must still speak the version before its own.
 VERSION = 1
 
 

@@ -33,6 +33,7 @@ from substrate.storage.images import StoredImages
 from substrate.worker.compatibility import cpu_labels
 from substrate.worker.config import WorkerConfig
 from substrate.worker.slots import Slots, lease_clock
+from substrate.worker.watchdog import end_when_stuck
 
 log = logging.getLogger("substrate.worker")
 
@@ -76,6 +77,7 @@ async def serve(config: WorkerConfig) -> None:
         memory=config.memory or int(_node_memory() * SHARE_OF_NODE_MEMORY / config.workers_on_node),
         offers=offers,
     )
+    end_when_stuck(loop)
     watching = asyncio.create_task(slots.watch_limits())
     await keep_lease(WorkerLease(redis, info), slots)
     watching.cancel()

@@ -15,6 +15,7 @@ JOINED = {"ray": "auto", "redis": "redis://records", "store": "s3://bucket/ax"}
         ({"redis": "unix:///run/redis.sock"}, "--redis"),
         ({"store": ""}, "--store"),
         ({"store": "/var/ax"}, "--store"),
+        ({"no_auth": True}, "--no-auth"),
         ({"ray": "", "advertise": "10.0.0.1"}, "need --ray"),
     ],
 )
