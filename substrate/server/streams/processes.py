@@ -67,7 +67,7 @@ async def read_output(stream: Stream, *, until_exit: bool) -> AsyncIterator[pb.P
                     ended = msgspec.json.decode(payload, type=Exit)
                     yield pb.ProcessOutput(exit=pb.ProcessExit(code=ended.code, timed_out=ended.timed_out))
                     return
-    except (frames.ProtocolError, msgspec.DecodeError, UnicodeError) as error:
+    except (frames.ProtocolError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ConnectionLost(f"the guest broke the channel's protocol: {error}") from None
     if until_exit:
         raise ConnectionLost("the process's output ended without an exit code")

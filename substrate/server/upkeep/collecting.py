@@ -43,13 +43,19 @@ class Collection:
         while True:
             await asyncio.sleep(QUICK_SECONDS)
             try:
-                report = await self.collect(thorough=await self._is_due())
+                report = await self.collect_as_due()
             except Exception as error:
                 log.warning("collection failed: %s", error, exc_info=as_user_error(error) is None)
                 continue
             if report.refused and not refused:
                 log.warning("collection has stopped: %s", report.refused)
             refused = report.refused
+
+    async def collect_as_due(self) -> CollectReport:
+        if not (stored := await self._redis.get(LAST_THOROUGH)):
+            await self._redis.set(LAST_THOROUGH, stored := msgspec.json.encode(Pass(time.time(), 0)))
+        last = msgspec.json.decode(stored, type=Pass)
+        return await self.collect(thorough=is_thorough_due(last, await self._now()))
 
     async def collect(self, *, thorough: bool, grace: float = 0, adopt: bool = False) -> CollectReport:
         async with self._one_at_a_time:
@@ -68,12 +74,6 @@ class Collection:
         """The scheduler is asked first: what it has let go of, no later backup can name."""
         live = await self._scheduler.referenced(snapshots)
         return live | await self._backups.holding([each for each in snapshots if each not in live])
-
-    async def _is_due(self) -> bool:
-        if stored := await self._redis.get(LAST_THOROUGH):
-            return is_thorough_due(msgspec.json.decode(stored, type=Pass), await self._now())
-        await self._redis.set(LAST_THOROUGH, msgspec.json.encode(Pass(time.time(), 0)))
-        return False
 
     async def _now(self) -> Pass:
         return Pass(time.time(), (await self._repository.catalog.state()).registrations)

@@ -1,0 +1,141 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from redis.asyncio import Redis
+
+from ax_api.proto import ax_pb2 as ax
+from ax_api.service.records import Records
+from scheduler import RedisRecords, listing
+from snapshot import Repository, open_store
+from substrate.cluster.home import read_key
+from substrate.errors import Corrupt, Incompatible, InvalidArgument, SetupError
+from substrate.proto import control_pb2 as pb
+from substrate.server.auth import Guard
+from substrate.server.records.secrets import Secrets
+from substrate.server.templates import Factory
+from substrate.storage import version
+from substrate.storage.backend import Backend
+from substrate.storage.backups.pins import Backups
+from substrate.storage.backups.restore import restore_records
+from substrate.storage.catalog import RedisCatalog
+
+FIXTURE = Path(__file__).parent / "fixtures" / "records-1"
+KEY = bytes(32)
+
+
+@pytest.fixture
+async def redis(redis_url):
+    async with Redis.from_url(redis_url) as client:
+        yield client
+
+
+@pytest.fixture
+async def store(redis, tmp_path):
+    store = open_store(str(tmp_path / "store"))
+    await Repository.open(store, RedisCatalog(redis), KEY)
+    return store
+
+
+async def back_up(redis, path, meanwhile=None):
+    async with Backups(redis, KEY).taking() as (backup, pieces):
+        if meanwhile:
+            await meanwhile
+        path.write_bytes(b"".join([piece async for piece in pieces]))
+    return backup.name
+
+
+async def test_records_of_version_1_still_open(redis, redis_url, tmp_path):
+    key, folder = read_key(FIXTURE / "key"), str(shutil.copytree(FIXTURE / "store", tmp_path / "store"))
+    await restore_records(FIXTURE / "backup", redis, open_store(folder), key)
+    connection, repository = await Backend(redis_url, folder, key).open()
+    await connection.aclose()
+
+    (actor,), _ = await listing.page(RedisRecords(redis), "team", {"kind": "box"}, "", 10)
+    assert (actor.name, actor.state, len(actor.checkpoints)) == ("box", "Suspended", 1)
+    assert pb.ActorSpec.FromString(actor.spec).env == {"A": "b"}
+    assert await repository.catalog.locate(actor.snapshot)
+    assert await Backups(redis, key).holding([actor.snapshot]) == {actor.snapshot}
+    assert await Secrets(redis, key).text("team", pb.SecretKey(name="secret", key="k")) == "v"
+    assert (await Factory(redis, None, None, "").get_template("team", "template")).golden
+    assert (await Records(redis).get(ax.Task, "team", "task")).resource.spec.command == ["sleep", "999"]
+    guard = Guard("admin", redis)
+    await guard.tokens.load()
+    assert str(guard.identify((FIXTURE / "token").read_text().strip())) == "team/ci"
+
+
+async def test_a_backup_is_of_one_moment_and_leaves_out_leases(redis, store, tmp_path):
+    many = {b"%d" % n: b"\xff%d" % n for n in range(1500)}
+    await redis.hset("{ax}:hash", mapping=many)
+    await redis.sadd("{ax}:set", *many)
+    await redis.zadd("{ax}:zset", {"a": 0.1 + 0.2, "b": float("inf")})
+    entries = [(await redis.xadd("{ax}:stream", {"k": n}), {b"k": b"%d" % n}) for n in range(201)]
+    await redis.set("{ax}:string", "then")
+    await redis.set("{ax}:leader", "me", ex=100)
+    await redis.hset("{ax}:workers", "w", "x")
+    await redis.set("not-ours", "x")
+    await back_up(redis, tmp_path / "file", meanwhile=redis.set("{ax}:string", "later"))
+    assert not await redis.keys("{ax}-copy*")
+
+    await redis.flushall()
+    await restore_records(tmp_path / "file", redis, store, KEY)
+    assert await redis.hgetall("{ax}:hash") == many and await redis.smembers("{ax}:set") == set(many)
+    assert await redis.zmscore("{ax}:zset", ["a", "b"]) == [0.1 + 0.2, float("inf")]
+    assert await redis.xrange("{ax}:stream") == entries and await redis.get("{ax}:string") == b"then"
+    assert not await redis.exists("{ax}:leader", "{ax}:workers", "not-ours")
+
+
+async def test_a_backup_that_is_cut_short_pins_nothing(redis, store, tmp_path):
+    async def lose_copies():
+        await redis.delete(*await redis.keys("{ax}-copy*"))
+
+    await redis.hset("{ax}:references", "snapshot", 1)
+    with pytest.raises(Exception, match="lost the copy"):
+        await back_up(redis, tmp_path / "file", meanwhile=lose_copies())
+    assert await Backups(redis, KEY).list() == [] and not await redis.keys("{ax}:backups*")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "cause"),
+    [
+        (lambda data: data[:-1], Corrupt, "cut off"),
+        (lambda data: data[:-1] + bytes([data[-1] ^ 1]), Corrupt, "damaged"),
+        (lambda data: data[:8] + b"\2" + data[9:], Incompatible, "upgrade"),
+        (lambda data: b"", InvalidArgument, "not written by"),
+    ],
+)
+async def test_a_bad_file_leaves_redis_empty(redis, store, tmp_path, spoil, error, cause):
+    await back_up(redis, file := tmp_path / "file")
+    await redis.flushall()
+    file.write_bytes(spoil(file.read_bytes()))
+    with pytest.raises(error, match=cause):
+        await restore_records(file, redis, store, KEY)
+    assert await redis.keys() == []
+
+
+async def test_a_wrong_key_or_store_leaves_redis_empty(redis, store, tmp_path):
+    await back_up(redis, file := tmp_path / "file")
+    await redis.flushall()
+    await Repository.open(foreign := open_store(str(tmp_path / "foreign")), RedisCatalog(redis), KEY)
+    await redis.flushall()
+    for given, key, cause in (
+        (store, b"k" * 32, "another encryption key"),
+        (foreign, KEY, "not made on the store"),
+        (open_store(str(tmp_path / "empty")), KEY, "is not a store"),
+    ):
+        with pytest.raises(SetupError, match=cause):
+            await restore_records(file, redis, given, key)
+        assert await redis.keys() == []
+
+
+async def test_no_server_starts_on_newer_or_half_restored_records(redis, redis_url, store, tmp_path):
+    await back_up(redis, file := tmp_path / "file")
+    backend = Backend(redis_url, store.url, KEY)
+    await redis.set(version.KEY, version.VERSION + 1)
+    with pytest.raises(Incompatible, match="upgrade"):
+        await backend.open()
+    await redis.mset({version.KEY: version.RESTORING, "{ax}:stray": 1})
+    with pytest.raises(SetupError, match="ax restore"):
+        await backend.open()
+    await restore_records(file, redis, store, KEY)
+    assert await redis.mget(version.KEY, "{ax}:stray") == [b"%d" % version.VERSION, None]

@@ -1,0 +1,186 @@
+"""Actors that misbehave in small, bounded ways, beside one that must not notice. The cluster uses TLS."""
+
+import os
+import stat
+import tarfile
+import time
+from contextlib import suppress
+
+import httpx
+import pytest
+
+import substrate
+from substrate.proto import control_pb2 as pb
+from substrate.proto.control_pb2_grpc import ControlStub
+from substrate.provision.cache import remove_tree
+from substrate.sandbox.gvisor.layout import MAX_PROCESSES
+from tests.support.certificates import write_certificate
+from tests.support.cluster import Cluster
+from tests.support.registry import build_image, entry, layer, shell_layer
+
+MARKER = "not-for-sandboxes"
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    home = tmp_path_factory.mktemp("limits")
+    pem = write_certificate(home / "tls.pem")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AX_CA_FILE", str(pem))
+        patch.setenv("AWS_SECRET_ACCESS_KEY", MARKER)  # Workers get this.
+        limits = {"disk_limit": "8Mi", "file_limit": 200}
+        with Cluster(home, workers=1, slots=3, tls_cert=pem, tls_key=pem, **limits) as running:
+            yield running
+    remove_tree(home)
+
+
+@pytest.fixture(scope="module")
+def bystander(cluster):
+    with (
+        cluster.connect() as client,
+        client.create(command=["python3", "-m", "http.server", "80"], port=80) as box,
+    ):
+        box.write_file(MARKER, "unsaved")
+        yield box
+
+
+@pytest.fixture(autouse=True)
+def unharmed(bystander):
+    yield
+    assert bystander.request("GET", f"/{MARKER}").text == "unsaved"
+    assert bystander.info().rollbacks == 0
+
+
+def python(box, code):
+    return box.exec(["python3", "-c", code], timeout=100)
+
+
+def test_the_api_and_the_router_speak_only_tls(cluster, bystander):
+    assert cluster.endpoint.server.startswith("https://")
+    assert bystander.request("GET", "/").url.scheme == "https"
+    assert bystander.name in cluster.ax("get", "actors").stdout
+    with pytest.raises(substrate.Unavailable):
+        substrate.connect(cluster.endpoint.address.target, token=cluster.endpoint.token)
+    with pytest.raises(httpx.TransportError):
+        httpx.get(f"http://{cluster.addresses['router']}", trust_env=False)
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("open('big', 'wb').write(os.urandom(12 << 20))", "over 8.* in /workspace"),
+        ("for n in range(300): open(str(n), 'w').close()", "over 200 files in /workspace"),
+        ("f = open('big', 'wb', 0); os.remove('big'); f.write(os.urandom(12 << 20))", "deleted files"),
+    ],
+)
+def test_a_disk_filler_goes_back_to_its_last_snapshot(client, code, cause):
+    box = client.create()
+    box.write_file("kept", "saved")
+    box.checkpoint()
+    with pytest.raises(substrate.RolledBack, match=f"DiskLimit: .*{cause}"):
+        python(box, f"import os, time\n{code}\ntime.sleep(60)")
+    assert box.exec(["ls"]).stdout == b"kept\n"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "held = os.urandom(1 << 20) * 100",
+        # A pipe's content is in gVisor's own heap.
+        "for _ in range(240):\n"
+        " fcntl.fcntl(end := os.pipe()[1], fcntl.F_SETPIPE_SZ, 1 << 20); os.write(end, b'x' * 2**20)",
+    ],
+)
+def test_a_memory_hog_is_ended(client, code):
+    with pytest.raises(substrate.RolledBack, match=r"OOMKilled: .* limit is 64"):
+        python(client.create(memory="64Mi"), f"import fcntl, os, time\n{code}\ntime.sleep(60)")
+
+
+def test_forking_without_end_stops_at_the_limit(client):
+    """With threads, which count against the same limit and cost the machine far less."""
+    code = f"""
+import os, threading
+threading.stack_size(1 << 16)
+done = threading.Event()
+try:
+    for count in range({MAX_PROCESSES + 50}):
+        threading.Thread(target=done.wait, daemon=True).start()
+except RuntimeError:
+    os.fork()
+finally:
+    print(count, flush=True)
+    done.set()
+"""
+    box = client.create()
+    done = python(box, code)
+    assert MAX_PROCESSES - 20 < int(done.stdout) < MAX_PROCESSES
+    assert b"Resource temporarily unavailable" in done.stderr
+    assert box.exec(["true"]).exit_code == 0
+
+
+def test_a_guest_that_sends_garbage_is_ended(client):
+    class Babbler:
+        """A Python actor shares its process with its guest, so it can write to its own channel."""
+
+        def babble(self):
+            for descriptor in range(3, 64):
+                with suppress(OSError):
+                    if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                        os.write(descriptor, b"\xff" * 100)
+            time.sleep(60)
+
+    with pytest.raises(substrate.RolledBack, match="broke the channel's protocol"):
+        client.spawn(Babbler).call.babble()
+
+
+def test_a_sandbox_sees_neither_the_host_nor_its_neighbour(cluster, client):
+    box = client.create()
+    assert box.exec(["test", "-e", str(cluster.home)]).exit_code == 1
+    files = box.exec(
+        ["find", "/", "-name", "usr", "-prune", "-o", "-name", "proc", "-prune", "-o", "-print"]
+    ).stdout
+    assert b"/workspace\n" in files and MARKER.encode() not in files and b"tls.pem" not in files
+    environments = box.exec(["sh", "-c", "cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline"]).stdout
+    assert (
+        b"PATH=" in environments
+        and MARKER.encode() not in environments
+        and b"http.server" not in environments
+    )
+
+
+def test_links_lead_nowhere_outside(client, tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    (outside / "secret").write_text(MARKER)
+    link = entry("planted", type=tarfile.SYMTYPE, linkname=str(outside))
+    image = build_image([shell_layer(), layer({}, link)]).save(tmp_path / "image.tar")
+    in_image = client.create(image=image, persist=["/planted"])
+    with suppress(substrate.StartFailed):
+        assert in_image.exec(["ls", "/planted/"]).stdout == b""
+        in_image.write_file("/planted/new", "x")
+    in_image.delete()
+
+    box = client.create()
+    plant = (
+        'git init -q r; cd r; ln -s "$0" link; git add .; git -c user.name=a -c user.email=a commit -qm a; '
+    )
+    plant += 'cd ..; git clone -q r clone; rm -r r clone/.git; ln -s "$0" link; ln -s "$0/secret" file'
+    assert box.exec(["sh", "-ec", plant, str(outside)]).exit_code == 0
+    for each in (box, *box.fork(1)):
+        for path in ("file", "link/secret", "clone/link/secret"):
+            with pytest.raises(substrate.NotFound):
+                each.read_file(path)
+    with suppress(substrate.Error):
+        box.write_file("link/new", "x")
+    with suppress(substrate.Error):
+        box.download("/workspace", tmp_path / "copy")
+    assert {path.name: path.read_text() for path in outside.iterdir()} == {"secret": MARKER}
+
+
+def test_no_caller_chooses_the_image_that_workers_run_outside_sandboxes(cluster, client, tmp_path):
+    image = build_image([layer({"file": b""})]).save(tmp_path / "image.tar")
+    with cluster.endpoint.channel() as channel:
+        control, admin = ControlStub(channel), cluster.endpoint.metadata
+        digest = control.ResolveImage(pb.ImageRequest(reference=image), metadata=admin).digest
+        asked = pb.CreateActorRequest(atespace=client.atespace, spec=pb.ActorSpec(runtime_digest=digest))
+        spec = control.CreateActor(asked, metadata=admin).spec
+    assert spec.runtime_digest == spec.image_digest != digest
