@@ -140,7 +140,8 @@ class Workers:
             try:
                 with suppress(SchedulerError, TimeoutError):
                     async with asyncio.timeout(RESCUE_SECONDS):
-                        await scheduler.park_all()
+                        while await scheduler.park_all():
+                            await asyncio.sleep(RESTART_SECONDS)
                 self._driver.kill()
                 for view in scheduler.workers():
                     scheduler.worker_lost(view.info.id)

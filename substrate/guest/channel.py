@@ -102,10 +102,12 @@ class Channel:
     def _stay_quiet(self) -> None:
         """Block the whole loop, so that a snapshot falls between frames in both directions."""
         began = time.monotonic()
-        while self._backlog:
-            select.select([], [OUTPUT], [])
-            self._write()
         while self._quiet:
+            while (
+                self._backlog
+            ):  # Each time, since the next barrier may arrive along with the last one's end.
+                select.select([], [OUTPUT], [])
+                self._write()
             select.select([INPUT], [], [])
             self._read()
         loop.skip(time.monotonic() - began)
