@@ -30,6 +30,8 @@ def enter_template(root: str, private: list[str]) -> None:
     """Returns in a grandchild. `root` is an empty folder. `private` ones are hidden wherever they are."""
     os.setsid()
     kernel.unshare(kernel.NEW_MOUNTS)
+    # Or dropping the old root would also unmount what the worker shares with its gVisor sandboxes.
+    kernel.mount(b"none", b"/", b"", kernel.PRIVATE | kernel.RECURSIVE)
     _build_root(root, private)
     own_process = os.open("/proc/self", os.O_PATH)
     kernel.make_root(root)
