@@ -499,6 +499,35 @@ class GitRoute(_message.Message):
 Global___GitRoute: _TypeAlias = GitRoute  # noqa: Y015
 
 @_typing.final
+class RepositoryRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATESPACE_FIELD_NUMBER: _builtins.int
+    REPOSITORY_FIELD_NUMBER: _builtins.int
+    COMMAND_FIELD_NUMBER: _builtins.int
+    atespace: _builtins.str
+    command: _builtins.bytes
+    """For git-upload-pack."""
+    @_builtins.property
+    def repository(self) -> Global___GitRoute:
+        """Its secret is optional here."""
+
+    def __init__(
+        self,
+        *,
+        atespace: _builtins.str = ...,
+        repository: Global___GitRoute | None = ...,
+        command: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["repository", b"repository"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["atespace", b"atespace", "command", b"command", "repository", b"repository"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RepositoryRequest: _TypeAlias = RepositoryRequest  # noqa: Y015
+
+@_typing.final
 class Access(_message.Message):
     """The part of an actor's settings that can change while it runs."""
 

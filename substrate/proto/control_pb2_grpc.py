@@ -219,6 +219,11 @@ class ControlStub:
                 request_serializer=substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.Empty.FromString,
                 _registered_method=True)
+        self.ReadRepository = channel.unary_unary(
+                '/substrate.v1.Control/ReadRepository',
+                request_serializer=substrate_dot_proto_dot_control__pb2.RepositoryRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Chunk.FromString,
+                _registered_method=True)
         self.CreateToken = channel.unary_unary(
                 '/substrate.v1.Control/CreateToken',
                 request_serializer=substrate_dot_proto_dot_control__pb2.Token.SerializeToString,
@@ -501,6 +506,13 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadRepository(self, request, context):
+        """One short exchange of git's protocol version 2, under the egress checks, with no sandbox.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateToken(self, request, context):
         """The rest need a token for the whole cluster. For a token, the atespace "*" means that.
         """
@@ -740,6 +752,11 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.DeleteSecret,
                     request_deserializer=substrate_dot_proto_dot_control__pb2.Ref.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.Empty.SerializeToString,
+            ),
+            'ReadRepository': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadRepository,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.RepositoryRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Chunk.SerializeToString,
             ),
             'CreateToken': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateToken,
@@ -1781,6 +1798,33 @@ class Control:
             '/substrate.v1.Control/DeleteSecret',
             substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
             substrate_dot_proto_dot_control__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadRepository(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/ReadRepository',
+            substrate_dot_proto_dot_control__pb2.RepositoryRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Chunk.FromString,
             options,
             channel_credentials,
             insecure,

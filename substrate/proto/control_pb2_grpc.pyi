@@ -87,6 +87,8 @@ class ControlStub:
     GetSecret: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.SecretInfo]
     ListSecrets: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.SecretList]
     DeleteSecret: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]
+    ReadRepository: _grpc.UnaryUnaryMultiCallable[_control_pb2.RepositoryRequest, _control_pb2.Chunk]
+    """One short exchange of git's protocol version 2, under the egress checks, with no sandbox."""
     CreateToken: _grpc.UnaryUnaryMultiCallable[_control_pb2.Token, _control_pb2.Token]
     """The rest need a token for the whole cluster. For a token, the atespace "*" means that."""
     ListTokens: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.TokenList]
@@ -156,6 +158,8 @@ class ControlAsyncStub(ControlStub):
     GetSecret: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.SecretInfo]  # type: ignore[assignment]
     ListSecrets: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.SecretList]  # type: ignore[assignment]
     DeleteSecret: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]  # type: ignore[assignment]
+    ReadRepository: _aio.UnaryUnaryMultiCallable[_control_pb2.RepositoryRequest, _control_pb2.Chunk]  # type: ignore[assignment]
+    """One short exchange of git's protocol version 2, under the egress checks, with no sandbox."""
     CreateToken: _aio.UnaryUnaryMultiCallable[_control_pb2.Token, _control_pb2.Token]  # type: ignore[assignment]
     """The rest need a token for the whole cluster. For a token, the atespace "*" means that."""
     ListTokens: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.TokenList]  # type: ignore[assignment]
@@ -444,6 +448,14 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.Ref,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.Empty, _abc.Awaitable[_control_pb2.Empty]]: ...
+
+    @_abc_1.abstractmethod
+    def ReadRepository(
+        self,
+        request: _control_pb2.RepositoryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Chunk, _abc.Awaitable[_control_pb2.Chunk]]:
+        """One short exchange of git's protocol version 2, under the egress checks, with no sandbox."""
 
     @_abc_1.abstractmethod
     def CreateToken(

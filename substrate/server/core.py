@@ -66,7 +66,7 @@ class Core:
         self._aftermath = Aftermath(self.scheduler, self.sessions, self.events)
         self.sessions.services["metadata"] = Metadata(self.scheduler).serve
         own = own_ports.OwnPorts(own_ports.services(settings, os.environ), self._nodes)
-        dialer = Dialer(settings.allow_loopback, own.includes, urllib.request.getproxies())
+        self.dialer = dialer = Dialer(settings.allow_loopback, own.includes, urllib.request.getproxies())
         self.egress = Egress(
             self.scheduler, self.events, self.actors.mark_reached, self.secrets, Ledger(redis), dialer
         )

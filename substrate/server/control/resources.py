@@ -1,12 +1,21 @@
-"""The methods for templates and secrets."""
+"""The methods for templates, secrets and repositories."""
 
 from __future__ import annotations
 
 import asyncio
+import base64
+from urllib.parse import unquote, urlsplit
 
+from substrate.egress.repositories import TOKEN_USER
+from substrate.egress.upstream import connected, credential
+from substrate.egress.urls import Url
+from substrate.errors import ConnectionLost
 from substrate.names import check_name
 from substrate.proto import control_pb2 as pb
 from substrate.server.control.base import Calls, Context
+
+MAX_GIT_REPLY_BYTES = 1 << 20
+_GIT_HEADERS = ((b"Git-Protocol", b"version=2"), (b"Content-Type", b"application/x-git-upload-pack-request"))
 
 
 class ResourceCalls(Calls):
@@ -44,6 +53,23 @@ class ResourceCalls(Calls):
     async def DeleteSecret(self, request: pb.Ref, context: Context) -> pb.Empty:
         await self.core.secrets.delete(*await self._allowed_name(context, request))
         return pb.Empty()
+
+    async def ReadRepository(self, request: pb.RepositoryRequest, context: Context) -> pb.Chunk:
+        atespace, route = await self.allowed_atespace(context, request.atespace), request.repository
+        url, headers, body = Url.parse(route.url), list(_GIT_HEADERS), bytearray()
+        if route.secret.name:
+            login = credential(await self.core.secrets.text(atespace, route.secret))
+            user = "" if ":" in login else f"{unquote(urlsplit(route.url).username or TOKEN_USER)}:"
+            headers.append((b"Authorization", b"Basic " + base64.b64encode((user + login).encode())))
+        async with connected(url, self.core.dialer.open([url.rule], url.host, url.port, tls=url.tls)) as host:
+            reply = await host.ask(b"POST", f"{url.path}/git-upload-pack", headers, request.command)
+            if reply.status != 200:
+                raise ConnectionLost(f"{url.authority} answered {reply.status}")
+            while piece := await host.read():
+                body += piece
+                if len(body) > MAX_GIT_REPLY_BYTES:
+                    raise ConnectionLost(f"the reply of {url.authority} is over the limit of 1 MiB")
+        return pb.Chunk(data=bytes(body))
 
     async def _allowed_name(self, context: Context, request: pb.Ref | pb.Secret) -> tuple[str, str]:
         return await self.allowed_atespace(context, request.atespace), check_name(request.name)
