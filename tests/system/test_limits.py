@@ -133,6 +133,11 @@ def test_a_guest_that_sends_garbage_is_ended(client):
         client.spawn(Babbler).call.babble()
 
 
+def test_a_python_actor_leaves_the_workers_mounts_alone(client):
+    client.spawn(dict)
+    assert client.create(persist=["/no-spare-has-this"]).exec(["true"]).exit_code == 0
+
+
 def test_a_sandbox_sees_neither_the_host_nor_its_neighbour(cluster, client):
     box = client.create()
     assert box.exec(["test", "-e", str(cluster.home)]).exit_code == 1
@@ -154,9 +159,8 @@ def test_links_lead_nowhere_outside(client, tmp_path):
     link = entry("planted", type=tarfile.SYMTYPE, linkname=str(outside))
     image = build_image([shell_layer(), layer({}, link)]).save(tmp_path / "image.tar")
     in_image = client.create(image=image, persist=["/planted"])
-    with suppress(substrate.StartFailed):
-        assert in_image.exec(["ls", "/planted/"]).stdout == b""
-        in_image.write_file("/planted/new", "x")
+    assert in_image.exec(["ls", "/planted/"]).stdout == b""
+    in_image.write_file("/planted/new", "x")
     in_image.delete()
 
     box = client.create()
@@ -171,7 +175,7 @@ def test_links_lead_nowhere_outside(client, tmp_path):
                 each.read_file(path)
     with suppress(substrate.Error):
         box.write_file("link/new", "x")
-    with suppress(substrate.Error):
+    with pytest.warns(UserWarning, match="links that lead outside"):
         box.download("/workspace", tmp_path / "copy")
     assert {path.name: path.read_text() for path in outside.iterdir()} == {"secret": MARKER}
 

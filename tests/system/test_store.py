@@ -130,7 +130,7 @@ def test_a_backup_outlives_collection_and_restores_under_a_newer_runsc(
         with substrate.connect(restored.endpoint.server, token=token) as client:
             (box,) = client.actors()
             with pytest.raises(
-                substrate.Incompatible, match=r"RAM cannot be restored.*--boot.*running processes"
+                substrate.NoCapacity, match=r"RAM cannot be restored.*--boot.*running processes"
             ):
                 box.read_file("data")
             restored.ax("resume", "actor", "box", "--boot")
