@@ -70,6 +70,7 @@ class Resident(msgspec.Struct, frozen=True):
     paused: bool  # Saved, and waiting for `proceed` or `release`.
     memory: int
     snapshot: str | None = None  # While paused: the id that `save` was given.
+    booted: bool = False  # It had no RAM image, so only a `start` that returned has made it ready.
 
 
 class Busy(Exception):

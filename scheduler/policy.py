@@ -21,8 +21,8 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     silence_limit: float = 60.0  # A worker that renews its lease but answers no call is given up.
 
     wake_timeout: float = 120.0  # For callers that name none.
-    start_deadline: float = 600.0
-    save_deadline: float = 600.0
+    start_deadline: float = 3600.0
+    save_deadline: float = 3600.0  # Time for the largest snapshot on a slow link.
     terminate_deadline: float = 120.0
     call_deadline: float = 30.0  # For every other call to a worker.
     drain_patience: float = 30.0  # How long a drain waits for holds to close.

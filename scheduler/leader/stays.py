@@ -172,7 +172,7 @@ class Stays:
             await self._reopen(stay)
             return
         resident = next((r for r in residents if r.activation == stay.activation), None)
-        if resident is None and entry.actor.state is State.RESUMING:
+        if (resident is None or resident.booted) and entry.actor.state is State.RESUMING:
             await self._link.release(stay.worker, stay.activation, committed=False)
             await self.lose(stay, cause)
             return

@@ -80,6 +80,7 @@ class StoredLayer(Struct, array_like=True):
     sealed: list[Tree] = []  # topmost first
     own: Tree = []
     root: Attributes | None = None
+    linked: bool = False  # `own` has hard links, which an overlay would split if it were sealed
 
     def seal(self) -> "StoredLayer":
         """The same content, with nothing of its own."""

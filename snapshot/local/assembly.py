@@ -19,6 +19,8 @@ from snapshot.local.shared import Build, SharedItem, SharedItems
 from snapshot.local.state import LOGS, State, item_name, tree_item_name, upper_folder, work_folder
 from snapshot.threads import DISK, in_thread
 
+_SLIGHT_RECORD = 4 << 10  # It lists few files, so checking them is not worth a thread.
+
 
 class _Description(msgspec.Struct, array_like=True):
     """The detail of the shared item that holds a snapshot's logs."""
@@ -49,7 +51,7 @@ class Assembly:
         return self._parts(directory, State(Manifest()), None, None)
 
     async def private(self, snapshot: str, with_ram: bool) -> Parts:
-        taken = await in_thread(DISK, self._take, snapshot)
+        taken = await self._take(snapshot)
         if taken is None and (described := await self._items.find(item_name("logs", snapshot))):
             self._pinned.append(described)
             return await self.shared(snapshot, with_ram)
@@ -69,7 +71,9 @@ class Assembly:
     async def shared(self, snapshot: str, with_ram: bool) -> Parts:
         logs, description = await self._describe(snapshot)
         manifest = description.manifest
-        state = State(replace(manifest, layers={m: layer.seal() for m, layer in manifest.layers.items()}))
+        state = State(
+            replace(manifest, layers={m: _inherited(layer) for m, layer in manifest.layers.items()})
+        )
         ram_dir = None
         if with_ram and manifest.ram:
             item = await self._obtain(item_name("ram", snapshot), partial(self._fetch_ram, manifest.ram))
@@ -79,10 +83,14 @@ class Assembly:
         def copy_logs() -> TreeState:
             shutil.copytree(logs.path, directory / LOGS, symlinks=True)
             for mount, layer in state.manifest.layers.items():
-                _make_upper(directory, mount, layer)
+                if not layer.own:
+                    _make_upper(directory, mount, layer)
             return observe(directory / LOGS, description.log_listing)
 
         state.logs = await in_thread(DISK, copy_logs)
+        for mount, layer in state.manifest.layers.items():
+            if layer.own:
+                state.uppers[mount] = await self._fetch_upper(directory, mount, layer)
         return self._parts(directory, state, None, ram_dir)
 
     async def finish(self, parts: Parts, layers: Sequence[str], seeds: Mapping[str, str]) -> Checkout:
@@ -108,8 +116,11 @@ class Assembly:
         layer = StoredLayer()
         if seed is not None:
             _, description = await self._describe(seed)
-            layer = description.manifest.layers.get(mount, layer).seal()
+            layer = _inherited(description.manifest.layers.get(mount, layer))
             parts.sources.append(seed)
+        if layer.own:
+            parts.parent.uppers[mount] = await self._fetch_upper(parts.directory, mount, layer)
+            return layer
         upper = _make_upper(parts.directory, mount, layer)
         return replace(layer, root=attributes_of(bytes(upper), upper.lstat()))
 
@@ -121,16 +132,21 @@ class Assembly:
         self._directories.append(self._cache.new_directory())
         return self._directories[-1]
 
-    def _take(self, snapshot: str) -> tuple[Path, State] | None:
+    async def _take(self, snapshot: str) -> tuple[Path, State] | None:
         taken = self._cache.take(item_name("own", snapshot))
         if taken is None:
             return None
-        directory, state = taken[0], msgspec.msgpack.decode(taken[1], type=State)
-        if not state.describes(directory):
-            self._cache.discard(directory)
-            return None
+        directory, record = taken
         self._directories.append(directory)
-        return directory, state
+
+        def check() -> State | None:
+            state = msgspec.msgpack.decode(record, type=State)
+            return state if state.describes(directory) else None
+
+        if state := check() if len(record) <= _SLIGHT_RECORD else await in_thread(DISK, check):
+            return directory, state
+        self._cache.discard(directory)
+        return None
 
     async def _download(self, snapshot: str) -> tuple[Path, State]:
         manifest = await self._fetch_manifest(snapshot)
@@ -138,15 +154,20 @@ class Assembly:
         logs = await restore_tree(self._reader, manifest.logs.space, manifest.logs.own, directory / LOGS)
         state = State(manifest, logs)
         for mount, layer in manifest.layers.items():
-            upper = directory / upper_folder(mount)
-            state.uppers[mount] = await restore_tree(self._reader, layer.space, layer.own, upper)
-            if layer.root:
-                apply_attributes(bytes(upper), layer.root)
+            state.uppers[mount] = await self._fetch_upper(directory, mount, layer)
         return directory, state
+
+    async def _fetch_upper(self, directory: Path, mount: str, layer: StoredLayer) -> TreeState:
+        self._fetched = True
+        upper = directory / upper_folder(mount)
+        state = await restore_tree(self._reader, layer.space, layer.own, upper)
+        if layer.root:
+            apply_attributes(bytes(upper), layer.root)
+        return state
 
     async def _describe(self, snapshot: str) -> tuple[SharedItem, _Description]:
         async def build(path: Path) -> tuple[Survey, object]:
-            if taken := await in_thread(DISK, self._take, snapshot):
+            if taken := await self._take(snapshot):
                 manifest, logs = taken[1].manifest, await self._share_parts(*taken, path)
             else:
                 manifest = await self._fetch_manifest(snapshot)
@@ -193,6 +214,11 @@ class Assembly:
         self._fetched = True
         state = await restore_tree(self._reader, space, tree, path)
         return state.survey, state.listing
+
+
+def _inherited(layer: StoredLayer) -> StoredLayer:
+    """Another's layer. One with hard links is copied: in a sealed tree, a write would split them."""
+    return layer if layer.linked else layer.seal()
 
 
 def _make_upper(directory: Path, mount: str, layer: StoredLayer) -> Path:

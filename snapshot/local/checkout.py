@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from snapshot.content.scan import Limits
+from snapshot.content.walk import is_slight
 from snapshot.errors import SnapshotError
 from snapshot.local.cache import Cache
 from snapshot.local.saving import Save
@@ -140,19 +141,34 @@ class Checkout:
             finally:
                 upload.wait()
 
-        writing = asyncio.get_running_loop().run_in_executor(SAVING, write)
-        try:
-            written = await asyncio.shield(writing)
-        except asyncio.CancelledError:
-            upload.abandoned = True
-            await asyncio.gather(writing, return_exceptions=True)
-            raise
+        if reuse and self._is_slight(ram_dir):
+            written = write()
+        else:
+            writing = asyncio.get_running_loop().run_in_executor(SAVING, write)
+            try:
+                written = await asyncio.shield(writing)
+            except asyncio.CancelledError:
+                upload.abandoned = True
+                await asyncio.gather(writing, return_exceptions=True)
+                raise
         if written is None:
             return SaveStats(False, save.held_bytes, 0)
         state, draft = written
         await publisher.publish(atespace, draft)
         self._unsettled = state, ram_dir
         return SaveStats(True, save.held_bytes, draft.uploaded_bytes)
+
+    def _is_slight(self, ram_dir: Path | None) -> bool:
+        """Such a save is quick, and fills no pack, so it never waits for the event loop."""
+        parts = self._parts
+        if any(parts.lowers.values()) or not parts.parent.is_slight:
+            return False
+        return (ram_dir is None or ram_dir in self._new_ram_dirs) and is_slight(parts.directory)
+
+    def abandon_save(self) -> None:
+        """Give back the room that a save took which was not finished."""
+        self._unsettled = None
+        self._drop_new_ram_dirs()
 
     def settle(self, committed: bool) -> None:
         """Say whether the last save was committed. If so, it is the next one's parent, and has `ram_dir`."""
@@ -173,7 +189,10 @@ class Checkout:
         """Give up the unmounted directories. `keep`: nothing ran since the last commit or the checkout."""
         if not self._closed:
             self._closed = True
-            await in_thread(DISK, self._close, keep)
+            if keep and self._parts.entry and self._parts.entry.is_slight and self._context.cache.has_room():
+                self._close(keep)
+            else:
+                await in_thread(DISK, self._close, keep)
 
     def _close(self, keep: bool) -> None:
         cache, parts = self._context.cache, self._parts

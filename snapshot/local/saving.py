@@ -121,7 +121,8 @@ class Save:
         own, state = scan.run(upper, trust_stamps=self.trust_stamps)
         self.held_bytes += scan.data_bytes
         space = writer.finish(*chunk_ranges([*own, *chunks_of(scan.nodes)]))
-        return StoredLayer(space, sealed, own, attributes_of(bytes(upper), os.lstat(upper))), state
+        root = attributes_of(bytes(upper), os.lstat(upper))
+        return StoredLayer(space, sealed, own, root, any(node.link for node in scan.nodes)), state
 
     def _lower_listings(self, mount: str) -> Iterator[list[Node]]:
         for lower in self.lowers[mount]:

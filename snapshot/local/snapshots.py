@@ -1,3 +1,4 @@
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,6 +34,7 @@ class Snapshots:
             cache = Cache(cache_dir, cache_bytes, owner)
             self._context = Context(repository, cache, self.limits, dates_mapped_writes(cache.work))
         self._items = SharedItems(cache)
+        self._anchor = os.open(cache_dir, os.O_PATH)  # Someone may delete the folder.
 
     async def checkout(
         self,
@@ -52,6 +54,11 @@ class Snapshots:
         """Empty layers, but for those that `seeds` maps to a snapshot with a layer at the same path."""
         with self._assembly() as assembly:
             return await assembly.finish(assembly.empty(), layers, seeds)
+
+    def free_bytes(self) -> int:
+        """On the cache's disk."""
+        disk = os.fstatvfs(self._anchor)
+        return disk.f_bavail * disk.f_frsize
 
     async def drop_unused(self) -> None:
         """Empty the node's cache of all that no checkout uses."""

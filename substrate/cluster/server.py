@@ -139,6 +139,7 @@ class Server:
         self._core: Core | None = None  # While we lead.
         self._has_led = False
         self._shutdown_lock = asyncio.Lock()
+        self._insisted = False  # With no API to take --force, a second signal stands for it.
 
     async def serve(self, redis_url: str, on_ready: Callable[[Addresses], None]) -> None:
         serving = asyncio.create_task(self._serve(redis_url, on_ready))
@@ -248,8 +249,13 @@ class Server:
         async with self._shutdown_lock:
             if self._settings.embedded and not self._stopping.is_set():
                 if not (core := self._core):
+                    if force or self._insisted:
+                        self._stopping.set()
+                        return
+                    self._insisted = True
                     raise Unavailable(
-                        "the cluster stays up: it cannot suspend its actors until it leads again"
+                        "the cluster stays up: it cannot suspend its actors until it leads again. "
+                        "Another signal stops it anyway"
                     )
                 try:
                     failures = [f"{actor}: {why}" for actor, why in await core.scheduler.park_all()]

@@ -93,12 +93,17 @@ class Actors:
 
     async def restart(self, actor: Actor, spec: pb.ActorSpec) -> None:
         await self._wake_to_terminate(actor)
-        await self._scheduler.reboot(
-            actor.id,
-            spec.SerializeToString(deterministic=True),
-            memory=specs.memory_request(spec),
-            pins=specs.seed_snapshots(spec),
-        )
+        try:
+            await self._scheduler.reboot(
+                actor.id,
+                spec.SerializeToString(deterministic=True),
+                memory=specs.memory_request(spec),
+                pins=specs.seed_snapshots(spec),
+            )
+        except scheduler.SuspendFailed as error:
+            raise errors.SuspendFailed(
+                f"its command was ended, and the restart must be tried again: {error}"
+            ) from None
         await self._scheduler.update(actor.id, notes=notes.accepted(actor) | {notes.EXIT_CODE: ""})
 
     async def delete(self, actor: Actor) -> None:

@@ -14,6 +14,7 @@ from substrate.server.streams.session import Session
 from substrate.server.streams.sessions import Sessions
 
 MAX_RETRY_SECONDS = 30
+CLOSING_SECONDS = 0.5
 
 
 class Aftermath:
@@ -44,25 +45,32 @@ class Aftermath:
     def _on_exit(self, session: Session) -> None:
         if session.actor not in self._finishing:
             self._finishing.add(session.actor)
-            finishing = self.background.start(self._finish(session.actor, session.incarnation))
+            finishing = self.background.start(self._finish(session))
             finishing.add_done_callback(lambda _: self._finishing.discard(session.actor))
 
-    async def _finish(self, actor_id: str, incarnation: int) -> None:
-        """The exit code is committed with the snapshot that it belongs to, so store one and free the slot."""
-        pause, parked = 0.5, False
+    async def _finish(self, session: Session) -> None:
+        pause = 0.5
         while True:
             try:
-                actor = await self._scheduler.get_by_id(actor_id)
-                code = notes.exit_code(actor)
-                if parked and code is not None:
-                    self._events.event(Event("exited", actor, f"with code {code}"))
-                unprompted = specs.runs_unprompted(ActorSpec.FromString(actor.spec))
-                if parked or code is not None or actor.incarnation != incarnation or not unprompted:
-                    return
-                await self._scheduler.suspend(actor_id, explicit=False)
-                parked = True
+                return await self._store_exit(session)
             except NotFound:
-                return
+                return None
             except SchedulerError:
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, MAX_RETRY_SECONDS)
+
+    async def _store_exit(self, session: Session) -> None:
+        """The exit code is committed with the snapshot that it belongs to, so store one and free the slot."""
+        if session.streams:  # The command's own connections are about to close.
+            await asyncio.sleep(CLOSING_SECONDS)
+        actor = await self._scheduler.get_by_id(session.actor)
+        unprompted = specs.runs_unprompted(ActorSpec.FromString(actor.spec))
+        if not unprompted or notes.exit_code(actor) is not None or actor.incarnation != session.incarnation:
+            return
+        if session.streams:  # Someone is at work in it, and must not be held up.
+            await self._scheduler.checkpoint(actor.id, keep=False)
+        else:
+            await self._scheduler.suspend(actor.id, explicit=False)
+        actor = await self._scheduler.get_by_id(actor.id)
+        if (code := notes.exit_code(actor)) is not None:
+            self._events.event(Event("exited", actor, f"with code {code}"))

@@ -60,7 +60,7 @@ class Core:
         self.fleet.python_actors = settings.runs_python_actors
         self.fleet.scheduler = self.sessions.scheduler = self.scheduler
         self.actors = Actors(self.scheduler, self.fleet)
-        self.factory = Factory(redis, self.scheduler, images, default_image)
+        self.factory = Factory(redis, self.scheduler, images, self.secrets, default_image)
         self.backups = Backups(redis, key)
         self.collection = Collection(redis, self.scheduler, repository, self.backups)
         self._aftermath = Aftermath(self.scheduler, self.sessions, self.events)

@@ -79,9 +79,9 @@ class Fleet:
         try:
             await self._booter.prepare(session, launch.atespace, spec, booted=woken.booted)
         except Exception as error:
+            await self.release(launch.activation, committed=False)
             if not (known := as_user_error(error)):
                 raise
-            await self.release(launch.activation, committed=False)
             if isinstance(known, errors.RolledBack):
                 raise Gone(str(known).partition(": ")[2]) from None
             raise Failed(
@@ -106,6 +106,8 @@ class Fleet:
             saved = await link.call(messages.Save(activation, snapshot, reason), Saved)
         except BaseException as error:
             self.on_failure(reason, error)
+            if isinstance(error, Gone):
+                self._sessions.roll_back(activation, str(error))
             if session and session.activation == activation:
                 session.unpause()  # The worker holds frames back for as long as the actor is paused.
             raise
@@ -116,7 +118,11 @@ class Fleet:
         link = await self._link(activation.worker)
         if session := self._sessions.find(activation):
             session.unpause()
-        await link.call(messages.Proceed(activation, committed), NoneType)
+        try:
+            await link.call(messages.Proceed(activation, committed), NoneType)
+        except Gone as error:
+            self._sessions.roll_back(activation, str(error))
+            raise
 
     async def release(self, activation: Activation, committed: bool) -> None:
         if session := self._sessions.find(activation):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import secrets
 import time
+from secrets import token_hex
 
 import msgspec
 from redis.asyncio import Redis
@@ -13,6 +13,7 @@ from substrate import specs
 from substrate.errors import AlreadyExists, ImageError, InvalidArgument, NotFound
 from substrate.names import check_labels, check_name
 from substrate.proto import control_pb2 as pb
+from substrate.server.records.secrets import Secrets
 from substrate.server.records.table import Table
 from substrate.storage.images import StoredImages
 
@@ -24,6 +25,7 @@ class Golden(msgspec.Struct):
     snapshot: str
     needs: frozenset[str]
     needs_turns: bool
+    secrets: bytes = b""  # The fingerprint of those in its RAM.
 
 
 class StoredTemplate(msgspec.Struct):
@@ -34,11 +36,14 @@ class StoredTemplate(msgspec.Struct):
 
 
 def make_up_name(stem: str) -> str:
-    return f"{stem[:50].rstrip('-')}-{secrets.token_hex(5)}"
+    return f"{stem[:50].rstrip('-')}-{token_hex(5)}"
 
 
 class Factory:
-    def __init__(self, redis: Redis, scheduler: Scheduler, images: StoredImages, default_image: str) -> None:
+    def __init__(
+        self, redis: Redis, scheduler: Scheduler, images: StoredImages, secrets: Secrets, default_image: str
+    ) -> None:
+        self._secrets = secrets
         self._table = Table(redis, "template", StoredTemplate)
         self._scheduler, self._images, self._default_image = scheduler, images, default_image
 
@@ -51,8 +56,9 @@ class Factory:
             spec = specs.overlay(template.spec, spec)
             labels, ttl = dict(template.labels) | labels, ttl or template.ttl
         await self.complete(atespace, spec)
-        if request.template and specs.boots_alike(template.spec, spec):
-            golden = stored.golden
+        if request.template and stored.golden and specs.boots_alike(template.spec, spec):
+            current = stored.golden.secrets == await self._secrets.fingerprint(atespace, spec.secret_env)
+            golden = stored.golden if current else None
         return await self._scheduler.create(_new_actor(atespace, name, spec, labels, ttl, golden))
 
     async def complete(self, atespace: str, spec: pb.ActorSpec, held: tuple[str, ...] = ()) -> None:
@@ -113,6 +119,7 @@ class Factory:
 
     async def _take_golden(self, template: pb.Template) -> Golden:
         name = make_up_name(f"golden-{template.name}")
+        held = await self._secrets.fingerprint(template.atespace, template.spec.secret_env)
         actor = await self._scheduler.create(
             _new_actor(template.atespace, name, template.spec, {}, GOLDEN_TTL, None)
         )
@@ -122,7 +129,7 @@ class Factory:
             actor = await self._scheduler.get_by_id(actor.id)
             assert actor.snapshot
             await self._scheduler.pin(f"template:{actor.id}", actor.snapshot)
-            return Golden(f"template:{actor.id}", actor.snapshot, actor.ram_needs, actor.needs_turns)
+            return Golden(f"template:{actor.id}", actor.snapshot, actor.ram_needs, actor.needs_turns, held)
         finally:
             await self._scheduler.delete(actor.id)
 

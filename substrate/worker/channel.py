@@ -13,7 +13,7 @@ import msgspec
 from substrate.guest import frames
 
 ANSWER_SECONDS = 20
-MAX_UNREAD_BYTES = 64 << 20
+MAX_UNREAD_BYTES = frames.MAX_STREAMS * frames.WINDOW + (16 << 20)  # More than honest credit allows.
 # A guest that sends faster is made to wait, since its worker and the server serve others too.
 FRAMES_PER_SECOND = 30_000
 DATA_BYTES_PER_FRAME, OTHER_BYTES_PER_FRAME = 32 << 10, 512  # A payload counts as further frames.

@@ -185,7 +185,10 @@ class Slots:
 
     def _residents(self) -> list[Resident]:
         running = [stay for stay in self._stays.values() if stay.running]
-        return [Resident(stay.activation, bool(stay.saved), stay.memory, stay.saved) for stay in running]
+        return [
+            Resident(stay.activation, bool(stay.saved), stay.memory, stay.saved, stay.booted)
+            for stay in running
+        ]
 
     def _on_lost(self, stay: Stay) -> None:
         log.warning(

@@ -22,10 +22,11 @@ from substrate.specs import layer_paths, memory_limit
 from substrate.units import format_size
 from substrate.worker.channel import GuestChannel, Status
 from substrate.worker.compatibility import SnapshotMeta, require_known_guest
-from substrate.worker.disk import DiskWatch
+from substrate.worker.disk import RESERVE_BYTES, DiskWatch
 
 META = msgspec.json.encode(SnapshotMeta())
 REPORT_MEMORY_CHANGE = 16 << 20
+SAVE_HEADROOM = 256 << 20
 
 
 class Stopwatch:
@@ -61,8 +62,10 @@ class Stay:
         self._logs: LogFiles | None = None
 
     async def start(self, snapshots: Snapshots) -> messages.Woken:
-        watch = Stopwatch()
+        watch, self._snapshots = Stopwatch(), snapshots
+        await self._make_room(SAVE_HEADROOM)
         checkout = self._checkout = await self._check_out(snapshots)
+        self.booted = checkout.ram_dir is None
         watch.lap("checkout")
         try:
             if checkout.ram_dir:
@@ -81,7 +84,7 @@ class Stay:
         self.running = True
         self.memory = self._sandbox.memory()
         self._send(messages.Timing("wake", self._spec.sandbox_class, checkout.tier, watch.steps))
-        return messages.Woken(Started(checkout.tier, self.memory), booted=checkout.ram_dir is None)
+        return messages.Woken(Started(checkout.tier, self.memory), self.booted)
 
     def deliver(self, data: bytes) -> None:
         if self._held_frames is not None:
@@ -105,9 +108,12 @@ class Stay:
                 raise Busy("it may be waiting for a timer")
             if status.error:
                 raise SuspendFailed(status.error[:2000])
-            self.check_memory()
             watch.lap("barrier")
+            await self._make_room(2 * self._sandbox.memory() + SAVE_HEADROOM)
             await self._sandbox.save(ram_dir)
+            self.check_memory()  # An image over the limit could never run again.
+            if self.lost:
+                raise Gone(self.lost)
             watch.lap("checkpoint")
             stats = await self._checkout.save(
                 snapshot, atespace=self._launch.atespace, ram_dir=ram_dir, meta=META, skip_unchanged=True
@@ -115,6 +121,7 @@ class Stay:
         except Exception as error:
             if isinstance(error, TooLarge) and reason is Reason.EVICT:  # Or it would keep its slot for ever.
                 self._lose(f"DiskLimit: {error}")
+            self._checkout.abandon_save()
             await self._run_on()
             raise
         watch.lap("upload")
@@ -181,12 +188,18 @@ class Stay:
             self._send(messages.MemoryUse(self.activation, memory))
 
     async def check_disk(self) -> None:
+        await self._make_room(RESERVE_BYTES)
         if reason := await self.disk.check():
             async with self.lock:  # Not in the middle of a save.
                 self._lose(f"DiskLimit: {reason}")
 
     def read_log(self, offset: int) -> tuple[int, bytes]:
         return LogFiles(self._checkout.logs_dir).read(offset)  # Afresh: a sandbox may append by itself.
+
+    async def _make_room(self, wanted: int) -> None:
+        """The cache gives way before any actor is hurt by a full disk."""
+        if self._snapshots.free_bytes() < wanted:
+            await self._snapshots.drop_unused()
 
     async def _check_out(self, snapshots: Snapshots) -> Checkout:
         launch, layers = self._launch, layer_paths(self._spec)
@@ -227,4 +240,6 @@ class Stay:
     def _lose(self, reason: str) -> None:
         if self.running and not self.lost:
             self.lost = reason or f"its sandbox ended unexpectedly. {self._sandbox.last_words()}".strip()
-            self._on_lost(self)
+            # Around a save, the snapshot may still be good. Whoever asks it to go on hears of the loss.
+            if self._held_frames is None:
+                self._on_lost(self)

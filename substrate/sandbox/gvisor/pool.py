@@ -10,12 +10,13 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from snapshot import Checkout
+from snapshot import Checkout, SnapshotError
 from substrate.background import Background
+from substrate.errors import Error
 from substrate.images import Image
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.provision.programs import Runsc
-from substrate.sandbox import Sandbox, mounts
+from substrate.sandbox import Sandbox, SandboxError, mounts
 from substrate.sandbox.cgroups import CpuLimits
 from substrate.sandbox.gvisor.control_socket import KNOWN_RELEASES, DirectContainer
 from substrate.sandbox.gvisor.layout import Layout
@@ -82,7 +83,10 @@ class GvisorClass:
         if spare is None:
             return None
         self._spares.remove(spare)
-        sandbox = await spare[1]
+        try:
+            sandbox = await spare[1]
+        except (Error, SandboxError, SnapshotError, OSError):
+            return None  # Whatever stood in its way may have passed.
         if sandbox.is_alive():
             return sandbox
         await sandbox.destroy()

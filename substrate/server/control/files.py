@@ -52,8 +52,10 @@ class FileCalls(Calls):
 
     async def ReadLogs(self, request: pb.LogsRequest, context: Context) -> AsyncIterator[pb.Chunk]:
         actor = await self.allowed_actor(context, request.actor)
-        offset, finished_snapshot = 0, None
+        offset, finished_snapshot, incarnation = 0, None, actor.incarnation
         while True:
+            if actor.incarnation != incarnation:  # The log went back with the rest of its state.
+                incarnation, offset = actor.incarnation, min(offset, await self._stored_log_end(actor))
             if actor.state is not State.SUSPENDED or actor.snapshot != finished_snapshot:
                 start, data = await self._read_log(actor, offset)
                 if data:
@@ -84,6 +86,10 @@ class FileCalls(Calls):
                 if (await self.core.scheduler.get_by_id(actor.id)).snapshot == stored:
                     raise  # Otherwise it was only superseded and collected while we read.
         return offset, b""
+
+    async def _stored_log_end(self, actor: Actor) -> int:
+        sizes = (await self.core.repository.describe(actor.snapshot)).logs if actor.snapshot else {}
+        return max((int(name) + size for name, size in sizes.items()), default=0)
 
     async def _read_stored_log(self, stored: str, offset: int) -> tuple[int, bytes]:
         if not (found := logs.locate((await self.core.repository.describe(stored)).logs, offset)):

@@ -61,6 +61,7 @@ class Secrets:
     def __init__(self, redis: Redis, key: bytes, mounted: str = "") -> None:
         self._mounted = MountedSecrets(mounted)
         self._table = Table(redis, "secret", SealedSecret)
+        self._fingerprint_key = hmac.digest(key, b"secret fingerprints", "sha256")
         self._cipher = AESGCM(hmac.digest(key, b"secrets", "sha256"))
 
     async def put(
@@ -112,6 +113,11 @@ class Secrets:
             raise NotFound(f'secret "{source.name}" has no key "{source.key}"') from None
         except UnicodeDecodeError:
             raise InvalidArgument(f'key "{source.key}" of secret "{source.name}" is not UTF-8 text') from None
+
+    async def fingerprint(self, atespace: str, sources: Mapping[str, pb.SecretKey]) -> bytes:
+        """Changes when one of the values does, and gives none of them away."""
+        values = [await self.text(atespace, sources[name]) for name in sorted(sources)]
+        return hmac.digest(self._fingerprint_key, msgspec.msgpack.encode(values), "sha256") if values else b""
 
     def _require_unmounted(self, atespace: str, name: str) -> None:
         if self._mounted.files(atespace, name):

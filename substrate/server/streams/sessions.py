@@ -72,9 +72,12 @@ class Sessions:
             except ProtocolError as error:
                 self.lose(activation, f"the guest broke the channel's protocol: {error}")
 
-    def lose(self, activation: Activation, reason: str) -> None:
+    def roll_back(self, activation: Activation, reason: str) -> None:
         if self.find(activation):
             self.end(activation.actor, errors.RolledBack(f"the actor is back at its last snapshot: {reason}"))
+
+    def lose(self, activation: Activation, reason: str) -> None:
+        self.roll_back(activation, reason)
         self.scheduler.sandbox_lost(activation, reason)
 
     async def close(self) -> None:
