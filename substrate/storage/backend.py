@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
 from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import RedisError
 
 from snapshot import Repository, open_store
@@ -34,12 +36,30 @@ class Backend(msgspec.Struct, frozen=True):
             raise
 
 
+class _Cancellable(AbstractConnection):
+    """The client sends through `asyncio.wait_for`, which on Python 3.11 can swallow a cancellation.
+
+    A loop that missed one would run on, and a server that waits for it could neither stop nor step down.
+    """
+
+    async def send_packed_command(self, *args: Any, **kwargs: Any) -> None:
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
+        try:
+            await super().send_packed_command(*args, **kwargs)
+        finally:
+            if task.cancelling() > cancellations:
+                await self.disconnect(nowait=True)  # Or the next command would read this one's reply.
+                raise asyncio.CancelledError
+
+
 async def connect_redis(url: str) -> Redis:
     try:
         # A pool made from a URL never sends a command again, which our scripts rely on.
-        redis = Redis.from_pool(
-            BlockingConnectionPool.from_url(url, max_connections=200, socket_connect_timeout=3)
-        )
+        pool = BlockingConnectionPool.from_url(url, max_connections=200, socket_connect_timeout=3)
+        pool.connection_class = type("Connection", (_Cancellable, pool.connection_class), {})
+        redis = Redis.from_pool(pool)
     except ValueError as error:
         raise SetupError(f"the Redis URL is not valid: {error}") from None
     try:
