@@ -11,6 +11,7 @@ import msgspec
 from blake3 import blake3
 
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+SLIGHT_ENTRIES, SLIGHT_BYTES = 16, 256 << 10
 
 
 class Cursor:
@@ -80,6 +81,25 @@ def remove_tree(root: Path | str) -> None:
             remove = os.rmdir if stat.S_ISDIR(found.status.st_mode) else os.unlink
             remove(found.name, dir_fd=found.parent)
         os.rmdir(root)
+
+
+def is_slight(root: Path | str) -> bool:
+    """Whether a tree is so small that handing it to a thread would cost more than the work on it."""
+    folders, entries, size = [os.fspath(root)], 0, 0
+    try:
+        for folder in folders:
+            with os.scandir(folder) as listing:
+                for entry in listing:
+                    entries += 1
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+                    else:
+                        size += entry.stat(follow_symlinks=False).st_size
+                    if entries > SLIGHT_ENTRIES or size > SLIGHT_BYTES:
+                        return False
+    except OSError:
+        return False
+    return True
 
 
 def stamp(status: os.stat_result) -> bytes:

@@ -12,6 +12,7 @@ import os
 import re
 import secrets
 import struct
+import threading
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -48,6 +49,8 @@ class Cache:
         self._root = directory.absolute() / f"boot-{boot[:13]}-{_LAYOUT}"
         self._items = self._root / "items"
         self._limit = limit
+        self._last_total = self._unrecorded = 0
+        self._accounting = threading.Lock()
         self._numbers = itertools.count()
         self.work = (
             self._root / "work" / f"{re.sub(r'[^A-Za-z0-9_-]', '_', owner)[:40]}-{secrets.token_hex(4)}"
@@ -75,6 +78,9 @@ class Cache:
 
     def discard(self, path: Path) -> None:
         """Take a directory out of the way now, and delete it in the background."""
+        with suppress(OSError):
+            os.rmdir(path)
+            return
         doomed = f"{self.work}/{next(self._numbers)}"
         with suppress(FileNotFoundError):
             os.rename(path, doomed)
@@ -155,6 +161,10 @@ class Cache:
                     await asyncio.sleep(0.005)
             yield
 
+    def has_room(self) -> bool:
+        """As last seen. If so, adding a small item is unlikely to start a long eviction."""
+        return self._last_total + (1 << 20) < self._limit
+
     def enforce_limit(self) -> None:
         if self._account(0) > self._limit:
             self.trim(int(self._limit * _TRIM_TO))
@@ -182,17 +192,23 @@ class Cache:
                     yield 0, 0, path
 
     def _account(self, change: int) -> int:
-        """Adjust the running total of item sizes, which `trim` corrects."""
-        with self._ledger() as ledger:
-            total = max(0, int.from_bytes(os.pread(ledger, 8, 0), "little") + change)
-            os.pwrite(ledger, (total % 2**64).to_bytes(8, "little"), 0)
-            return total
+        """Adjust the running total of item sizes, which `trim` corrects.
+
+        The event loop comes here too, so if another process has the ledger, the change waits for the next.
+        """
+        with self._accounting:
+            self._unrecorded += change
+            with suppress(BlockingIOError), self._ledger(fcntl.LOCK_NB) as ledger:
+                total = max(0, int.from_bytes(os.pread(ledger, 8, 0), "little") + self._unrecorded)
+                os.pwrite(ledger, (total % 2**64).to_bytes(8, "little"), 0)
+                self._last_total, self._unrecorded = total, 0
+            return self._last_total + self._unrecorded
 
     @contextmanager
-    def _ledger(self) -> Iterator[int]:
+    def _ledger(self, flags: int = 0) -> Iterator[int]:
         descriptor = self._open_shared_file("ledger")
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
             yield descriptor
         finally:
             os.close(descriptor)

@@ -10,7 +10,7 @@ from blake3 import blake3
 
 from snapshot.content.ram import RamState
 from snapshot.content.scan import TreeState
-from snapshot.content.walk import Survey
+from snapshot.content.walk import SLIGHT_BYTES, SLIGHT_ENTRIES, Survey
 from snapshot.errors import StoreError
 from snapshot.format.records import Manifest, Tree, identity
 
@@ -39,6 +39,11 @@ class State(msgspec.Struct, array_like=True):
     @property
     def disk_bytes(self) -> int:
         return sum(survey.disk_bytes for _, survey in self.surveys())
+
+    @property
+    def is_slight(self) -> bool:
+        entries = sum(survey.entries for _, survey in self.surveys())
+        return entries <= SLIGHT_ENTRIES and self.disk_bytes <= SLIGHT_BYTES
 
     def at_rest(self) -> None:
         """Nothing has these directories open now, so every stamp holds from this moment."""

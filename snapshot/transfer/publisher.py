@@ -17,7 +17,7 @@ from snapshot.threads import TRANSFER, in_thread
 
 _SMALL = 256 << 10
 _SAVES_PER_PACK = 16
-_LANES = 2  # shared packs in flight for one atespace; saves that arrive meanwhile gather
+_LANES = 4  # shared packs in flight for one atespace; saves gather meanwhile, and only a full pack adds one
 
 Unplaced = list[tuple[Frame, bytes]]  # frames with their compressed bytes
 
@@ -81,7 +81,7 @@ class Publisher:
         queue = self._queues.setdefault(atespace, _Queue())
         accepted: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         queue.waiting.append((draft, accepted))
-        if queue.lanes < _LANES:
+        if not queue.lanes or (queue.lanes < _LANES and len(queue.waiting) >= _SAVES_PER_PACK):
             queue.lanes += 1
             task = asyncio.create_task(self._drain(atespace, queue))
             self._tasks.add(task)
