@@ -127,7 +127,7 @@ def run(bench: Bench) -> None:
     runtime = RayRuntime(bench.scratch / "ray")
     runtime.start()
     try:
-        ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+        ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # type: ignore[no-untyped-call]
         remote: Any = ray.remote(BlobInRay)
         baseline = ray_cycles(bench, remote, bench.rounds(20))
         with bench.cluster(workers=WORKERS, slots=SLOTS) as (_, client):

@@ -42,7 +42,7 @@ class Actor:
         self._stored_digest = b""
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def restore(self, parts: list[bytearray]) -> None:
+    def restore(self, parts: list[bytes | bytearray]) -> None:
         stored = state.load(parts, self._code)
         self._object, self._owner = stored["object"], stored["owner"]
         self._code.set_variables(stored["variables"])

@@ -9,7 +9,7 @@ import pickle
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from blake3 import blake3
@@ -24,7 +24,7 @@ MAX_DEPTH = 12
 _CONSTANTS = (type, FunctionType, BuiltinFunctionType, ModuleType, str, bytes, int, float, type(None))
 _MISSING = object()
 
-Parts = list[memoryview]  # The pickle, then its buffers.
+Parts = list[list[memoryview]]  # The pickle, then its buffers. In pieces, which spares copies.
 
 
 class NewerState(Exception):
@@ -104,16 +104,17 @@ def dump(value: object, code: Code) -> Parts:
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
         if (raw := buffer.raw()).nbytes >= PAGE:
-            buffers.append(raw)
+            buffers.append([raw])
         return raw.nbytes < PAGE
 
-    pickler = _Pickler(file := io.BytesIO(), pickling.PROTOCOL, buffer_callback=stays_inside)
+    pieces: list[Any] = []
+    pickler = _Pickler(SimpleNamespace(write=pieces.append), pickling.PROTOCOL, buffer_callback=stays_inside)
     pickler.positions = code.positions
     pickler.dump(value)
-    return [memoryview(file.getvalue()), *buffers]
+    return [[memoryview(piece) for piece in pieces], *buffers]
 
 
-def load(parts: list[bytearray], code: Code) -> Any:
+def load(parts: list[bytes | bytearray], code: Code) -> Any:
     unpickler = _Unpickler(io.BytesIO(parts[0]), buffers=parts[1:])
     unpickler.definitions = code.definitions
     return unpickler.load()
@@ -122,33 +123,42 @@ def load(parts: list[bytearray], code: Code) -> Any:
 def digest(parts: Parts) -> bytes:
     hasher = blake3()
     for part in parts:
-        hasher.update(b"%d " % len(part))
-        hasher.update(part)
+        hasher.update(b"%d " % sum(map(len, part)))
+        for piece in part:
+            hasher.update(piece)
     return hasher.digest()
 
 
 def write(parts: Parts, file: int) -> None:
-    sizes = [len(part) for part in parts]
+    sizes = [sum(map(len, part)) for part in parts]
     os.pwrite(file, HEADER.pack(MAGIC, VERSION, len(parts)) + struct.pack(f"<{len(parts)}Q", *sizes), 0)
     for part, offset in zip(parts, _offsets(sizes), strict=True):
-        done = 0
-        while done < len(part):
-            done += os.pwrite(file, part[done:], offset + done)
+        for piece in part:
+            while piece:
+                written = os.pwrite(file, piece, offset)
+                piece, offset = piece[written:], offset + written
 
 
-def read(file: int) -> list[bytearray]:
+def read(file: int) -> list[bytes | bytearray]:
     magic, version, count = HEADER.unpack(os.pread(file, HEADER.size, 0))
     if magic != MAGIC or version > VERSION:
         raise NewerState(f"its state has format {version}, and this release reads up to {VERSION}: upgrade")
     sizes = struct.unpack(f"<{count}Q", os.pread(file, 8 * count, HEADER.size))
-    parts = [bytearray(size) for size in sizes]
-    for part, offset in zip(parts, _offsets(sizes), strict=True):
-        done = 0
-        while done < len(part):
-            if not (got := os.preadv(file, [memoryview(part)[done:]], offset + done)):
-                raise EOFError("the stored state is cut short")
-            done += got
+    parts: list[bytes | bytearray] = []
+    for size, offset in zip(sizes, _offsets(sizes), strict=True):
+        # The pickle is read in place if it is bytes, and arrays are writable only if their buffers are.
+        small_pickle = not parts and size < 1 << 30
+        parts.append(os.pread(file, size, offset) if small_pickle else _read_buffer(file, size, offset))
     return parts
+
+
+def _read_buffer(file: int, size: int, offset: int) -> bytearray:
+    buffer, done = bytearray(size), 0
+    while done < size:
+        if not (got := os.preadv(file, [memoryview(buffer)[done:]], offset + done)):
+            raise EOFError("the stored state is cut short")
+        done += got
+    return buffer
 
 
 def _offsets(sizes: Sequence[int]) -> Iterator[int]:

@@ -8,6 +8,7 @@ import importlib
 import json
 import os
 import pickle
+import random
 import resource
 import select
 import signal
@@ -18,6 +19,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from substrate.client import pickling
+from substrate.guest import frames
 from substrate.sandbox.python import kernel
 from substrate.sandbox.python.guest import jail, state
 from substrate.sandbox.python.guest.actor import Actor
@@ -25,6 +27,7 @@ from substrate.sandbox.python.guest.channel import Channel
 
 # A process sends HERE, which shows the worker its id, and then one of the others.
 HERE, READY, NEWER = b"h", b"r", b"n"
+REHEARSALS = 10
 MAX_HINT = 128 << 10
 
 
@@ -50,6 +53,37 @@ def _off_stdin(orders: socket.socket) -> socket.socket:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), orders.detach())
     return moved
+
+
+class _Understudy:
+    def __init__(self) -> None:
+        self.lines = [b"", 0.0]
+
+
+def _rehearse() -> None:
+    """Fill the interpreter's caches here. In a fork, each first use would cost the copy of a page."""
+    code, environment = state.Code(_Understudy, [_Understudy]), dict(os.environ)
+    request = {"op": "call", "actor": {"id": "-"}, "seed": None, "timeout": 0, "limit": 1 << 20}
+    with open(os.memfd_create("state")) as file:
+        for method in ("", *["__sizeof__"] * REHEARSALS):
+            actor = Actor(code)
+            if os.fstat(file.fileno()).st_size:
+                actor.restore(state.read(file.fileno()))
+            script = (
+                (frames.ATTACH, b""),
+                (frames.OPEN, json.dumps(request | {"method": method}).encode()),
+                (frames.DATA, pickle.dumps(((), {}))),
+                (frames.END, b""),
+            )
+            host, guest = socket.socketpair()
+            with host, guest:
+                host.sendall(b"".join(frames.encode(kind, 0, payload) for kind, payload in script))
+                random.random()  # Or there would be nothing to save.
+                host.sendall(frames.encode(frames.BARRIER))
+                host.shutdown(socket.SHUT_WR)
+                Channel(guest.fileno(), actor, file.fileno(), lambda: None).run()
+    os.environ.clear()
+    os.environ.update(environment)
 
 
 class Template:
@@ -88,7 +122,7 @@ class Template:
         self._settle()
 
     def _settle(self) -> None:
-        sys.stdout.flush()
+        _rehearse()
         self._module_count = len(sys.modules)
         gc.freeze()  # A collection in a fork would copy every page that it looks at.
 
