@@ -73,7 +73,7 @@ def _stall_worker(scene: Scene) -> Iterator[None]:
 @contextmanager
 def _kill_server(scene: Scene) -> Iterator[None]:
     """The controller, Redis, Ray and the workers go with it."""
-    scene.rig.stop()
+    scene.rig.kill()
     yield
     scene.rig.start()
 

@@ -58,9 +58,9 @@ def sandboxes_of(worker: int) -> list[psutil.Process]:
 
 
 class Rig:
-    def __init__(self, s3: S3Server, folder: Path, sabotage: str = "", checkpoint_every: str = "60s") -> None:
+    def __init__(self, s3: S3Server, folder: Path, sabotage: str = "") -> None:
         self._s3, self._folder, self._sabotage = s3, folder, sabotage
-        self._checkpoint_every = checkpoint_every
+        self.checkpoint_every = "60s"  # From the next start on.
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Rig:
@@ -85,7 +85,7 @@ class Rig:
             )
             cleanup.callback(self.store.close)
             self._ports, self._store_url = free_ports(3), self._s3.url()
-            cleanup.callback(self.stop)
+            cleanup.callback(self._stop)
             self.start()
             self.packs_at_start = self.packs()
             endpoint = Endpoint.of_home(self.disk)
@@ -108,7 +108,7 @@ class Rig:
             "AX_WORKERS": WORKERS,
             "AX_SLOTS": SLOTS,
             "AX_CACHE_SIZE": "256Mi",
-            "AX_CHECKPOINT_EVERY": self._checkpoint_every,
+            "AX_CHECKPOINT_EVERY": self.checkpoint_every,
             "AX_LISTEN": api,
             "AX_ROUTER_LISTEN": router,
             "AX_METRICS_LISTEN": metrics,
@@ -123,12 +123,15 @@ class Rig:
         )
         await_up(self.server)
 
-    def stop(self) -> None:
+    def kill(self) -> None:
         if self.server.running():
-            family = descendants(self.server.pid)
             os.kill(self.server.pid, signal.SIGKILL)
-            psutil.wait_procs(family, timeout=10)
-        self.server.stop(grace=0)
+        self.server.stop(grace=1)
+
+    def _stop(self) -> None:
+        family = self.processes() if self.server.running() else []
+        self.kill()
+        psutil.wait_procs(family, timeout=10)
 
     def processes(self, program: str = "") -> list[psutil.Process]:
         return descendants(self.server.pid, program)

@@ -78,7 +78,7 @@ class Trials:
         self._visit_all()
         losers = [each for each, before in rollbacks.items() if each.history.rollbacks > before]
         if losers and FAULTS[fault].lossless:
-            raise Violation(f"unsaved work was lost: {losers[0].actor.info().last_error}")
+            raise Violation(f"{losers[0].actor.name} lost unsaved work: {losers[0].actor.events()}")
         for each in losers:
             _require_announced(each)
         self._require_tidy(family)

@@ -19,9 +19,10 @@ from typing import Any
 
 import msgspec
 import psutil
+from filelock import FileLock, Timeout
 
 from substrate.cluster import orders
-from substrate.cluster.ray_runtime import RayRuntime
+from substrate.cluster.ray_runtime import STOP_SECONDS, RayRuntime
 from substrate.errors import Error
 from substrate.worker.supervisor import Supervisor
 
@@ -206,6 +207,12 @@ def _hosts_workers(node: Node) -> bool:
     return bool(node["Alive"] and node["Resources"].get("CPU"))
 
 
+def _outwait_earlier_driver(folder: Path) -> None:
+    """That of a killed server is still ending its Ray when a quick `ax up` gets here."""
+    with suppress(Timeout), FileLock(folder / "owner.lock", timeout=STOP_SECONDS):
+        pass
+
+
 def main() -> None:
     reports = os.dup(1)
     os.dup2(2, 1)  # Ray prints to stdout.
@@ -216,6 +223,8 @@ def main() -> None:
 
     runtime = RayRuntime(Path(sys.argv[1]), sys.argv[2] or None)
     try:
+        if not sys.argv[2]:
+            _outwait_earlier_driver(Path(sys.argv[1]))
         runtime.start()
         asyncio.new_event_loop().run_until_complete(Driver(tell, private=not sys.argv[2]).run())
     except Error as error:
