@@ -14,7 +14,7 @@ from bench.usage import MIB, own_memory, sampled
 SIZES_MIB = (256, 1024, 2048)
 CHURN_MIB = 16
 CYCLES = 3
-BOOT_SECONDS = 600
+BOOT_SECONDS = 500
 
 
 def run(bench: Bench) -> None:

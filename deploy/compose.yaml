@@ -15,7 +15,7 @@ services:
       AX_METRICS_LISTEN: 0.0.0.0:9464
       AX_TLS_IN_FRONT: "true" # The ports are published on the host's loopback only.
       AX_REDIS: redis://:${REDIS_PASSWORD:?see docs/deploy.md}@redis:6379
-      AX_STORE: s3://ax/cluster
+      AX_STORE: s3://snapshots/ax
       AWS_ENDPOINT_URL: http://seaweedfs:8333
       AWS_ACCESS_KEY_ID: ax
       AWS_SECRET_ACCESS_KEY: ${S3_SECRET:?see docs/deploy.md}
@@ -72,6 +72,8 @@ services:
       - -s3
       - -s3.ip.bind=0.0.0.0
       - -s3.port.iceberg=0
+      - -s3.localSocket=/data/s3.sock
+      - -filer.localSocket=/data/filer.sock
     restart: unless-stopped
     environment:
       AWS_ACCESS_KEY_ID: ax
@@ -90,8 +92,8 @@ services:
     command:
       - |
         weed shell -master=127.0.0.1:9333 <<END
-        s3.bucket.create -name ax
-        fs.configure -locationPrefix=/buckets/ax/ -fsync -apply
+        s3.bucket.create -name snapshots
+        fs.configure -locationPrefix=/buckets/snapshots/ -fsync -apply
         END
     depends_on:
       seaweedfs: {condition: service_healthy}

@@ -19,11 +19,10 @@ from typing import Any
 
 import grpc
 from locust import User, events, task
-from locust.env import Environment
 from locust.exception import RescheduleTask
 
 from bench.locust.programs import SHELL_VISIT, Expected, Tally, WrongState, heap_command
-from bench.locust.target import Target
+from bench.locust.target import TIMEOUT, Target
 from substrate import Error, NoCapacity
 from substrate.client.blocking import Actor
 from substrate.client.endpoint import translate
@@ -54,13 +53,15 @@ def add_options(parser: Any) -> None:
     add("--samples", default="", include_in_web_ui=False, help="A file to append each timing to, as JSON")
     # Whoever reaches either port can load the cluster with our token.
     parser.set_defaults(web_host="127.0.0.1", master_bind_host="127.0.0.1")
+    # Users end their round, because a gRPC call does not survive its greenlet being killed.
+    parser.set_defaults(stop_timeout=str(TIMEOUT))
 
 
 @events.test_stop.add_listener
-@events.quitting.add_listener
-def clean_up(environment: Environment, **_: Any) -> None:
+@events.quit.add_listener  # In case a signal cut the first try short.
+def clean_up(**_: Any) -> None:
     while _targets:
-        _targets[-1].close()
+        _targets[-1].delete_all()
         _targets.pop()
 
 

@@ -49,7 +49,7 @@ def run(endpoint: Endpoint, folder: Path, users: int, seconds: float, *arguments
     """Headless. Raises if anything failed."""
     samples = folder / "locust.jsonl"
     timing = ("--headless", "--users", users, "--spawn-rate", users, "--run-time", f"{round(seconds)}s")
-    with start(endpoint, samples, (*timing, "--stop-timeout", 60, *arguments)) as process:
+    with start(endpoint, samples, (*timing, *arguments)) as process:
         if process.wait():
             raise RuntimeError(f"locust failed:\n{samples.with_suffix('.log').read_text()[-4000:]}")
     return read(samples)

@@ -79,15 +79,13 @@ class Target:
                 raise
         self.tasks.discard(name)
 
-    def close(self) -> None:
-        """Deletes all that this process made, including what a stopped user never heard back about."""
-        with self.client, self._channel:
-            for name in list(self.tasks):
-                self.delete_task(name)
-            while self.client.delete_actors(self.labels):
-                pass
-            with suppress(NotFound):
-                self.client.delete_template(self.name)
+    def delete_all(self) -> None:
+        """The channels stay open: closing one would wait for ever on a killed user's call."""
+        for name in list(self.tasks):
+            self.delete_task(name)
+        self.client.delete_actors(self.labels)
+        with suppress(NotFound):
+            self.client.delete_template(self.name)
 
     def _await_task(self, name: str, phase: str) -> None:
         request = ax.WatchTaskRequest(name=name, atespace=self.client.atespace, follow=True)

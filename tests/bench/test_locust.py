@@ -8,7 +8,7 @@ import pytest
 from bench.locust import runner
 from bench.locust.programs import Expected, WrongState
 from bench.seaweed import free_ports
-from tests.support.programs import eventually
+from tests.support.programs import eventually, family
 
 
 @contextmanager
@@ -18,8 +18,12 @@ def locust(cluster, atespace, samples, *arguments):
         yield process
     finally:
         process.send_signal(signal.SIGINT)
-        process.wait(60)
-        print(samples.with_suffix(".log").read_text())
+        try:
+            process.wait(120)
+        finally:
+            for each in family(process.pid) if process.poll() is None else ():
+                each.kill()
+            print(samples.with_suffix(".log").read_text())
 
 
 def assert_nothing_is_left(cluster, client):

@@ -96,6 +96,11 @@ class Stack:
             time.sleep(0.5)
         raise AssertionError(f"{name} is not healthy")
 
+    def start_ax(self):
+        self.start("ax")
+        self.await_health("ax")
+        eventually((self.folder / "ax/server").exists, 120)  # Written once it has its workers.
+
     def connect(self):
         return substrate.connect(f"{self.hosts['ax']}:8080", token=(self.folder / "ax/token").read_text())
 
@@ -129,8 +134,7 @@ def stack(services, tmp_path_factory):
         words, options = stack.main_command("bucket")
         made = subprocess.run(words, capture_output=True, text=True, timeout=60, check=True, **options)
         assert '"fsync": true' in " ".join(made.stdout.split())
-        stack.start("ax")
-        stack.await_health("ax")
+        stack.start_ax()
         yield stack
 
 
@@ -189,8 +193,7 @@ def test_a_restart_keeps_the_actors_and_the_bytes_held(stack):
         counter.actor.write_file("random", os.urandom(size))
     os.kill(stack.processes["ax"].pid, signal.SIGTERM)
     eventually(lambda: not stack.processes["ax"].running())
-    stack.start("ax")
-    stack.await_health("ax")
+    stack.start_ax()
     held = eventually(lambda: stack.metric("ax_held_bytes"))
     assert stack.metric("ax_uploaded_bytes_total") == 0
     with stack.connect() as client:
