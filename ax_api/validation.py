@@ -26,6 +26,7 @@ PROVIDERS = ("anthropic", "google", "openai")
 _SANDBOX_FOLDERS = ("/.ax", "/dev", "/proc", "/sys")
 _HOST_NAME = re.compile(r"(\*\.)?([a-z0-9_]([-\w]{0,61}[a-z0-9])?\.)*(?!\d+\.?$)[-\w]{1,63}\.?", re.A | re.I)
 _SCP_ADDRESS = re.compile(r"[-\w.]+@([-\w.]+):(.+)")
+_MAX_REF = 1000
 _BAD_REF = re.compile(r"^[-+/.]|[\x00-\x20\x7f~^:?*\[\\]|\.\.|@\{|//|[/.]$")
 
 
@@ -210,7 +211,7 @@ def _workspace(spec: ax.WorkspaceSpec) -> Iterator[Problem]:
             continue
         path: Path = ("spec", "git", index)
         yield from _url((*path, "repo"), repository_url(repo.repo), ("https", "http", "git"))
-        if _BAD_REF.search(repo.branch):
+        if _BAD_REF.search(repo.branch) or len(repo.branch) > _MAX_REF:
             yield Problem((*path, "branch"), f"{repo.branch[:80]!r} is not a branch, tag or commit")
         if repo.depth < 0:
             yield Problem((*path, "depth"), "must not be negative")

@@ -19,6 +19,7 @@ class GitServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root = root
         self.tokens: dict[str, str] = {}  # For the repositories that are private.
+        self.speaks_version_2 = True
         self.packs_sent: list[str] = []  # The repository of each fetch.
 
     def url(self, name: str, host: str = "host.ax.internal") -> str:
@@ -63,14 +64,14 @@ class _Handler(BaseHTTPRequestHandler):
             "QUERY_STRING": query,
             "CONTENT_TYPE": self.headers.get("content-type", ""),
             "HTTP_CONTENT_ENCODING": self.headers.get("content-encoding", ""),
-            "GIT_PROTOCOL": self.headers.get("git-protocol", ""),
+            "GIT_PROTOCOL": self.headers.get("git-protocol", "") if self.server.speaks_version_2 else "",
         }
         done = subprocess.run(
             ["git", "http-backend"], input=body, env=_ENVIRON | request, capture_output=True
         )
         head, _, content = done.stdout.partition(b"\r\n\r\n")
         headers = dict(line.split(": ", 1) for line in head.decode().splitlines())
-        if b"packfile\n" in content:
+        if b"PACK\0\0\0" in content or b"packfile\n" in content:
             self.server.packs_sent.append(name)
         self._reply(int(headers.pop("Status", "200")[:3]), headers, content)
 

@@ -126,11 +126,12 @@ class Controller:
             await Reconciler(turn, self._records, self._control, self._binder).run()
 
     async def _tell_dependents(self, key: Key) -> None:
+        touch = edits.touch_rules if key.kind == "gateway" else edits.touch
         async for record in self._records.scan(ax.Task, key.atespace):
             if depends_on(record.resource.spec, key):
                 name = record.resource.metadata.name
                 await self._records.edit(
-                    ax.Task, key.atespace, name, lambda old: old and edits.touch(old), to_front=False
+                    ax.Task, key.atespace, name, lambda old: old and touch(old), to_front=False
                 )
         if key.kind == "workspace" and not await self._records.get(ax.Workspace, key.atespace, key.name):
             await self._cache.drop_workspace(key.atespace, key.name)

@@ -58,9 +58,18 @@ def observe_phase(record: TaskRecord, actor: pb.Actor) -> None:
     workspace = status.condition(current, "WorkspaceReady")
     if actor.explicitly_suspended:
         status.set_phase(current, status.SUSPENDED, "TaskSuspended")
+    elif _cannot_wake(current, actor):
+        status.set_phase(current, status.RUNNING, "WakeFailed", actor.last_error)
     elif workspace and workspace.status != "True":
         status.set_phase(current, status.RUNNING, workspace.reason, workspace.message)
     elif task.spec.runner == "image" and not record.progress.runner_ready:
         status.set_phase(current, status.RUNNING, "WorkspaceInitializing", "the image's runner is not ready")
     else:
         status.set_phase(current, status.RUNNING, "TaskRunning", ready=True)
+
+
+def _cannot_wake(current: ax.TaskStatus, actor: pb.Actor) -> bool:
+    """A parked actor's error is that of its last wake, unless it is why the actor was rolled back."""
+    loss = status.condition(current, "StateLost")
+    is_loss = loss is not None and loss.message.endswith(actor.last_error)
+    return actor.state == "Suspended" and bool(actor.last_error) and not is_loss

@@ -5,23 +5,19 @@ Every step can be repeated, so a turn may end anywhere and another controller ma
 
 from __future__ import annotations
 
-import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import grpc
-
-from ax_api.controller import dependencies, observation, translation
+from ax_api.controller import dependencies, observation, probes, translation
 from ax_api.controller.dependencies import Dependencies
 from ax_api.controller.turn import Turn
 from ax_api.service import edits, status
 from ax_api.service.control import BOOT_LABEL, ROLE_LABEL, TASK_LABEL, UID_LABEL, call, if_found
-from ax_api.service.records import Records
+from ax_api.service.records import Records, TaskRecord
 from ax_api.validation import binding_path
 from ax_api.workspaces.binder import Binder, Bound
 from ax_api.workspaces.execution import PreparationFailed
+from ax_api.workspaces.plan import is_within
 from substrate import errors
 from substrate.proto import control_pb2 as pb
 
@@ -36,6 +32,11 @@ _WORTH_A_FEW_TRIES = (errors.ImageError, errors.StartFailed)
 
 class NotYet(Exception):
     """The Task waits for something that sends no word when it arrives."""
+
+
+def _asks_to_suspend(record: TaskRecord) -> bool:
+    """A wake stays queued when its caller leaves, and would undo a suspend that had overtaken it."""
+    return record.resource.spec.suspend and record.resource.status.phase != status.TERMINATING
 
 
 class Reconciler:
@@ -199,7 +200,7 @@ class Reconciler:
         actor = translation.actor_spec(spec, image.digest, access)
         bound = await self._bind(actor, found)
         # Folders stay even when no longer bound, so that a restart never drops files.
-        folders = sorted({*progress.folders, *bound.folders})
+        folders = sorted({*self._kept_folders(), *bound.folders})
         actor.persist.extend(folder for folder in folders if folder != "/workspace")
         actor.log_preface = bound.transcript
         # The earlier seeds still count if the actor has never run.
@@ -231,9 +232,28 @@ class Reconciler:
         await self._turn.save()
         goal_provider = dependencies.provider(found.goal_model) if found.goal_model else ""
         base = translation.preparation_spec(actor, found.goal_model)
-        return await self._turn.wait(
+        bound = await self._turn.wait(
             self._binder.bind(self._task, found.workspaces, base, goal_provider, self._progress)
         )
+        if self._actor and (self._actor.generation or self._actor.state != "Suspended"):
+            await self._spare_files(bound)
+        return bound
+
+    def _kept_folders(self) -> set[str]:
+        """The actor knows of more than the record, if a controller died just after changing it."""
+        return {*self._progress.folders, *(self._actor.spec.persist if self._actor else ())}
+
+    async def _spare_files(self, bound: Bound) -> None:
+        """A new layer would hide what the Task has already put at its path."""
+        kept = {*self._kept_folders(), "/workspace"}
+        for folder in sorted(set(bound.folders) - kept):
+            if any(is_within(folder, outer) for outer in kept):
+                async with self._turn.idle():
+                    taken = await probes.may_exist(self._control, self._ref, folder)
+                if taken:
+                    bound.folders.remove(folder)
+                    bound.seeds.pop(folder, None)
+                    bound.left_out.append(f"{folder} keeps its files, so nothing new was put there")
 
     async def _put_actor(self, spec: pb.ActorSpec) -> None:
         labels, key = self._labels(self._boot), self._turn.key
@@ -290,13 +310,15 @@ class Reconciler:
                 self._actor = await call(self._control.SuspendActor(pb.SuspendRequest(actor=self._ref)))
         elif not observation.is_finished(actor) and not unseen_loss:
             resume = pb.ResumeRequest(actor=self._ref, boot=self._intent.from_files)
-            self._actor = (await self._turn.wait(call(self._control.ResumeActor(resume)))).actor
+            waking = call(self._control.ResumeActor(resume))
+            self._actor = (await self._turn.wait(waking, despite=_asks_to_suspend)).actor
         progress.obeyed = self._intent.requested_at
 
     async def _observe(self) -> None:
         actor, progress = self._actor, self._progress
         if actor is None:
             self._status.worker_ip = self._status.actor = ""
+            status.set_caveat(self._status, "GatewayReady", "", "")
         else:
             observation.observe_facts(self._turn.record, actor)
             if progress.failure and progress.boot == self._boot and actor.state == "Running":
@@ -308,24 +330,7 @@ class Reconciler:
             awaited = self._task.spec.runner == "image" and not progress.runner_ready
             if awaited and actor.state == "Running" and not observation.is_finished(actor):
                 async with self._turn.idle():
-                    progress.runner_ready = await self._runner_is_ready()
+                    progress.runner_ready = await probes.runner_is_ready(self._control, self._ref)
             observation.observe_phase(self._turn.record, actor)
             if awaited and not progress.runner_ready and self._status.phase == status.RUNNING:
                 raise NotYet
-
-    async def _runner_is_ready(self) -> bool:
-        answered = asyncio.Event()
-
-        async def request() -> AsyncIterator[pb.ConnectRequest]:
-            yield pb.ConnectRequest(actor=self._ref, data=b"GET /readyz?check=workspace HTTP/1.0\r\n\r\n")
-            await answered.wait()
-
-        reply, stream = b"", self._control.Connect(request(), timeout=5)
-        with suppress(grpc.RpcError):
-            async for chunk in stream:
-                reply += chunk.data
-                if len(reply) >= len(b"HTTP/1.1 200"):
-                    break
-        answered.set()
-        stream.cancel()
-        return reply[8:12] == b" 200"

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import json
 
+from google.protobuf.message import Message
+
 from ax_api.controller.dependencies import Dependencies, model_secret, provider
 from ax_api.proto import ax_pb2 as ax
 from ax_api.render import to_dict, to_yaml
@@ -23,6 +25,7 @@ WORKSPACES_DOCUMENT = "/metadata/v1alpha1/ax/workspaces"
 
 # Linux starts no program that has a variable of 128 KiB.
 _MAX_VARIABLE_BYTES = 127 * 1024
+_FIRST_ADDITION = 100  # In ax.proto.
 _STATE_LOSS = {"": "stop-if-reached", "Resume": "resume", "Fail": "stop"}
 
 
@@ -41,7 +44,10 @@ def describe_image(spec: ax.TaskSpec, digest: str) -> str:
 
 def gateway_rules(gateway: ax.Gateway | None) -> list[str]:
     hosts = gateway.spec.egress.allowlist.hosts if gateway else ()
-    return [egress_rule(rule.host, rule.port) for rule in hosts if rule.host]
+    # In AX that range means `*`. As a CIDR it would match no name, and would open private addresses.
+    return [
+        egress_rule("*" if rule.host == "0.0.0.0/0" else rule.host, rule.port) for rule in hosts if rule.host
+    ]
 
 
 def model_route(model: ax.Model) -> pb.ModelRoute:
@@ -63,11 +69,6 @@ def access(task: ax.Task, found: Dependencies, token_account: str) -> pb.Access:
         for server in declared_servers(workspace.spec)
         if server.endpoint
     ]
-    shown = ax.Task(api_version=task.api_version, kind=task.kind, metadata=task.metadata, spec=task.spec)
-    shown.spec.suspend = False
-    documents = {TASK_DOCUMENT: to_yaml(shown)}
-    if found.workspaces:
-        documents[WORKSPACES_DOCUMENT] = "---\n".join(map(to_yaml, found.workspaces.values()))
     return pb.Access(
         egress=dict.fromkeys(gateway_rules(found.gateway) + endpoints),
         models=map(model_route, found.models),
@@ -75,9 +76,34 @@ def access(task: ax.Task, found: Dependencies, token_account: str) -> pb.Access:
         token_account=token_account,
         documents={
             path: pb.Document(content_type="application/yaml", content=text.encode())
-            for path, text in documents.items()
+            for path, text in _documents(task, found).items()
         },
     )
+
+
+def _documents(task: ax.Task, found: Dependencies) -> dict[str, str]:
+    shown = ax.Task(api_version=task.api_version, kind=task.kind, metadata=task.metadata, spec=task.spec)
+    shown.spec.suspend = False
+    workspaces = copy.deepcopy(list(found.workspaces.values()))
+    if task.spec.runner == "image":
+        # AX's runner refuses keys that it does not know, and would set a Secret's variable to nothing.
+        del shown.spec.env[:]
+        shown.spec.env.extend(variable for variable in task.spec.env if not variable.HasField("value_from"))
+        for resource in (shown, *workspaces):
+            _drop_additions(resource)
+    documents = {TASK_DOCUMENT: to_yaml(shown)}
+    if workspaces:
+        documents[WORKSPACES_DOCUMENT] = "---\n".join(map(to_yaml, workspaces))
+    return documents
+
+
+def _drop_additions(message: Message) -> None:
+    for field, value in message.ListFields():
+        if field.number >= _FIRST_ADDITION:
+            message.ClearField(field.name)
+        elif field.message_type:
+            for inner in value if field.is_repeated else [value]:
+                _drop_additions(inner)
 
 
 def actor_spec(spec: ax.TaskSpec, image_digest: str, granted: pb.Access) -> pb.ActorSpec:

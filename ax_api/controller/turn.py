@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from ax_api.service.changes import Changes
 from ax_api.service.records import Key, Records, TaskRecord
 
 T = TypeVar("T")
+Test = Callable[[TaskRecord], bool]
 
 
 class Superseded(Exception):
@@ -47,9 +48,9 @@ class Turn:
             ax.Task, atespace, name, lambda old: None if self._is_same_task(old) else old, announce=False
         )
 
-    async def wait(self, work: Coroutine[Any, Any, T]) -> T:
-        """Wait for something slow, and give it up if the Task changes meanwhile."""
-        working, watching = asyncio.create_task(work), asyncio.create_task(self._until_changed())
+    async def wait(self, work: Coroutine[Any, Any, T], despite: Test = lambda _: False) -> T:
+        """Wait for something slow, and give it up if the Task changes meanwhile, but for `despite`."""
+        working, watching = asyncio.create_task(work), asyncio.create_task(self._until_changed(despite))
         try:
             async with self.idle():
                 await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
@@ -70,9 +71,11 @@ class Turn:
         finally:
             await self._busy.acquire()
 
-    async def _until_changed(self) -> None:
+    async def _until_changed(self, despite: Test) -> None:
         with self._changes.watch(self.key) as changed:
-            while self._is_current(await self._records.get(ax.Task, self.key.atespace, self.key.name)):
+            while (stored := await self._records.get(ax.Task, self.key.atespace, self.key.name)) and (
+                self._is_current(stored) or despite(stored)
+            ):
                 await changed.wait()
                 changed.clear()
 
@@ -96,6 +99,8 @@ class Turn:
             their_ready := status.condition(theirs, "Ready")
         ):
             ready.CopyFrom(their_ready)
+        if (rules := status.condition(theirs, "GatewayReady")) and rules.reason == status.RULES_PENDING:
+            status.await_rules(merged)
         theirs.CopyFrom(merged)
         stored.progress = self.record.progress
         return stored

@@ -81,7 +81,9 @@ class AXService(AXServicer):
                     yield ax.WatchTaskResponse(task=sent, action=action)
                     if action == "MODIFIED" and sent.status.phase in _ENDS_A_WATCH and not request.follow:
                         return
-                elif sent and not record and request.follow:
+                elif not record and request.follow:
+                    if sent is None:
+                        raise Key.of(ax.Task, atespace, request.name).not_found()
                     yield ax.WatchTaskResponse(task=sent, action="DELETED")
                     return
                 action = "MODIFIED"

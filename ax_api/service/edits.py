@@ -68,7 +68,10 @@ def replace_task(old: TaskRecord | None, sent: ax.Task) -> TaskRecord:
     touch(old)
     if task.spec.suspend != before.spec.suspend:
         old.intent.requested_at, old.intent.from_files = old.intent.generation, False
+    if task.spec.gateway.name != before.spec.gateway.name:
+        status.await_rules(task.status)
     if boot_fingerprint(task.spec) != boot_fingerprint(before.spec):
+        old.intent.from_files = False
         # At once, so that nobody who now waits for the Task takes the last run's result for this one's.
         status.set_phase(task.status, status.PENDING, "SpecChanged")
     return old
@@ -80,6 +83,11 @@ def touch(record: TaskRecord) -> TaskRecord:
     if record.progress.failure and record.resource.status.phase == status.FAILED:
         status.set_phase(record.resource.status, status.PENDING, "Retrying")
     return record
+
+
+def touch_rules(record: TaskRecord) -> TaskRecord:
+    status.await_rules(record.resource.status)
+    return touch(record)
 
 
 def suspend(record: TaskRecord) -> TaskRecord:

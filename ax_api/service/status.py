@@ -7,6 +7,8 @@ from ax_api.proto import ax_pb2 as ax
 PENDING, RUNNING, SUSPENDED = "Pending", "Running", "Suspended"
 COMPLETED, FAILED, TERMINATING = "Completed", "Failed", "Terminating"
 
+RULES_PENDING = "PoliciesPending"
+
 MAX_EVENTS = 20
 MAX_MESSAGE = 2000
 
@@ -32,6 +34,11 @@ def set_caveat(status: ax.TaskStatus, kind: str, reason: str, message: str) -> N
             add_event(status, reason, message, warning=True)
     elif entry := condition(status, kind):
         status.conditions.remove(entry)
+
+
+def await_rules(status: ax.TaskStatus) -> None:
+    if condition(status, "GatewayReady"):
+        set_condition(status, "GatewayReady", False, RULES_PENDING, "the changed rules are not in force yet")
 
 
 def add_event(status: ax.TaskStatus, reason: str, message: str, *, warning: bool = False) -> None:

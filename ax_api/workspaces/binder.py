@@ -73,11 +73,12 @@ class Binder:
                 part.goal, bound.unmet = "", ("NoModel", _NO_MODEL)
         await asyncio.gather(*(self._resolve(atespace, part, timeout, bound) for part in parts))
         kept = [*earlier.folders, "/workspace"] if earlier.boot else []
+        setting = plan.digest(task.spec.runner, [binding.name for binding in task.spec.workspaces])
         for group in plan.groups(parts):
             bound.folders += (layers := plan.layers(group))
             if plan.is_empty(group):
                 continue
-            outcome = await self._cache.get(Order(atespace, group, base, goal_provider, timeout))
+            outcome = await self._cache.get(Order(atespace, group, base, goal_provider, timeout, setting))
             if outcome.failure:
                 raise PreparationFailed(*outcome.failure)
             source = pb.Ref(atespace=atespace, name=outcome.actor, id=outcome.actor_id)

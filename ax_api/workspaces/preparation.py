@@ -38,6 +38,7 @@ class Order:
     base: pb.ActorSpec  # The Task's image, Gateway and Models.
     goal_provider: str
     timeout: float
+    setting: str  # What else of the Task shapes the parts.
 
     @property
     def content(self) -> str:
@@ -47,7 +48,8 @@ class Order:
     @property
     def lineage(self) -> str:
         """A result supersedes an earlier one of its lineage."""
-        return plan.digest(self.base.image, [(part.name, part.path, part.goal) for part in self.parts])
+        bindings = [(part.name, part.path, part.goal) for part in self.parts]
+        return plan.digest(self.base.image, self.setting, bindings)
 
     @property
     def circumstances(self) -> str:

@@ -1,4 +1,8 @@
-"""Turns branches and tags into commits, with `git ls-remote` in a sandbox that stays warm."""
+"""Turns branches and tags into commits.
+
+One `ls-refs` request does it for most hosts. Where that fails, `git ls-remote` runs in a sandbox: it also
+knows older protocols and redirects, and gives git's own reason for a failure.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from ax_api.service.control import ROLE_LABEL, call, if_found, workspace_label
 from ax_api.workspaces.execution import GIT, GIT_ENVIRONMENT, Finished, PreparationFailed, execute
 from ax_api.workspaces.flights import Flights
 from ax_api.workspaces.plan import Remote, Revision, clone_access, digest
-from substrate.errors import AlreadyExists
+from substrate.errors import AlreadyExists, Error
 from substrate.proto import control_pb2 as pb
 
 if TYPE_CHECKING:
@@ -19,7 +23,37 @@ if TYPE_CHECKING:
 
 RESOLVER_TTL = 3600
 LIST_SECONDS = 60
+QUICK_SECONDS = 5
 RETRY_DELAYS = (0.3, 1.0)
+
+_FLUSH, _DELIMITER = b"0000", b"0001"
+_REF_LINE = re.compile(r"([0-9a-f]{40}) (\S+)(?: symref-target:(\S+))?(?: peeled:([0-9a-f]{40}))?\n?")
+
+
+def _spellings(ref: str) -> tuple[str, ...]:
+    return (f"refs/heads/{ref}", f"refs/tags/{ref}", ref, f"refs/{ref}")
+
+
+def ls_refs_command(ref: str) -> bytes:
+    def packet(text: str) -> bytes:
+        return b"%04x%s\n" % (len(text.encode()) + 5, text.encode())
+
+    arguments = ["peel", "symrefs", *(f"ref-prefix {name}" for name in _spellings(ref or "HEAD"))]
+    return packet("command=ls-refs") + _DELIMITER + b"".join(map(packet, arguments)) + _FLUSH
+
+
+def as_listing(reply: bytes) -> str:
+    """A reply to `ls-refs` as `git ls-remote --symref` prints it. Raises ValueError unless it is whole."""
+    lines, start = [], 0
+    while size := int(reply[start : start + 4], 16):
+        if size < 4 or not (line := _REF_LINE.fullmatch(reply[start + 4 : start + size].decode())):
+            raise ValueError("not a list of refs")
+        commit, name, target, peeled = line.groups()
+        lines += [f"ref: {target}\t{name}"] * bool(target) + [f"{peeled or commit}\t{name}"]
+        start += size
+    if reply[start:] != _FLUSH:
+        raise ValueError("not a list of refs")
+    return "\n".join(lines)
 
 
 def pick_revision(remote: Remote, listing: str) -> Revision:
@@ -31,7 +65,7 @@ def pick_revision(remote: Remote, listing: str) -> Revision:
             value.removeprefix("ref: ") for value, name in rows if name == "HEAD" and value[:4] == "ref:"
         )
         return Revision(commits.get("HEAD", ""), next(targets, "HEAD"))
-    for ref in (f"refs/heads/{remote.ref}", f"refs/tags/{remote.ref}", remote.ref, f"refs/{remote.ref}"):
+    for ref in _spellings(remote.ref):
         if ref in commits:
             return Revision(commits.get(f"{ref}^{{}}", commits[ref]), ref)
     if re.fullmatch("[0-9a-fA-F]{4,39}", remote.ref):
@@ -57,6 +91,8 @@ class Resolver:
         await self._flights.close()
 
     async def _look_up(self, atespace: str, workspace: str, remote: Remote, timeout: float) -> Revision:
+        with suppress(Error, ValueError):
+            return pick_revision(remote, await self._ask(atespace, remote, min(timeout, QUICK_SECONDS)))
         done = await self._list(atespace, workspace, remote, timeout)
         for delay in RETRY_DELAYS:
             if done.code and not done.timed_out:
@@ -69,6 +105,15 @@ class Resolver:
                 "CloneFailed", f"{remote.url}: {done.stderr.decode(errors='replace').strip()}"
             )
         return pick_revision(remote, done.stdout.decode(errors="replace"))
+
+    async def _ask(self, atespace: str, remote: Remote, timeout: float) -> str:
+        secret = pb.SecretKey(name=remote.secret[0], key=remote.secret[1]) if remote.secret else None
+        request = pb.RepositoryRequest(
+            atespace=atespace,
+            repository=pb.GitRoute(url=remote.url, secret=secret),
+            command=ls_refs_command(remote.ref),
+        )
+        return as_listing((await call(self._control.ReadRepository(request, timeout=timeout))).data)
 
     async def _list(self, atespace: str, workspace: str, remote: Remote, timeout: float) -> Finished:
         actor = pb.Ref(atespace=atespace, name=f"ax-refs-{digest(remote.url, remote.secret)[:20]}")

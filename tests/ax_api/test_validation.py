@@ -50,6 +50,7 @@ def hosts(*names):
         (ax.Workspace, {"git": [{"repo": "ext::sh -c x"}]}, "spec.git[0].repo"),
         (ax.Workspace, {"git": [{"repo": "https://me:pw@example.com/a"}]}, "spec.git[0].repo: must not hold"),
         (ax.Workspace, {"git": [{"repo": URL, "branch": "--force"}]}, "spec.git[0].branch"),
+        (ax.Workspace, {"git": [{"repo": URL, "branch": "x" * 1001}]}, "spec.git[0].branch"),
         (ax.Workspace, {"git": [{"repo": URL, "dir": "a/../../b"}]}, "spec.git[0].dir"),
         (ax.Workspace, {"git": [{"repo": URL}, {"repo": URL}]}, "spec.git[1]: another"),
         (ax.Workspace, {"files": [{"path": "../a"}]}, "spec.files[0].path"),

@@ -29,7 +29,7 @@ def summary(task: ax.Task) -> str:
 
 def states(session: Session, name: str, timeout: float | None = None) -> Iterator[ax.Task]:
     """The Task now and after each change. Never ends: raises NotFound once it is gone, or Timeout."""
-    task = TASK.get(session, session.atespace, name)  # A watch would be silent about a missing Task.
+    task = TASK.get(session, session.atespace, name)  # Even with no time left.
     yield task
     request = ax.WatchTaskRequest(atespace=session.atespace, name=name, follow=True)
     stream = session.ax.WatchTask(request, timeout=timeout)

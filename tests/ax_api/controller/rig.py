@@ -105,11 +105,11 @@ class Rig:
 
 
 @contextmanager
-def rig_on(cluster, atespace):
+def rig_on(cluster, atespace, tidy=True):
     with cluster.endpoint.channel() as channel, cluster.connect(atespace=atespace) as client:
         rig = Rig(cluster.endpoint, channel, client, atespace)
         yield rig
-        for kind in ("Task", "Workspace"):
+        for kind in ("Task", "Workspace") if tidy else ():
             for resource in getattr(rig.call(f"List{kind}s"), f"{kind.lower()}s"):
                 rig.call(f"Delete{kind}", name=resource.metadata.name)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.ax_api.controller.rig import kill_sandbox, message, reason, sh
+from tests.ax_api.controller.rig import kill_sandbox, message, reason
 from tests.support.models import KEY, StandIn
 
 ASK = """curl -s -o /dev/null -w '%{http_code} ' $ANTHROPIC_BASE_URL/v1/messages \
@@ -34,6 +34,9 @@ def test_gateway_edits_reach_a_running_task_and_refusals_name_their_rule(rig, se
 
     allow(rig, server.server_port)
     rig.until("a", lambda task: message(task, "GatewayReady") == f"allows {rule}")
+    assert reason(rig.apply("Task", "a"), "GatewayReady") == "PoliciesPending"
+    rig.apply("Task", "a", gateway={"name": "g"})
+    rig.until("a", lambda task: message(task, "GatewayReady") == f"allows {rule}")
     assert reaches(rig, server)
 
     rig.call("DeleteGateway", name="g")
@@ -59,17 +62,12 @@ def test_an_implicit_model_is_metered_within_the_budget(rig, server):
     secret = {"name": "key", "key": "k"}
     spec = {"provider": "anthropic", "model": "big", "base_url": server.url, "parameters": {"topK": 3}}
     rig.apply("Model", "m", secret_key=secret, **spec)
+    rig.apply("Model", "blocks-nothing", provider="openai", secret_key={"name": "absent", "key": "k"})
     assert rig.run("a", ASK * 2) == "200 200 "
     usage = rig.until("a", lambda task: task.status.usage.prompt_tokens == 20).status.usage
     assert usage.completion_tokens == 10
     assert (server.calls[0].body["model"], server.calls[0].body["top_k"]) == ("big", 3)
 
-    first, second = rig.run("poor", ASK * 2, budget={"max_tokens": 15}).split()
-    assert (first, second[0], len(server.calls)) == ("200", "4", 3)
-    assert rig.run("own", "echo $ANTHROPIC_MODEL", env=[{"name": "ANTHROPIC_MODEL", "value": "x"}]) == "x\n"
-
-
-def test_an_implicit_model_without_its_secret_blocks_nothing(rig):
-    rig.apply("Model", "m", provider="openai", secret_key={"name": "absent", "key": "k"})
-    rig.apply("Task", "a", command=sh("true"))
-    rig.reach("a", "Completed")
+    own = [{"name": "ANTHROPIC_MODEL", "value": "own"}]
+    first, second = rig.run("poor", ASK * 2, budget={"max_tokens": 15}, env=own).split()
+    assert (first, second[0], len(server.calls), server.calls[2].body["model"]) == ("200", "4", 3, "own")

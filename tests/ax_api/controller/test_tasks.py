@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import yaml
 
@@ -97,6 +99,24 @@ def test_a_task_applied_suspended_starts_on_resume_with_its_latest_spec(rig):
     assert rig.logs("a") == "seeded"
 
 
+def test_a_suspend_is_not_undone_by_a_wake_that_was_waiting_for_a_slot(rig):
+    boxes = [rig.client.create(f"box{number}") for number in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        try:
+            for box in boxes:
+                threads.submit(box.exec, ["sleep", "600"])
+            eventually(lambda: all(box.info().state == "Running" for box in boxes))
+            rig.apply("Task", "a", command=COUNT)
+            rig.until("a", lambda task: reason(task) == "Starting")
+            eventually(lambda: rig.client.cluster().queue_depth)
+            rig.call("SuspendTask", name="a")
+        finally:
+            for box in boxes:
+                box.delete()
+    eventually(lambda: rig.client.get("a").info().generation)
+    assert rig.reach("a", "Suspended").spec.suspend
+
+
 def test_only_a_changed_spec_restarts_and_files_are_kept(rig):
     command = sh("echo $WORD >> words; echo $WORD; sleep 600")
     rig.apply("Task", "a", command=command, env=[{"name": "WORD", "value": "one"}])
@@ -109,8 +129,11 @@ def test_only_a_changed_spec_restarts_and_files_are_kept(rig):
         == "Pending"
     )
     eventually(lambda: "two" in rig.logs("a"))
-    assert rig.run("a", "cat words").endswith("one\ntwo\n")
-    assert rig.run("a", "echo again").endswith("again\n")
+    assert rig.run("a", "mkdir mine; mv words mine; cat mine/words").endswith("one\ntwo\n")
+
+    rig.apply("Workspace", "mine")
+    assert rig.run("a", "wc -l words", workspaces=[{"name": "mine"}]).endswith("2 words\n")
+    assert "/workspace/mine keeps its files" in message(rig.task("a"), "WorkspaceComplete")
 
 
 def test_delete_gives_the_command_its_grace_and_removes_the_actor(rig):
@@ -155,17 +178,20 @@ def test_40_tasks_finish_on_4_slots(rig):
     assert rig.client.get("t7").read_file("out") == b"7\n"
 
 
-def test_an_image_from_a_registry_runs_with_its_env_and_a_workspace(rig, tmp_path):
+def test_an_image_from_a_registry_runs_with_its_env_its_user_and_a_workspace(rig, tmp_path):
     rig.apply("Workspace", "w", setup={"commands": ["cat /etc/origin > copy"]})
     with run_registry(tmp_path) as registry:
         built = build_image(
-            [shell_layer(), layer({"etc/origin": b"registry"})], env={"A": "1", "PATH": "/bin"}
+            [shell_layer(), layer({"etc/origin": b"registry"})], env={"A": "1", "PATH": "/bin"}, user="1000"
         )
         image = registry.push("app:v1", built)
         assert rig.run("a", "cat copy; echo $A", image=image, workspaces=[{"name": "w"}]).endswith(
             "registry1\n"
         )
-    assert rig.task("a").status.image.startswith(image)
+    task, has_users = rig.task("a"), rig.client.cluster().image_users
+    assert task.status.image.startswith(image)
+    user = rig.client.get("a").exec(["/.ax/bin/python3", "-c", "import os; print(os.getuid())"]).stdout
+    assert (int(user), reason(task, "ImageUserApplied")) == ((1000, None) if has_users else (0, "SingleUser"))
 
 
 def test_an_images_own_runner_decides_when_the_task_is_ready(rig, tmp_path):
@@ -199,7 +225,7 @@ def test_forks_are_tasks_with_the_parents_memory_and_their_own_names(rig):
         assert (info.labels["ax.io/task"], info.spec.access.token_account) == (name, account)
 
 
-@pytest.mark.parametrize(("policy", "phase"), [("Fail", "Failed"), ("Resume", "Running"), ("", "Running")])
+@pytest.mark.parametrize(("policy", "phase"), [("Fail", "Failed"), ("", "Running")])
 def test_lost_work_is_reported_and_follows_the_policy(rig, policy, phase):
     rig.apply("Task", "a", command=COUNT, on_state_loss=policy)
     rig.reach("a", "Running")

@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 from ax_api.controller import translation
 from ax_api.controller.dependencies import Dependencies, implicit_models
@@ -22,6 +23,7 @@ def test_access_has_the_gateway_the_declared_mcp_servers_and_the_budget():
         {"host": ""},
         {"host": "10.0.0.0/8"},
         {"host": "::2", "port": 1},
+        {"host": "0.0.0.0/0", "port": 80},
     ]
     found = Dependencies(
         gateway=ax.Gateway(spec={"egress": {"allowlist": {"hosts": rules}}}),
@@ -31,7 +33,7 @@ def test_access_has_the_gateway_the_declared_mcp_servers_and_the_budget():
         models=[model("g", "")],
     )
     access = translation.access(ax.Task(spec={"budget": {"max_tokens": 9}}), found, "account")
-    assert access.egress == ["*.example.com:443", "10.0.0.0/8", "[::2]:1", "m.test:443"]
+    assert access.egress == ["*.example.com:443", "10.0.0.0/8", "[::2]:1", "*:80", "m.test:443"]
     assert (access.max_tokens, access.token_account) == (9, "account")
     assert (access.models[0].provider, access.models[0].secret.name) == ("google", "gemini-api-secret")
 
@@ -59,3 +61,23 @@ def test_a_document_too_long_for_a_variable_is_only_served():
     actor = translation.actor_spec(task.spec, "", translation.access(task, Dependencies(), ""))
     assert "AX_TASK_YAML" not in actor.env
     assert translation.TASK_DOCUMENT in actor.access.documents
+
+
+@pytest.mark.parametrize(
+    ("written", "policy"), [("", "stop-if-reached"), ("Resume", "resume"), ("Fail", "stop")]
+)
+def test_the_state_loss_policy_reaches_the_actor(written, policy):
+    assert translation.actor_spec(ax.TaskSpec(on_state_loss=written), "", pb.Access()).on_state_loss == policy
+
+
+def test_an_images_own_runner_is_shown_only_the_fields_of_ax():
+    env = [{"name": "A", "value": "1"}, {"name": "S", "value_from": {"secret_key_ref": {"name": "s"}}}]
+    task = ax.Task(metadata={"name": "t", "labels": {"a": "b"}}, spec={"runner": "image", "env": env})
+    workspace = ax.Workspace(
+        spec={"git": [{"repo": "r", "secret_key": {"name": "s"}}], "files": [{"path": "f"}]}
+    )
+    granted = translation.access(task, Dependencies(workspaces={"w": workspace}), "")
+    actor = translation.actor_spec(task.spec, "", granted)
+    assert yaml.safe_load(actor.env["AX_TASK_YAML"]) == {"metadata": {"name": "t"}, "spec": {"env": env[:1]}}
+    assert yaml.safe_load(actor.env["AX_WORKSPACES_YAML"]) == {"spec": {"git": [{"repo": "r"}]}}
+    assert "S" in actor.secret_env and workspace.spec.files

@@ -64,6 +64,8 @@ def test_bad_and_missing_tasks_are_refused(rig):
     for method in ("GetTask", "DeleteTask", "SuspendTask", "ResumeTask"):
         with pytest.raises(NotFound, match='task "a" not found'):
             rig.call(method, name="a")
+    with pytest.raises(grpc.RpcError, match='task "a" not found'):
+        next(rig.call("WatchTask", name="a", follow=True))
 
 
 def test_a_watch_ends_when_the_task_runs_unless_it_follows(rig):

@@ -26,11 +26,12 @@ def test_a_goal_is_carried_out_once_before_the_command_and_is_in_the_logs(rig, p
     with StandIn(commands_then("echo $(($(cat question))) | tee answer"), key=KEY) as server:
         add_model(rig, server, provider)
         logs = rig.run("a", "cat answer", **GOAL)
-        assert rig.run("b", "cat answer", **GOAL) == logs
+        if provider == "anthropic":  # Sharing does not depend on the provider.
+            assert rig.run("b", "cat answer", **GOAL) == logs
     assert logs.startswith("[ax] goal: Write the answer\n") and logs.endswith("[ax] goal reached\n42\n")
     assert [call.provider for call in server.calls] == [provider] * 2
     assert "exit code 0\\n42" in json.dumps(server.calls[1].body)
-    assert reason(rig.task("b"), "WorkspaceReady") == "SetupComplete"
+    assert reason(rig.task("a"), "WorkspaceReady") == "SetupComplete"
 
 
 def test_a_failed_goal_says_why_and_the_next_task_tries_again(rig):

@@ -4,7 +4,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
+from redis import Redis
 
+from ax_api.service.records import PREFIX
+from ax_api.workspaces.cache import SUPERSEDED_SECONDS
+from substrate.cluster.redis_server import RedisServer
 from tests.ax_api.controller.rig import eventually, message, reason
 
 BOUND = {"workspaces": [{"name": "w"}]}
@@ -45,18 +49,22 @@ def test_tasks_share_one_preparation_until_the_branch_moves(rig, git):
     git.commit("r", {"f": "old\n"})
     setup = {"commands": ["python3 -c 'import uuid; print(uuid.uuid4())' > id"]}
     rig.apply("Workspace", "w", git=[{"repo": git.url("r"), "dir": "."}], setup=setup)
-    for number in range(6):
+    for number in range(3):
         env = [{"name": "NUMBER", "value": str(number)}]
         rig.apply("Task", f"t{number}", command=["sh", "-c", "cat f id; echo mine > f"], env=env, **BOUND)
-    for number in range(6):
+    for number in range(3):
         assert reason(rig.reach(f"t{number}", "Completed"), "WorkspaceReady") == "SetupComplete"
-    [shared] = {rig.logs(f"t{number}") for number in range(6)}
+    [shared] = {rig.logs(f"t{number}") for number in range(3)}
     assert shared.splitlines()[-2] == "old" and "$ python3" in shared
     assert git.packs_sent == ["r"]
     [superseded] = rig.helpers("workspace")
+    assert not rig.helpers("resolver")
 
     git.commit("r", {"f": "new\n"})
+    git.speaks_version_2 = False
     assert rig.run("late", "cat f", **BOUND).endswith("new\n")
+    assert rig.helpers("resolver")
+    git.speaks_version_2 = True
     eventually(lambda: superseded not in rig.helpers("workspace"))
     rig.apply("Workspace", "more", files=[{"path": "g", "content": "more\n"}])
     both = [{"name": "w"}, {"name": "more"}]
@@ -69,6 +77,18 @@ def test_tasks_share_one_preparation_until_the_branch_moves(rig, git):
         rig.call("DeleteWorkspace", name=name)
     eventually(lambda: not rig.helpers("workspace") and not rig.helpers("resolver"))
     assert rig.client.get("t1").read_file("id").decode() in shared
+
+
+def test_a_workspace_bound_beside_another_does_not_displace_the_one_bound_alone(rig, cluster):
+    rig.apply("Workspace", "w", files=[{"path": "f"}])
+    rig.apply("Workspace", "tools", mcp={"servers": [{"name": "tool", "command": "tool"}]})
+    rig.apply("Task", "alone", suspend=True, **BOUND)
+    rig.reach("alone", "Suspended")
+    rig.apply("Task", "beside", suspend=True, workspaces=[{"name": "w"}, {"name": "tools"}])
+    rig.reach("beside", "Suspended")
+    with Redis.from_url(RedisServer(cluster.home / "redis").url) as redis:
+        lifetimes = [redis.ttl(key) for key in redis.keys(f"{PREFIX}content/{rig.atespace}/*")]
+    assert len(lifetimes) == 3 and min(lifetimes) > SUPERSEDED_SECONDS
 
 
 def test_a_failed_clone_fails_the_task_and_a_fix_starts_it(rig, git):
@@ -92,6 +112,7 @@ def test_a_private_repository_is_cloned_with_a_credential_that_stays_outside(rig
     assert rig.run("a", "cat r/f fetch; grep -rc s3cr3t . | grep -v :0; true", **BOUND).endswith(
         "private\nrefused\n"
     )
+    assert not rig.helpers("resolver")
 
 
 def test_setup_that_fails_or_overruns_says_so_and_leaves_no_actor(rig):

@@ -1,0 +1,45 @@
+"""Looks inside a Task's sandbox, which wakes it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import grpc
+
+from ax_api.service.control import if_found
+from substrate.errors import StartFailed
+from substrate.proto import control_pb2 as pb
+
+if TYPE_CHECKING:
+    from substrate.proto.control_pb2_grpc import ControlAsyncStub
+
+
+async def runner_is_ready(control: ControlAsyncStub, actor: pb.Ref) -> bool:
+    answered = asyncio.Event()
+
+    async def request() -> AsyncIterator[pb.ConnectRequest]:
+        yield pb.ConnectRequest(actor=actor, data=b"GET /readyz?check=workspace HTTP/1.0\r\n\r\n")
+        await answered.wait()
+
+    reply, stream = b"", control.Connect(request(), timeout=5)
+    with suppress(grpc.RpcError):
+        async for chunk in stream:
+            reply += chunk.data
+            if len(reply) >= len(b"HTTP/1.1 200"):
+                break
+    answered.set()
+    stream.cancel()
+    return reply[8:12] == b" 200"
+
+
+async def may_exist(control: ControlAsyncStub, actor: pb.Ref, path: str) -> bool:
+    stream = control.ReadFile(pb.FileRequest(actor=actor, path=path, archive=True))
+    try:
+        return await if_found(stream.read()) is not None
+    except StartFailed:  # Only the restart can wake it again.
+        return True
+    finally:
+        stream.cancel()
