@@ -7,7 +7,7 @@ import os
 import socket
 import struct
 
-from . import descriptors, loop
+from . import descriptors, loop, time_wait
 from .channel import Channel, Request, Stream
 from .flow import Reset
 
@@ -117,5 +117,11 @@ async def _accept(channel: Channel, listener: socket.socket, request: Request) -
 
 def _forward(channel: Channel, sock: socket.socket, request: Request) -> None:
     sock.setblocking(False)
-    if not channel.open(request, lambda stream, _: relay(stream, sock)):
+    if not channel.open(request, lambda stream, _: _relay_outward(stream, sock)):
         abort(sock)
+
+
+async def _relay_outward(stream: Stream, sock: socket.socket) -> None:
+    with sock.dup() as kept:
+        await relay(stream, sock)
+        await time_wait.clear(kept)

@@ -1,0 +1,33 @@
+"""Removes what a finished connection leaves on a listener's side.
+
+A restore changes how sequence numbers are chosen, so a restored TIME_WAIT socket ignores half of the new
+connections from its port, and those hang. Its timer also starts again with each restore.
+"""
+
+from __future__ import annotations
+
+import socket
+import struct
+
+from . import loop
+
+TIME_WAIT = 6
+CLOSING_STATES = (4, 5, 11)  # FIN_WAIT1, FIN_WAIT2 and CLOSING, which lead to it.
+LONGEST_PAUSE = 8.0
+_SYN = struct.Struct("!HHIIBBH4x")
+
+
+async def clear(sock: socket.socket) -> None:
+    """Requires that both sides have ended. Only a new opening with a later sequence number ends TIME_WAIT."""
+    pause = 0.002
+    while (state := sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0]) in CLOSING_STATES:
+        if pause > LONGEST_PAUSE:
+            return
+        await loop.sleep(pause)
+        pause *= 2
+    if state == TIME_WAIT:
+        (here, port), (there, their_port) = sock.getsockname(), sock.getpeername()
+        with socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP) as sender:
+            sender.bind((there, 0))
+            for third in range(3):  # One of them is later. Nobody answers the listener, so it lets go too.
+                sender.sendto(_SYN.pack(their_port, port, third * 0x55555555, 0, 5 << 4, 2, 1024), (here, 0))

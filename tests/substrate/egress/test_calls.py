@@ -1,0 +1,175 @@
+"""What is sent to a provider, and what is read from its reply."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from substrate.egress.models.meter import Meter
+from substrate.egress.models.providers import Api
+from substrate.egress.models.proxy import prepare
+from substrate.errors import InvalidArgument, PermissionDenied
+from substrate.proto import control_pb2 as pb
+from substrate.router.messages import Request
+
+PARAMETERS = {
+    "temperature": 0.5,
+    "maxTokens": 900.0,
+    "topK": 4.0,
+    "stopSequences": ["x"],
+    "systemInstruction": "s",
+}
+GENERATE = "/v1beta/models/g:generateContent"
+
+
+def call(provider, target, body, parameters=None, base_url="", method=b"POST", headers=()):
+    route = pb.ModelRoute(
+        provider=provider, model="m", base_url=base_url, parameters_json=json.dumps(parameters or {})
+    )
+    request = Request(method, target.encode(), list(headers), has_body=True)
+    return prepare(route, target.partition("?")[0], request, json.dumps(body).encode())
+
+
+def sent(*arguments, **options):
+    return json.loads(call(*arguments, **options).body)
+
+
+def test_parameters_take_each_providers_spelling():
+    common = {"model": "m", "temperature": 0.5}
+    assert sent("anthropic", "/v1/messages", {}, PARAMETERS) == common | {
+        "max_tokens": 900,
+        "top_k": 4,
+        "stop_sequences": ["x"],
+        "system": "s",
+    }
+    assert sent("openai", "/v1/chat/completions", {"messages": []}, PARAMETERS) == common | {
+        "max_completion_tokens": 900,
+        "stop": ["x"],
+        "messages": [{"role": "system", "content": "s"}],
+    }
+    assert sent("openai", "/v1/responses", {}, PARAMETERS) == common | {
+        "max_output_tokens": 900,
+        "instructions": "s",
+    }
+    assert sent("google", GENERATE, {}, PARAMETERS) == {
+        "generationConfig": {"temperature": 0.5, "maxOutputTokens": 900, "topK": 4, "stopSequences": ["x"]},
+        "systemInstruction": {"parts": [{"text": "s"}]},
+    }
+    own_server = call("openai", "/v1/chat/completions", {}, PARAMETERS, "http://vllm.corp/v1")
+    assert b'"max_tokens":900,' in own_server.body and b'"top_k":4' in own_server.body
+
+
+@pytest.mark.parametrize(
+    ("provider", "path", "body", "parameters"),
+    [
+        (
+            "anthropic",
+            "/v1/messages",
+            {"temperature": 0, "max_tokens": 5},
+            {"temperature": 1, "maxTokens": 9},
+        ),
+        ("anthropic", "/v1/messages", {"thinking": {"type": "enabled"}}, {"temperature": 0.2, "topK": 1}),
+        ("anthropic", "/v1/messages", {"top_p": 0.9}, {"temperature": 0.2, "seed": 1}),
+        ("anthropic", "/v1/messages", {"max_tokens": 5}, {"thinking": {"budget_tokens": 2048}}),
+        ("anthropic", "/v1/messages/count_tokens", {}, PARAMETERS),
+        ("openai", "/v1/chat/completions", {"max_tokens": 5}, {"max_completion_tokens": 9, "stream": True}),
+        ("openai", "/v1/responses", {"reasoning": {"effort": "high"}}, {"temperature": 0.2}),
+        ("google", GENERATE, {"generation_config": {"max_output_tokens": 5}}, {"maxTokens": 9}),
+        ("google", GENERATE, {"cachedContent": "c"}, {"systemInstruction": "s"}),
+    ],
+)
+def test_parameters_give_way_to_the_caller_and_stay_out_where_they_do_not_fit(
+    provider, path, body, parameters
+):
+    body = body | {"model": "the caller's"}
+    assert sent(provider, path, body, parameters) == body
+
+
+@pytest.mark.parametrize(
+    ("provider", "path", "base_url", "target"),
+    [
+        ("anthropic", "/v1/messages?beta=true", "", "/v1/messages?beta=true"),
+        ("anthropic", "/v1/messages", "https://a.corp/v1/", "/v1/messages"),
+        ("anthropic", "/v1/messages", "https://a.corp/claude", "/claude/v1/messages"),
+        ("openai", "/v1/responses", "", "/v1/responses"),
+        ("openai", "/v1/responses", "https://a.corp", "/v1/responses"),
+        ("openai", "/v1/responses", "https://a.corp/v1beta/openai/?v=2", "/v1beta/openai/responses?v=2"),
+        ("google", f"{GENERATE}?alt=sse&key=x&fields=candidates", "", f"{GENERATE}?alt=sse"),
+        ("google", "/models/g:generateContent", "", GENERATE),
+    ],
+)
+def test_a_base_url_works_as_people_write_it(provider, path, base_url, target):
+    assert call(provider, path, {}, base_url=base_url).target == target
+
+
+@pytest.mark.parametrize(
+    ("provider", "path", "body"),
+    [
+        ("anthropic", "/v1/messages/batches", {}),
+        ("anthropic", "/v1/messages/../files", {}),
+        ("openai", "/v1/embeddings", {}),
+        ("openai", "/v1/responses", {"background": True}),
+        ("google", "/v1beta/models/g:batchGenerateContent", {}),
+        ("google", "/v1beta/models/../files:generateContent", {}),
+    ],
+)
+def test_nothing_unmetered_passes(provider, path, body):
+    with pytest.raises(PermissionDenied):
+        call(provider, path, body)
+
+
+def test_only_posts_of_json_objects_pass():
+    with pytest.raises(PermissionDenied, match="not GET /v1/responses"):
+        call("openai", "/v1/responses", {}, method=b"GET")
+    with pytest.raises(InvalidArgument, match="JSON object"):
+        call("openai", "/v1/responses", [])
+
+
+def test_beta_headers_pass_and_the_callers_keys_do_not():
+    names = (
+        b"Anthropic-Beta",
+        b"x-api-key",
+        b"Authorization",
+        b"Host",
+        b"Accept-Encoding",
+        b"Content-Length",
+    )
+    headers = call("anthropic", "/v1/messages", {}, headers=[(name, b"1") for name in names]).headers
+    assert [name for name, value in headers if value == b"1"] == [b"Anthropic-Beta"]
+
+
+def events(*messages, end="\n\n"):
+    return "".join(f"data: {json.dumps(message)}{end}" for message in messages).encode()
+
+
+WORD = {"choices": [{"delta": {"content": '"usage": {}'}}], "usage": None}
+CACHED = {"input_tokens": 3, "cache_read_input_tokens": 4, "output_tokens": 1}
+THOUGHT = {"promptTokenCount": 7, "candidatesTokenCount": 2, "thoughtsTokenCount": 7}
+REPLIES = [
+    (Api.MESSAGES, True, events({"message": {"usage": CACHED}}, {"usage": {"output_tokens": 9}})),
+    (Api.CHAT, True, events(WORD, {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 9}})),
+    (Api.RESPONSES, True, events({"response": {"usage": {"input_tokens": 7, "output_tokens": 9}}})),
+    (
+        Api.GENERATE,
+        True,
+        events({"usageMetadata": {"promptTokenCount": 7}}, {"usageMetadata": THOUGHT}, end="\r\n\r\n"),
+    ),
+    (Api.GENERATE, False, json.dumps([{}, {"usageMetadata": THOUGHT}]).encode()),
+]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.sampled_from(REPLIES), st.integers(1, 200))
+def test_counts_do_not_depend_on_how_a_reply_is_cut(reply, size):
+    api, streamed, data = reply
+    meter = Meter(api, 1000, events=streamed, hide_usage=api is Api.CHAT)
+    passed = b"".join(meter.feed(data[at : at + size]) for at in range(0, len(data), size)) + meter.feed(b"")
+    assert passed == (events(WORD) if api is Api.CHAT else data)
+    assert meter.tokens() == (7, 9)
+
+
+def test_a_reply_that_never_gave_its_count_is_not_free():
+    meter = Meter(Api.CHAT, 1000, events=True, hide_usage=True)
+    meter.feed(events({"choices": [{"delta": {"content": "x" * 400}}]}))
+    assert meter.tokens() == (250, 100)
