@@ -1,0 +1,96 @@
+"""Faults on an embedded cluster, with the checks of the chaos run, which has more pairs of fault and step."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from bench.chaos.rig import Rig
+from bench.chaos.subject import Subject, insist
+from bench.chaos.trial import Trials
+from tests.support.cluster import ax
+from tests.support.command import task
+from tests.support.programs import eventually
+
+
+@pytest.fixture(scope="module")
+def rig(s3, tmp_path_factory):
+    with Rig(s3, tmp_path_factory.mktemp("faults")) as rig:
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def trials(rig):
+    return Trials(rig)
+
+
+@pytest.mark.parametrize(
+    ("fault", "operation", "step", "acknowledged", "loses_work"),
+    [
+        ("kill-sandbox", "suspend", "before-checkpoint", False, True),
+        ("kill-sandbox", "resume", "after-restore", None, None),
+        ("kill-worker", "suspend", "after-upload", False, True),
+        ("kill-worker", "fork", "before-insert", True, True),
+        ("stall-worker", "suspend", "after-put", False, True),
+        ("kill-redis", "suspend", "after-save", True, False),
+        ("kill-redis", "delete", "before-remove", True, False),
+        ("deaf-store", "collect", "before-erase", None, False),
+        ("full-store", "suspend", "after-checkpoint", False, False),
+        ("slow-store", "fork", "after-checkpoint", True, False),
+        ("full-disk", "suspend", "before-checkpoint", False, False),
+        ("kill-ray-head", "resume", "before-start", None, False),
+    ],
+)
+def test_fault(trials, fault, operation, step, acknowledged, loses_work):
+    outcome = trials.run(fault, operation, step)
+    assert acknowledged in (None, outcome.acknowledged)
+    assert loses_work in (None, outcome.rollbacks > 0)
+
+
+def test_a_save_that_hangs_holds_up_no_other_actor(rig, trials):
+    stuck, *others = trials.subjects
+    with ThreadPoolExecutor() as threads, rig.tripwire("after-checkpoint") as reached:
+        suspending = threads.submit(stuck.suspend)
+        with reached():
+            for each in others:
+                each.visit()
+            assert stuck.actor.info().state == "Suspending"
+        assert suspending.result()
+    stuck.visit()
+
+
+def test_a_killed_server_finishes_its_delete_after_the_next_ax_up(rig, trials):
+    rig.checkpoint_every = "1s"  # For the last test, which is spared a start of its own.
+    outcome = trials.run("kill-server", "delete", "before-release")
+    assert not outcome.acknowledged and outcome.rollbacks
+
+
+def test_the_store_is_sound_after_them_all_and_empty_once_the_actors_are_gone(trials):
+    trials.finish()
+
+
+def test_periodic_checkpoints_bound_the_loss_and_each_task_follows_its_policy(rig):
+    manifests = "---\n".join(
+        task(policy.lower(), "sleep", "999", onStateLoss=policy) for policy in ("Resume", "Fail")
+    )
+    ax(rig.disk, "apply", "-f", "-", input=manifests)
+    subject = Subject.create(rig.client, "unsuspended")
+    subject.visit()
+    generation = subject.actor.info().generation
+    eventually(lambda: subject.actor.info().generation > generation and subject.try_visit())
+    subject.history.durable = 1
+    insist(lambda: [each.info().state for each in rig.client.actors()] == ["Running"] * 3, "all run")
+
+    for worker in rig.client.workers():
+        os.kill(worker.pid, signal.SIGKILL)
+    subject.visit()
+    assert subject.history.rollbacks == 1
+
+    def fate(name):
+        status = json.loads(ax(rig.disk, "get", "task", name, "-o", "json").stdout)["status"]
+        return status["phase"], any(each["type"] == "StateLost" for each in status["conditions"])
+
+    eventually(lambda: fate("resume") == ("Running", True))
+    eventually(lambda: fate("fail") == ("Failed", True))
