@@ -53,7 +53,7 @@ def add_options(parser: Any) -> None:
     add("--samples", default="", include_in_web_ui=False, help="A file to append each timing to, as JSON")
     # Whoever reaches either port can load the cluster with our token.
     parser.set_defaults(web_host="127.0.0.1", master_bind_host="127.0.0.1")
-    # Users end their round, because a gRPC call does not survive its greenlet being killed.
+    # Users end their round, so that nothing is made after the clean-up.
     parser.set_defaults(stop_timeout=str(TIMEOUT))
 
 

@@ -80,7 +80,6 @@ class Target:
         self.tasks.discard(name)
 
     def delete_all(self) -> None:
-        """The channels stay open: closing one would wait for ever on a killed user's call."""
         for name in list(self.tasks):
             self.delete_task(name)
         self.client.delete_actors(self.labels)

@@ -1,4 +1,3 @@
-import signal
 import socket
 from contextlib import contextmanager
 
@@ -17,7 +16,7 @@ def locust(cluster, atespace, samples, *arguments):
     try:
         yield process
     finally:
-        process.send_signal(signal.SIGINT)
+        process.terminate()  # A shell's background jobs ignore SIGINT.
         try:
             process.wait(120)
         finally:
