@@ -31,6 +31,7 @@ def run(bench: Bench) -> None:
         list(pool.map(Counter.visit, everyone[::step]))  # The parked ones are still whole.
     time.sleep(resident.SETTLE_SECONDS)
     each = resident.bytes_each(bench.scratch / "resident", residents) / MIB
+    assert each > 0 and min(peaks) > 0, "other programs freed memory meanwhile: use a quiet machine"
 
     bench.compare(
         f"gvisor: peak machine memory for {actors:,} actors on 8 slots, with Ray and Redis",
