@@ -58,9 +58,10 @@ def firewall(listening: dict[str, list[int]]) -> bytes:
             rules.append(_reset_rule(address, _ANY_PORT, (port, port), _ACCEPT))
         rules.append(_reset_rule(address, _ANY_PORT, _ANY_PORT, _DROP))
     policy = _entry(b"", _ACCEPT)
-    entries = [policy, policy, *rules, policy, _entry(b"", _END)]
-    starts = [0, 0, len(policy), 2 * len(policy), 0]
-    policies = [*starts[:_OUTPUT], starts[_OUTPUT] + sum(map(len, rules)), 0]
+    # In the input chain: on output, a TCP rule drops whatever a raw socket sends.
+    entries = [*rules, policy, policy, policy, _entry(b"", _END)]
+    policies = [0, *(sum(map(len, rules)) + chain * len(policy) for chain in range(3)), 0]
+    starts = [0, 0, *policies[_FORWARD:]]
     hooks, body = 1 << _INPUT | 1 << _FORWARD | 1 << _OUTPUT, b"".join(entries)
     return struct.pack("32s14IQ", b"filter", hooks, len(entries), len(body), *starts, *policies, 0, 0) + body
 
