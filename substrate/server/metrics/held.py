@@ -39,7 +39,10 @@ class HeldBytes:
     async def refresh(self) -> None:
         """Counts only if a pack has come, gone or been taken for repacking."""
         glance = self._redis.pipeline(transaction=False)
-        marks = await glance.hget(STATE_KEY, "registrations").hlen(PACKS_KEY).zcard(SPARSE_KEY).execute()
+        glance.hget(STATE_KEY, "registrations")
+        glance.hlen(PACKS_KEY)
+        glance.zcard(SPARSE_KEY)
+        marks = await glance.execute()
         # Twice after each change, because a repacked pack's new size is recorded a little later.
         if self._counted != [marks, marks]:
             self.total = await self._count()
@@ -50,7 +53,7 @@ class HeldBytes:
         while True:
             began = time.monotonic()
             position, units = await self._sum_page([PACKS_KEY], [cursor])
-            cursor, total = int(position), total + units * UNIT
+            cursor, total = int(position), total + int(units) * UNIT
             if not cursor:
                 return total
             await asyncio.sleep(min((time.monotonic() - began) * REST_PER_WORK, PERIOD_SECONDS))
