@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -50,7 +51,11 @@ def start_ray(sessions: str, sockets: str, workers_home: str) -> str:
         return start_process(command, *args, **kwargs)
 
     services.start_ray_process = start_with_idle_agent
+    # Left to hear this port from the agent, the raylet gives up after 15 s, which a busy machine can take.
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        agent_port = free.getsockname()[1]
     settings = RayParams(
+        runtime_env_agent_port=agent_port,
         node_ip_address="127.0.0.1",
         temp_dir=sessions,
         plasma_store_socket_name=f"{sockets}/plasma",
