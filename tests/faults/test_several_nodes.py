@@ -1,0 +1,198 @@
+"""One joined cluster, from its first node to its last. Each test leaves what the next one needs."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import substrate
+from bench.chaos.rig import await_up, descendants, sandboxes_of
+from bench.chaos.subject import Subject, insist
+from tests.faults.nodes import HEAD, OTHER, Site
+from tests.support.cluster import ax
+from tests.support.programs import alive, eventually
+
+# Answers one request in two halves, and waits for a file between them.
+HALVES = """
+import os, socket, time
+listener = socket.create_server(("127.0.0.1", 80))
+while not (caller := listener.accept()[0]).recv(9999):
+    pass
+caller.sendall(b"HTTP/1.1 200 OK\\r\\nContent-Length: 13\\r\\n\\r\\nbefore\\n")
+while not os.path.exists("/tmp/go"):
+    time.sleep(0.05)
+caller.sendall(b"after\\n")
+time.sleep(999)
+"""
+REQUEST = "gcs.internal_kv_get(b'autoscaler_resource_request', None)"
+
+
+@pytest.fixture(scope="module")
+def site(s3, tmp_path_factory):
+    with Site(s3, tmp_path_factory.mktemp("site")) as site:
+        site.head.start_ray()
+        site.head.launch_server()
+        site.other.start_ray()
+        eventually(lambda: "leads the cluster" in logged(site.head), 120)
+        site.other.start_server()
+        await_up(site.head.server)
+        yield site
+
+
+@pytest.fixture(scope="module")
+def near(site):
+    """A client of the server on the head's node."""
+    with site.head.connect() as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def far(site):
+    with site.other.connect() as client:
+        yield client
+
+
+def worker_on(client, address):
+    def found():
+        return next((each for each in client.workers() if each.address.startswith(f"{address}:")), None)
+
+    return insist(found, f"{address} has a worker")
+
+
+def placed(client, name, address):
+    subject = Subject.create(client, name)
+    subject.actor.resume(worker=worker_on(client, address).name)
+    subject.visit()
+    return subject
+
+
+def through(client, subject):
+    """The same actor and history, by way of another server."""
+    return Subject(insist(lambda: client.get(subject.actor.name), "the server answers"), subject.history)
+
+
+def leader(client):
+    return insist(client.cluster, "a server leads").pid
+
+
+def logged(node):
+    log = node.folder / "home" / "logs" / "server.log"
+    return log.read_text() if log.exists() else ""
+
+
+def test_a_held_connection_survives_a_move_between_nodes_by_way_of_the_follower(site, near, far):
+    assert site.head.is_healthy() and site.other.is_healthy()
+    assert leader(far) == site.head.server.pid
+    with far.create("halves", command=["python3", "-c", HALVES], port=80) as actor:
+        actor.resume(worker=worker_on(far, HEAD).name)
+        with actor.stream("GET") as reply:
+            lines = reply.iter_lines()
+            assert next(lines) == "before"
+            assert actor.resume(worker=worker_on(far, OTHER).name).worker == worker_on(near, OTHER).name
+            actor.write_file("/tmp/go", b"")
+            assert list(lines) == ["after"]
+        assert "stored" in [event for event in actor.events() if event.kind == "woke"][-1].detail
+
+
+def test_a_long_queue_asks_the_autoscaler_for_a_node(site, near):
+    """Actors that want one worker's two slots queue, whatever the other has free."""
+    name = worker_on(near, HEAD).name
+    actors = [near.create(f"busy-{number}") for number in range(3)]
+    with ThreadPoolExecutor() as threads:
+        for actor in actors[:2]:
+            actor.resume(worker=name)
+            threads.submit(actor.exec, ["sleep", "999"])
+            eventually(lambda actor=actor: b"sleep" in actor.exec(["sh", "-c", "cat /proc/*/comm"]).stdout)
+        threads.submit(actors[2].resume, name)
+        try:
+            eventually(lambda: "for 1 more nodes" in logged(site.head))
+            eventually(lambda: site.ask_ray(REQUEST).count("CPU") == 3)
+        finally:
+            for actor in actors:
+                actor.delete()
+
+
+def test_the_follower_takes_over_running_actors_when_the_leader_is_killed(site, near, far):
+    subjects = [placed(far, "on-head", HEAD), placed(far, "on-other", OTHER)]
+    workers = {each.pid for each in far.workers()}
+    site.head.kill_server()
+    for each in subjects:
+        each.visit()
+        assert each.history.rollbacks == 0
+    site.head.start_server()
+    assert leader(near) == site.other.server.pid
+    assert {each.pid for each in near.workers()} == workers
+    eventually(lambda: "CPU" not in site.ask_ray(REQUEST))  # What the dead leader asked for.
+    for each in subjects:
+        each.actor.delete()
+
+
+def test_a_leader_and_a_worker_that_are_cut_off_together_fall_silent_and_then_rejoin(site, near, far):
+    assert leader(near) == site.other.server.pid
+    subject, stale = placed(near, "cut-off", OTHER), worker_on(near, OTHER)
+    subject.suspend()
+    subject.actor.resume(worker=stale.name)
+    subject.visit()
+    sandboxes = sandboxes_of(stale.pid)
+    handle = far.get("cut-off")
+
+    site.set_cable("down")
+    try:
+        insist(lambda: near.get("cut-off").info().rollbacks, "its lease is revoked")
+        subject.visit()
+        assert (subject.history.rollbacks, subject.actor.info().worker) == (1, worker_on(near, HEAD).name)
+        assert site.head.is_healthy() and not site.other.is_healthy()
+        with pytest.raises((substrate.Timeout, substrate.Unavailable)):
+            handle.request("POST", "/stale", timeout=1)
+    finally:
+        site.set_cable("up")
+
+    eventually(lambda: not alive(sandboxes))
+    eventually(site.other.is_healthy)
+    assert leader(far) == site.head.server.pid
+    subject = through(far, subject)
+    subject.visit()
+    assert "stale" not in subject.history.words
+    insist(lambda: worker_on(far, OTHER).pid != stale.pid, "the node has a new worker")
+    subject.actor.delete()
+
+
+def test_a_deploy_replaces_workers_one_at_a_time_and_loses_nothing(site, near, far):
+    subjects = [placed(far, "on-head", HEAD), placed(far, "on-other", OTHER)]
+    old = [psutil.Process(each.pid) for each in far.workers()]
+    assert "has stopped" in ax(site.other.folder / "home", "down").stdout
+    assert leader(near) == site.head.server.pid
+    site.other.kill_server()
+    site.other.start_server(slots=3)
+    site.head.stop_server()
+
+    def all_are_new():
+        workers = far.workers()
+        assert sum(not each.draining for each in workers) >= 1
+        return [each.slots for each in workers] == [3, 3]
+
+    insist(all_are_new, "the workers have the new settings")
+    eventually(lambda: not alive(old))
+    for each in subjects:
+        each.visit()
+        assert each.history.rollbacks == 0
+        each.actor.delete()
+
+
+def test_a_drained_node_leaves_and_nothing_is_lost(site, far):
+    site.head.start_server(slots=3)
+    subject = placed(far, "moved", OTHER)
+    name, home = worker_on(far, OTHER).name, site.other.folder / "home"
+    outside = {"AX_SERVER": f"{site.other.outside}:{site.api_port}"}
+    assert "nobody does not exist" in ax(home, "drain", "nobody", check=False, env=outside).stderr
+    assert ax(home, "drain", name, env=outside).stdout == f"worker/{name} drained\n"
+    assert (worker_on(far, OTHER).draining, list(worker_on(far, OTHER).residents)) == (True, [])
+
+    site.other.stop_server()
+    descendants(site.other.ray.pid, "raylet")[0].send_signal(signal.SIGTERM)
+    with site.head.connect() as near:
+        insist(lambda: [each.name for each in near.workers()] == [worker_on(near, HEAD).name], "it has left")
+        subject = through(near, subject)
+        subject.visit()
+        assert subject.history.rollbacks == 0
