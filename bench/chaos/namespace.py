@@ -26,7 +26,7 @@ class Namespace:
         user = [*beside._enter("--user"), "unshare"] if beside else ["unshare", "--map-root-user"]
         with theirs:
             command = [*user, *self._kinds, sys.executable, "-IS", "-c", _HOLDER]
-            self._holder = subprocess.Popen(command, stdin=theirs, start_new_session=True)
+            self._holder = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
         self.pid = self._holder.pid
         self.socket().close()
 
