@@ -24,7 +24,7 @@ from substrate.provision.cache import remove_tree
 from substrate.provision.programs import redis_server, runsc
 from substrate.worker.supervisor import in_namespaces
 
-OLDEST_KERNEL = (5, 11)  # For overlays in a user namespace.
+OLDEST_KERNEL = (5, 12)  # For overlays in a user namespace, and mount_setattr.
 NAMESPACE_FIX = (
     "Allow user namespaces: `sysctl user.max_user_namespaces=15000`, and on Ubuntu "
     "`sysctl kernel.apparmor_restrict_unprivileged_userns=0`. In a container, see docs/deploy.md"
@@ -74,7 +74,7 @@ def _kernel() -> str:
     release = platform.release()
     if platform.system() != "Linux" or tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_KERNEL:
         raise SetupError(
-            f"{platform.system()} {release} will not do. Use Linux 5.11 or later, in a VM if need be"
+            f"{platform.system()} {release} will not do. Use Linux 5.12 or later, in a VM if need be"
         )
     return release
 
