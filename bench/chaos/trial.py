@@ -72,7 +72,6 @@ class Trials:
         self._visit_all()
         recovery = time.monotonic() - struck
 
-        self._await_workers()
         self._remove_children()
         insist(subject.suspend if subject in self.subjects else lambda: True, "it can be suspended")
         self._visit_all()
@@ -81,6 +80,7 @@ class Trials:
             raise Violation(f"{losers[0].actor.name} lost unsaved work: {losers[0].actor.events()}")
         for each in losers:
             _require_announced(each)
+        self._await_workers()
         self._require_tidy(family)
         return Outcome(acknowledged, len(losers), recovery)
 
