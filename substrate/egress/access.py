@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from ipaddress import IPv4Network
 
 from substrate.egress import rules
 from substrate.egress.models import providers, requests
@@ -40,6 +41,20 @@ def credentials_port(spec: pb.ActorSpec) -> int | None:
     if not (spec.access.models or spec.access.repositories):
         return None
     return next(port for port in CREDENTIALS_PORTS if port not in (spec.port, spec.metadata_port))
+
+
+def literals(spec: pb.ActorSpec) -> list[tuple[str, int]] | None:
+    """The single addresses and ports that rules name. None if no rule can match an IPv4 address."""
+    allowed = rules.parse_rules(spec.access.egress)
+    ranges = [(rule.hosts, rule.port) for rule in allowed if isinstance(rule.hosts, IPv4Network)]
+    if not ranges and all(rule.hosts != "*" for rule in allowed):
+        return None
+    single = [(hosts[0], port) for hosts, port in ranges if hosts.num_addresses == 1 and port]
+    return [(str(address), port) for address, port in single if not address.is_loopback]
+
+
+def rules_request(spec: pb.ActorSpec) -> dict[str, object]:
+    return {"op": "rules", "literals": literals(spec)}
 
 
 def variables(spec: pb.ActorSpec) -> dict[str, str]:

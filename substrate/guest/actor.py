@@ -42,7 +42,7 @@ class Actor:
         }
         for service, port in request["services"].items():
             sockets.listen(self._channel, "127.0.0.1", port, {"op": service})
-        Network(self._channel).start(request["files"])
+        Network(self._channel).start(request["files"], request["literals"])
         while preface := await stream.read():
             self._channel.send(frames.LOG, preface)
         gc.freeze()  # A collection would dirty every page that it looks at.

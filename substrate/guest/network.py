@@ -1,7 +1,7 @@
 """The way out: a name server that hands out stand-in addresses, and listeners on those addresses.
 
 A restore keeps sockets, but no added address, route, firewall rule or NAT entry. So each outward connection
-is a plain one inside 127.0.0.0/8, to a listener on the very address and port that the program asked for.
+is a plain local one, to a listener on the very address and port that the program asked for.
 The host decides what is allowed; nothing here is a defence.
 """
 
@@ -26,47 +26,25 @@ TCP_LISTEN = "0A"
 
 
 class Destination:
-    """One name's stand-in address: a listener for each port in use, and a watch for any other port."""
+    """A name's stand-in address, or an address literal, with a listener for each port in use."""
 
-    def __init__(self, network: Network, name: str, address: str) -> None:
-        self.name, self.address = name, address
+    def __init__(self, channel: Channel, host: str, address: str, watch: loop.Task | None) -> None:
+        self.address = address
         self.listeners: dict[int, loop.Task] = {}
-        self._network = network
-        self._watch = socket.socket(
-            socket.AF_INET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.IPPROTO_TCP
-        )
-        self._watch.bind((address, 0))
-        self._watching = loop.Task(self._keep_watch())
+        self._channel, self._host, self._watch = channel, host, watch
 
     def listen(self, port: int) -> None:
         if port in self.listeners:
             return
         if len(self.listeners) >= MAX_PORTS:
             self.listeners.pop(next(iter(self.listeners))).cancel()
-        request = {"op": "dial", "host": self.name, "port": port}
+        request = {"op": "dial", "host": self._host, "port": port}
         with suppress(OSError):  # A server that does not share its port has it on every address.
-            self.listeners[port] = sockets.listen(self._network.channel, self.address, port, request)
+            self.listeners[port] = sockets.listen(self._channel, self.address, port, request)
 
     def close(self) -> None:
-        for task in (self._watching, *self.listeners.values()):
+        for task in filter(None, (self._watch, *self.listeners.values())):
             task.cancel()
-
-    async def _keep_watch(self) -> None:
-        with self._watch:
-            while True:
-                await loop.readable(self._watch.fileno())
-                with suppress(OSError):
-                    for _ in range(256):
-                        self._consider(self._watch.recv(packets.HEADERS_BYTES))
-
-    def _consider(self, packet: bytes) -> None:
-        """The firewall has held back the refusal, so listen and then repeat the program's request."""
-        if (opening := packets.opening(packet)) and opening[0] not in self.listeners:
-            port, segment = opening
-            self.listen(port)
-            self._network.hold_back_refusals()
-            if port in self.listeners:
-                self._watch.sendto(segment, (self.address, 0))
 
 
 class Network:
@@ -74,9 +52,10 @@ class Network:
         self.channel = channel
         self._addresses: dict[str, str] = {}
         self._watched: dict[str, Destination] = {}  # The least recently looked up comes first.
-        channel.handlers["restored"] = self._restored
+        self._literals: loop.Task | None = None
+        channel.handlers["rules"] = self._take_rules
 
-    def start(self, files: dict[str, str]) -> None:
+    def start(self, files: dict[str, str], literals: list[tuple[str, int]] | None) -> None:
         self._server = socket.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._server.bind((NAME_SERVER, 53))
@@ -84,13 +63,63 @@ class Network:
             with suppress(IsADirectoryError, NotADirectoryError, FileExistsError):  # It can still run.
                 _replace_file(path, text)
         loop.Task(self._serve_names())
+        if literals is not None:
+            self._expect_literals(literals)
 
-    async def _restored(self, stream: Stream, request: Request) -> None:
-        if self._watched:
-            self.hold_back_refusals()
+    async def _take_rules(self, stream: Stream, request: Request) -> None:
+        """Sent after an edit, and after a restore, which empties the firewall."""
+        self._expect_literals(request["literals"])
 
-    def hold_back_refusals(self) -> None:
-        table = packets.firewall({each.address: list(each.listeners) for each in self._watched.values()})
+    def _expect_literals(self, known: list[tuple[str, int]] | None) -> None:
+        """None if no rule can match an address. The watch for them sees all of the sandbox's packets."""
+        if self._literals:
+            self._literals.cancel()
+        self._literals = None if known is None else self._watch("0.0.0.0", "")
+        for address, port in known or ():
+            self._destination(address, address).listen(port)
+        self._hold_back_refusals()
+
+    def _watch(self, address: str, name: str) -> loop.Task:
+        """Looks out for connections to ports that have no listener yet."""
+        watch = _raw_socket(address)
+
+        async def keep_watch() -> None:
+            with watch:
+                while True:
+                    await loop.readable(watch.fileno())
+                    with suppress(OSError):
+                        for _ in range(256):
+                            if opening := packets.opening(watch.recv(packets.HEADERS_BYTES)):
+                                self._catch(name, *opening)
+
+        return loop.Task(keep_watch())
+
+    def _catch(self, name: str, address: str, port: int, segment: bytes) -> None:
+        """The firewall has held back the answer, so listen and then repeat the program's request."""
+        if not name and address.startswith("127."):
+            return
+        destination = self._destination(name or address, address)
+        if port not in destination.listeners:
+            with _raw_socket(address) as sender:
+                # One of the actor's own servers may have begun to take the connection.
+                sender.sendto(packets.withdrawal(segment), (address, 0))
+                destination.listen(port)
+                self._hold_back_refusals()
+                if port in destination.listeners:
+                    sender.sendto(segment, (address, 0))
+
+    def _destination(self, host: str, address: str) -> Destination:
+        destination = self._watched.pop(host, None) or Destination(
+            self.channel, host, address, None if host == address else self._watch(address, host)
+        )
+        self._watched[host] = destination
+        if len(self._watched) > MAX_WATCHED:
+            self._watched.pop(next(iter(self._watched))).close()
+        return destination
+
+    def _hold_back_refusals(self) -> None:
+        listening = {each.address: list(each.listeners) for each in self._watched.values()}
+        table = packets.firewall(listening, literals=self._literals is not None)
         with socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_RAW) as control:
             control.setsockopt(socket.IPPROTO_IP, IPT_SO_SET_REPLACE, table)
 
@@ -129,14 +158,11 @@ class Network:
 
     def _admit(self, name: str, ports: list[int]) -> str:
         """Port 0 stands for any."""
-        destination = self._watched.pop(name, None) or Destination(self, name, self._stand_in(name))
-        self._watched[name] = destination
-        if len(self._watched) > MAX_WATCHED:
-            self._watched.pop(next(iter(self._watched))).close()
+        destination = self._destination(name, self._stand_in(name))
         # The actor's own servers listen on this address too, and would get what is meant for the outside.
         for port in (*_wildcard_ports(), *(USUAL_PORTS if 0 in ports else ()), *filter(None, ports)):
             destination.listen(port)
-        self.hold_back_refusals()
+        self._hold_back_refusals()
         return destination.address
 
     def _stand_in(self, name: str) -> str:
@@ -148,6 +174,13 @@ class Network:
                 )
             self._addresses[name] = address
         return self._addresses[name]
+
+
+def _raw_socket(address: str) -> socket.socket:
+    sock = socket.socket(socket.AF_INET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.IPPROTO_TCP)
+    if address != "0.0.0.0":
+        sock.bind((address, 0))
+    return sock
 
 
 def _wildcard_ports() -> list[int]:

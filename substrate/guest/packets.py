@@ -16,6 +16,9 @@ _DROP, _ACCEPT = (struct.pack("H29sBi4x", 40, b"", 0, verdict) for verdict in (-
 _END = struct.pack("H29sB30s2x", 64, b"ERROR", 0, b"ERROR")
 _INPUT, _FORWARD, _OUTPUT = 1, 2, 3
 _ANY_PORT = (0, 65535)
+_NOT_SOURCE = 0x08
+
+Source = tuple[bytes, bytes, int]  # An address, its mask, and flags that invert the match.
 
 
 class Question:
@@ -41,22 +44,35 @@ class Question:
         return message
 
 
-def opening(packet: bytes) -> tuple[int, bytes] | None:
-    """The port and the TCP segment, if this IPv4 packet asks for a connection."""
+def opening(packet: bytes) -> tuple[str, int, bytes] | None:
+    """The address, the port and the TCP segment, if this IPv4 packet asks for a connection."""
     segment = packet[(packet[0] & 15) * 4 :]
     if len(segment) < 20 or segment[13] & (_SYN | _ACK) != _SYN:
         return None
-    return int.from_bytes(segment[2:4], "big"), segment
+    return socket.inet_ntoa(packet[16:20]), int.from_bytes(segment[2:4], "big"), segment
 
 
-def firewall(listening: dict[str, list[int]]) -> bytes:
-    """A filter table that drops resets from these addresses, except on the ports that have a listener."""
+def withdrawal(opening: bytes) -> bytes:
+    """The reset that takes back an opening segment. Loopback checks no checksum."""
+    (sequence,) = struct.unpack_from("!I", opening, 4)
+    return opening[:4] + struct.pack("!IIBB6x", (sequence + 1) % (1 << 32), 0, 5 << 4, _RST)
+
+
+def firewall(listening: dict[str, list[int]], *, literals: bool) -> bytes:
+    """A filter table that drops answers from these addresses, except from the ports that we listen on.
+
+    With `literals`, the same goes for every address outside 127.0.0.0/8.
+    """
     rules = []
     for address, ports in listening.items():
+        source = socket.inet_aton(address), b"\xff" * 4, 0
         for port in ports:
-            rules.append(_reset_rule(address, (port, port), _ANY_PORT, _ACCEPT))
-            rules.append(_reset_rule(address, _ANY_PORT, (port, port), _ACCEPT))
-        rules.append(_reset_rule(address, _ANY_PORT, _ANY_PORT, _DROP))
+            rules.append(_answer_rule(source, (port, port), _ANY_PORT, _ACCEPT))
+            rules.append(_answer_rule(source, _ANY_PORT, (port, port), _ACCEPT))
+        if address.startswith("127."):
+            rules.append(_answer_rule(source, _ANY_PORT, _ANY_PORT, _DROP))
+    if literals:
+        rules.append(_answer_rule((b"\x7f", b"\xff", _NOT_SOURCE), _ANY_PORT, _ANY_PORT, _DROP))
     policy = _entry(b"", _ACCEPT)
     # In the input chain: on output, a TCP rule drops whatever a raw socket sends.
     entries = [*rules, policy, policy, policy, _entry(b"", _END)]
@@ -66,16 +82,13 @@ def firewall(listening: dict[str, list[int]]) -> bytes:
     return struct.pack("32s14IQ", b"filter", hooks, len(entries), len(body), *starts, *policies, 0, 0) + body
 
 
-def _reset_rule(address: str, sources: tuple[int, int], targets: tuple[int, int], verdict: bytes) -> bytes:
-    match = struct.pack("H29sB4H4B4x", 48, b"tcp", 0, *sources, *targets, 0, _RST, _RST, 0)
-    return _entry(match, verdict, socket.inet_aton(address))
+def _answer_rule(source: Source, sources: tuple[int, int], targets: tuple[int, int], verdict: bytes) -> bytes:
+    match = struct.pack("H29sB4H4B4x", 48, b"tcp", 0, *sources, *targets, 0, _ACK, _ACK, 0)
+    return _entry(match, verdict, source)
 
 
-def _entry(match: bytes, target: bytes, source: bytes = b"") -> bytes:
-    mask, protocol = (b"\xff" * 4, socket.IPPROTO_TCP) if source else (b"", 0)
-    offset = _ENTRY.size + len(match)
-    return (
-        _ENTRY.pack(source, b"", mask, b"", protocol, 0, 0, 0, offset, offset + len(target), 0)
-        + match
-        + target
-    )
+def _entry(match: bytes, target: bytes, source: Source = (b"", b"", 0)) -> bytes:
+    address, mask, inverted = source
+    protocol, offset = socket.IPPROTO_TCP if match else 0, _ENTRY.size + len(match)
+    head = _ENTRY.pack(address, b"", mask, b"", protocol, 0, inverted, 0, offset, offset + len(target), 0)
+    return head + match + target

@@ -37,7 +37,7 @@ class Booter:
     async def prepare(self, session: Session, atespace: str, spec: ActorSpec, *, booted: bool) -> None:
         """Returns once the actor can serve."""
         if not booted and spec.access.egress:
-            session.open({"op": "restored"}).write_eof()
+            session.open(access.rules_request(spec)).write_eof()
         if not booted or spec.sandbox_class == specs.PYTHON:
             return
         request = await self._request(atespace, spec)
@@ -75,6 +75,7 @@ class Booter:
             "owned": specs.layer_paths(spec),
             "services": services,
             "files": files,
+            "literals": access.literals(spec),
             "server": specs.is_server(spec),
             "port": spec.port,
             "timeout": spec.start_timeout or LISTEN_SECONDS,

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from substrate.sandbox import SandboxError
+from substrate.sandbox.gvisor.addresses import add_outside_addresses
 
 FLAGS = ("--network=none", "--ignore-cgroups", "--overlay2=root:memory", "--net-raw")
 # The command line tool does little; more threads only make it start slower.
@@ -33,6 +34,12 @@ class Container:
             "create", "--pid-file", pid_file, "--bundle", self._folder, stdio=(channel.fileno(), errors)
         )
         return int(pid_file.read_text())
+
+    async def add_outside_addresses(self) -> None:
+        try:
+            await asyncio.to_thread(add_outside_addresses, self.short_folder / f"runsc-{NAME}.sock")
+        except OSError as error:
+            raise SandboxError(f"the new sandbox does not answer: {error}") from None
 
     async def start(self) -> None:
         await self._run("start")

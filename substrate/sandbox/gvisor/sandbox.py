@@ -54,6 +54,7 @@ class GvisorSandbox:
         self.on_destroy(lambda: os.close(self._errors))
         try:
             self._processes = ProcessTree(await self._container.create(guests_end, errors))
+            await self._container.add_outside_addresses()
         except (SandboxError, ProcessLookupError) as error:
             raise SandboxError(f"{error}. {self.last_words()}") from None
         finally:

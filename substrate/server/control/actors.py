@@ -10,6 +10,7 @@ from contextlib import aclosing, suppress
 import scheduler
 from scheduler import Actor
 from substrate import notes, specs
+from substrate.egress.access import rules_request
 from substrate.errors import InvalidArgument
 from substrate.names import check_labels, check_name
 from substrate.proto import control_pb2 as pb
@@ -58,6 +59,8 @@ class ActorCalls(Calls):
         changed = spec.SerializeToString(deterministic=True) if request.HasField("access") else None
         actor = await self.core.scheduler.update(actor.id, spec=changed, labels=labels)
         self.core.egress.apply(actor)
+        if changed and not restart and (session := self.core.sessions.by_actor.get(actor.id)):
+            session.open(rules_request(spec)).write_eof()
         return await self._show_now(actor)
 
     async def SuspendActor(self, request: pb.SuspendRequest, context: Context) -> pb.Actor:

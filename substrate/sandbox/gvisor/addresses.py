@@ -1,0 +1,41 @@
+"""Makes every unicast IPv4 address local to a sandbox, so that its guest can listen on any of them.
+
+It has to be done from outside and before a restore: runsc does not save addresses, and cannot restore a
+socket whose address is missing.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import socket
+from ipaddress import IPv4Address, summarize_address_range
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+ANSWER_SECONDS = 30
+_RANGES = (("1.0.0.0", "126.255.255.255"), ("128.0.0.0", "223.255.255.255"))
+_LINK = {
+    "Name": "egress",
+    "Addresses": [
+        {"Address": str(network[1]), "PrefixLen": network.prefixlen}
+        for first, last in _RANGES
+        for network in summarize_address_range(IPv4Address(first), IPv4Address(last))
+    ],
+}
+_REQUEST = json.dumps({"method": "Network.CreateLinksAndRoutes", "arg": {"LoopbackLinks": [_LINK]}}).encode()
+
+
+def add_outside_addresses(control_socket: Path) -> None:
+    """The call is internal to runsc. If a build refuses it, sandboxes reach the outside by name only."""
+    with socket.socket(socket.AF_UNIX) as control:
+        control.settimeout(ANSWER_SECONDS)
+        try:
+            control.connect(str(control_socket))
+            control.sendall(_REQUEST)
+            problem = json.loads(control.recv(1 << 16))["err"]
+        except (FileNotFoundError, ValueError, KeyError) as error:
+            problem = repr(error)
+    if problem:
+        log.warning("address literals will not work in this sandbox: %s", problem)
