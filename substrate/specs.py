@@ -67,7 +67,7 @@ def overlay(template: ActorSpec, overrides: ActorSpec) -> ActorSpec:
             merged.ClearField(field)
     for field in ("egress", "models", "repositories"):
         if getattr(overrides.access, field):
-            merged.access.ClearField(field)
+            del getattr(merged.access, field)[:]
     if overrides.image:
         merged.ClearField("image_digest")
     merged.MergeFrom(overrides)

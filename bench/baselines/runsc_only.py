@@ -112,10 +112,11 @@ class Sandbox:
         (self._run / "config.json").write_text(json.dumps(configuration))
 
     def runsc(self, *arguments: str | Path, then: tuple[str, ...] = (), new: bool = False) -> None:
-        stdio: int | socket.socket = subprocess.DEVNULL
+        stdio = subprocess.DEVNULL
         if new:
             self._number += 1
-            self._channel, stdio = socket.socketpair()
+            self._channel, other_end = socket.socketpair()
+            stdio = other_end.detach()
         command = [*self._command, *map(str, arguments), f"{self._number:08}", *then]
         subprocess.run(
             command,
@@ -126,8 +127,8 @@ class Sandbox:
             cwd=self._run,
             check=True,
         )
-        if isinstance(stdio, socket.socket):
-            stdio.close()
+        if new:
+            os.close(stdio)
 
     def attach(self) -> None:
         work = self.folder / "work"

@@ -33,7 +33,7 @@ def _latency(axes: Axes, seconds: dict[str, list[float]]) -> None:
         axes.plot([middle, tail], [label, label], "o-", markevery=[0], color=colour)
         axes.annotate(
             f"{middle:.1f} to {tail:.1f}", (tail, label), (8, 0), textcoords="offset points", va="center"
-        )  # type: ignore[arg-type]
+        )
     axes.set(
         xscale="log", title="gvisor: request to first reply, by tier", xlabel="ms, from p50 (dot) to p95"
     )
