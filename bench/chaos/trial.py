@@ -46,6 +46,9 @@ class Trials:
         self._rig, self._client = rig, rig.client
         self.subjects = [Subject.create(rig.client, f"actor-{number}") for number in range(ACTORS)]
         self._visit_all()
+        for each in self.subjects:  # So that the first fault has something acknowledged to lose.
+            each.suspend()
+        self._visit_all()
 
     def run(self, fault: str, operation: str, step: str, turn: int = 0) -> Outcome:
         """Raises `Violation`. `turn` chooses the actor."""

@@ -21,6 +21,10 @@ _START_ATTEMPTS = 3
 _CLOSED = "the cluster is shutting down"
 
 
+def _named(entry: Entry) -> str | None:
+    return next((waiter.worker for waiter in entry.waiters if waiter.worker), None)
+
+
 class Waker:
     def __init__(
         self, leadership: Leadership, directory: Directory, pool: Pool, link: Link, stays: Stays
@@ -132,10 +136,9 @@ class Waker:
                 if not await self._needs_slot(entry):
                     return
                 boot = any(waiter.boot for waiter in entry.waiters)
-                worker = next((waiter.worker for waiter in entry.waiters if waiter.worker), None)
                 served = self._pool.enqueue(
                     entry,
-                    Demand.of(entry.actor, boot=boot, worker=worker),
+                    Demand.of(entry.actor, boot=boot, worker=_named(entry)),
                     bounded=entry.errand <= Errand.TURN and bool(entry.waiters),
                     turn=entry.errand is Errand.TURN and not entry.waiters,
                 )
@@ -148,7 +151,10 @@ class Waker:
             except SchedulerError:
                 self._pool.vacate(slot)
                 raise
-            if not usable or not Demand.of(entry.actor, boot=boot).fits(slot.worker.info):
+            # A turn may have set this slot aside just before a caller named another worker.
+            if not usable or not Demand.of(entry.actor, boot=boot, worker=_named(entry)).fits(
+                slot.worker.info
+            ):
                 self._pool.vacate(slot)
                 return
             placed = self._lead.now()

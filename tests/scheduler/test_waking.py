@@ -6,7 +6,7 @@ import pytest
 
 from scheduler import Invalid, NoCapacity, NotFound, NoWorkerFits, StartFailed, State, Timeout
 from tests.scheduler.fakes.clock import now, virtual_time
-from tests.scheduler.fakes.world import MIB, World, cluster
+from tests.scheduler.fakes.world import MIB, FakeWorker, World, cluster
 
 
 async def tier_of(scheduler, id):
@@ -119,6 +119,21 @@ async def test_resume_moves_a_running_actor_with_its_state():
         assert await world.write(id, n) == tuple(range(n + 1))
     with pytest.raises(NotFound, match="worker w9"):
         await scheduler.resume(id, worker="w9")
+
+
+@virtual_time
+async def test_a_turn_does_not_pull_a_moving_actor_back(monkeypatch):
+    world, scheduler = await cluster(2, 2)
+    release = FakeWorker.release
+
+    async def slow_release(*args):
+        await asyncio.sleep(1)  # The actor is Suspended meanwhile, and due a turn.
+        await release(*args)
+
+    monkeypatch.setattr(FakeWorker, "release", slow_release)
+    id = await world.create("a", b"sleeper")
+    for name in ("w0", "w1", "w0"):
+        assert (await scheduler.resume(id, worker=name, timeout=5)).worker.name == name
 
 
 @virtual_time
