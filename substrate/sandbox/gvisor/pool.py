@@ -74,7 +74,7 @@ class GvisorClass:
     def _refill(self, layout: Layout) -> None:
         if sum(spare[0] == layout for spare in self._spares) == MAX_SPARES:
             return
-        self._spares.append((layout, self._background.start(self._create(layout))))
+        self._spares.append((layout, self._background.start(self._create_spare(layout))))
         if len(self._spares) > MAX_SPARES:
             self._background.start(self._discard(self._spares.pop(0)[1]))
 
@@ -88,12 +88,18 @@ class GvisorClass:
         except (Error, SandboxError, SnapshotError, OSError):
             return None  # Whatever stood in its way may have passed.
         if sandbox.is_alive():
+            sandbox.thaw()
             return sandbox
         await sandbox.destroy()
         return None
 
     async def _discard(self, spare: asyncio.Task[GvisorSandbox]) -> None:
         await (await spare).destroy()
+
+    async def _create_spare(self, layout: Layout) -> GvisorSandbox:
+        sandbox = await self._create(layout)
+        sandbox.freeze()  # Even before it starts, a sandbox burns 3% of a core.
+        return sandbox
 
     async def _create(self, layout: Layout) -> GvisorSandbox:
         image, tools = await self._find_image(layout.image), await self._tools_for(layout.runtime)

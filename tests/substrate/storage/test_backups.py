@@ -57,7 +57,7 @@ async def test_records_of_version_1_still_open(redis, redis_url, tmp_path):
     assert await repository.catalog.locate(actor.snapshot)
     assert await Backups(redis, key).holding([actor.snapshot]) == {actor.snapshot}
     assert await Secrets(redis, key).text("team", pb.SecretKey(name="secret", key="k")) == "v"
-    assert (await Factory(redis, None, None, "").get_template("team", "template")).golden
+    assert (await Factory(redis, None, None, None, "").get_template("team", "template")).golden
     assert (await Records(redis).get(ax.Task, "team", "task")).resource.spec.command == ["sleep", "999"]
     guard = Guard("admin", redis)
     await guard.tokens.load()
