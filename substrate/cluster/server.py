@@ -154,10 +154,10 @@ class Server:
         async with AsyncExitStack() as cleanup:
             metrics = Metrics()
             await cleanup.enter_async_context(metrics.serving(listeners.metrics))
-            workers = Workers(self._home.path, settings.ray, self._shutdown_lock)
-            cleanup.push_async_callback(asyncio.to_thread, workers.stop)
             backend, redis, repository = await self._open_backend(redis_url)
             cleanup.push_async_callback(redis.aclose)
+            workers = Workers(self._home.path, settings.ray, self._shutdown_lock)
+            cleanup.push_async_callback(asyncio.to_thread, workers.stop)
             images = StoredImages(repository)
             default_image = (await images.add("")).digest
             token = self._home.token(b"" if settings.embedded else backend.key)

@@ -1,4 +1,5 @@
 import socket
+import time
 from contextlib import contextmanager
 
 import httpx
@@ -54,6 +55,7 @@ def test_every_user_class_runs_headless_in_several_processes(cluster, client, at
 
     with locust(cluster, atespace, samples, *options.split(), *sizes.split()) as process:
         eventually(is_done, 120)
+        time.sleep(7)  # Its processes report to the one that prints every 3 s.
     assert process.returncode == 0
     assert "MemoryHeavy: gvisor, cached" in samples.with_suffix(".log").read_text()
     assert_nothing_is_left(cluster, client)
@@ -79,7 +81,7 @@ def test_the_web_page_runs_a_test_and_shows_a_wrong_state_as_a_failure(cluster, 
         (error,) = eventually(lambda: web.get("/stats/requests").json()["errors"])
         assert (error["name"], error["occurrences"]) == ("PythonActor: python, running", 1)
         assert "wrong count and journal" in error["error"]
-        assert web.get("/stop").json()["success"]
+        assert web.post("/stop").json()["success"]
         assert_nothing_is_left(cluster, client)
     assert "web interface at http://127.0.0.1:" in samples.with_suffix(".log").read_text()
 

@@ -197,7 +197,7 @@ def test_a_restart_keeps_the_actors_and_the_bytes_held(stack):
     held = eventually(lambda: stack.metric("ax_held_bytes"))
     assert stack.metric("ax_uploaded_bytes_total") == 0
     with stack.connect() as client:
-        assert size < 0.9 * sum(actor.info().held_bytes for actor in client.actors()) < held
+        assert size < held < sum(actor.info().held_bytes for actor in client.actors())  # It is compressed.
         counter.reconnect(client)
         counter.visit()
         for actor in client.actors():
