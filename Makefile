@@ -12,7 +12,7 @@ demo: $(INSTALLED)
 
 test: lint
 	$(BIN)/ax setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

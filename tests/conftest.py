@@ -1,6 +1,7 @@
 """Settings for the whole run, and the fixtures that every package's tests share."""
 
 import os
+import signal
 
 # Set before anything imports boto3, gRPC or Ray. No test may reach a real account or a metadata address.
 for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -12,5 +13,8 @@ os.environ.update(
     GRPC_ENABLE_FORK_SUPPORT="0",
     RAY_USAGE_STATS_ENABLED="0",
 )
+
+# A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = ["tests.support.servers", "tests.support.cluster"]

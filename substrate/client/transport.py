@@ -91,7 +91,7 @@ class Transport(ABC):
             await self._close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).acquire, (self.endpoint,)
+        return _acquire, (type(self), self.endpoint)
 
     async def greet(self) -> pb.Cluster:
         cluster: pb.Cluster = await self.call("GetCluster", pb.Empty(), timeout=GREETING_TIMEOUT)
@@ -273,3 +273,8 @@ class BlockingTransport(Transport):
             closing, self._open = self._open, Connections()
         for connection in filter(None, (closing.channel, closing.http)):
             connection.close()
+
+
+def _acquire(kind: type[Transport], endpoint: Endpoint) -> Transport:
+    """A plain function, because cloudpickle would pickle a class method by value, with our locks."""
+    return kind.acquire(endpoint)

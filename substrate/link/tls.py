@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hmac
-import os
 import ssl
 from datetime import UTC, datetime
 from functools import cache
@@ -12,6 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from substrate import syscalls
 from substrate.settings import is_loopback
 
 
@@ -32,7 +32,8 @@ def cluster_tls(key: bytes, *, dialled: bool) -> ssl.SSLContext:
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
     context.load_verify_locations(cadata=certificate.decode())
-    with open(os.memfd_create("certificate"), "wb", buffering=0) as file:  # `ssl` reads keys only from paths.
+    # `ssl` reads keys only from paths.
+    with open(syscalls.memfd_create("certificate"), "wb", buffering=0) as file:
         file.write(certificate + private.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return context

@@ -8,6 +8,8 @@ import signal
 import time
 from contextlib import suppress
 
+from substrate import syscalls
+
 SAMPLE_SECONDS = 0.012
 # An idle gVisor sandbox uses about 3% of a core.
 BUSY_SHARE = 0.25
@@ -17,7 +19,7 @@ PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 class ProcessTree:
     def __init__(self, root: int) -> None:
         self.root = root
-        self._handle = os.pidfd_open(root)
+        self._handle = syscalls.pidfd_open(root)
         self._stopped: list[int] = []
 
     def members(self) -> list[int]:
@@ -55,7 +57,7 @@ class ProcessTree:
     async def kill(self) -> None:
         """The root leads a PID namespace, so it ends only after all the others have."""
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._handle, signal.SIGKILL)
+            syscalls.pidfd_send_signal(self._handle, signal.SIGKILL)
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._handle, ended.set)
         try:

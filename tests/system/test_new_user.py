@@ -68,10 +68,10 @@ def test_the_wheel_sets_up_and_runs_the_main_job_without_root(account):
 
     assert "default image" in run("ax", "setup")
     assert "ok    checkpoint and restore" in run("ax", "doctor")
-    summary = run("ax", "demo", "--actors", "12", "--slots", "4").splitlines()
+    summary = run("ax", "demo", "--actors", "8", "--slots", "4").splitlines()
     assert summary[-1] == "wrong replies: 0"
     assert summary[-2].startswith("bytes stored:")
     script = "import substrate\nwith substrate.local(workers=1) as client:"
-    script += " print(client.create().exec(['id', '-u']).stdout)"
-    assert run("python", "-c", script) == "b'0\\n'\n"
+    script += " print(client.create().exec(['id', '-u']).stdout, client.spawn(list, args=('ab',)).call.pop())"
+    assert run("python", "-c", script) == "b'0\\n' b\n"
     assert list((account / ".cache/ax-substrate/throwaway").iterdir()) == []

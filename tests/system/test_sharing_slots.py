@@ -91,7 +91,7 @@ def test_a_deleted_but_open_file_fails_the_suspend_and_costs_nothing(client):
     box = client.create()
     shell = box.shell()
     shell.run("kept=yes; echo still here > doomed; exec 7< doomed; rm doomed")
-    with pytest.raises(substrate.SuspendFailed, match="deleted"):
+    with pytest.raises(substrate.SuspendFailed, match="deleted or replaced"):
         box.suspend()
     assert box.info().state == "Running"
     assert shell.run("cat <&7; exec 7<&-").stdout == b"still here\n"

@@ -11,6 +11,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from substrate import syscalls
 from substrate.sandbox import SandboxError
 from substrate.sandbox.gvisor.addresses import add_outside_addresses
 
@@ -77,7 +78,7 @@ class Container:
 def _call(command: list[str | Path], channel: int, errors: int, deadline: float) -> int:
     with subprocess.Popen(command, stdin=channel, stdout=channel, stderr=errors, env=ENVIRONMENT) as process:
         # Popen's own time-out polls, which would add up to 50 ms.
-        with open(os.pidfd_open(process.pid), "rb", buffering=0) as handle:
+        with open(syscalls.pidfd_open(process.pid), "rb", buffering=0) as handle:
             ending = select.poll()
             ending.register(handle, select.POLLIN)
             if not ending.poll(deadline * 1000):

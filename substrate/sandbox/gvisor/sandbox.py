@@ -84,7 +84,7 @@ class GvisorSandbox:
         try:
             await self._container.checkpoint(ram_dir)
         except SandboxError as error:
-            if "deleted or invalidated" in str(error):
+            if "deleted and invalidated" in str(error):
                 raise SandboxError(f"{DELETED_FILE_HINT} ({error})") from None
             raise
 

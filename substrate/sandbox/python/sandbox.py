@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from snapshot import Checkout
+from substrate import syscalls
 from substrate.logs import LogFiles
 from substrate.sandbox import mounts
 from substrate.sandbox.process_tree import ProcessTree, deleted_bytes, private_memory
@@ -39,7 +40,7 @@ class PythonSandbox:
                 kept.callback(self._output.close)
                 given.callback(os.close, self._output.writing_end)
                 given.callback(os.close, workspace := self._mount_workspace())
-                self._new_state = os.memfd_create(STATE_FILE)
+                self._new_state = syscalls.memfd_create(STATE_FILE)
                 kept.callback(os.close, self._new_state)
                 descriptors = [guests_end.fileno(), self._output.writing_end, workspace, self._new_state]
                 if self._checkout.ram_dir:

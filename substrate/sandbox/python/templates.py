@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from snapshot import Checkout
+from substrate import syscalls
 from substrate.background import Background
 from substrate.client.pickling import INTERPRETER
 from substrate.errors import Incompatible
@@ -126,7 +127,7 @@ class PythonClass:
         code, variables = key
         inherited = {name: os.environ[name] for name in INHERITED if name in os.environ}
         environment = {"HOME": WORKSPACE} | dict(variables)
-        with open(os.memfd_create("setup"), "w+b") as setup:
+        with open(syscalls.memfd_create("setup"), "w+b") as setup:
             pickle.dump((str(self._folder), list(map(str, self._private)), environment, code), setup)
             setup.seek(0)
             subprocess.run(

@@ -18,6 +18,7 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
+from substrate import syscalls
 from substrate.client import pickling
 from substrate.guest import frames
 from substrate.sandbox.python import kernel
@@ -64,7 +65,7 @@ def _rehearse() -> None:
     """Fill the interpreter's caches here. In a fork, each first use would cost the copy of a page."""
     code, environment = state.Code(_Understudy, [_Understudy]), dict(os.environ)
     request = {"op": "call", "actor": {"id": "-"}, "seed": None, "timeout": 0, "limit": 1 << 20}
-    with open(os.memfd_create("state")) as file:
+    with open(syscalls.memfd_create("state")) as file:
         for method in ("", *["__sizeof__"] * REHEARSALS):
             actor = Actor(code)
             if os.fstat(file.fileno()).st_size:
