@@ -7,6 +7,7 @@ from substrate.errors import RolledBack
 from substrate.proto.control_pb2 import ActorSpec
 
 EXIT_CODE = "exit"
+KILLED_FOR = "killed"  # Why we ended the command. It counts only beside an exit code.
 SEED = "seed"  # What a Python actor's random generators start from, if it was chosen.
 # These two name the actor, because a fork copies notes.
 ACCEPTED = "accepted"  # The loss that a user has chosen to go on after.
@@ -19,6 +20,10 @@ def exit_code(actor: Actor) -> int | None:
 
 def seed(actor: Actor) -> int | None:
     return int(actor.notes[SEED]) if actor.notes.get(SEED) else None
+
+
+def last_error(actor: Actor) -> str:
+    return (exit_code(actor) is not None and actor.notes.get(KILLED_FOR)) or actor.last_error
 
 
 def accepted(actor: Actor) -> dict[str, str]:

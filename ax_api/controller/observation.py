@@ -40,17 +40,19 @@ def observe_facts(record: TaskRecord, actor: pb.Actor) -> None:
 def observe_phase(record: TaskRecord, actor: pb.Actor) -> None:
     """Requires that every suspend and resume that was asked for has been carried out."""
     task, current = record.resource, record.resource.status
+    if actor.last_error.startswith("OOMKilled") and (
+        actor.exit_code == _KILLED or actor.stopped_by_state_loss
+    ):
+        status.set_phase(current, status.FAILED, "OOMKilled", actor.last_error, exit_code=_KILLED)
+        return
     if is_finished(actor):
         code = actor.exit_code
         phase, reason = (status.FAILED, "CommandFailed") if code else (status.COMPLETED, "CommandSucceeded")
         status.set_phase(current, phase, reason, f"the command exited with code {code}", exit_code=code)
         return
     if actor.stopped_by_state_loss:
-        if actor.last_error.startswith("OOMKilled"):
-            status.set_phase(current, status.FAILED, "OOMKilled", actor.last_error, exit_code=_KILLED)
-        else:
-            advice = f"unsaved work was lost; `ax resume {actor.name}` carries on from the last snapshot"
-            status.set_phase(current, status.FAILED, "StateLost", advice)
+        advice = f"unsaved work was lost; `ax resume {actor.name}` carries on from the last snapshot"
+        status.set_phase(current, status.FAILED, "StateLost", advice)
         return
     # A request through the router, or a call to the Control API, also suspends and resumes.
     if task.spec.suspend != actor.explicitly_suspended:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import gc
 import os
+import signal
+from contextlib import suppress
 
 from . import children, frames, sockets
 from .channel import Channel, Request, Stream
@@ -21,7 +23,8 @@ class Actor:
         self._command: Command | None = None
         self._processes: Processes | None = None
         self._request_driven = False
-        channel.status = self._status
+        self._killed_for = ""
+        channel.status, channel.kill = self._status, self._kill
         channel.handlers |= {"boot": self._boot, "connect": self._connect, "terminate": self._terminate}
 
     async def _boot(self, stream: Stream, request: Request) -> None:
@@ -65,6 +68,12 @@ class Actor:
         if self._command:
             await self._command.terminate(request["grace"])
 
+    def _kill(self, reason: str) -> None:
+        if self._command and self._command.child.code is None:
+            self._killed_for = reason
+        with suppress(ProcessLookupError):
+            os.kill(-1, signal.SIGKILL)
+
     def _status(self) -> Request:
         command = self._command
         code = command.code if command else None
@@ -75,4 +84,4 @@ class Actor:
         background = any(
             session != own_session and pid not in passive for pid, session in children.sessions().items()
         )
-        return {"exit": code, "turns": job_running or background}
+        return {"exit": code, "turns": job_running or background, "killed_for": self._killed_for}

@@ -7,15 +7,18 @@ import os
 import select
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from . import frames, loop
 from .flow import Flow, Reset
 
+TYPE_CHECKING = False  # Importing `typing` would add to every snapshot.
+if TYPE_CHECKING:
+    from typing import Any
+
 INPUT, OUTPUT = 0, 1
 BACKLOG_LIMIT = 256 << 10
 
-Request = dict[str, Any]
+Request = dict[str, "Any"]
 
 
 class Stream:
@@ -52,6 +55,7 @@ class Channel:
     def __init__(self) -> None:
         self.handlers: dict[str, Handler] = {}
         self.status: Callable[[], Request] = dict
+        self.kill: Callable[[str], None] = lambda _: None
         self._streams: dict[int, Stream] = {}
         self._last_stream = -1
         self._backlog = bytearray()
@@ -147,6 +151,8 @@ class Channel:
                 self._on_stream_frame(kind, stream, payload)
             elif kind == frames.ATTACH:
                 self._attach(stream, json.loads(payload))
+            elif kind == frames.KILL:
+                self.kill(payload.decode())
             elif kind == frames.PROCEED:
                 self._quiet = False
             elif kind in (frames.PROBE, frames.BARRIER):

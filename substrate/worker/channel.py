@@ -31,6 +31,7 @@ def cost(kind: int, size: int) -> float:
 class Status(msgspec.Struct):
     turns: bool
     exit: Annotated[int, msgspec.Meta(ge=0, le=255)] | None = None
+    killed_for: str = ""  # What KILL said, if it ended the command.
     error: str = ""  # Why the guest could not get ready for a snapshot.
 
 

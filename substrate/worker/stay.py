@@ -15,7 +15,7 @@ from substrate.errors import SuspendFailed
 from substrate.guest import frames
 from substrate.link import messages
 from substrate.logs import LogFiles
-from substrate.notes import EXIT_CODE
+from substrate.notes import EXIT_CODE, KILLED_FOR
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.sandbox import Sandbox, SandboxClass
 from substrate.specs import layer_paths, memory_limit
@@ -27,6 +27,7 @@ from substrate.worker.disk import RESERVE_BYTES, DiskWatch
 META = msgspec.json.encode(SnapshotMeta())
 REPORT_MEMORY_CHANGE = 16 << 20
 SAVE_HEADROOM = 256 << 20
+KILL_SECONDS, MAX_EXCESS_WHILE_KILLING = 5, 1 << 30
 
 
 class Stopwatch:
@@ -60,6 +61,7 @@ class Stay:
         self._send, self._on_lost = send, on_lost
         self._held_frames: list[bytes] | None = None  # Set from the barrier until `proceed`.
         self._logs: LogFiles | None = None
+        self._killed_at: float | None = None
 
     async def start(self, snapshots: Snapshots) -> messages.Woken:
         watch, self._snapshots = Stopwatch(), snapshots
@@ -127,7 +129,10 @@ class Stay:
         watch.lap("upload")
         self.saved = snapshot
         self._send(messages.Timing("suspend", self._spec.sandbox_class, "", watch.steps))
-        notes = {EXIT_CODE: "" if status.exit is None else str(status.exit)}
+        notes = {
+            EXIT_CODE: "" if status.exit is None else str(status.exit),
+            KILLED_FOR: status.killed_for[:200],
+        }
         return Saved(
             stats.changed,
             self._class.needs,
@@ -179,10 +184,12 @@ class Stay:
 
     def check_memory(self) -> None:
         memory, limit = self._sandbox.memory(), memory_limit(self._spec)
+        if memory <= limit:
+            self._killed_at = None
         if memory > limit:
-            self._lose(
-                f"OOMKilled: it used {format_size(memory)}, and its memory limit is {format_size(limit)}"
-            )
+            reason = f"OOMKilled: it used {format_size(memory)}, and its memory limit is {format_size(limit)}"
+            if not self._kill_processes(reason, memory - limit):
+                self._lose(reason)
         elif abs(memory - self.memory) > REPORT_MEMORY_CHANGE:
             self.memory = memory
             self._send(messages.MemoryUse(self.activation, memory))
@@ -195,6 +202,15 @@ class Stay:
 
     def read_log(self, offset: int) -> tuple[int, bytes]:
         return LogFiles(self._checkout.logs_dir).read(offset)  # Afresh: a sandbox may append by itself.
+
+    def _kill_processes(self, reason: str, excess: int) -> bool:
+        """A job is over either way, so it keeps its files and its log. False if that will not do."""
+        if not self._spec.job or self._held_frames is not None or excess > MAX_EXCESS_WHILE_KILLING:
+            return False
+        if self._killed_at is None:
+            self._killed_at = time.monotonic()
+            self._channel.send(frames.encode(frames.KILL, 0, reason.encode()))
+        return time.monotonic() - self._killed_at < KILL_SECONDS
 
     async def _make_room(self, wanted: int) -> None:
         """The cache gives way before any actor is hurt by a full disk."""

@@ -35,7 +35,7 @@ def show_actor(
         held_bytes=actor.held_bytes,
         uploaded_bytes=actor.uploaded_bytes,
         exit_code=notes.exit_code(actor),
-        last_error=actor.rollback_reason if stopped else actor.last_error,
+        last_error=actor.rollback_reason if stopped else notes.last_error(actor),
         sandbox_class=actor.kind,
         usage=usage,
         stopped_by_state_loss=stopped,

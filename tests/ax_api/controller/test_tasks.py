@@ -45,7 +45,11 @@ def test_failures_say_why(rig):
     rig.apply("Task", "exit", command=sh("exit 3"))
     rig.apply("Task", "absent", command=["no-such-program"])
     rig.apply("Task", "image", image="oci-archive:/no/such/archive.tar")
-    hog = ["python3", "-c", "import time; kept = b'x' * 2**28; time.sleep(60)"]
+    hog = [
+        "python3",
+        "-c",
+        "import os; os.system('printf kept > before'); kept = b'x' * 2**28; os.system('sleep 60')",
+    ]
     rig.apply("Task", "hog", command=hog, resources={"limits": {"memory": "96Mi", "cpu": "1"}})
     assert rig.reach("exit", "Failed").status.exit_code == 3
     assert rig.reach("absent", "Failed").status.exit_code == 127
@@ -53,6 +57,7 @@ def test_failures_say_why(rig):
     assert "archive.tar" in message(rig.reach("image", "Failed"))
     hog = rig.reach("hog", "Failed")
     assert (reason(hog), hog.status.exit_code) == ("OOMKilled", 137)
+    assert rig.client.get("hog").exec(["cat", "before"]).stdout == b"kept"
     assert reason(hog, "CPULimitEnforced") == (None if rig.client.cluster().cpu_limits else "NoCgroups")
 
 
