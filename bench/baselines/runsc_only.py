@@ -21,7 +21,7 @@ from substrate.images import ImageCache
 from substrate.provision.programs import runsc
 from substrate.sandbox import mounts
 from substrate.sandbox.gvisor.runsc import ENVIRONMENT, FLAGS
-from substrate.worker.supervisor import in_namespaces
+from substrate.worker.supervisor import ALLOCATOR, in_namespaces
 
 # A sandbox has no network, so a thread in the server's own process passes each line of stdin on to it as a
 # request. That is the least that can deliver one.
@@ -63,7 +63,9 @@ class Measured:
 
 def start(job: Job) -> subprocess.Popen[bytes]:
     command = in_namespaces([sys.executable, "-m", __spec__.name, json.dumps(asdict(job))])
-    return subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2])
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2], env=os.environ | ALLOCATOR
+    )
 
 
 def result(process: subprocess.Popen[bytes]) -> Measured:

@@ -32,6 +32,7 @@ from substrate.cluster.workers import Workers, worker_config
 from substrate.diagnostics import log_as_json
 from substrate.errors import Error, SetupError, SuspendFailed, Unavailable
 from substrate.failures import as_user_error
+from substrate.garbage import collect_less_often
 from substrate.images import ImageCache
 from substrate.provision import Report
 from substrate.provision.programs import runsc
@@ -80,6 +81,7 @@ def run(settings: Settings, report: Report, on_ready: Callable[[Addresses], None
             cleanup.callback(redis.stop)
             cleanup.enter_context(_revived(redis))
             redis_url = redis.url
+        collect_less_often()
         try:
             uvloop.run(Server(settings, home, listeners, report).serve(redis_url, on_ready))
         except Exception as error:

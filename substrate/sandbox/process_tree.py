@@ -54,10 +54,13 @@ class ProcessTree:
         """In place of `kill`, for processes that end by themselves."""
         os.close(self._handle)
 
-    async def kill(self) -> None:
-        """The root leads a PID namespace, so it ends only after all the others have."""
+    def doom(self) -> None:
         with suppress(ProcessLookupError):
             syscalls.pidfd_send_signal(self._handle, signal.SIGKILL)
+
+    async def kill(self) -> None:
+        """The root leads a PID namespace, so it ends only after all the others have."""
+        self.doom()
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._handle, ended.set)
         try:

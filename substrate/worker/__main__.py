@@ -20,6 +20,7 @@ from scheduler.fleet import WorkerInfo
 from snapshot import Snapshots
 from substrate.diagnostics import log_as_json
 from substrate.failures import as_user_error
+from substrate.garbage import collect_less_often
 from substrate.link.tls import link_tls
 from substrate.provision import cache_dir
 from substrate.provision.programs import runsc
@@ -128,6 +129,7 @@ def main() -> None:
     os.umask(0o022)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    collect_less_often()
     try:
         uvloop.run(serve(config))
     except Exception as error:

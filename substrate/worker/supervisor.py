@@ -33,6 +33,12 @@ _INHERITED = (
     "PYTHONPATH",
     "LD_LIBRARY_PATH",
 )
+# Snapshots pass through buffers of some megabytes. By default, glibc would have the kernel map each afresh.
+ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(48 << 20),
+    "MALLOC_ARENA_MAX": "2",
+}
 
 
 def in_namespaces(command: list[str]) -> list[str]:
@@ -74,7 +80,7 @@ class Supervisor:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
-                env=environment | {"OMP_NUM_THREADS": "1"},
+                env=environment | ALLOCATOR | {"OMP_NUM_THREADS": "1"},
                 cwd="/",
             )
         assert process.stdin and process.stdout

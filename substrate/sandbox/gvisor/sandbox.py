@@ -33,7 +33,7 @@ class GvisorSandbox:
         self._container = container
         self._processes: ProcessTree | None = None
         self._memory_file: str | None = None
-        self._paused = False
+        self._paused = self._confined = False
         self._cleanup = AsyncExitStack()
 
     def on_destroy(self, callback: Callable[[], object]) -> None:
@@ -69,6 +69,7 @@ class GvisorSandbox:
 
     def limit_cpu(self, limits: CpuLimits, cores: float) -> None:
         self.on_destroy(limits.confine(self._tree.members(), cores).rmdir)
+        self._confined = True
 
     async def run(self, checkout: Checkout) -> None:
         for path in self.layout.layers:
@@ -122,7 +123,11 @@ class GvisorSandbox:
 
     async def destroy(self) -> None:
         processes, self._processes = self._processes, None
-        if processes:
+        if processes and self._paused and not self._confined:
+            # It can touch no file again, so nobody need wait while the kernel takes back its memory.
+            processes.doom()
+            processes.forget()
+        elif processes:
             await processes.kill()
         await self._cleanup.aclose()
 
