@@ -20,7 +20,8 @@ ax delete task hello
 
 
 def test_the_documents_show_this_walk():
-    assert WALK in (ROOT / "docs/command.md").read_text()
+    for document in ("README.md", "docs/command.md"):
+        assert WALK in (ROOT / document).read_text()
 
 
 def test_the_walk(ax):
