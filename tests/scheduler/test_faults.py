@@ -3,8 +3,9 @@
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
-from scheduler import StartFailed, State, Unavailable
+from scheduler import StartFailed, State, Unavailable, Unreachable
 from tests.scheduler.fakes.clock import now, virtual_time
 from tests.scheduler.fakes.world import cluster
 
@@ -155,3 +156,25 @@ async def test_a_sandbox_that_dies_while_starting_is_not_tried_again():
         await resume
     await asyncio.sleep(10)
     assert (world.calls["start"], world.records.actors[id].rollbacks) == (1, 0)
+
+
+@virtual_time
+async def test_a_new_guest_whose_start_was_never_confirmed_is_not_adopted(monkeypatch):
+    world, _ = await cluster(1)
+    worker, id = world.workers["w0.0"], await world.create("a")
+    start, residents = worker.start, worker.residents
+
+    async def lose_the_first_answer(launch):
+        started = await start(launch)
+        if launch.activation.epoch == 1:
+            raise Unreachable("the link broke")
+        return started
+
+    async def all_booted(name):
+        return [replace(resident, booted=True) for resident in await residents(name)]
+
+    monkeypatch.setattr(worker, "start", lose_the_first_answer)
+    monkeypatch.setattr(worker, "residents", all_booted)
+    await world.write(id, "first")
+    assert [activation.epoch for activation in worker.sandboxes] == [2]
+    assert world.records.actors[id].rollbacks == 0
