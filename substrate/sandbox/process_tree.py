@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import signal
 import time
 from contextlib import suppress
@@ -53,6 +54,11 @@ class ProcessTree:
     def forget(self) -> None:
         """In place of `kill`, for processes that end by themselves."""
         os.close(self._handle)
+
+    def is_doomed(self) -> bool:
+        """A process that was killed keeps its descriptors open for a moment."""
+        pending = re.search(rb"^ShdPnd:\s*(\w+)", _read(f"/proc/{self.root}/status"), re.MULTILINE)
+        return pending is None or bool(int(pending[1], 16) >> (signal.SIGKILL - 1) & 1)
 
     def doom(self) -> None:
         with suppress(ProcessLookupError):

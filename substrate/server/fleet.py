@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import NoneType
@@ -22,6 +23,7 @@ from substrate.server.streams.session import Session
 from substrate.server.streams.sessions import Sessions
 
 GRACE_SECONDS = 10
+LAST_LINES_SECONDS = 1
 UPKEEP_SECONDS = 0.5
 CALL_PATIENCE_SECONDS = 20
 
@@ -37,6 +39,7 @@ class Fleet:
         self._key, self._sessions, self._booter = key, sessions, booter
         self._links: dict[str, asyncio.Task[WorkerLink | str]] = {}
         self._calls: dict[str, asyncio.Event] = {}
+        self._followers: Counter[str] = Counter()  # Of each actor's log.
         self._background = Background()
 
     def require_python_actors(self) -> None:
@@ -54,6 +57,14 @@ class Fleet:
             yield
         finally:
             self._calls.pop(actor_id).set()
+
+    @contextmanager
+    def following(self, actor_id: str) -> Iterator[None]:
+        self._followers[actor_id] += 1
+        try:
+            yield
+        finally:
+            self._followers -= Counter([actor_id])
 
     async def start(self, launch: Launch) -> Started:
         actor = await self.scheduler.get_by_id(launch.activation.actor)
@@ -138,6 +149,10 @@ class Fleet:
                 stream = session.open({"op": "terminate", "grace": GRACE_SECONDS})
                 stream.write_eof()
                 await asyncio.wait_for(stream.read(), GRACE_SECONDS + 2)
+            if self._followers[
+                activation.actor
+            ]:  # The log ends with the actor, so let them read its last lines.
+                await asyncio.sleep(LAST_LINES_SECONDS)
 
     async def freeze(self, activation: Activation) -> None:
         if (session := self._sessions.find(activation)) and session.streams:

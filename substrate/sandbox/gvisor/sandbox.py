@@ -65,7 +65,7 @@ class GvisorSandbox:
         try:
             return self.channel.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK) != b""
         except BlockingIOError:
-            return True
+            return not self._tree.is_doomed()
 
     def limit_cpu(self, limits: CpuLimits, cores: float) -> None:
         self.on_destroy(limits.confine(self._tree.members(), cores).rmdir)

@@ -52,6 +52,11 @@ class FileCalls(Calls):
 
     async def ReadLogs(self, request: pb.LogsRequest, context: Context) -> AsyncIterator[pb.Chunk]:
         actor = await self.allowed_actor(context, request.actor)
+        with self.core.fleet.following(actor.id):
+            async for chunk in self._log_chunks(actor, follow=request.follow):
+                yield chunk
+
+    async def _log_chunks(self, actor: Actor, *, follow: bool) -> AsyncIterator[pb.Chunk]:
         offset, finished_snapshot, incarnation = 0, None, actor.incarnation
         while True:
             if actor.incarnation != incarnation:  # The log went back with the rest of its state.
@@ -64,7 +69,7 @@ class FileCalls(Calls):
                     actor = await self.core.scheduler.get_by_id(actor.id)
                     continue
                 finished_snapshot = actor.snapshot if actor.state is State.SUSPENDED else None
-            if not request.follow or notes.exit_code(actor) is not None:
+            if not follow or notes.exit_code(actor) is not None:
                 return
             await asyncio.sleep(FOLLOW_SECONDS)
             try:

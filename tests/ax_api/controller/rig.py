@@ -38,10 +38,13 @@ def sh(script):
 def kill_sandbox(rig, actor):
     """Kills every sandbox on the actor's worker."""
     [worker] = [each for each in rig.client.workers() if each.name == actor.info().worker]
+    sandboxes = []
     for process in psutil.Process(worker.pid).parent().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            if process.cmdline()[:1] == ["runsc-sandbox"]:
-                process.kill()
+            sandboxes += [process] * (process.cmdline()[:1] == ["runsc-sandbox"])
+    # The spares go first, or the wake that follows could take one just before it is killed.
+    for process in sorted(sandboxes, key=lambda process: process.status() != psutil.STATUS_STOPPED):
+        process.kill()
 
 
 class Rig:
