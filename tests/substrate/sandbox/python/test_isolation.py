@@ -16,7 +16,10 @@ def test_an_actor_sees_only_its_own_files(cluster, client, tmp_path):
     (secret := tmp_path / "secret").write_text("ours")
     first, second = client.spawn(Probe), client.spawn(Probe)
     first.call.run(lambda: [Path(name).touch() for name in ("mine", "/tmp/mine", "/dev/shm/too")])
-    assert second.call.run(lambda: (os.getcwd(), os.listdir(), os.listdir("/tmp"))) == ("/workspace", [], [])
+    assert second.call.run(lambda: (os.getcwd(), os.listdir())) == ("/workspace", [])
+    # An interpreter that is installed below /tmp shows there.
+    interpreter = {prefix.split("/")[2] for prefix in (sys.prefix, sys.base_prefix) if prefix[:5] == "/tmp/"}
+    assert set(second.call.run(lambda: os.listdir("/tmp"))) == interpreter
     ours = [str(path) for path in (secret, cluster.home, cluster.home / "token", __file__)]
     assert all(map(os.path.exists, ours))
     assert second.call.run(lambda: list(filter(os.path.exists, ours))) == []
