@@ -39,28 +39,30 @@ class Invariants:
             self.require(durable == box.history, f"{actor} was ended with work that is not committed")
 
     def after_step(self):
-        running = Counter(
+        running = [
             activation.actor
             for worker in self.world.workers.values()
             if worker.sandboxes and worker.may_run
             for activation, box in worker.sandboxes.items()
             if not box.saved_as
-        )
-        for id, copies in running.items():
-            self.require(copies == 1, f"{copies} copies of {id} are running")
+        ]
+        if len(set(running)) < len(running):
+            [(id, copies)] = Counter(running).most_common(1)
+            self.require(False, f"{copies} copies of {id} are running")
         if self._written:
             self._written = False
             self._check_records()
 
     def _check_records(self):
-        records, references = self.world.records, Counter()
+        records, held = self.world.records, []
         for actor in records.actors.values():
-            references.update(actor.references())
-            for snapshot in set(actor.references()) - {actor.pending}:
-                self.require(snapshot in self.world.store, f"{actor} points at a snapshot that is not stored")
-            if actor.state is not State.DELETING:
-                placed = actor.state is not State.SUSPENDED
-                self.require(placed == bool(actor.worker), f"{actor} is {actor.state} on {actor.worker}")
+            for snapshot in actor.references():
+                held.append(snapshot)
+                if snapshot != actor.pending and snapshot not in self.world.store:
+                    self.require(False, f"{actor} points at a snapshot that is not stored")
+            if actor.state is not State.DELETING and (actor.state is State.SUSPENDED) == bool(actor.worker):
+                self.require(False, f"{actor} is {actor.state} on {actor.worker}")
+        references = dict(Counter(held))
         self.require(references == records.references, "reference counts differ from the records")
         self.dead_snapshots.update(records.released_ids)
         self.require(not self.dead_snapshots & references.keys(), "a released snapshot is referenced again")
