@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -17,6 +18,7 @@ from substrate.egress.rules import Address, as_address, unwrapped
 from substrate.settings import Settings
 
 REMEMBER_SECONDS = 10
+_LISTENING = "0A"
 _DEFAULT_PORTS = {"http": 80, "https": 443, "redis": 6379, "rediss": 6379}
 _RAY_PROGRAMS = ("raylet", "gcs_server", "ray::")
 _RAY_SCRIPTS = ("/ray/dashboard/", "/ray/_private/", "/ray/autoscaler/", "ray.util.client.server")
@@ -37,7 +39,7 @@ class OwnPorts:
     ) -> None:
         self._services, self._nodes, self._resolve = services, nodes, resolve
         self._known: dict[str, tuple[float, list[Address]]] = {}
-        self._foreign_until: dict[int, float] = {}
+        self._foreign: dict[int, set[str]] = {}  # The sockets that were found to be others', by port.
         self._searching = asyncio.Lock()
         self._interfaces = {
             ipaddress.ip_address(each.address.partition("%")[0])
@@ -73,16 +75,23 @@ class OwnPorts:
 
     async def _is_ours_here(self, port: int) -> bool:
         async with self._searching:
-            if self._foreign_until.get(port, 0) > time.monotonic():
+            sockets = await asyncio.to_thread(_listening_sockets, port)
+            if sockets <= self._foreign.get(port, set()):
                 return False
             owners = await asyncio.to_thread(_listeners, port)
-            if owners and not any(owners):  # A free port may become ours at any moment.
-                self._foreign_until[port] = time.monotonic() + REMEMBER_SECONDS
+            if owners and not any(owners):
+                self._foreign[port] = sockets
             return any(owners)
 
 
+def _listening_sockets(port: int) -> set[str]:
+    """Their inode numbers."""
+    rows = (row.split() for table in Path("/proc/net").glob("tcp*") for row in table.read_text().splitlines())
+    return {row[9] for row in rows if row[1].endswith(f":{port:04X}") and row[3] == _LISTENING}
+
+
 def _listeners(port: int) -> list[bool]:
-    """For each process that listens on the port here, whether it is part of the cluster."""
+    """For each process that listens on the port here, whether it is ours. It reads every process's files."""
     listening = (each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN)
     return [_is_ours(each.pid) for each in listening if each.laddr and each.laddr.port == port]
 

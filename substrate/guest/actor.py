@@ -24,7 +24,7 @@ class Actor:
         self._processes: Processes | None = None
         self._request_driven = False
         self._killed_for = ""
-        channel.status, channel.kill = self._status, self._kill
+        channel.status, channel.exit_code, channel.kill = self._status, self._exit_code, self._kill
         channel.handlers |= {"boot": self._boot, "connect": self._connect, "terminate": self._terminate}
 
     async def _boot(self, stream: Stream, request: Request) -> None:
@@ -74,14 +74,18 @@ class Actor:
         with suppress(ProcessLookupError):
             os.kill(-1, signal.SIGKILL)
 
+    def _exit_code(self) -> int | None:
+        return self._command.code if self._command else None
+
     def _status(self) -> Request:
-        command = self._command
-        code = command.code if command else None
+        command, code = self._command, self._exit_code()
         job_running = command is not None and code is None and not self._request_driven
         # A server's children serve its requests, and what a finished job left in its session is finished too.
         own_session = command.child.pid if command else None
         passive = self._processes.passive_pids() if self._processes else set()
-        background = any(
-            session != own_session and pid not in passive for pid, session in children.sessions().items()
+        sessions = children.sessions()
+        turns = job_running or any(
+            session != own_session and pid not in passive for pid, session in sessions.items()
         )
-        return {"exit": code, "turns": job_running or background, "killed_for": self._killed_for}
+        working = turns and any(map(children.is_working, sessions))
+        return {"exit": code, "turns": turns, "working": working, "killed_for": self._killed_for}

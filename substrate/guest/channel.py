@@ -55,6 +55,7 @@ class Channel:
     def __init__(self) -> None:
         self.handlers: dict[str, Handler] = {}
         self.status: Callable[[], Request] = dict
+        self.exit_code: Callable[[], int | None] = lambda: None
         self.kill: Callable[[str], None] = lambda _: None
         self._streams: dict[int, Stream] = {}
         self._last_stream = -1
@@ -174,7 +175,7 @@ class Channel:
                 self.settle(stream)
             self._session, self._received, self._sent = host["session"], host["sent"], host["received"]
         self._queue(frames.encode(frames.ATTACHED, number, json.dumps({"kept": kept}).encode()))
-        if (code := self.status()["exit"]) is not None:
+        if (code := self.exit_code()) is not None:
             self.notify_host({"exit": code})
 
     def _on_stream_frame(self, kind: int, number: int, payload: bytes) -> None:

@@ -44,9 +44,14 @@ class Child:
     def __init__(self, command: list[str], context: Context, stdio: tuple[int, int, int]) -> None:
         self.code: int | None = None
         self.changed = loop.Signal()
-        self.pid = os.fork()
-        if self.pid == 0:
-            _become(command, context, stdio)
+        # Until the child has dropped our handlers, they would swallow a signal that is meant for it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+        try:
+            self.pid = os.fork()
+            if self.pid == 0:
+                _become(command, context, stdio)
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
         _running[self.pid] = self
 
     async def wait(self, timeout: float | None = None) -> bool:
@@ -66,6 +71,7 @@ def _become(command: list[str], context: Context, stdio: tuple[int, int, int]) -
         signal.set_wakeup_fd(-1)
         for number in (*_HANDLED, signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
         os.setsid()
         for target, source in enumerate(stdio):
             os.dup2(source, target)
@@ -95,6 +101,16 @@ def sessions() -> dict[int, int]:
             with suppress(OSError):
                 found[int(name)] = os.getsid(int(name))
     return found
+
+
+def is_working(pid: int) -> bool:
+    """Whether a thread of it wants CPU or disk. The host cannot tell that of one that it is starving."""
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/stat", "rb", buffering=0) as stat:
+                if stat.read(1024).rpartition(b") ")[2].startswith((b"R", b"D")):
+                    return True
+    return False
 
 
 async def reap() -> None:

@@ -15,9 +15,9 @@ from substrate.images.tree import Change, Node, Tree
 from substrate.provision import conda
 
 # Raise this with any change to what the image holds, so that caches build it again.
-RECIPE = 1
+RECIPE = 2
 
-PYTHON = "python3.12"
+PYTHON = "python3.13"
 GLIBC = "2.34"
 CONFIG = Config(env={"PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin", "LANG": "C.UTF-8"}, user="", cwd="/")
 MTIME = 1_700_000_000
@@ -28,9 +28,10 @@ MACHINES = {
     "aarch64": ("linux-aarch64", "ld-linux-aarch64.so.1"),
 }
 
+# An earlier Python maps and unmaps its stack thousands of times in a large import, which gVisor makes dear.
 PACKAGES = """
-    python=3.12 pip git curl ca-certificates bash coreutils grep sed findutils gawk tar gzip diffutils patch
-    make procps-ng which
+    python>=3.13.13,<3.14 pip git curl ca-certificates bash coreutils grep sed findutils gawk tar gzip
+    diffutils patch make procps-ng which
 """
 UNWANTED_PACKAGES = ("perl", "tk", "libpython", "binutils_impl_", "ld_impl_", "kernel-headers_", "sysroot_")
 # Others need their libraries, but nobody needs their programs.
@@ -38,14 +39,14 @@ LIBRARY_PACKAGES = ("c-ares", "icu", "keyutils", "krb5", "libnghttp2", "pcre2")
 UNWANTED_FILES = """
     conda-meta include man *-conda-* etc/conda etc/profile.d etc/request-key.conf ssl/misc CACHEDIR.TAG
     share/doc share/info share/man share/locale share/examples share/et share/icu share/perl5
-    share/bash-completion share/git-gui share/gitk share/gitweb bin/*-conda-* bin/*-config bin/2to3*
+    share/bash-completion share/git-gui share/gitk share/gitweb bin/*-conda-* bin/*-config
     bin/idle* bin/python3.1 bin/c_rehash bin/gawk-* bin/gitk bin/scalar bin/git-cvsserver bin/git-shell
     lib/*.a lib/cmake lib/pkgconfig lib/icu lib/bash lib/krb5 lib/python3.1 lib/libpython* lib/libicuio*
     lib/libicut* lib/libkadm5* lib/libkdb5* lib/libpcre2-16* lib/libpcre2-32* lib/libitm*
-    lib/python3.12/test lib/python3.12/idlelib lib/python3.12/tkinter lib/python3.12/turtle*
-    lib/python3.12/lib2to3 lib/python3.12/config-*/*.[ao] lib/python3.12/lib-dynload/_tkinter*
-    lib/python3.12/lib-dynload/*test* lib/python3.12/**/__pycache__ lib/python3.12/site-packages/**/*.exe
-    lib/python3.12/site-packages/**/tests libexec/git-core/scalar libexec/git-core/git-shell
+    lib/python3.13/test lib/python3.13/idlelib lib/python3.13/tkinter lib/python3.13/turtle*
+    lib/python3.13/config-*/*.[ao] lib/python3.13/lib-dynload/_tkinter*
+    lib/python3.13/lib-dynload/*test* lib/python3.13/**/__pycache__ lib/python3.13/site-packages/**/*.exe
+    lib/python3.13/site-packages/**/tests libexec/git-core/scalar libexec/git-core/git-shell
     libexec/git-core/git-cvs* libexec/git-core/git-gui* libexec/git-core/git-citool libexec/git-core/git-svn
     libexec/git-core/git-send-email libexec/git-core/git-archimport libexec/git-core/git-instaweb
     libexec/git-core/git-imap-send libexec/git-core/git-http-push libexec/git-core/git-p4

@@ -32,6 +32,7 @@ class Status(msgspec.Struct):
     turns: bool
     exit: Annotated[int, msgspec.Meta(ge=0, le=255)] | None = None
     killed_for: str = ""  # What KILL said, if it ended the command.
+    working: bool = False  # A process that needs turns is in the middle of something.
     error: str = ""  # Why the guest could not get ready for a snapshot.
 
 

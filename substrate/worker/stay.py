@@ -108,6 +108,8 @@ class Stay:
             status = await self._ask(frames.BARRIER)
             if reason is Reason.IDLE and status.turns:
                 raise Busy("it may be waiting for a timer")
+            if reason is Reason.EVICT and status.working:
+                raise Busy("it is using CPU")
             if status.error:
                 raise SuspendFailed(status.error[:2000])
             watch.lap("barrier")

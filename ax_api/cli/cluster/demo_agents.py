@@ -28,6 +28,7 @@ from substrate.egress.models.stand_in import Answer, Call, StandIn
 from substrate.egress.rules import HOST_LOOPBACK
 from substrate.errors import SetupError, Timeout
 from substrate.images import ImageCache, runtime_command
+from substrate.images.default import PYTHON
 from substrate.provision.cache import Report, announce, build_once, cache_dir, remove_tree
 
 AGENTS, SLOTS, CALLS, THINKING_SECONDS = 8, 2, 2, 15
@@ -102,7 +103,7 @@ def python_packages(*requirements: str, report: Report | None = None) -> Path:
             tar.add(folder, folder.name)
         remove_tree(folder)
 
-    return build_once(cache_dir() / "python" / "+".join(requirements), install) / "packages.tar"
+    return build_once(cache_dir() / PYTHON / "+".join(requirements), install) / "packages.tar"
 
 
 def run_agents(
