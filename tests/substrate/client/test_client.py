@@ -146,9 +146,12 @@ def test_background_process(client, box):
     assert again.wait().stdout == b"one\ntwo"
     assert again.read(first.stdout_offset).stdout == b"two"
 
-    sleeper = box.start(["sleep", "60"])
-    sleeper.signal()
-    assert sleeper.wait().exit_code == 128 + signal.SIGTERM
+
+def test_a_signal_reaches_a_process_that_has_only_just_started(box):
+    for _ in range(40):
+        sleeper = box.start(["sleep", "10"])
+        sleeper.signal()
+        assert sleeper.wait().exit_code == 128 + signal.SIGTERM
 
 
 def test_files_and_folders(box, tmp_path):
