@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import functools
 import os
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
 
 import click
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # Deadlines in seconds: for calls that only touch records, and for those that wait for a sandbox.
 QUICK = 15
 SLOW = 300
+CLEAN_UP_SECONDS = 2
 UPSTREAM_NAMESPACE = "ax-system"
 
 Arguments = ParamSpec("Arguments")
@@ -70,7 +72,11 @@ class Session:
 
     @functools.cached_property
     def channel(self) -> grpc.Channel:
-        return cast("grpc.Channel", _Authorized(self.endpoint))
+        from substrate.client.endpoint import WithMetadata
+
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, _interrupt)
+        return cast("grpc.Channel", WithMetadata(self.endpoint.channel(), self.endpoint.metadata))
 
     @functools.cached_property
     def control(self) -> ControlStub:
@@ -104,17 +110,11 @@ class Session:
         return self.endpoint.translate(error)
 
 
-class _Authorized:
-    """As much of a channel as a stub needs. Every call made through it carries the token."""
-
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._channel, self._metadata = endpoint.channel(), endpoint.metadata
-
-    def __getattr__(self, shape: str) -> Callable[..., Any]:
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return functools.partial(getattr(self._channel, shape)(*args, **kwargs), metadata=self._metadata)
-
-        return method
+def _interrupt(*_: object) -> None:
+    """A KeyboardInterrupt inside gRPC can leave its locks held, so the clean-up gets only a moment."""
+    signal.signal(signal.SIGALRM, lambda *_: os._exit(128 + signal.SIGINT))
+    signal.alarm(CLEAN_UP_SECONDS)
+    raise KeyboardInterrupt
 
 
 def pass_session(

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ipaddress
 import os
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import grpc
@@ -91,7 +93,7 @@ class Endpoint(NamedTuple):
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+        return bearer(self.token)
 
     def channel(self) -> grpc.Channel:
         if self.address.tls:
@@ -125,6 +127,22 @@ class Endpoint(NamedTuple):
             # Otherwise a new channel inherits the back-off of an older one to the same address.
             ("grpc.use_local_subchannel_pool", 1),
         ]
+
+
+class WithMetadata:
+    """As much of a channel as a stub needs. Every call made through it carries the metadata."""
+
+    def __init__(self, channel: grpc.Channel | grpc.aio.Channel, metadata: Sequence[tuple[str, str]]) -> None:
+        self._channel, self._metadata = channel, metadata
+
+    def __getattr__(self, shape: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: partial(
+            getattr(self._channel, shape)(*args, **kwargs), metadata=self._metadata
+        )
+
+
+def bearer(token: str) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {token}"),) if token else ()
 
 
 def trailer(call: object, key: str) -> str | None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -13,7 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from substrate.background import Background
-from substrate.client.endpoint import MAX_MESSAGE_BYTES
+from substrate.client.endpoint import MAX_MESSAGE_BYTES, WithMetadata, bearer
 from substrate.proto import control_pb2, control_pb2_grpc
 from substrate.server.audit import AuditLog
 from substrate.server.control import Control
@@ -45,10 +44,8 @@ async def serving_api(core: Core, socket_path: Path) -> AsyncIterator[None]:
     control_pb2_grpc.add_ControlServicer_to_server(cast(Any, Control(core)), server)
     background = Background()
     async with grpc.aio.insecure_channel(f"unix:{socket_path}", OPTIONS) as channel:
-        token = core.guard.controllers_token
-        control = cast(
-            "ControlAsyncStub", control_pb2_grpc.ControlStub(cast(Any, _WithToken(channel, token)))
-        )
+        as_controller: Any = WithMetadata(channel, bearer(core.guard.controllers_token))
+        control = cast("ControlAsyncStub", control_pb2_grpc.ControlStub(as_controller))
         extensions = load_extensions(
             Context(core.redis, control, core.guard.authorize_call, Path(core.settings.home))
         )
@@ -69,15 +66,3 @@ async def serving_api(core: Core, socket_path: Path) -> AsyncIterator[None]:
             await background.cancel()
             await server.stop(STOP_GRACE_SECONDS)
             audit.close()
-
-
-class _WithToken:
-    """As much of a channel as a stub needs."""
-
-    def __init__(self, channel: grpc.aio.Channel, token: str) -> None:
-        self._channel, self._metadata = channel, (("authorization", f"Bearer {token}"),)
-
-    def __getattr__(self, shape: str) -> Callable[..., Any]:
-        return lambda *args, **kwargs: partial(
-            getattr(self._channel, shape)(*args, **kwargs), metadata=self._metadata
-        )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import signal
 from collections.abc import Iterator
 
 from ax_api.cli.resources.kinds import TASK
@@ -31,15 +29,6 @@ def summary(task: ax.Task) -> str:
 
 def states(session: Session, name: str, timeout: float | None = None) -> Iterator[ax.Task]:
     """The Task now and after each change. Never ends: raises NotFound once it is gone, or Timeout."""
-    # KeyboardInterrupt inside gRPC can leave its locks held, and there is nothing here to clean up.
-    earlier = signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
-    try:
-        yield from _states(session, name, timeout)
-    finally:
-        signal.signal(signal.SIGINT, earlier)
-
-
-def _states(session: Session, name: str, timeout: float | None) -> Iterator[ax.Task]:
     task = TASK.get(session, session.atespace, name)  # Even with no time left.
     yield task
     request = ax.WatchTaskRequest(atespace=session.atespace, name=name, follow=True)
