@@ -19,9 +19,11 @@ def observe_facts(record: TaskRecord, actor: pb.Actor) -> None:
     """Everything but the phase."""
     current, progress = record.resource.status, record.progress
     current.actor, current.worker_ip = actor.name, actor.worker_address
-    if actor.usage.prompt_tokens or actor.usage.completion_tokens:
-        current.usage.prompt_tokens = min(actor.usage.prompt_tokens, _INT32_MAX)
-        current.usage.completion_tokens = min(actor.usage.completion_tokens, _INT32_MAX)
+    own = actor.usage.prompt_tokens, actor.usage.completion_tokens
+    prompt, completion = map(sum, zip(own, *progress.goal_tokens.values(), strict=True))
+    if prompt or completion:
+        current.usage.prompt_tokens = min(prompt, _INT32_MAX)
+        current.usage.completion_tokens = min(completion, _INT32_MAX)
     del current.refusals[:]
     current.refusals.extend(
         ax.Refusal(destination=each.destination, count=each.count, reason=each.reason, rule=each.rule)

@@ -278,6 +278,7 @@ class Reconciler:
             status.set_condition(self._status, "WorkspaceReady", False, *bound.unmet)
         elif not (earlier and earlier.reason in ("NoModel", "GoalFailed")):
             status.set_condition(self._status, "WorkspaceReady", True, "SetupComplete")
+        self._progress.goal_tokens |= bound.tokens
         left_out = list(bound.left_out)
         for binding in self._task.spec.workspaces:
             folder, fingerprint = binding_path(binding), edits.fingerprint(binding)

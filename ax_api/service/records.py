@@ -92,6 +92,7 @@ class Progress(msgspec.Struct):
     boot: str = ""  # The fingerprint of the spec that the actor was started with.
     bound: dict[str, str] = {}  # Folder -> the fingerprint of the binding that filled it.
     folders: list[str] = []
+    goal_tokens: dict[str, tuple[int, int]] = {}  # Prompt and completion, by the actor that used them.
     failure: tuple[str, str] | None = None  # Reason and message.
     failed_starts: int = 0
     runner_ready: bool = False

@@ -75,6 +75,8 @@ class Outcome(Report):
     checkpoint: str = ""
     transcript: bytes = b""
     circumstances: str = ""
+    account: str = ""  # Of the Task that it was first made for, which paid for it.
+    tokens: tuple[int, int] = (0, 0)  # Prompt and completion.
 
     @property
     def is_whole(self) -> bool:
@@ -99,7 +101,9 @@ class Preparation:
         self._control = control
         self._order = order
         self._actor = pb.Ref(atespace=order.atespace, name=actor_name)
-        self._outcome = Outcome(actor=actor_name, circumstances=order.circumstances)
+        self._outcome = Outcome(
+            actor=actor_name, circumstances=order.circumstances, account=order.base.access.token_account
+        )
 
     async def run(self) -> Outcome:
         """Raises only for faults of the platform. A failure of the Workspace is an outcome."""
@@ -191,4 +195,5 @@ class Preparation:
             raise PreparationFailed("SuspendFailed", f"cannot store the prepared files: {error}") from None
         if stored.rollbacks:
             raise RolledBack("the sandbox was lost while its Workspace was being prepared")
+        self._outcome.tokens = stored.usage.prompt_tokens, stored.usage.completion_tokens
         self._outcome.checkpoint = (await call(self._control.Checkpoint(self._actor))).id

@@ -28,6 +28,9 @@ def test_a_goal_is_carried_out_once_before_the_command_and_is_in_the_logs(rig, p
         logs = rig.run("a", "cat answer", **GOAL)
         if provider == "anthropic":  # Sharing does not depend on the provider.
             assert rig.run("b", "cat answer", **GOAL) == logs
+            assert not rig.task("b").status.HasField("usage")
+    usage = rig.task("a").status.usage
+    assert (usage.prompt_tokens, usage.completion_tokens) == (20, 10)
     assert logs.startswith("[ax] goal: Write the answer\n") and logs.endswith("[ax] goal reached\n42\n")
     assert [call.provider for call in server.calls] == [provider] * 2
     assert "exit code 0\\n42" in json.dumps(server.calls[1].body)
