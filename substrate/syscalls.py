@@ -1,32 +1,45 @@
-"""System calls that `os` has only if Python was built against a recent C library. Conda's was not."""
+"""System calls that `os` lacks, or has only if Python was built against a newer C library than conda's."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 
+READ_ONLY, NO_SETUID, NO_DEVICES, NO_PROGRAMS = 1, 2, 4, 8
+BIND, RECURSIVE, PRIVATE, SHARED = 1 << 12, 1 << 14, 1 << 18, 1 << 20
+
 # The same numbers on every architecture.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = ctypes.c_long(424), ctypes.c_long(434)
-_CLOSE_ON_EXEC = 1
+_CLOSE_ON_EXEC, _DETACH = 1, 2
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_syscall, _memfd_create = _libc.syscall, _libc.memfd_create
+libc = ctypes.CDLL(None, use_errno=True)
+_syscall, _memfd_create, _mount = libc.syscall, libc.memfd_create, libc.mount
+
+
+def checked(result: int, action: str) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot {action}: {os.strerror(code)}")
+    return result
 
 
 def pidfd_open(pid: int) -> int:
-    return _checked(_syscall(_PIDFD_OPEN, pid, 0))
+    return checked(_syscall(_PIDFD_OPEN, pid, 0), "watch a process")
 
 
 def pidfd_send_signal(handle: int, number: int) -> None:
-    _checked(_syscall(_PIDFD_SEND_SIGNAL, handle, number, None, 0))
+    checked(_syscall(_PIDFD_SEND_SIGNAL, handle, number, None, 0), "signal a process")
 
 
 def memfd_create(name: str) -> int:
-    return _checked(_memfd_create(name.encode(), _CLOSE_ON_EXEC))
+    return checked(_memfd_create(name.encode(), _CLOSE_ON_EXEC), "make a file in memory")
 
 
-def _checked(result: int) -> int:
-    if result < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
-    return result
+def mount(source: bytes, target: bytes, kind: bytes, flags: int, options: bytes = b"") -> None:
+    action = f"mount {os.fsdecode(kind or source)}"
+    checked(_mount(source, target, kind, ctypes.c_ulong(flags), options), action)
+
+
+def unmount(target: bytes) -> None:
+    """Along with everything mounted below it."""
+    checked(libc.umount2(target, _DETACH), f"unmount {os.fsdecode(target)}")

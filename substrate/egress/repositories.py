@@ -21,6 +21,13 @@ _FETCH = re.compile(rf"{GIT_PREFIX}(https?)/([^?#]+?)(/info/refs\?service=git-up
 _HEADERS = ("accept", "accept-encoding", "content-encoding", "content-type", "git-protocol", "user-agent")
 
 
+def login_header(url: str, secret: str) -> tuple[bytes, bytes]:
+    """`secret` is a token or USER:PASSWORD."""
+    if ":" not in (login := credential(secret)):
+        login = f"{unquote(urlsplit(url).username or TOKEN_USER)}:{login}"
+    return b"Authorization", b"Basic " + base64.b64encode(login.encode())
+
+
 class Repositories:
     def __init__(self, dialer: Dialer, secrets: Secrets) -> None:
         self._dialer, self._secrets, self._bodies = dialer, secrets, Bodies()
@@ -38,10 +45,7 @@ class Repositories:
         headers, allowed = passed_on(request.headers, _HEADERS.__contains__), rules.parse_rules(access.egress)
         # git rewrites by prefix, so a neighbour with a longer name comes here too. It gets no credential.
         if route := next((each for each in access.repositories if Url.parse(each.url) == url), None):
-            login = credential(await self._secrets.text(actor.atespace, route.secret))
-            if ":" not in login:
-                login = f"{unquote(urlsplit(route.url).username or TOKEN_USER)}:{login}"
-            headers.append((b"Authorization", b"Basic " + base64.b64encode(login.encode())))
+            headers.append(login_header(route.url, await self._secrets.text(actor.atespace, route.secret)))
             allowed = [url.rule]
         async with connected(url, self._dialer.open(allowed, url.host, url.port, tls=url.tls)) as upstream:
             await visit.reach_out()

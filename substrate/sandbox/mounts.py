@@ -2,43 +2,30 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-MS_NOSUID, MS_NODEV, MS_BIND, MS_REC, MS_SHARED = 2, 4, 1 << 12, 1 << 14, 1 << 20
-MNT_DETACH = 2
-
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _mount(source: str | Path, target: str | Path, kind: str, flags: int, options: str = "") -> None:
-    arguments = os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags)
-    if _libc.mount(*arguments, options.encode()):
-        code = ctypes.get_errno()
-        raise OSError(code, f"cannot mount {kind or source}: {os.strerror(code)}")
+from substrate import syscalls
 
 
 def unmount(target: Path) -> None:
-    """Along with everything mounted below it."""
-    if _libc.umount2(os.fsencode(target), MNT_DETACH):
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code), str(target))
+    syscalls.unmount(bytes(target))
 
 
 def mount_shared_tmpfs(target: Path) -> None:
     """What is later mounted below it also appears in the sandboxes that were given those paths."""
-    _mount("tmpfs", target, "tmpfs", 0, "mode=755")
-    _mount("none", target, "", MS_SHARED)
+    syscalls.mount(b"tmpfs", bytes(target), b"tmpfs", 0, b"mode=755")
+    syscalls.mount(b"none", bytes(target), b"", syscalls.SHARED)
 
 
 def bind(source: Path, target: Path) -> None:
-    _mount(source, target, "", MS_BIND | MS_REC)
+    syscalls.mount(bytes(source), bytes(target), b"", syscalls.BIND | syscalls.RECURSIVE)
 
 
 def mount_overlay(target: Path, lowers: Sequence[Path], upper: Path, work: Path) -> None:
+    work.mkdir(exist_ok=True)
     with ExitStack() as stack:
         # Descriptors, because a path may hold the commas and colons that separate the options.
         *below, above, scratch = (stack.enter_context(_opened(path)) for path in (*lowers, upper, work))
@@ -46,7 +33,7 @@ def mount_overlay(target: Path, lowers: Sequence[Path], upper: Path, work: Path)
         options = (
             f"lowerdir={':'.join(below)},upperdir={above},workdir={scratch},userxattr,index=off,volatile"
         )
-        _mount("overlay", target, "overlay", MS_NODEV, options)
+        syscalls.mount(b"overlay", bytes(target), b"overlay", syscalls.NO_DEVICES, options.encode())
 
 
 @contextmanager

@@ -24,6 +24,8 @@ class ProcessTree:
         self._stopped: list[int] = []
 
     def members(self) -> list[int]:
+        if self._stopped:
+            return self._stopped
         found = [self.root]
         for pid in found:
             with suppress(OSError):
@@ -34,6 +36,7 @@ class ProcessTree:
     def stop(self) -> None:
         # The root goes first, so that it starts nothing that the listing would miss.
         _signal(self.root, signal.SIGSTOP)
+        self._stopped = []
         self._stopped = self.members()
         for pid in self._stopped[1:]:
             _signal(pid, signal.SIGSTOP)

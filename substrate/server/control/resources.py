@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import base64
-from urllib.parse import unquote, urlsplit
 
-from substrate.egress.repositories import TOKEN_USER
-from substrate.egress.upstream import connected, credential
+from substrate.egress.repositories import login_header
+from substrate.egress.upstream import connected
 from substrate.egress.urls import Url
 from substrate.errors import ConnectionLost
 from substrate.names import check_name
@@ -58,9 +56,7 @@ class ResourceCalls(Calls):
         atespace, route = await self.allowed_atespace(context, request.atespace), request.repository
         url, headers, body = Url.parse(route.url), list(_GIT_HEADERS), bytearray()
         if route.secret.name:
-            login = credential(await self.core.secrets.text(atespace, route.secret))
-            user = "" if ":" in login else f"{unquote(urlsplit(route.url).username or TOKEN_USER)}:"
-            headers.append((b"Authorization", b"Basic " + base64.b64encode((user + login).encode())))
+            headers.append(login_header(route.url, await self.core.secrets.text(atespace, route.secret)))
         async with connected(url, self.core.dialer.open([url.rule], url.host, url.port, tls=url.tls)) as host:
             reply = await host.ask(b"POST", f"{url.path}/git-upload-pack", headers, request.command)
             if reply.status != 200:

@@ -7,6 +7,7 @@ import site
 import socket
 import sys
 
+from substrate import syscalls
 from substrate.sandbox.python import kernel
 
 WORKSPACE, SCRATCH = "/workspace", "/tmp"
@@ -20,7 +21,7 @@ _LINKS = {
     **{f"/dev/std{name}": f"/proc/self/fd/{number}" for number, name in enumerate(("in", "out", "err"))},
 }
 _FILES = {"/etc/passwd": f"root:x:0:0::{WORKSPACE}:/bin/sh\n", "/etc/group": "root:x:0:\n"}
-_PLAIN = kernel.NO_SETUID | kernel.NO_DEVICES
+_PLAIN = syscalls.NO_SETUID | syscalls.NO_DEVICES
 
 # An interpreter may be installed below /tmp or /workspace, where an actor's own folders would cover it.
 _in_private_folders: list[str] = []
@@ -31,7 +32,7 @@ def enter_template(root: str, private: list[str]) -> None:
     os.setsid()
     kernel.unshare(kernel.NEW_MOUNTS)
     # Or dropping the old root would also unmount what the worker shares with its gVisor sandboxes.
-    kernel.mount(b"none", b"/", b"", kernel.PRIVATE | kernel.RECURSIVE)
+    syscalls.mount(b"none", b"/", b"", syscalls.PRIVATE | syscalls.RECURSIVE)
     _build_root(root, private)
     own_process = os.open("/proc/self", os.O_PATH)
     kernel.make_root(root)
@@ -75,8 +76,8 @@ def scratch_files() -> list[str]:
 
 def _mount_private_folders(scratch_bytes: int, workspace: int | None = None) -> None:
     covered = {path: kernel.detached_mount(os.fsencode(path)) for path in _in_private_folders}
-    kernel.mount(b"proc", b"/proc", b"proc", _PLAIN | kernel.NO_PROGRAMS | kernel.READ_ONLY)
-    kernel.mount(b"tmpfs", SCRATCH.encode(), b"tmpfs", _PLAIN, b"size=%d" % scratch_bytes)
+    syscalls.mount(b"proc", b"/proc", b"proc", _PLAIN | syscalls.NO_PROGRAMS | syscalls.READ_ONLY)
+    syscalls.mount(b"tmpfs", SCRATCH.encode(), b"tmpfs", _PLAIN, b"size=%d" % scratch_bytes)
     if workspace is not None:
         kernel.attach(workspace, WORKSPACE.encode())
         os.close(workspace)
@@ -97,7 +98,7 @@ def _outlive_children() -> None:
 
 
 def _build_root(root: str, private: list[str]) -> None:
-    kernel.mount(b"tmpfs", os.fsencode(root), b"tmpfs", 0, b"mode=755")
+    syscalls.mount(b"tmpfs", os.fsencode(root), b"tmpfs", 0, b"mode=755")
     for folder in (WORKSPACE, SCRATCH, "/proc", "/dev", "/etc"):
         os.mkdir(root + folder)
     shown: list[str] = []
@@ -112,7 +113,7 @@ def _build_root(root: str, private: list[str]) -> None:
         _show(path, root)
     for path in map(os.path.realpath, private):
         if _is_inside(path, shown) and os.path.isdir(root + path):
-            kernel.mount(b"tmpfs", os.fsencode(root + path), b"tmpfs", 0)
+            syscalls.mount(b"tmpfs", os.fsencode(root + path), b"tmpfs", 0)
     for path, target in _LINKS.items():
         os.symlink(target, root + path)
     for path, content in _FILES.items():
@@ -139,7 +140,7 @@ def _show(path: str, root: str) -> None:
         os.makedirs(target, exist_ok=True)
     else:
         os.close(os.open(target, os.O_CREAT))
-    kernel.mount(os.fsencode(path), os.fsencode(target), b"", kernel.BIND | kernel.RECURSIVE)
+    syscalls.mount(os.fsencode(path), os.fsencode(target), b"", syscalls.BIND | syscalls.RECURSIVE)
 
 
 def _is_inside(path: str, folders: list[str]) -> bool:
