@@ -20,6 +20,8 @@ log = logging.getLogger("scheduler")
 T = TypeVar("T")
 
 _BATCH_ACTORS = 2000  # Redis serves nobody else while it runs a batch.
+# With this many callers waiting, a batch's own cost matters more than a moment's delay.
+_CROWD, _GATHERING_SECONDS = 12, 0.004
 
 
 class Leadership:
@@ -233,6 +235,8 @@ class Leadership:
         sequence = 0
         while True:
             await self._writable.wait()
+            if len(self._callers) >= _CROWD:
+                await asyncio.sleep(_GATHERING_SECONDS)
             size = count = 0
             while count < len(self._unwritten) and size < _BATCH_ACTORS:
                 size += max(1, len(self._unwritten[count][0].actors))

@@ -21,6 +21,7 @@ from scheduler.records.scripts import KEY, Word
 _CALL_SECONDS = 10.0
 _READERS = 16  # The client's pool raises when it runs out, and leases and writes need their share.
 _CACHED_BLOBS = 512
+_KEY_WORDS = (len(scripts.KEYS), *map(str.encode, scripts.KEYS))
 
 
 class _Connection:
@@ -50,7 +51,7 @@ class _Connection:
     async def run(self, script: str, *words: Word) -> Any:
         if script not in self._shas:
             self._shas[script] = self._redis.register_script(script).sha
-        arguments = (len(scripts.KEYS), *scripts.KEYS, *words)
+        arguments = (*_KEY_WORDS, *words)
         try:
             return await self.call("EVALSHA", self._shas[script], *arguments)
         except Unavailable as error:

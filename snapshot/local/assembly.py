@@ -16,7 +16,7 @@ from snapshot.content.walk import Survey
 from snapshot.format.records import Manifest, Ram, Space, StoredLayer, Tree
 from snapshot.local.checkout import Checkout, Context, Parts
 from snapshot.local.shared import Build, SharedItem, SharedItems
-from snapshot.local.state import LOGS, State, item_name, tree_item_name, upper_folder, work_folder
+from snapshot.local.state import LOGS, State, item_name, tree_item_name, upper_folder
 from snapshot.threads import DISK, in_thread
 
 _SLIGHT_RECORD = 4 << 10  # It lists few files, so checking them is not worth a thread.
@@ -109,7 +109,6 @@ class Assembly:
                 await self._obtain(tree_item_name(tree), partial(self._fetch_tree, layer.space, tree))
                 for tree in layer.sealed
             ]
-            (parts.directory / work_folder(mount)).mkdir()
         return Checkout(self._context, parts, "new" if is_new else "stored" if self._fetched else "cached")
 
     async def _seed(self, parts: Parts, mount: str, seed: str | None) -> StoredLayer:

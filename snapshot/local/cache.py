@@ -6,6 +6,7 @@ machine starts a new cache.
 """
 
 import asyncio
+import errno
 import fcntl
 import itertools
 import os
@@ -29,6 +30,7 @@ _HEAD = struct.Struct("<Q16s")  # the item's size, and a checksum of the record
 _FILE_LOCK = struct.Struct("hhqqi4x")
 _OVERHEAD = 16 << 10  # an item's own directories
 _TRIM_TO = 0.9
+_SPARE_DIRECTORIES = 64
 
 
 class Pin:
@@ -52,6 +54,7 @@ class Cache:
         self._last_total = self._unrecorded = 0
         self._accounting = threading.Lock()
         self._numbers = itertools.count()
+        self._spares: list[str] = []
         self.work = (
             self._root / "work" / f"{re.sub(r'[^A-Za-z0-9_-]', '_', owner)[:40]}-{secrets.token_hex(4)}"
         )
@@ -78,9 +81,34 @@ class Cache:
 
     def discard(self, path: Path) -> None:
         """Take a directory out of the way now, and delete it in the background."""
-        with suppress(OSError):
+        try:
             os.rmdir(path)
+        except OSError as error:
+            if error.errno != errno.ENOENT:
+                self._delete_later(path)
+
+    def recycle(self, path: Path) -> None:
+        """Discard a small, flat directory, and keep it for `make`: ext4 is slow to replace a fresh inode."""
+        if len(self._spares) >= _SPARE_DIRECTORIES:
+            self.discard(path)
             return
+        try:
+            for name in os.listdir(path):
+                os.unlink(f"{path}/{name}")
+            os.rename(path, spare := f"{self.work}/{next(self._numbers)}")
+        except OSError:
+            self.discard(path)
+        else:
+            self._spares.append(spare)
+
+    def make(self, path: Path) -> None:
+        """Make an empty directory."""
+        try:
+            os.rename(self._spares.pop(), path)
+        except (IndexError, FileNotFoundError):
+            path.mkdir()
+
+    def _delete_later(self, path: Path) -> None:
         doomed = f"{self.work}/{next(self._numbers)}"
         with suppress(FileNotFoundError):
             os.rename(path, doomed)

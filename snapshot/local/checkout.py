@@ -24,7 +24,7 @@ class Layer:
 
     lowers: list[Path]  # topmost first; immutable and shared
     upper: Path
-    work: Path
+    work: Path  # for whoever mounts it to make
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Checkout:
         self._drop_new_ram_dirs(keep=self._unsettled[1] if self._unsettled else None)
         path = self._parts.directory / f"ram-{secrets.token_hex(6)}"
         with local_errors("make room for a RAM image"):
-            path.mkdir()
+            self._context.cache.make(path)
         self._new_ram_dirs.append(path)
         return path
 
@@ -178,7 +178,8 @@ class Checkout:
         parts = self._parts
         state, ram_dir = unsettled
         if self.ram_dir and self.ram_dir != ram_dir and self.ram_dir.parent == parts.directory:
-            self._new_ram_dirs.append(self.ram_dir)
+            cache = self._context.cache
+            (cache.recycle if parts.parent.is_slight else cache.discard)(self.ram_dir)
         self._new_ram_dirs = [path for path in self._new_ram_dirs if path != ram_dir]
         self._drop_new_ram_dirs()
         self.ram_dir, self.meta = ram_dir, state.manifest.meta

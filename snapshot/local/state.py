@@ -1,5 +1,6 @@
 """What a node knows about a set of directories that equal a snapshot, and how they are named."""
 
+import functools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,10 +52,12 @@ class State(msgspec.Struct, array_like=True):
             tree.doubtful, tree.taken_ns = set(), time.time_ns()
 
 
+@functools.lru_cache(256)
 def upper_folder(mount: str) -> str:
     return "upper-" + blake3(mount.encode()).hexdigest(8)
 
 
+@functools.lru_cache(256)
 def work_folder(mount: str) -> str:
     return "work-" + blake3(mount.encode()).hexdigest(8)
 

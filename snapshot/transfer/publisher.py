@@ -18,6 +18,8 @@ from snapshot.threads import TRANSFER, in_thread
 _SMALL = 256 << 10
 _SAVES_PER_PACK = 16
 _LANES = 4  # shared packs in flight for one atespace; saves gather meanwhile, and only a full pack adds one
+# After a pack with this many saves, the next waits for more: a PUT costs as much CPU as several saves.
+_CROWD, _GATHERING_SECONDS = 3, 0.03
 
 Unplaced = list[tuple[Frame, bytes]]  # frames with their compressed bytes
 
@@ -89,7 +91,13 @@ class Publisher:
         return accepted
 
     async def _drain(self, atespace: str, queue: _Queue) -> None:
+        crowded = False
         while queue.waiting:
+            if crowded and len(queue.waiting) < _SAVES_PER_PACK:
+                await asyncio.sleep(_GATHERING_SECONDS)
+                if not queue.waiting:  # Another lane took them.
+                    break
+            crowded = len(queue.waiting) >= _CROWD
             batch = [queue.waiting.popleft() for _ in range(min(len(queue.waiting), _SAVES_PER_PACK))]
             try:
                 pack = self.new_pack()

@@ -121,6 +121,7 @@ def in_overlay(layer, base, script):
     """Run a shell script in a real overlay of a layer, mounted in namespaces of its own."""
     target = base.with_name("merged")
     target.mkdir(exist_ok=True)
+    layer.work.mkdir(exist_ok=True)
     lowers = ":".join(map(str, [*layer.lowers, base]))
     options = f"userxattr,volatile,lowerdir={lowers},upperdir={layer.upper},workdir={layer.work}"
     mount = 'mount -t overlay overlay -o "$1" "$2"; cd "$2"; '

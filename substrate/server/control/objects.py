@@ -12,6 +12,7 @@ import scheduler
 from scheduler import Actor, Grant, NewActor
 from substrate import errors, notes, specs
 from substrate.client.calls import MAX_VALUE_BYTES
+from substrate.egress.visit import spec_of
 from substrate.names import check_labels, check_name
 from substrate.proto import control_pb2 as pb
 from substrate.sandbox.python.guest.actor import MAX_TRACEBACK, RAISED
@@ -54,7 +55,7 @@ class ObjectCalls(Calls):
         self.core.guard.caller_of(context).require_python_actors()  # Its arguments are a pickle.
         if not 0 < len(request.method) <= MAX_METHOD_LENGTH:
             raise errors.InvalidArgument(f"a method's name has 1 to {MAX_METHOD_LENGTH} characters")
-        python = pb.ActorSpec.FromString(actor.spec).python
+        python = spec_of(actor.spec).python
         if request.interpreter != python.interpreter:
             raise errors.Incompatible(
                 f"actor {actor} runs {python.interpreter}, and this client {request.interpreter[:40]}"
