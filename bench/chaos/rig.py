@@ -109,6 +109,7 @@ class Rig:
             "AX_SLOTS": SLOTS,
             "AX_CACHE_SIZE": "256Mi",
             "AX_CHECKPOINT_EVERY": self.checkpoint_every,
+            "AX_ALLOW_LOOPBACK": "true",
             "AX_LISTEN": api,
             "AX_ROUTER_LISTEN": router,
             "AX_METRICS_LISTEN": metrics,

@@ -87,6 +87,11 @@ class Trials:
         self._require_tidy(family)
         return Outcome(acknowledged, len(losers), recovery)
 
+    def recover(self) -> None:
+        """After a fault that was not one of `run`'s."""
+        self._await_workers()
+        self._visit_all()
+
     def finish(self) -> None:
         """Every actor comes back from the store alone, and once they are deleted no pack is left of them."""
         for each in self.subjects:

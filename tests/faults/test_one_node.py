@@ -5,11 +5,13 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from bench.chaos.rig import Rig
 from bench.chaos.subject import Subject, insist
 from bench.chaos.trial import Trials
+from tests.substrate.egress.rig import HOST, accept, listening, serving
 from tests.support.cluster import ax
 from tests.support.command import task
 from tests.support.programs import eventually
@@ -59,6 +61,50 @@ def test_a_save_that_hangs_holds_up_no_other_actor(rig, trials):
             assert stuck.actor.info().state == "Suspending"
         assert suspending.result()
     stuck.visit()
+
+
+def test_a_stale_copy_cannot_reach_the_network(rig, trials):
+    """Its worker stands still while it runs on, and dials and talks. Then the worker goes on."""
+    source = f"""
+import os, socket, sys, time
+copy = os.urandom(4).hex().encode()
+while True:
+    try:
+        with socket.create_connection(({HOST!r}, int(sys.argv[1]))) as sock:
+            for _ in range(5):
+                sock.sendall(copy + b"\\n"), time.sleep(0.1)
+    except OSError:
+        time.sleep(0.1)
+"""
+    heard = []
+    with serving(lambda connection: heard.extend(connection.makefile("rb"))) as port:
+        actor = rig.client.create(command=["python3", "-c", source, str(port)], egress=[HOST])
+        name = actor.resume().worker
+        stale = eventually(lambda: heard[:1])[0]
+        worker = next(each.pid for each in rig.client.workers() if each.name == name)
+        os.kill(worker, signal.SIGSTOP)
+        try:
+            insist(lambda: any(word != stale for word in heard), "another copy has started")
+        finally:
+            os.kill(worker, signal.SIGCONT)
+        eventually(lambda: not psutil.pid_exists(worker))
+        later = len(heard) + 5
+        eventually(lambda: len(heard) > later)
+        actor.delete()
+    assert len(set(heard)) == 2 and heard == sorted(heard, key=lambda word: word != stale)
+    trials.recover()
+
+
+def test_a_killed_worker_resets_the_connections_of_its_actors(rig, trials):
+    source = f"import socket, sys; socket.create_connection(({HOST!r}, int(sys.argv[1]))).recv(1)"
+    with listening() as (listener, port), rig.client.create(egress=[HOST]) as actor:
+        actor.start(["python3", "-c", source, str(port)])
+        with accept(listener) as connection:
+            name = actor.info().worker
+            os.kill(next(each.pid for each in rig.client.workers() if each.name == name), signal.SIGKILL)
+            with pytest.raises(ConnectionResetError):
+                connection.recv(1)
+    trials.recover()
 
 
 def test_a_killed_server_finishes_its_delete_after_the_next_ax_up(rig, trials):

@@ -5,7 +5,7 @@ import random
 import socket
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 from websockets.sync.client import connect
@@ -23,6 +23,7 @@ from tests.substrate.egress.rig import (
     python,
     serving,
 )
+from tests.support.relay import Relay
 
 ANYWHERE = {"egress": [HOST]}
 PRELUDE = f"import socket, sys; sock = socket.create_connection(({HOST!r}, int(sys.argv[1])))\n"
@@ -192,6 +193,31 @@ serve(relay, "", 8080, ping_interval=None).serve_forever()
                 each.send(f"{turn} {number}")
             assert [each.recv(60) for each in sockets] == [f"{turn.upper()} {number}" for number in range(6)]
         assert sum(event.detail.startswith("poke") for actor in actors for event in actor.events()) >= 2
+
+
+def test_a_chain_of_actors_that_call_each_other_is_longer_than_the_pool(cluster, client):
+    """Each holds its caller's request while it calls the next, through a balancer in front of the router."""
+    source = """
+import http.server, os, urllib.request
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        _, callee, *rest = self.path.split("/")
+        body = b"end"
+        if callee:
+            headers = {"ate-target-actor": os.environ["SPACE"] + callee, "ate-token": os.environ["TOKEN"]}
+            asked = urllib.request.Request(os.environ["URL"] + "/".join(rest), headers=headers)
+            body = callee.encode() + b" " + urllib.request.urlopen(asked).read()
+        self.send_response(200), self.end_headers(), self.wfile.write(body)
+http.server.HTTPServer(("", 8080), Handler).serve_forever()
+"""
+    with closing(Relay(f"//{cluster.addresses['router']}")) as balancer:
+        url = balancer.url.replace("127.0.0.1", HOST)
+        env = {"SPACE": f"{client.atespace}/", "TOKEN": cluster.endpoint.token, "URL": f"{url}/"}
+        command = ["python3", "-c", source]
+        client.create_template("link", command=command, port=8080, env=env, egress=[HOST], golden=True)
+        first, *_ = [client.create(name, template="link") for name in "abcdef"]
+        assert first.request("GET", "/b/c/d/e/f").text == "b c d e f end"
+    assert first.info().generation > 0
 
 
 def test_many_connections_over_many_cycles_never_hang(client):

@@ -2,6 +2,8 @@
 
 import asyncio
 import socket
+import subprocess
+from contextlib import suppress
 from ipaddress import ip_address
 from types import SimpleNamespace
 
@@ -15,6 +17,7 @@ from substrate.egress.rules import Refused, parse_rule, parse_rules
 from substrate.errors import ConnectionLost, InvalidArgument
 from substrate.proto import control_pb2 as pb
 from substrate.settings import Settings
+from tests.support.programs import eventually
 
 PUBLIC, OTHER_PUBLIC = "93.184.216.34", "93.184.216.35"
 NAMES = {
@@ -150,6 +153,33 @@ async def test_own_ports_cover_redis_s3_and_every_port_of_other_nodes():
         assert await own.includes(ip_address(address), port)
     for address, port in (("10.9.0.1", 80), ("10.1.2.3", 6379), ("10.7.0.3", 4000)):
         assert not await own.includes(ip_address(address), port)
+
+
+async def test_a_port_is_ours_from_the_moment_that_we_take_it_over():
+    own, loopback = own_ports.OwnPorts([], list), ip_address("127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        # An orphan, so that it is no descendant of ours. It ends with its input.
+        stranger = subprocess.Popen(
+            ["setsid", "--fork", "cat"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=[listener.fileno()],
+        )
+        stranger.wait()
+    try:
+        assert not await own.includes(loopback, port)
+    finally:
+        stranger.stdin.close()
+        stranger.stdout.read()
+    with eventually(lambda: _listen(port)):
+        assert await own.includes(loopback, port)
+
+
+def _listen(port):
+    with suppress(OSError):
+        return socket.create_server(("127.0.0.1", port))
+    return None
 
 
 @pytest.mark.parametrize(

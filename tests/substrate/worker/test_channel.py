@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from substrate.guest import frames
-from substrate.worker.channel import FRAMES_PER_SECOND, GuestChannel
+from substrate.worker.channel import FRAMES_PER_SECOND, MAX_UNREAD_BYTES, GuestChannel
 
 
 class Transport:
@@ -50,3 +50,12 @@ async def test_a_large_transfer_does_not_wait():
     channel, transport, _ = connected()
     channel.data_received(frames.encode(frames.DATA, 1, bytes(frames.MAX_DATA)) * 256)
     assert transport.reading
+
+
+def test_a_guest_that_stops_reading_is_ended():
+    endings, transport = [], Transport()
+    transport.get_write_buffer_size = lambda: MAX_UNREAD_BYTES + 1
+    channel = GuestChannel(pytest.fail, pytest.fail, endings.append)
+    channel.connection_made(transport)
+    channel.send(b"more")
+    assert endings == ["the guest stopped reading its channel"]
