@@ -21,7 +21,7 @@ from scheduler.records.scripts import KEY, Word
 _CALL_SECONDS = 10.0
 _READERS = 16  # The client's pool raises when it runs out, and leases and writes need their share.
 _CACHED_BLOBS = 512
-_KEY_WORDS = (len(scripts.KEYS), *map(str.encode, scripts.KEYS))
+_KEY_WORDS: tuple[Word, ...] = (len(scripts.KEYS), *map(str.encode, scripts.KEYS))
 
 
 class _Connection:
