@@ -119,12 +119,13 @@ class Scheduler:
         """Undo `park_all`."""
         self._waker.closed = False
 
-    async def drain(self, worker_name: str) -> None:
-        """Empty a worker, and place nothing on it until its process restarts."""
+    async def drain(self, worker_name: str, *, lasting: bool = True) -> None:
+        """Empty a worker, and keep it so until its process restarts. Unless `lasting`, only in this term."""
         self._lead.require_records()
         workers = self._pool.named(worker_name)
         for worker in workers:
-            await self._records.mark_draining(self._lead.term, worker.info.id)
+            if lasting:
+                await self._records.mark_draining(self._lead.term, worker.info.id)
             worker.draining = True
         stays = [stay for worker in workers for stay in worker.stays]
         if failures := await self._clear_out({stay.entry: self._operations.drain(stay) for stay in stays}):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from scheduler import lifecycle
 from scheduler.actor import Actor, State
-from scheduler.errors import NotFound
+from scheduler.errors import Deposed, NotFound
 from scheduler.fleet import Activation
 from scheduler.leader.state import Entry, Stay
 from scheduler.leader.term import Leadership
@@ -59,6 +59,8 @@ class Directory:
             del self._loading[id]
         if not found:
             raise NotFound(f"the actor with id {id} does not exist")
+        if found[0].state is not State.SUSPENDED:  # Ours are all in memory, so a successor woke it.
+            raise Deposed(f"the record of actor {found[0]} changed behind this server's back")
         self.admit(found[0])
 
     def admit(self, actor: Actor) -> Entry:
@@ -100,7 +102,7 @@ class Directory:
             self.on_operation_end()
 
         entry.operations += 1
-        task = self._lead.spawn(work)
+        task = self._lead.spawn(work, entry.actor.id)
         task.add_done_callback(ended)
         return task
 

@@ -50,7 +50,8 @@ class Link:
             kind = Overdue if deadline.expired() else Unreachable
             raise kind(f"worker {worker.info.name} did not answer: {cause}") from error
         except Exception as error:
-            log.exception("a call to worker %s failed", worker.info.name)
+            about = {"worker": worker.info.name} | ({"actor": stay.entry.actor.id} if stay else {})
+            log.exception("a call to a worker failed", extra=about)
             raise Unreachable(f"worker {worker.info.name} failed: {error!r}") from error
         finally:
             del worker.calls[deadline]

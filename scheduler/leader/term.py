@@ -44,7 +44,7 @@ class Leadership:
         self._valid_until = -math.inf
         self._extended = asyncio.Event()
         self._outage: str | None = None
-        self._tasks: dict[asyncio.Task[Any], None] = {}
+        self._tasks: dict[asyncio.Task[Any], str] = {}  # Each with the id of its actor, if it has one.
         self._callers: dict[asyncio.Future[Any], None] = {}
         self._unwritten: list[tuple[Change, asyncio.Future[Outcome]]] = []
         self._writable = asyncio.Event()
@@ -61,7 +61,7 @@ class Leadership:
             try:
                 self._observer.event(event)
             except Exception:
-                log.exception("the observer failed on %s of %s", event.kind, event.actor)
+                log.exception("the observer failed", extra={"actor": event.actor.id, "operation": event.kind})
 
     # The lease
 
@@ -143,10 +143,10 @@ class Leadership:
 
     # Tasks, and those who wait for them
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def spawn(self, work: Coroutine[Any, Any, T], actor: str = "") -> asyncio.Task[T]:
         """Run `work` until it is done or the term ends, whatever becomes of the caller."""
         task = asyncio.create_task(work)
-        self._tasks[task] = None
+        self._tasks[task] = actor
         task.add_done_callback(self._reap)
         if self.ended.is_set():
             task.cancel()
@@ -157,12 +157,13 @@ class Leadership:
         self.spawn(loop).add_done_callback(lambda _: self.end("this server no longer leads the cluster"))
 
     def _reap(self, task: asyncio.Task[Any]) -> None:
-        del self._tasks[task]
+        actor = self._tasks.pop(task)
         error = None if task.cancelled() else task.exception()
         if isinstance(error, Deposed):
             self.end(str(error))
         elif error is not None and not isinstance(error, SchedulerError):
-            log.error("an operation failed", exc_info=error)
+            operation = getattr(task.get_coro(), "__qualname__", "")
+            log.error("an operation failed", exc_info=error, extra={"actor": actor, "operation": operation})
 
     async def result(self, task: asyncio.Task[T]) -> T:
         """Wait for a spawned task without being able to cancel it."""

@@ -82,7 +82,7 @@ class Timers:
             except (NotFound, Unavailable):
                 pass
             except SchedulerError as error:
-                log.warning("a timer of actor %s failed: %s", id, error)
+                log.warning("a timer failed: %s", error, extra={"actor": id, "operation": timer.value})
                 await asyncio.sleep(self._lead.policy.turn_interval)
             finally:
                 self._begun[timer].discard(id)

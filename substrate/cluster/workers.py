@@ -65,6 +65,7 @@ class Workers:
     def __init__(self, home: Path, ray_address: str, parking: asyncio.Lock) -> None:
         self.failure = ""  # Why Ray or a worker last gave up.
         self.nodes: int | None = None  # Known once the driver has reached Ray.
+        self.hosts: list[str] = []
         self._home, self._ray_address, self._parking = home, ray_address, parking
         self._scheduler: Scheduler | None = None
         self._keep = orders.Keep(None)
@@ -118,8 +119,8 @@ class Workers:
     async def _hear(self, report: orders.Report) -> None:
         scheduler = self._scheduler
         match report:
-            case orders.Nodes(count, places):
-                self.nodes, self._places = count, places
+            case orders.Nodes(count, places, hosts):
+                self.nodes, self._places, self.hosts = count, places, hosts
             case orders.Ended(name, worker, reason):
                 log.warning("%s ended: %s", name, reason or "no reason given", extra={"worker": name})
                 self.failure = reason and f"{name}: {reason}"
@@ -154,7 +155,7 @@ class Workers:
             log.info("replacing an outdated worker", extra={"worker": name})
             while True:
                 try:
-                    await scheduler.drain(name)
+                    await scheduler.drain(name, lasting=False)  # The next leader may want to keep it.
                     break
                 except NotFound:
                     break

@@ -101,6 +101,28 @@ async def test_a_new_leader_settles_what_the_old_one_left(operation, delay):
 
 
 @virtual_time
+async def test_a_leader_that_finds_its_successors_work_steps_down():
+    world, old = await cluster(1, leader_lease=500)
+    id = await world.create("a")
+    await world.records.abdicate(world.records.term)
+    await world.lead()
+    await world.write(id, "new")
+    with pytest.raises(Unavailable):
+        await old.get_by_id(id)
+    await asyncio.wait_for(old.deposed(), 1)
+
+
+@pytest.mark.parametrize("lasting", [True, False])
+@virtual_time
+async def test_a_drain_outlives_its_leader_only_if_it_is_lasting(lasting):
+    world, old = await cluster(1)
+    await old.drain("w0", lasting=lasting)
+    assert old.workers()[0].draining
+    await old.stop()
+    assert (await world.lead()).workers()[0].draining == lasting
+
+
+@virtual_time
 async def test_records_that_went_back_depose_the_leader():
     world, scheduler = await cluster(1)
     id = await world.create("a")
