@@ -63,6 +63,9 @@ class Catalog(Protocol):
     async def take_sparse(self, age: float, dead_bytes: int) -> tuple[bytes, list[str]] | None:
         """Dequeue a pack, with its users, that has been half dead for `age` seconds, by `dead_bytes`."""
 
+    async def queue_sparse(self) -> None:
+        """Queue every half-dead pack that is not queued, such as those that `take_sparse` passed over."""
+
     async def resize(self, pack: bytes, size: int) -> bool:
         """Record a repacked pack's size. False if it was condemned meanwhile."""
 

@@ -53,6 +53,7 @@ class Collector:
                 await self._catalog.forget(unwanted)
                 report.forgotten_snapshots += len(unwanted)
             await self._sweep(grace, report)
+            await self._catalog.queue_sparse()
         while condemned := await self._catalog.condemned(grace, _BATCH):
             await self._delete(condemned, report)
             await self._catalog.deleted(condemned)
@@ -110,7 +111,7 @@ class Collector:
         report.deleted_packs += len(doomed)
 
     async def _repack_sparse(self, grace: float, dead_bytes: int, report: CollectReport) -> None:
-        # A pack that cannot be repacked now is queued again when another of its users comes or goes.
+        # A pack that cannot be repacked now is queued again by the next thorough pass.
         while sparse := await self._catalog.take_sparse(grace, dead_bytes):
             pack, users = sparse
             needed = await self._needed_frames(pack, users)

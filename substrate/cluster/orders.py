@@ -32,6 +32,7 @@ class Retire(Line):
 class Nodes(Line):
     count: int  # Those that can host workers.
     places: set[str]  # The names of the workers that they should have.
+    hosts: list[str]  # Of all of Ray's nodes, and so of every server.
 
 
 class Ended(Line):

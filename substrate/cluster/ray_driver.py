@@ -172,7 +172,9 @@ class Driver:
         while True:
             self._ordered.clear()
             try:
-                nodes = [node for node in await asyncio.to_thread(ray.nodes) if _hosts_workers(node)]
+                known = await asyncio.to_thread(ray.nodes)
+                nodes = [node for node in known if _hosts_workers(node)]
+                hosts = [node["NodeManagerAddress"] for node in known if node["Alive"]]
                 if keepers := self._keepers:
                     named: Any = await asyncio.to_thread(ray.util.list_named_actors, all_namespaces=True)
                     if keepers is self._keepers:
@@ -180,7 +182,7 @@ class Driver:
                     if (growth := self._growth) is not None:
                         await asyncio.to_thread(keepers.grow, growth, nodes)
                         self._growth = None if self._growth == growth else self._growth
-                self._tell(orders.Nodes(len(nodes), keepers.places if keepers else set()))
+                self._tell(orders.Nodes(len(nodes), keepers.places if keepers else set(), hosts))
             except (ray.exceptions.RayError, OSError) as error:  # Its head may come back.
                 log.warning("Ray does not answer: %s", error)
             with suppress(TimeoutError):

@@ -174,6 +174,7 @@ class Server:
                     guard = Guard(token, redis, no_auth=settings.no_auth)
                     core = Core(settings, backend.key, guard, redis, repository, images, default_image)
                     core.router_port, core.shut_down = listeners.router.getsockname()[1], self._shut_down
+                    core.ray_hosts = lambda: workers.hosts
                     term.push_async_callback(core.stop)
                     await term.enter_async_context(metrics.observing(core))
                     following = self._background.start(entrances.follow(RedisRecords(redis)))

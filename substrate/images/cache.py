@@ -7,7 +7,7 @@ import stat
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -57,8 +57,12 @@ class ImageCache:
         folder = self._folder(digest)
         if not folder.exists():
             return None
-        with _failing_as(f"cannot read the image in {folder}"):
-            return _load(folder)
+        with suppress(ImageError), _failing_as():
+            if (image := _load(folder)).archive.is_file() and any(image.rootfs.iterdir()):
+                return image
+        with staging(folder) as scratch, suppress(FileNotFoundError):
+            folder.rename(scratch / "damaged")  # So that it is fetched again.
+        return None
 
     def adopt(self, digest: str, archive: Path, report: Report | None = None) -> Image:
         """Unpack an archive that another node made. `archive` is copied, and stays the caller's."""

@@ -15,6 +15,7 @@ from substrate.background import Background
 from substrate.egress import own_ports
 from substrate.egress.dialer import Dialer
 from substrate.egress.ledger import Ledger
+from substrate.egress.rules import endpoint
 from substrate.egress.service import Egress
 from substrate.server.actors import Actors
 from substrate.server.aftermath import Aftermath
@@ -63,6 +64,7 @@ class Core:
         self.factory = Factory(redis, self.scheduler, images, self.secrets, default_image)
         self.backups = Backups(redis, key)
         self.collection = Collection(redis, self.scheduler, repository, self.backups)
+        self.collection.release_strays = self.factory.release_stray_goldens
         self._aftermath = Aftermath(self.scheduler, self.sessions, self.events)
         self.sessions.services["metadata"] = Metadata(self.scheduler).serve
         own = own_ports.OwnPorts(own_ports.services(settings, os.environ), self._nodes)
@@ -74,6 +76,7 @@ class Core:
         self._background = Background()
         # Filled in by whoever runs the server.
         self.router_port = 0
+        self.ray_hosts: Callable[[], list[str]] = list
         self.interceptors: list[grpc.aio.ServerInterceptor] = []
         self.shut_down: Callable[[bool], Awaitable[None]]
 
@@ -96,4 +99,5 @@ class Core:
         return all(ability in view.info.offers for view in self.scheduler.workers())
 
     def _nodes(self) -> list[str]:
-        return [self.settings.ray, *(view.info.address for view in self.scheduler.workers())]
+        workers = [view.info.address for view in self.scheduler.workers()]
+        return [self.settings.ray, *workers, *(endpoint(host, 0) for host in self.ray_hosts())]

@@ -17,6 +17,7 @@ from substrate.server.records.secrets import Secrets
 from substrate.server.records.table import Table
 from substrate.storage.images import StoredImages
 
+HOLDER_PREFIX = "template:"
 GOLDEN_TTL = 3600  # Removes the actor behind a golden snapshot if the server dies while taking it.
 
 
@@ -44,6 +45,7 @@ class Factory:
         self, redis: Redis, scheduler: Scheduler, images: StoredImages, secrets: Secrets, default_image: str
     ) -> None:
         self._secrets = secrets
+        self._creating = 0
         self._table = Table(redis, "template", StoredTemplate)
         self._scheduler, self._images, self._default_image = scheduler, images, default_image
 
@@ -90,9 +92,14 @@ class Factory:
         asked = template.SerializeToString(deterministic=True)
         if not (stored := await self._table.find(atespace, name)):
             await self.complete(atespace, template.spec)
-            golden = await self._take_golden(template) if template.golden else None
-            stored = StoredTemplate(asked, template.spec.SerializeToString(), time.time(), golden)
-            if not await self._table.add(atespace, name, stored):
+            self._creating += 1
+            try:
+                golden = await self._take_golden(template) if template.golden else None
+                stored = StoredTemplate(asked, template.spec.SerializeToString(), time.time(), golden)
+                added = await self._table.add(atespace, name, stored)
+            finally:
+                self._creating -= 1
+            if not added:
                 await self._drop_golden(stored)
                 stored = await self._table.get(atespace, name)
         if pb.Template.FromString(stored.asked) != pb.Template.FromString(asked):
@@ -112,6 +119,13 @@ class Factory:
             stored.golden.holder: f"{atespace}/{name}" for atespace, name, stored in rows if stored.golden
         }
 
+    async def release_stray_goldens(self) -> None:
+        """A pin and its template are two writes, and a fault can come between them."""
+        pinned = {holder for holder in await self._scheduler.pins() if holder.startswith(HOLDER_PREFIX)}
+        if pinned and not self._creating:
+            for holder in pinned - (await self.golden_holders()).keys():
+                await self._scheduler.unpin(holder)
+
     async def delete_template(self, atespace: str, name: str) -> None:
         stored = await self._table.get(atespace, name)
         await self._table.remove(atespace, name)
@@ -128,8 +142,8 @@ class Factory:
             await self._scheduler.suspend(actor.id)
             actor = await self._scheduler.get_by_id(actor.id)
             assert actor.snapshot
-            await self._scheduler.pin(f"template:{actor.id}", actor.snapshot)
-            return Golden(f"template:{actor.id}", actor.snapshot, actor.ram_needs, actor.needs_turns, held)
+            await self._scheduler.pin(holder := HOLDER_PREFIX + actor.id, actor.snapshot)
+            return Golden(holder, actor.snapshot, actor.ram_needs, actor.needs_turns, held)
         finally:
             await self._scheduler.delete(actor.id)
 

@@ -41,6 +41,7 @@ local function load(key, field)
   return record and cmsgpack.unpack(record)
 end
 local function is_sparse(record) return record[2] * 2 <= record[1] and record[3] == #record - 3 end
+local function is_worth_queueing(record) return is_sparse(record) and record[1] - record[2] >= 16 end
 
 local function store_pack(pack, record)
   if record[3] == 0 then
@@ -50,7 +51,7 @@ local function store_pack(pack, record)
     return
   end
   redis.call('HSET', packs, pack, cmsgpack.pack(record))
-  if is_sparse(record) and record[1] - record[2] >= 16 then redis.call('ZADD', sparse, now(), pack) end
+  if is_worth_queueing(record) then redis.call('ZADD', sparse, now(), pack) end
 end
 local function join(record, id, used)
   record[2], record[3] = record[2] + used, record[3] + 1
@@ -194,6 +195,15 @@ function calls.take_sparse(age, dead_bytes)
   return {hex(pack), unpack(record, 4)}
 end
 
+function calls.queue_sparse(cursor)
+  local page = redis.call('HSCAN', packs, cursor, 'COUNT', 500)
+  for i = 1, #page[2], 2 do
+    local record = cmsgpack.unpack(page[2][i + 1])
+    if is_worth_queueing(record) then redis.call('ZADD', sparse, 'NX', now(), page[2][i]) end
+  end
+  return page[1]
+end
+
 function calls.resize(name, size)
   local record = load(packs, binary(name))
   if not record then return 0 end
@@ -288,6 +298,11 @@ class RedisCatalog:
             if found[0]:
                 return _pack(found[0]), [_text(user) for user in found[1:]]
         return None
+
+    async def queue_sparse(self) -> None:
+        cursor = None
+        while cursor != "0":
+            cursor = _text(await self._call("queue_sparse", cursor or "0"))
 
     async def resize(self, pack: bytes, size: int) -> bool:
         return bool(await self._call("resize", pack.hex(), size))

@@ -8,7 +8,6 @@ from collections import defaultdict
 from pathlib import Path
 
 from snapshot import Repository
-from substrate.errors import ImageError
 from substrate.images import Image, ImageCache
 from substrate.provision import cache_dir
 
@@ -50,8 +49,6 @@ class StoredImages:
         return image
 
     async def _fetch(self, digest: str) -> Image:
-        if not await self._repository.has_image(digest):
-            raise ImageError(f"the store has no image {digest}")
         cache_dir().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache_dir()) as scratch:
             archive = Path(scratch) / "archive"

@@ -65,6 +65,14 @@ async def test_a_repacked_parent_still_serves_its_running_child(rig):
     assert files_in((await rig.cold(snapshot)).layers["/w"].lowers[0]) == files
 
 
+async def test_a_thorough_pass_repacks_what_a_quick_one_passed_over(rig):
+    seed = await rig.stored({"ram": noise(1, 80_000)}, {"kept": noise(0, 5000)})
+    await rig.save(await rig.node.fresh(["/w"], {"/w": seed}))
+    await rig.release(seed)
+    assert (await rig.collect()).repacked_packs == 0
+    assert (await rig.collect(thorough=True)).repacked_packs == 1
+
+
 async def test_an_upload_that_lands_after_its_snapshot_was_given_up_is_refused_and_swept(rig):
     uploading, go_on = threading.Event(), threading.Event()
     rig.store.before_put = lambda key: (uploading.set(), go_on.wait(10))

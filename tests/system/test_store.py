@@ -5,8 +5,10 @@ import shutil
 from contextlib import ExitStack, contextmanager
 
 import pytest
+import redis
 
 import substrate
+from substrate.cluster.redis_server import RedisServer
 from substrate.provision.cache import remove_tree
 from substrate.provision.programs import runsc
 from tests.support.cluster import Cluster, ax
@@ -90,6 +92,10 @@ def test_damage_is_named_and_never_served_and_deleting_everything_leaves_only_im
         for actor in client.actors():
             actor.delete()
         client.delete_template("golden")
+        client.create_template("half-deleted", golden=True)
+    with redis.Redis.from_url(RedisServer(cluster.home / "redis").url) as records:
+        # As a crash leaves it between removing a template and releasing its snapshot.
+        assert records.hdel("{ax}:templates", "default/half-deleted")
     cluster.ax("gc")
     assert objects(cluster.home) == set() and objects(cluster.home, "images")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 from redis.asyncio import Redis
@@ -37,6 +37,7 @@ class Collection:
     def __init__(self, redis: Redis, scheduler: Scheduler, repository: Repository, backups: Backups) -> None:
         self._redis, self._scheduler, self._repository, self._backups = redis, scheduler, repository, backups
         self._one_at_a_time = asyncio.Lock()
+        self.release_strays: Callable[[], Awaitable[None]] | None = None  # Before each thorough pass.
 
     async def run(self) -> None:
         refused = None
@@ -62,6 +63,8 @@ class Collection:
             if adopt:
                 await self._repository.adopt()
             began = await self._now() if thorough else None
+            if thorough and self.release_strays:
+                await self.release_strays()
             while released := await self._scheduler.released(RELEASED_BATCH):
                 await self._repository.forget(list(set(released) - await self._backups.holding(released)))
                 await self._scheduler.acknowledge_released(released)

@@ -213,6 +213,17 @@ def test_many_callers_adopt_one_verified_image(load, tmp_path):
     assert (copy.env, copy.user, copy.cwd) == (image.env, "5", "/w")
 
 
+@pytest.mark.parametrize("lost", ["archive", "rootfs", "everything"])
+def test_a_damaged_copy_is_dropped_and_can_be_adopted_again(load, tmp_path, lost):
+    image, other = load(layer({"a": b"1"})), ImageCache(tmp_path / "other")
+    copy = other.adopt(image.digest, image.archive)
+    everything = [path for path in copy.rootfs.parent.rglob("*") if path.is_file()]
+    for path in {"archive": [copy.archive], "rootfs": [copy.rootfs / "a"], "everything": everything}[lost]:
+        path.unlink()
+    assert other.find(image.digest) is None
+    assert listing(other.adopt(image.digest, image.archive).rootfs) == listing(image.rootfs)
+
+
 @pytest.mark.parametrize(
     "case", ["climb", "through link", "onto link", "hard link", "device", "newer format"]
 )
