@@ -17,7 +17,7 @@ from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from substrate.egress.rules import Refused
-from substrate.errors import Incompatible, PermissionDenied
+from substrate.errors import Incompatible, NoCapacity, PermissionDenied
 from substrate.proto import control_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ VERSION = 1
 MAX_REFUSALS = 32
 OTHERS = "other destinations"
 RETRY_SECONDS = 1
+PATIENCE_SECONDS = 300
 
 
 class OverBudget(PermissionDenied):
@@ -104,15 +105,20 @@ class Ledger:
             del self.records[actor]
 
     @asynccontextmanager
-    async def reserve(self, account: str, limit: int, most: int) -> AsyncIterator[None]:
-        """Admit a call of up to `most` tokens. It waits while calls under way might use up the rest."""
+    async def reserve(self, account: str, limit: int, most: int) -> AsyncIterator[bool]:
+        """Admit a call of up to `most` tokens. Yields whether it had to wait for those under way."""
+        waited, deadline = False, asyncio.get_running_loop().time() + PATIENCE_SECONDS
         while limit and self._spent[account] + self._reserved[account] >= limit:
             if self._spent[account] >= limit:
                 raise OverBudget(f"the token budget is used up: {self._spent[account]} of {limit} tokens")
-            await self._settled.wait()
+            try:
+                async with asyncio.timeout_at(deadline):
+                    waited = await self._settled.wait()
+            except TimeoutError:  # Such as that of a fork which was suspended in the middle of a reply.
+                raise NoCapacity("calls under way hold the rest of the token budget: try again") from None
         self._reserved[account] += most
         try:
-            yield
+            yield waited
         finally:
             self._reserved[account] -= most
             if not self._reserved[account]:

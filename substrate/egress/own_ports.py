@@ -32,7 +32,7 @@ def services(settings: Settings, environ: Mapping[str, str]) -> list[tuple[str, 
 
 
 class OwnPorts:
-    """`nodes` gives HOST:PORT of Ray's head and the workers. Ray picks any port, so all theirs count."""
+    """`nodes` gives HOST:PORT of Ray's nodes and the workers. Ray picks any port, so all theirs count."""
 
     def __init__(
         self, services: list[tuple[str, int]], nodes: Callable[[], Iterable[str]], resolve: Resolve = resolve

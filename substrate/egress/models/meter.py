@@ -44,6 +44,7 @@ class Meter:
         self._counts: dict[str, int] = {}
         self._text_bytes = 0
         self._finished = False
+        self._provisional = False  # The counts are those that opened the stream.
 
     def feed(self, piece: bytes) -> bytes:
         """What to pass on now. An empty piece ends the reply."""
@@ -72,7 +73,7 @@ class Meter:
         prompt, completion = (
             sum(self._counts.get(name, 0) for name in names) for names in _FIELDS[self._api]
         )
-        if not (self._finished and self._counts):
+        if self._provisional or not (self._finished and self._counts):
             prompt = prompt or self._request_bytes // BYTES_PER_TOKEN
             completion = max(completion, -(-(self._text_bytes + len(self._held)) // BYTES_PER_TOKEN))
         return prompt, completion
@@ -94,6 +95,7 @@ class Meter:
         usage = holder.get("usage") or holder.get("usageMetadata")
         if not isinstance(usage, dict):
             return False
+        self._provisional = self._api is Api.MESSAGES and holder is not message
         # In every API a later count includes the earlier ones.
         self._counts |= {
             name: count for name, count in usage.items() if isinstance(count, int) and 0 < count < 1 << 32

@@ -29,7 +29,8 @@ from substrate.server.records.secrets import Secrets
 
 SILENCE_SECONDS = 3600
 _USUAL_HEADERS = ("accept", "user-agent", "idempotency-key", "traceparent", "tracestate")
-_QUERY_FIELDS = ("alt", "beta")  # Others could hold a key, or leave the usage out of the reply.
+# Others could hold a key, or leave the usage out of the reply.
+_QUERY_PAIRS = (("alt", "sse"), ("alt", "json"), ("beta", "true"))
 
 
 def account_of(actor: Actor) -> str:
@@ -62,17 +63,18 @@ def prepare(route: pb.ModelRoute, path: str, request: Request, body: bytes) -> C
     requests.fill(api, fields, parameters, compatible=url.host != Url.parse(provider.base_url).host)
     hide_usage = requests.require_meterable(api, fields)
     asked_for = [
-        pair for pair in parse_qsl(request.target.decode().partition("?")[2]) if pair[0] in _QUERY_FIELDS
+        pair for pair in parse_qsl(request.target.decode().partition("?")[2]) if pair in _QUERY_PAIRS
     ]
     query = "&".join(filter(None, (url.query, urlencode(asked_for))))
     headers = upstream.passed_on(
         request.headers, lambda name: name in _USUAL_HEADERS or name.startswith(provider.headers)
     )
     headers += [(b"Content-Type", b"application/json"), (b"Accept-Encoding", b"identity")]
-    # Encoded anew, so that the provider reads exactly what we read. No token is shorter than a byte.
+    # Encoded anew, so that the provider reads exactly what we read.
     body = msgspec.json.encode(fields)
     target = providers.upstream_path(url.path, path) + (f"?{query}" if query else "")
-    return Call(api, url, target, headers, body, len(body) + requests.most_output(fields), hide_usage)
+    most_tokens = requests.most_input(body) + requests.most_output(fields)
+    return Call(api, url, target, headers, body, most_tokens, hide_usage)
 
 
 class Models:
@@ -108,12 +110,13 @@ class Models:
             (0, 0) if call.api is Api.COUNT else (spec_of(actor.spec).access.max_tokens, call.most_tokens)
         )
         self._ledger.join(actor.id, account)
-        async with self._ledger.reserve(account, limit, most):
+        async with self._ledger.reserve(account, limit, most) as waited:
             headers = call.headers + await self._key_header(actor, route)
             dialling = self._dialer.open([url.rule], url.host, url.port, tls=url.tls)
             async with upstream.connected(url, dialling) as provider:
                 visit.require_current()
-                if visit.stream.flow.error:
+                # A client that tires of waiting closes in good order, and will ask again.
+                if visit.stream.flow.error or (waited and visit.stream.flow.peer_ended):
                     raise ConnectionLost("the caller has left")
                 # Even if the caller leaves now, the provider bills the call, so we wait for its count.
                 async with asyncio.timeout(SILENCE_SECONDS):

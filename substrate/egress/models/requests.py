@@ -10,6 +10,14 @@ from substrate.egress.models.providers import Api, Json
 from substrate.errors import InvalidArgument, PermissionDenied
 
 UNCAPPED_OUTPUT = 128_000
+LARGEST_CONTEXT = 2_000_000
+
+# Earlier turns, files, addresses and the provider's own tools, whose content the provider adds to the prompt.
+_ADDS_CONTENT = re.compile(
+    rb'"(previous_response_id|conversation|cached_?content|file_id|file_?uri|file_url|mcp_servers'
+    rb'|google_?search|url_?context)":|url":"http|"type":"(web_|file_search|code_|mcp)|"prompt":\{"id"',
+    re.IGNORECASE,
+)
 
 # Our name for a setting, by the other names that it goes by.
 _ALIASES = {
@@ -39,6 +47,7 @@ _SPELLINGS: dict[Api, dict[str, str | None]] = {
 _GOOGLE_TOP_LEVEL = ("system_instruction", "safety_settings", "tools", "tool_config", "cached_content")
 _CALLERS_ALONE = ("model", "stream", "stream_options", "background", "messages", "input", "contents")
 _SAMPLING = ("temperature", "top_p", "top_k")
+_NESTED = ("thinking", "tool_choice", "reasoning")  # Their keys are settings too, and not the user's names.
 
 
 def decode(body: bytes | str, what: str) -> Json:
@@ -60,6 +69,8 @@ def fill(api: Api, body: Json, parameters: Json, *, compatible: bool = False) ->
     # Thinking depends on the output limit, and sampling on thinking.
     for name in sorted(settings, key=lambda name: (_ours(name) in _SAMPLING, name == "thinking")):
         setting, value = _ours(name), _whole(settings[name])
+        if api is not Api.GENERATE and setting in _NESTED and isinstance(value, dict):
+            value = {_snake(inner): each for inner, each in value.items()}
         spelling = _SPELLINGS[api].get(setting, setting)
         if (
             api is Api.CHAT
@@ -88,6 +99,11 @@ def require_meterable(api: Api, body: Json) -> bool:
     return not options.get("include_usage")
 
 
+def most_input(body: bytes) -> int:
+    """No token is shorter than a byte."""
+    return max(len(body), LARGEST_CONTEXT) if _ADDS_CONTENT.search(body) else len(body)
+
+
 def most_output(body: Json) -> int:
     fields = body | _google_config(body)
     numbers = [(_ours(name), value) for name, value in fields.items() if isinstance(value, int) and value > 0]
@@ -102,21 +118,27 @@ def _fits(api: Api, body: Json, setting: str, value: object) -> bool:
             return not thinks and (setting == "top_k" or not {"temperature", "top_p"} & body.keys())
         if setting == "thinking":
             budget, limit = _object(value).get("budget_tokens", 0), body.get("max_tokens")
-            forced = _object(body.get("tool_choice")).get("type") in ("any", "tool")
             has_room = isinstance(budget, int) and isinstance(limit, int) and budget < limit
-            return has_room and not forced and not body.keys() & set(_SAMPLING)
+            return has_room and not _forces_tool(body.get("tool_choice")) and not body.keys() & set(_SAMPLING)
+        if setting == "tool_choice" and thinks and _forces_tool(value):
+            return False
     if api in (Api.CHAT, Api.RESPONSES) and setting in _SAMPLING:
         return (body.get("reasoning_effort") or _object(body.get("reasoning")).get("effort")) in (
             None,
             "none",
         )
-    if api is Api.RESPONSES and setting == "reasoning_effort":
-        return body.get("reasoning") is None
+    if api in (Api.CHAT, Api.RESPONSES) and setting in ("reasoning_effort", "reasoning"):
+        reasons = (_object(value).get("effort") if setting == "reasoning" else value) not in (None, "none")
+        return body.get("reasoning") is None and not (reasons and body.keys() & set(_SAMPLING))
     if api is Api.GENERATE and setting in ("system", "tools", "tool_config"):
         return not (body.get("cachedContent") or body.get("cached_content"))
     if setting in ("tool_choice", "parallel_tool_calls"):
         return bool(body.get("tools"))
     return True
+
+
+def _forces_tool(choice: object) -> bool:
+    return _object(choice).get("type") in ("any", "tool")
 
 
 def _put(api: Api, body: Json, name: str, value: object) -> None:

@@ -72,6 +72,15 @@ def test_parameters_take_each_providers_spelling():
         ("anthropic", "/v1/messages", {"thinking": {"type": "enabled"}}, {"temperature": 0.2, "topK": 1}),
         ("anthropic", "/v1/messages", {"top_p": 0.9}, {"temperature": 0.2, "seed": 1}),
         ("anthropic", "/v1/messages", {"max_tokens": 5}, {"thinking": {"budget_tokens": 2048}}),
+        ("anthropic", "/v1/messages", {"max_tokens": 5}, {"thinking": {"budgetTokens": 2048}}),
+        (
+            "anthropic",
+            "/v1/messages",
+            {"thinking": {"type": "enabled"}, "tools": [1]},
+            {"toolChoice": {"type": "any"}},
+        ),
+        ("openai", "/v1/chat/completions", {"temperature": 0}, {"reasoningEffort": "high"}),
+        ("openai", "/v1/responses", {"top_p": 1}, {"reasoning": {"effort": "high"}}),
         ("anthropic", "/v1/messages/count_tokens", {}, PARAMETERS),
         ("openai", "/v1/chat/completions", {"max_tokens": 5}, {"max_completion_tokens": 9, "stream": True}),
         ("openai", "/v1/responses", {"reasoning": {"effort": "high"}}, {"temperature": 0.2}),
@@ -96,6 +105,7 @@ def test_parameters_give_way_to_the_caller_and_stay_out_where_they_do_not_fit(
         ("openai", "/v1/responses", "https://a.corp", "/v1/responses"),
         ("openai", "/v1/responses", "https://a.corp/v1beta/openai/?v=2", "/v1beta/openai/responses?v=2"),
         ("google", f"{GENERATE}?alt=sse&key=x&fields=candidates", "", f"{GENERATE}?alt=sse"),
+        ("google", f"{GENERATE}?alt=proto", "", GENERATE),
         ("google", "/models/g:generateContent", "", GENERATE),
     ],
 )
@@ -173,3 +183,24 @@ def test_a_reply_that_never_gave_its_count_is_not_free():
     meter = Meter(Api.CHAT, 1000, events=True, hide_usage=True)
     meter.feed(events({"choices": [{"delta": {"content": "x" * 400}}]}))
     assert meter.tokens() == (250, 100)
+
+
+def test_a_stream_that_ends_in_an_error_is_charged_for_its_text():
+    meter = Meter(Api.MESSAGES, 1000, events=True, hide_usage=False)
+    meter.feed(events({"message": {"usage": CACHED}}, {"delta": {"text": "x" * 400}}, {"type": "error"}))
+    meter.feed(b"")
+    assert meter.tokens() == (7, 100)
+
+
+@pytest.mark.parametrize(
+    ("fields", "adds_content"),
+    [
+        ({"input": 'what is "previous_response_id": for, at {"url":"http://a"}?'}, False),
+        ({"previous_response_id": "r"}, True),
+        ({"input": [{"type": "input_image", "image_url": "https://a.test/b.png"}]}, True),
+        ({"tools": [{"type": "web_search"}]}, True),
+    ],
+)
+def test_a_call_that_refers_to_other_content_reserves_a_whole_context(fields, adds_content):
+    prepared = call("openai", "/v1/responses", fields | {"max_output_tokens": 5})
+    assert (prepared.most_tokens > len(prepared.body) + 5) == adds_content

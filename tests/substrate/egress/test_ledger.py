@@ -6,7 +6,7 @@ from redis.asyncio import Redis
 from substrate.egress.ledger import MAX_REFUSALS, USAGE_KEY, Ledger, OverBudget
 from substrate.egress.rules import Refused
 from substrate.egress.trickle import LONGEST_PAUSE, Trickle
-from substrate.errors import Incompatible
+from substrate.errors import Incompatible, NoCapacity
 
 
 @pytest.fixture
@@ -55,6 +55,16 @@ async def test_concurrent_calls_pass_a_budget_by_less_than_one_call(redis):
     results = await asyncio.gather(*map(call, range(20)), return_exceptions=True)
     assert results.count(None) == 7 and most_at_once == 3
     assert all(isinstance(result, OverBudget) for result in results if result)
+
+
+async def test_a_call_does_not_wait_for_ever_on_one_that_never_ends(redis, monkeypatch):
+    monkeypatch.setattr("substrate.egress.ledger.PATIENCE_SECONDS", 0.01)
+    ledger = Ledger(redis)
+    async with ledger.reserve("account", 100, 100) as waited:
+        assert not waited
+        with pytest.raises(NoCapacity, match="try again"):
+            async with ledger.reserve("account", 100, 1):
+                pass
 
 
 async def test_refusals_are_all_counted_in_bounded_space(redis):

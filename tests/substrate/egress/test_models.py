@@ -161,6 +161,18 @@ def test_forks_share_a_budget_and_concurrent_calls_cannot_outrun_it(rig):
         assert [ask(fork)["type"] for _ in range(2)] == ["message", "error"]
 
 
+def test_a_call_that_gave_up_waiting_for_the_budget_is_not_sent(rig):
+    may_answer = threading.Event()
+    with StandIn(lambda _: may_answer.wait(PATIENCE) and Answer(), KEY) as server:
+        actor = rig.create(access={"models": rig.models(server, "anthropic"), "max_tokens": 1000})
+        first = actor.start(["sh", "-c", ASK, "{}"])
+        eventually(lambda: server.calls)
+        assert actor.exec(["sh", "-c", f"timeout 2 {ASK}", "{}"]).exit_code == 124
+        may_answer.set()
+        assert first.wait().exit_code == 0 and ask(actor)["type"] == "message"
+        assert len(server.calls) == 2
+
+
 def test_variables_and_what_goes_wrong_with_a_model(cluster, rig):
     with StandIn(key=KEY) as server:
         (first,) = rig.models(server, "anthropic")
