@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ax_api.proto import ax_pb2 as ax
 from ax_api.service.control import if_found
-from ax_api.service.records import Key, R, Records
+from ax_api.service.records import Key, R, Records, TaskRecord
 from ax_api.validation import PROVIDERS
 from substrate.proto import control_pb2 as pb
 
@@ -39,11 +39,12 @@ def model_secret(model: ax.Model) -> ax.SecretKeyRef | None:
     return GEMINI_SECRET if provider(model) == "google" and not model.spec.base_url else None
 
 
-def implicit_models(models: Sequence[ax.Model]) -> list[ax.Model]:
-    """For each provider, its only Model, else the default one. The default one comes first."""
+def implicit_models(models: Sequence[ax.Model], in_use: Collection[str] = ()) -> list[ax.Model]:
+    """For each provider: the Model in use, else its only one, else the default one, which comes first."""
     chosen = []
     for name in PROVIDERS:
         own = [model for model in models if provider(model) == name]
+        own = [model for model in own if model.metadata.name in in_use] or own
         chosen += own if len(own) == 1 else [m for m in own if m.metadata.name == DEFAULT_MODEL_NAME]
     return sorted(chosen, key=lambda model: model.metadata.name != DEFAULT_MODEL_NAME)
 
@@ -56,7 +57,17 @@ def depends_on(spec: ax.TaskSpec, key: Key) -> bool:
     return not spec.models or key.name in spec.models
 
 
-async def look_up(task: ax.Task, records: Records, control: ControlAsyncStub) -> Dependencies:
+async def edit_dependents(records: Records, key: Key, change: Callable[[TaskRecord], TaskRecord]) -> None:
+    async for record in records.scan(ax.Task, key.atespace):
+        if depends_on(record.resource.spec, key):
+            name = record.resource.metadata.name
+            await records.edit(ax.Task, key.atespace, name, lambda old: old and change(old), to_front=False)
+
+
+async def look_up(
+    task: ax.Task, records: Records, control: ControlAsyncStub, routes: Sequence[pb.ModelRoute]
+) -> Dependencies:
+    """`routes` are those that its running command was told of, and must not lose to a newer Model."""
     atespace, spec, found = task.metadata.atespace, task.spec, Dependencies()
     secrets: dict[str, pb.SecretInfo | None] = {}
 
@@ -86,10 +97,16 @@ async def look_up(task: ax.Task, records: Records, control: ControlAsyncStub) ->
         found.models = [
             model for name in dict.fromkeys(spec.models) if (model := await named(ax.Model, name))
         ]
-    elif stored := await records.select(ax.Model, atespace, {}):
-        found.models = implicit_models(stored)
-    elif not await lack(GEMINI_SECRET):  # AX gives every Task this key, with no Model.
-        found.models = [ax.Model(metadata=ax.ObjectMeta(name=DEFAULT_MODEL_NAME))]
+    else:
+        stored = await records.select(ax.Model, atespace, {})
+        # AX gives every Task this key, with no Model.
+        had_key = any(
+            (route.name, route.provider) == (DEFAULT_MODEL_NAME, DEFAULT_PROVIDER) for route in routes
+        )
+        name_is_free = all(model.metadata.name != DEFAULT_MODEL_NAME for model in stored)
+        if (not stored or (had_key and name_is_free)) and not await lack(GEMINI_SECRET):
+            stored.append(ax.Model(metadata=ax.ObjectMeta(name=DEFAULT_MODEL_NAME)))
+        found.models = implicit_models(stored, {route.name for route in routes})
 
     for secret in _required_secrets(spec, found):
         if (absent := await lack(secret)) and ("Secret", absent) not in found.missing:

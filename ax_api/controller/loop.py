@@ -11,7 +11,7 @@ from contextlib import suppress
 import grpc
 from redis.exceptions import RedisError
 
-from ax_api.controller.dependencies import depends_on
+from ax_api.controller.dependencies import edit_dependents
 from ax_api.controller.queue import LEASE_SECONDS, WorkQueue
 from ax_api.controller.reconcile import NotYet, Reconciler
 from ax_api.controller.turn import Superseded, Turn
@@ -100,6 +100,7 @@ class Controller:
         await _persist(lambda: self._queue.finish(key, entries, retry))
 
     async def _attempt(self, key: Key) -> tuple[float, float]:
+        about = {"actor": f"{key.atespace}/{key.name}", "operation": f"reconcile {key.kind}"}
         try:
             if not await self._queue.lock(key):
                 return _LOCKED
@@ -109,10 +110,10 @@ class Controller:
         except NotYet:
             return _WAITING
         except _OUTAGES as error:
-            log.warning("%s will be tried again: %s", key, error)
+            log.warning("%s will be tried again: %s", key, error, extra=about)
             return _FAILING
         except Exception:
-            log.exception("%s will be tried again", key)
+            log.exception("%s will be tried again", key, extra=about)
             return _FAILING
         return _DONE
 
@@ -126,13 +127,7 @@ class Controller:
             await Reconciler(turn, self._records, self._control, self._binder).run()
 
     async def _tell_dependents(self, key: Key) -> None:
-        touch = edits.touch_rules if key.kind == "gateway" else edits.touch
-        async for record in self._records.scan(ax.Task, key.atespace):
-            if depends_on(record.resource.spec, key):
-                name = record.resource.metadata.name
-                await self._records.edit(
-                    ax.Task, key.atespace, name, lambda old: old and touch(old), to_front=False
-                )
+        await edit_dependents(self._records, key, edits.touch)
         if key.kind == "workspace" and not await self._records.get(ax.Workspace, key.atespace, key.name):
             await self._cache.drop_workspace(key.atespace, key.name)
 

@@ -25,6 +25,10 @@ def observe_facts(record: TaskRecord, actor: pb.Actor) -> None:
         current.usage.prompt_tokens = min(prompt, _INT32_MAX)
         current.usage.completion_tokens = min(completion, _INT32_MAX)
     del current.refusals[:]
+    for destination, count, reason, rule in progress.refusals:
+        current.refusals.add(
+            destination=destination, count=count, reason=f"while preparing: {reason}", rule=rule
+        )
     current.refusals.extend(
         ax.Refusal(destination=each.destination, count=each.count, reason=each.reason, rule=each.rule)
         for each in actor.usage.refusals

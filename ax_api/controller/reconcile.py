@@ -145,8 +145,12 @@ class Reconciler:
             status.add_event(self._status, reason, message, warning=True)
 
     async def _sync(self) -> None:
-        found = await dependencies.look_up(self._task, self._records, self._control)
-        access = translation.access(self._task, found, self._intent.token_account)
+        runs_on = self._actor and self._progress.boot == self._boot
+        routes = self._actor.spec.access.models if self._actor and runs_on else ()
+        found = await dependencies.look_up(self._task, self._records, self._control, routes)
+        access = translation.access(
+            self._task, found, self._intent.token_account, self._progress.mcp_rules if runs_on else ()
+        )
         missing = ", ".join(description for _, description in found.missing)
         if self._actor:
             await self._update_access(self._actor, access, found)
@@ -215,7 +219,7 @@ class Reconciler:
         self._note_workspaces(bound)
         status.set_caveat(self._status, "ReferencesResolved", "", "")
         progress.boot, progress.folders, progress.obeyed = self._boot, folders, -1
-        progress.runner_ready = False
+        progress.runner_ready, progress.mcp_rules = False, translation.mcp_rules(found)
         assert self._actor
         progress.actor_id, progress.rollbacks = self._actor.id, self._actor.rollbacks
         self._status.actor = self._actor.name
@@ -279,6 +283,7 @@ class Reconciler:
         elif not (earlier and earlier.reason in ("NoModel", "GoalFailed")):
             status.set_condition(self._status, "WorkspaceReady", True, "SetupComplete")
         self._progress.goal_tokens |= bound.tokens
+        self._progress.refusals = bound.refusals or self._progress.refusals
         left_out = list(bound.left_out)
         for binding in self._task.spec.workspaces:
             folder, fingerprint = binding_path(binding), edits.fingerprint(binding)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+from collections.abc import Sequence
 
 from google.protobuf.message import Message
 
@@ -62,15 +63,19 @@ def model_route(model: ax.Model) -> pb.ModelRoute:
     )
 
 
-def access(task: ax.Task, found: Dependencies, token_account: str) -> pb.Access:
-    endpoints = [
+def mcp_rules(found: Dependencies) -> list[str]:
+    return [
         url_rule(server.endpoint)
         for workspace in found.workspaces.values()
         for server in declared_servers(workspace.spec)
         if server.endpoint
     ]
+
+
+def access(task: ax.Task, found: Dependencies, token_account: str, kept: Sequence[str] = ()) -> pb.Access:
+    """`kept` are the rules for the MCP servers that its files already name."""
     return pb.Access(
-        egress=dict.fromkeys(gateway_rules(found.gateway) + endpoints),
+        egress=dict.fromkeys([*gateway_rules(found.gateway), *mcp_rules(found), *kept]),
         models=map(model_route, found.models),
         max_tokens=task.spec.budget.max_tokens,
         token_account=token_account,

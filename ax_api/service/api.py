@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 import grpc
 
+from ax_api.controller.dependencies import edit_dependents
 from ax_api.controller.translation import image_reference
 from ax_api.proto import ax_pb2 as ax
 from ax_api.proto.ax_pb2_grpc import AXServicer
@@ -97,12 +98,15 @@ class AXService(AXServicer):
         return ax.ListGatewaysResponse(gateways=await self._list(ax.Gateway, request, context))
 
     async def UpdateGateway(self, request: ax.UpdateGatewayRequest, context: Call) -> ax.Gateway:
-        return await self._update(request.gateway, context, edits.replace)
+        gateway = await self._update(request.gateway, context, edits.replace)
+        await self._await_rules(gateway.metadata)
+        return gateway
 
     async def DeleteGateway(
         self, request: ax.DeleteGatewayRequest, context: Call
     ) -> ax.DeleteGatewayResponse:
         await self._delete(ax.Gateway, request, context)
+        await self._await_rules(request)
         return ax.DeleteGatewayResponse()
 
     async def GetWorkspace(self, request: ax.GetWorkspaceRequest, context: Call) -> ax.Workspace:
@@ -134,6 +138,11 @@ class AXService(AXServicer):
     async def DeleteModel(self, request: ax.DeleteModelRequest, context: Call) -> ax.DeleteModelResponse:
         await self._delete(ax.Model, request, context)
         return ax.DeleteModelResponse()
+
+    async def _await_rules(self, gateway: Named) -> None:
+        """Before the edit returns, so that nobody takes an earlier `GatewayReady` for its result."""
+        key = Key.of(ax.Gateway, gateway.atespace or DEFAULT_ATESPACE, gateway.name)
+        await edit_dependents(self._records, key, edits.touch_rules)
 
     async def _enter(self, atespace: str, context: Call) -> str:
         await self._authorize(context, atespace or DEFAULT_ATESPACE)

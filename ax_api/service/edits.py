@@ -127,6 +127,7 @@ def fork(parent: TaskRecord, name: str, uid: str) -> TaskRecord:
     child.progress.boot = parent.progress.boot
     child.progress.bound = dict(parent.progress.bound)
     child.progress.folders = list(parent.progress.folders)
+    child.progress.mcp_rules = list(parent.progress.mcp_rules)
     return child
 
 

@@ -93,6 +93,8 @@ class Progress(msgspec.Struct):
     bound: dict[str, str] = {}  # Folder -> the fingerprint of the binding that filled it.
     folders: list[str] = []
     goal_tokens: dict[str, tuple[int, int]] = {}  # Prompt and completion, by the actor that used them.
+    refusals: list[tuple[str, int, str, str]] = []  # While preparing: destination, count, reason and rule.
+    mcp_rules: list[str] = []  # For the servers that its Workspaces declared when it started.
     failure: tuple[str, str] | None = None  # Reason and message.
     failed_starts: int = 0
     runner_ready: bool = False

@@ -39,6 +39,7 @@ class Bound:
     left_out: list[str] = field(default_factory=list)
     unmet: tuple[str, str] | None = None  # Why a goal was not reached: reason and message.
     tokens: dict[str, tuple[int, int]] = field(default_factory=dict)  # That it paid, by preparing actor.
+    refusals: list[tuple[str, int, str, str]] = field(default_factory=list)
 
 
 def bootstrap_timeout(spec: ax.TaskSpec) -> float:
@@ -90,6 +91,7 @@ class Binder:
                     bound.seeds[layer] = pb.CheckpointRef(actor=source, id=outcome.checkpoint)
             bound.transcript = (bound.transcript + outcome.transcript)[-MAX_OUTPUT_BYTES:]
             bound.left_out += outcome.left_out
+            bound.refusals += outcome.refusals
             if any(outcome.tokens) and outcome.account == base.access.token_account:
                 bound.tokens[outcome.actor_id] = outcome.tokens
             if outcome.unmet_goal:

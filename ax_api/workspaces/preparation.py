@@ -77,6 +77,7 @@ class Outcome(Report):
     circumstances: str = ""
     account: str = ""  # Of the Task that it was first made for, which paid for it.
     tokens: tuple[int, int] = (0, 0)  # Prompt and completion.
+    refusals: list[tuple[str, int, str, str]] = []  # As in `Progress`.
 
     @property
     def is_whole(self) -> bool:
@@ -117,7 +118,13 @@ class Preparation:
                 await self._stage("set-up")
             await self._store()
         except PreparationFailed as error:
-            self._outcome.failure = (error.reason, str(error))
+            await self._note_usage()
+            advice = "".join(
+                f"; {destination} was refused: "
+                + (f"the egress rule {rule} would allow it" if rule else reason)
+                for destination, _, reason, rule in self._outcome.refusals[-3:]
+            )
+            self._outcome.failure = (error.reason, f"{error}{advice}")
         return self._outcome
 
     async def _create(self) -> None:
@@ -188,6 +195,14 @@ class Preparation:
         if actor.last_error.startswith("OOMKilled"):
             raise PreparationFailed("OOMKilled", f"while preparing its Workspaces: {actor.last_error}")
 
+    async def _note_usage(self) -> None:
+        ref = pb.Ref(atespace=self._actor.atespace, name=self._actor.name)
+        usage = (await call(self._control.GetActor(ref))).usage
+        self._outcome.tokens = usage.prompt_tokens, usage.completion_tokens
+        self._outcome.refusals = [
+            (each.destination, each.count, each.reason, each.rule) for each in usage.refusals
+        ]
+
     async def _store(self) -> None:
         try:
             stored = await call(self._control.SuspendActor(pb.SuspendRequest(actor=self._actor)))
@@ -195,5 +210,5 @@ class Preparation:
             raise PreparationFailed("SuspendFailed", f"cannot store the prepared files: {error}") from None
         if stored.rollbacks:
             raise RolledBack("the sandbox was lost while its Workspace was being prepared")
-        self._outcome.tokens = stored.usage.prompt_tokens, stored.usage.completion_tokens
+        await self._note_usage()
         self._outcome.checkpoint = (await call(self._control.Checkpoint(self._actor))).id

@@ -75,8 +75,7 @@ def apply(
     if output:
         _print(documents, output)
     changed = [documents[index].resource for index in sorted(outcomes) if outcomes[index] != "unchanged"]
-    tasks = [resource for resource in changed if isinstance(resource, ax.Task)]
-    _note_missing_egress(None if dry_run == "client" else session, tasks, documents)
+    _note_missing_egress(None if dry_run == "client" else session, changed, documents)
 
 
 def _apply(session: Session, document: Document, write: bool) -> str:
@@ -119,7 +118,9 @@ def _print(documents: Sequence[Document], output: str) -> None:
     click.echo(format_one(resources[0], output) if len(resources) == 1 else format_list(resources, output))
 
 
-def _note_missing_egress(session: Session | None, tasks: list[ax.Task], documents: list[Document]) -> None:
+def _note_missing_egress(
+    session: Session | None, changed: Sequence[object], documents: list[Document]
+) -> None:
     """AX lets such Tasks reach everything, so someone who comes from it needs to hear this."""
     gateways: dict[tuple[str, str], ax.Gateway | None] = {
         (one.metadata.atespace, one.metadata.name): one
@@ -127,15 +128,14 @@ def _note_missing_egress(session: Session | None, tasks: list[ax.Task], document
         if isinstance(one, ax.Gateway)
     }
     names_by_cause = defaultdict(list)
+    tasks = [resource for resource in changed if isinstance(resource, ax.Task)]
     for task in tasks:
         key = task.metadata.atespace, task.spec.gateway.name
         if session and key[1] and key not in gateways:
             gateways[key] = kinds.GATEWAY.find(session, *key)
         if not key[1]:
             names_by_cause["no Gateway is bound"].append(task.metadata.name)
-        elif (gateway := gateways.get(key)) and not any(
-            one.host for one in gateway.spec.egress.allowlist.hosts
-        ):
+        elif (gateway := gateways.get(key)) and _is_closed(gateway):
             names_by_cause[f'Gateway "{key[1]}" allows no hosts'].append(task.metadata.name)
     for cause, names in names_by_cause.items():
         subject = (
@@ -144,3 +144,12 @@ def _note_missing_egress(session: Session | None, tasks: list[ax.Task], document
             else f'task "{names[0]}" and {len(names) - 1} more have'
         )
         click.echo(f"Note: {subject} no egress, since {cause}.", err=True)
+    for one in changed:
+        if isinstance(one, ax.Gateway) and _is_closed(one):
+            name = one.metadata.name
+            if all(task.spec.gateway.name != name for task in tasks):
+                click.echo(f'Note: Gateway "{name}" allows no hosts, so its Tasks have no egress.', err=True)
+
+
+def _is_closed(gateway: ax.Gateway) -> bool:
+    return not any(one.host for one in gateway.spec.egress.allowlist.hosts)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import httpx
 
+from tests.support.programs import eventually
+
 ROOT = Path(__file__).parents[3]
 WALK = """\
 ax apply -f examples/manifests/hello.yaml
@@ -46,7 +48,7 @@ def test_the_walk(ax):
     assert ax.json("get", "actor", "hello")["state"] == "Suspended"
 
     assert next(steps) == "task.ax.io/hello resumed\n"
-    time.sleep(1.2)
+    eventually(lambda: int(ax("ssh", "hello", "--", "tail", "-n", "1", "count.txt") or 0) > before)
     counts = [int(line) for line in next(steps).split()]
     assert len(counts) > before
     assert counts == list(range(1, len(counts) + 1))

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.ax_api.controller.rig import kill_sandbox, message, reason
+from ax_api.controller.translation import WORKSPACES_DOCUMENT
+from tests.ax_api.controller.rig import eventually, kill_sandbox, message, reason
 from tests.support.models import KEY, StandIn
 
 ASK = """curl -s -o /dev/null -w '%{http_code} ' $ANTHROPIC_BASE_URL/v1/messages \
@@ -33,6 +34,7 @@ def test_gateway_edits_reach_a_running_task_and_refusals_name_their_rule(rig, se
     assert rule.startswith(rig.until("a", lambda task: task.status.refusals).status.refusals[0].rule)
 
     allow(rig, server.server_port)
+    assert message(rig.task("a"), "GatewayReady") != "allows no egress"
     rig.until("a", lambda task: message(task, "GatewayReady") == f"allows {rule}")
     assert reason(rig.apply("Task", "a"), "GatewayReady") == "PoliciesPending"
     rig.apply("Task", "a", gateway={"name": "g"})
@@ -53,6 +55,11 @@ def test_a_declared_mcp_server_needs_no_rule_and_lost_work_that_reached_it_fails
     rig.apply("Task", "a", workspaces=[{"name": "w"}])
     rig.reach("a", "Running")
     assert reaches(rig, server)
+    rig.apply("Workspace", "w")
+    eventually(
+        lambda: b"mcp" not in rig.client.get("a").info().spec.access.documents[WORKSPACES_DOCUMENT].content
+    )
+    assert reaches(rig, server)
     kill_sandbox(rig, rig.client.get("a"))
     assert reason(rig.reach("a", "Failed")) == "StateLost"
 
@@ -71,3 +78,25 @@ def test_an_implicit_model_is_metered_within_the_budget(rig, server):
     own = [{"name": "ANTHROPIC_MODEL", "value": "own"}]
     first, second = rig.run("poor", ASK * 2, budget={"max_tokens": 15}, env=own).split()
     assert (first, second[0], len(server.calls), server.calls[2].body["model"]) == ("200", "4", 3, "own")
+
+
+def test_a_second_model_does_not_take_a_running_tasks_model_away(rig, server):
+    rig.client.put_secret("key", {"k": KEY})
+    spec = {"provider": "anthropic", "base_url": server.url, "secret_key": {"name": "key", "key": "k"}}
+    rig.apply("Model", "first", model="big", **spec)
+    rig.apply("Task", "a")
+    rig.reach("a", "Running")
+    rig.apply("Model", "default-model", model="other", **spec)
+    rig.apply("Model", "first", model="bigger", **spec)
+    actor = rig.client.get("a")
+    eventually(lambda: [route.model for route in actor.info().spec.access.models] == ["bigger"])
+    assert actor.exec(["sh", "-c", ASK]).stdout == b"200 "
+
+
+@pytest.mark.parametrize(("ending", "phase"), [("", "Failed"), ("|| true", "Running")])
+def test_what_a_setup_command_was_refused_shows_on_the_task(rig, ending, phase):
+    rig.apply("Workspace", "w", setup={"commands": [f"curl -s http://index.test/ {ending}"]})
+    rig.apply("Task", "a", workspaces=[{"name": "w"}])
+    task = rig.reach("a", phase)
+    rules = [each.rule for each in task.status.refusals]
+    assert rules == ["index.test"] if ending else "the egress rule index.test would allow it" in message(task)

@@ -16,7 +16,7 @@ async def redis(redis_url):
 
 
 async def test_the_work_and_locks_of_a_dead_controller_pass_to_a_live_one(redis):
-    doomed, heir = WorkQueue(redis, lease=1), WorkQueue(redis)
+    doomed, heir = WorkQueue(redis, lease=4), WorkQueue(redis)
     await doomed.renew()
     await doomed.add([KEY])
     assert [key for _, key in await doomed.take()] == [KEY]
@@ -24,7 +24,7 @@ async def test_the_work_and_locks_of_a_dead_controller_pass_to_a_live_one(redis)
     await heir.renew()
     assert not await heir.lock(KEY)
 
-    await asyncio.sleep(1.05)
+    await asyncio.sleep(4.05)
     await heir.renew()
     [(entry, key)] = await heir.take()
     assert key == KEY

@@ -25,7 +25,7 @@ def test_the_runner_contract(rig):
     ]
     script = """printf '%s\\n' "$PWD" "$PLAIN" "$HIDDEN"; u=$AX_METADATA_URL; m=$u/metadata/v1alpha1/ax
         curl -sf $u/healthz $u/readyz > probes; curl -sf $m/task > task; curl -sf $m/workspaces > workspaces
-        printf %s "$AX_TASK_YAML" > task-env; printf %s "$AX_WORKSPACES_YAML" > workspaces-env"""
+        printf %s "$AX_TASK_YAML" > task-env; printf %s "$AX_WORKSPACES_YAML" > workspaces-env; sleep 2"""
     assert rig.run("a", script, env=env, workspaces=[{"name": "w"}]) == "/workspace/w\n$(a) 'b'\nhush-hush\n"
 
     task, actor = rig.task("a"), rig.client.get("a")
@@ -143,7 +143,7 @@ def test_only_a_changed_spec_restarts_and_files_are_kept(rig):
 
 def test_delete_gives_the_command_its_grace_and_removes_the_actor(rig):
     rig.apply(
-        "Task", "a", command=sh("trap 'sleep 1; echo bye; exit' TERM; echo up; while :; do sleep 0.1; done")
+        "Task", "a", command=sh("trap 'sleep 4; echo bye; exit' TERM; echo up; while :; do sleep 0.1; done")
     )
     rig.reach("a", "Running")
     logs = rig.client.get("a").follow_logs()

@@ -60,3 +60,8 @@ def test_deleting_what_is_missing(ax):
     assert (done.returncode, done.stdout) == (1, b"task.ax.io/a deleted\n")
     assert b'task "absent" not found' in done.stderr
     assert ax("delete", "task", "a", "--ignore-not-found") == ax("delete", "model", "absent") == ""
+
+
+def test_a_gateway_that_allows_nothing_gets_a_note_by_itself(ax):
+    done = ax.run("apply", "-f", "-", input=GATEWAY)
+    assert done.stderr == b'Note: Gateway "closed" allows no hosts, so its Tasks have no egress.\n'
