@@ -26,6 +26,7 @@ INTERPRETER = sys.implementation.cache_tag
 PROTOCOL = 5
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
+_CACHED_FUNCTION: Any = type(functools.cache(int))
 _registering = threading.RLock()
 # Classes that exist here in full. A copy that arrives in a message must not replace their methods.
 _own_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -46,6 +47,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need.
             make, fields = self.dispatch_table[CodeType](value)
             return make, tuple(value.co_filename if field == "<dynamic-code>" else field for field in fields)
+        if isinstance(value, functools.cached_property):  # Before Python 3.12 it holds a lock.
+            return type(value), (value.func,), {"attrname": value.attrname}
+        if isinstance(value, _CACHED_FUNCTION) and _is_local(value.__module__):
+            return _cached, (value.__wrapped__, value.cache_parameters())
         if not isinstance(value, type | FunctionType):
             return NotImplemented
         if not _is_local(value.__module__):
@@ -60,23 +65,48 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 cloudpickle.unregister_pickle_by_value(home)
 
 
+class Later:
+    """Becomes `function(*arguments)` when it is loaded."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+def with_globals(reduced: Any, scope: Later) -> Any:
+    """What cloudpickle made of a function, with its global variables in `scope` and not in a copy."""
+    make, (code, _, *arguments), *rest = reduced
+    return make, (code, scope, *arguments), *rest
+
+
 class _CodePickler(Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, PROTOCOL)
         self.definitions: list[Any] = []
+        # A module and its functions must share their variables, and either may be met first.
+        self._empty_module = functools.cache(lambda name: Later(ModuleType, name))
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
         is_module = isinstance(value, ModuleType) and reduced is not NotImplemented
-        if _is_by_value(reduced) or is_module or type(value) is object:  # The last is a sentinel.
+        is_cached = isinstance(value, _CACHED_FUNCTION) and reduced is not NotImplemented
+        if is_by_value(reduced) or is_module or is_cached or type(value) is object:  # The last is a sentinel.
             self.definitions.append(value)
+        if is_module:
+            return _same, (self._empty_module(value.__name__),), reduced[2]
+        if isinstance(value, FunctionType) and is_by_value(reduced):
+            name = value.__globals__.get("__name__")
+            if _is_local(name) and vars(sys.modules[name or ""]) is value.__globals__:
+                return with_globals(reduced, Later(vars, self._empty_module(name)))
         return reduced
 
 
 class _MessagePickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
-        if not (isinstance(value, type) and _is_by_value(reduced)):
+        if not (isinstance(value, type) and is_by_value(reduced)):
             return reduced
         _own_classes.add(value)
         make, arguments, content, _, _, fill = reduced
@@ -126,7 +156,15 @@ def _fill_class(cls: type, filling: tuple[Callable[[type, Any], None], Any]) -> 
         filling[0](cls, filling[1])
 
 
-def _is_by_value(reduced: Any) -> bool:
+def _same(value: object) -> object:
+    return value
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def is_by_value(reduced: Any) -> bool:
     """cloudpickle makes an empty class or function first, and names what fills it in sixth place."""
     return reduced is not NotImplemented and len(reduced) == 6
 

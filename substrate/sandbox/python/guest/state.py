@@ -45,16 +45,18 @@ class Code:
     def __init__(self, cls: type, definitions: Sequence[Any]) -> None:
         self.cls, self.definitions = cls, definitions
         self.positions = {id(each): index for index, each in enumerate(definitions)}
+        functions = [each for each in definitions if isinstance(each, FunctionType)]
+        self.owners = {id(each.__globals__): each for each in functions}  # Of each set of global variables.
         # Stored state counts on this order.
         scopes = [each.__globals__ if isinstance(each, FunctionType) else each for each in definitions]
         self._scopes = [
             (scope, dict(_content(scope)))
             for scope in {id(scope): scope for scope in scopes}.values()
             if isinstance(scope, dict | ModuleType | type) and not isinstance(scope, enum.EnumMeta)
-        ]
+        ] + [(each, dict(_content(each))) for each in functions]
 
     def variables(self) -> dict[int, dict[str, Any]]:
-        """The global variables and class attributes that can differ from those in the code."""
+        """What modules, classes and functions hold that can differ from what they came with."""
         found = {}
         for index, (scope, initial) in enumerate(self._scopes):
             if variables := {
@@ -70,24 +72,46 @@ class Code:
         for index, values in variables.items():
             scope = self._scopes[index][0]
             for name, value in values.items():
-                scope.update({name: value}) if isinstance(scope, dict) else setattr(scope, name, value)
+                _assign(scope, name, value)
 
 
 def _content(scope: Any) -> Mapping[str, Any]:
-    return scope if isinstance(scope, dict) else vars(scope)
+    if not isinstance(scope, FunctionType):
+        return scope if isinstance(scope, dict) else vars(scope)
+    content = vars(scope) | {".__defaults__": scope.__defaults__, ".__kwdefaults__": scope.__kwdefaults__}
+    for index, cell in enumerate(scope.__closure__ or ()):
+        with suppress(ValueError):  # It is empty.
+            content[str(index)] = cell.cell_contents
+    return content
+
+
+def _assign(scope: Any, name: str, value: object) -> None:
+    if isinstance(scope, dict):
+        scope[name] = value
+    elif isinstance(scope, FunctionType) and scope.__closure__ and name.isdigit():
+        scope.__closure__[int(name)].cell_contents = value
+    else:
+        setattr(scope, name.removeprefix("."), value)
 
 
 def _is_constant(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
     return isinstance(value, _CONSTANTS) or hasattr(type(value), "__get__")
 
 
 class _Pickler(pickling.Pickler):
-    positions: dict[int, int]
+    code: Code
 
     def reducer_override(self, value: Any) -> Any:
-        if (position := self.positions.get(id(value))) is not None:
+        if (position := self.code.positions.get(id(value))) is not None:
             return definition, (position,)
-        return NotImplemented if value is definition else super().reducer_override(value)
+        reduced = NotImplemented if value is definition else super().reducer_override(value)
+        # A function that was made as the actor ran goes on sharing the variables of the code that made it.
+        owner = isinstance(value, FunctionType) and self.code.owners.get(id(value.__globals__))
+        if owner and pickling.is_by_value(reduced):
+            return pickling.with_globals(reduced, pickling.Later(getattr, owner, "__globals__"))
+        return reduced
 
 
 class _Unpickler(pickle.Unpickler):
@@ -109,7 +133,7 @@ def dump(value: object, code: Code) -> Parts:
 
     pieces: list[Any] = []
     pickler = _Pickler(SimpleNamespace(write=pieces.append), pickling.PROTOCOL, buffer_callback=stays_inside)
-    pickler.positions = code.positions
+    pickler.code = code
     pickler.dump(value)
     return [[memoryview(piece) for piece in pieces], *buffers]
 

@@ -68,3 +68,60 @@ def test_the_class_is_on_by_default_only_for_an_embedded_cluster_on_loopback():
     for wider in ({"ray": "auto"}, {"listen": "0.0.0.0:8080"}, {"tls_in_front": True}):
         assert not Settings("home", **wider).runs_python_actors
         assert Settings("home", **wider, python_actors=True).runs_python_actors
+
+
+SETTINGS = """
+COUNT, LEVEL = 0, 1
+
+def bump():
+    global COUNT
+    COUNT += 1
+
+def level():
+    return LEVEL
+"""
+VARIABLES = """
+import functools, settings, substrate
+N = 0
+
+@functools.cache
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+def counter():
+    count = 0
+    def next_count(seen=[]):
+        nonlocal count
+        count, next_count.calls = count + 1, getattr(next_count, "calls", 0) + 1
+        seen.append(count)
+        return count, next_count.calls, len(seen)
+    return next_count
+next_count = counter()
+
+class Subject:
+    def __init__(self):
+        self.read, self.compute = lambda: N, fibonacci
+
+    @functools.cached_property
+    def first(self):
+        return N
+
+    def step(self):
+        global N
+        N += 1
+        settings.bump()
+        settings.LEVEL += 5
+        return N, self.read(), self.first, settings.COUNT, settings.level(), self.compute(N + 9), next_count()
+
+with substrate.connect().spawn(Subject) as actor:
+    plain = Subject()
+    for _ in range(3):
+        assert (result := actor.call.step()) == (expected := plain.step()), (result, expected)
+        actor.suspend()
+"""
+
+
+def test_variables_are_shared_and_kept_as_in_a_plain_run(cluster, tmp_path):
+    (tmp_path / "settings.py").write_text(SETTINGS)
+    (script := tmp_path / "script.py").write_text(VARIABLES + "print(result[0])")
+    assert run(script, env=cluster.environ) == "3\n"

@@ -164,3 +164,8 @@ def test_format_1_opens_and_a_newer_one_is_refused(tmp_path):
     file.write_bytes(FORMAT_1.replace(b"AXPY\x01", b"AXPY\x02"))
     with file.open("rb") as opened, pytest.raises(state.NewerState, match="upgrade"):
         state.read(opened.fileno())
+
+
+def test_stop_iteration_comes_back_as_itself(client):
+    with pytest.raises(StopIteration):
+        client.spawn(Box).call.run(lambda _: next(iter(())))
