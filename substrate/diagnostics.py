@@ -6,7 +6,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-FIELDS = ("actor", "operation", "worker", "caller", "seconds")
+FIELDS = ("actor", "operation", "worker")
 
 
 class JsonFormatter(logging.Formatter):
@@ -16,7 +16,7 @@ class JsonFormatter(logging.Formatter):
             "level": record.levelname.lower(),
             "source": record.name,
             "message": record.getMessage(),
-        } | {field: getattr(record, field) for field in FIELDS if hasattr(record, field)}
+        } | {field: getattr(record, field) for field in FIELDS if getattr(record, field, "")}
         if record.exc_info:
             entry["error"] = self.formatException(record.exc_info)
         return json.dumps(entry)

@@ -32,6 +32,10 @@ class NotFound(Error):
     grpc_status, http_status = "NOT_FOUND", 404
 
 
+class Missing(NotFound):
+    """The actor is there, but has no such file, folder or process."""
+
+
 class AlreadyExists(Error):
     grpc_status, http_status = "ALREADY_EXISTS", 409
 

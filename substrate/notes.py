@@ -40,8 +40,15 @@ def is_stopped_by_loss(actor: Actor, spec: ActorSpec) -> bool:
         return False
     if spec.on_state_loss == "stop" or (spec.job and actor.rollback_reason.startswith("OOMKilled")):
         return True
-    lost_work = f"{actor.id}/{actor.generation}/{actor.rollbacks - 1}"
-    return spec.on_state_loss == "stop-if-reached" and actor.notes.get(REACHED) == lost_work
+    return spec.on_state_loss == "stop-if-reached" and _lost_work_that_reached(actor)
+
+
+def _lost_work_that_reached(actor: Actor) -> bool:
+    """In any loss since a user last resumed it: another may follow before it has been stopped."""
+    work, _, losses_before = actor.notes.get(REACHED, "").rpartition("/")
+    owner, _, losses_accepted = actor.notes.get(ACCEPTED, "").rpartition("/")
+    accepted_since = int(losses_accepted) if owner == actor.id else 0
+    return work == f"{actor.id}/{actor.generation}" and accepted_since <= int(losses_before) < actor.rollbacks
 
 
 def require_seen(actor: Actor, seen_rollbacks: int | None) -> None:

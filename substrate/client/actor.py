@@ -52,7 +52,7 @@ class Actor(Identity):
         super().__init__(link)
         self._shells: dict[str, Shell] = {}
         self._send_call = calls.sender(link)
-        self.call = calls.Methods(self._send_call)
+        self.call = calls.Methods(self._call)
 
     async def __aenter__(self) -> Self:
         return self
@@ -216,6 +216,9 @@ class Actor(Identity):
         async with aclosing(self._link.transport.stream("ReadLogs", request)) as chunks:
             async for chunk in chunks:
                 yield chunk.data
+
+    async def _call(self, request: pb.CallRequest) -> Any:
+        return calls.unpack(await self._send_call(request))
 
     def _seen(self, actor: pb.Actor) -> ActorInfo:
         self._link.require_seen(actor.rollbacks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -12,7 +12,7 @@ from substrate.client import actor, calls, client, fanout, process, shell
 from substrate.client.arguments import Duration
 from substrate.client.endpoint import Endpoint
 from substrate.client.link import Link
-from substrate.client.results import Item, Outcome, Value
+from substrate.client.results import Item, Value
 from substrate.client.transport import BlockingTransport, finish, iterate
 from substrate.names import DEFAULT_ATESPACE
 
@@ -96,7 +96,8 @@ class Actor(actor.Identity):
         super().__init__(link)
         self._inner = actor.Actor(link)
         send = self._inner._send_call
-        self.call = calls.Methods(lambda request: finish(send(request)))
+        # Unpacked out here, since a coroutine cannot raise a method's StopIteration.
+        self.call = calls.Methods(lambda request: calls.unpack(finish(send(request))))
 
     def __enter__(self) -> Self:
         return self
@@ -134,10 +135,10 @@ class Actor(actor.Identity):
         concurrency: int = fanout.DEFAULT_CONCURRENCY,
         ttl: Duration | None = None,
         seeds: Iterable[int] | None = None,
-    ) -> Generator[Outcome[Item, Value]]:
+    ) -> fanout.Outcomes[Item, Value]:
         """Call `function(child, item)` in threads, on a fork for each item. Yields as they finish."""
         brood = fanout.Brood(self._link, items, concurrency, ttl, seeds)
-        return fanout.in_threads(brood, lambda child, item: function(Actor(child), item))
+        return fanout.Outcomes(brood, lambda child, item: function(Actor(child), item))
 
 
 class Client:

@@ -60,14 +60,15 @@ class Methods:
         return call
 
 
-def sender(link: Link) -> Callable[[pb.CallRequest], Awaitable[Any]]:
+def sender(link: Link) -> Callable[[pb.CallRequest], Awaitable[pb.CallResult]]:
     """Sends one handle's calls in the order that they are awaited, which gRPC alone does not promise."""
     turn = link.transport.new_lock()
 
-    async def send(request: pb.CallRequest) -> Any:
+    async def send(request: pb.CallRequest) -> pb.CallResult:
         async with turn():
             request.actor.CopyFrom(link.ref)
-            return unpack(await link.call("Call", request))
+            result: pb.CallResult = await link.call("Call", request)
+        return result
 
     return send
 

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, Generic
 
 from substrate.client import arguments, calls
 from substrate.client.link import Link
@@ -112,7 +112,23 @@ class Brood:
             self._forked.set_result(None)
 
 
-def in_threads(brood: Brood, function: Callable[[Link, Item], Value]) -> Generator[Outcome[Item, Value]]:
+class Outcomes(Generic[Item, Value]):
+    """An iterator that ends with the first loop over it, even while a variable still holds it."""
+
+    def __init__(self, brood: Brood, function: Callable[[Link, Item], Value]) -> None:
+        self._generator = _in_threads(brood, function)
+
+    def __next__(self) -> Outcome[Item, Value]:
+        return next(self._generator)
+
+    def __iter__(self) -> Generator[Outcome[Item, Value]]:
+        yield from self._generator
+
+    def close(self) -> None:
+        self._generator.close()
+
+
+def _in_threads(brood: Brood, function: Callable[[Link, Item], Value]) -> Generator[Outcome[Item, Value]]:
     if not brood.items:
         return
     outcomes: queue.Queue[Outcome[Item, Value] | BaseException] = queue.Queue()

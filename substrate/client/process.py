@@ -154,17 +154,20 @@ class Process:
         """Signal its process group."""
         await self._send(pb.ProcessInput(signal=arguments.whole_number(number, "the signal", most=64)))
 
-    async def _follow(
-        self, transcript: Transcript, timeout: float | None, until: Callable[[], bool] = lambda: False
-    ) -> bool:
-        """Extend `transcript` until the process ends or `until` holds. False if time ran out first."""
+    async def _attend(self, transcript: Transcript, seconds: float | None, until: Callable[[], bool]) -> bool:
+        """Like `_follow`, but ends when `until` holds, and counts only time in a slot, which it keeps."""
+        async with aclosing(self._messages(transcript.offsets, follow=True, hold=seconds)) as messages:
+            async for message in messages:
+                transcript.add(message)
+                if until():
+                    return True
+        return transcript.exit is not None
+
+    async def _follow(self, transcript: Transcript, timeout: float | None) -> bool:
+        """Extend `transcript` until the process ends. False if time ran out first."""
         started = time.monotonic()
         try:
-            async with aclosing(self._messages(transcript.offsets, follow=True, timeout=timeout)) as messages:
-                async for message in messages:
-                    transcript.add(message)
-                    if until():
-                        break
+            await transcript.read(self._messages(transcript.offsets, follow=True, timeout=timeout))
         except (Timeout, ConnectionLost):
             # The server may cancel the call a moment before this side sees its deadline.
             if timeout is None or time.monotonic() - started < timeout - 0.05:
@@ -173,13 +176,19 @@ class Process:
         return True
 
     def _messages(
-        self, offsets: dict[str, int], *, follow: bool, timeout: float | None = None
+        self,
+        offsets: dict[str, int],
+        *,
+        follow: bool,
+        timeout: float | None = None,
+        hold: float | None = None,
     ) -> AsyncGenerator[pb.ProcessOutput, None]:
         request = pb.ReadProcessRequest(
             process=self._ref(),
             stdout_offset=offsets["stdout"],
             stderr_offset=offsets["stderr"],
             follow=follow,
+            hold_seconds=hold or 0,
         )
         return self._link.stream("ReadProcess", request, timeout)
 

@@ -64,7 +64,7 @@ class Shell:
             transcript = Transcript(stdout, stderr, *self._offsets)
             try:
                 await process.write(script)
-                timed_out = not await process._follow(transcript, limit, ended)
+                timed_out = not await process._attend(transcript, limit, ended)
             except Error:
                 raise
             except BaseException:
@@ -74,7 +74,7 @@ class Shell:
             if timed_out:
                 for _ in range(INTERRUPT_ATTEMPTS):
                     await self._interrupt(process, nonce)
-                    if await process._follow(transcript, INTERRUPT_GRACE, ended):
+                    if await process._attend(transcript, INTERRUPT_GRACE, ended):
                         break
                 else:
                     await process.signal(signal.SIGKILL)

@@ -20,6 +20,10 @@ def unpack(folder: str) -> None:
 
 
 def _as_ours(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
+    parent = tarfile.tar_filter(member.replace(name=os.path.dirname(member.name.rstrip("/"))), folder)
+    earlier = os.path.join(folder, parent.name, os.path.basename(member.name))
+    if os.path.islink(earlier) and not member.isdir():  # It is replaced, wherever it leads.
+        os.unlink(earlier)
     checked = tarfile.tar_filter(member, folder)
     return checked.replace(mode=member.mode & 0o777, uid=os.getuid(), gid=os.getgid(), uname="", gname="")
 

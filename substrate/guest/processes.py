@@ -24,6 +24,7 @@ class Process:
     def __init__(self, request: Request, context: Context, *, foreground: bool) -> None:
         self.passive: bool = request["passive"]
         self.timed_out = self.finished = False
+        self.finished_at = 0.0
         self.changed = loop.Signal()
         self._writing = False
         context = context.derive(request["env"], request["cwd"])
@@ -131,7 +132,7 @@ class Process:
             await self.child.wait()
         for output in self.outputs:
             output.catch_up()
-        self.finished = True
+        self.finished, self.finished_at = True, loop.now()
         self.changed.notify()
         await self.changed.until(lambda: not self._writing)
         self._close_stdin()
@@ -160,6 +161,7 @@ class Processes:
 
     async def start(self, stream: Stream, request: Request) -> None:
         finished = [name for name, process in self._background.items() if process.finished]
+        finished.sort(key=lambda name: self._background[name].finished_at)
         for name in finished[: max(0, len(finished) - KEPT_FINISHED)]:
             for output in self._background.pop(name).outputs:
                 output.discard()

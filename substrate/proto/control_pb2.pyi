@@ -1635,10 +1635,13 @@ class ReadProcessRequest(_message.Message):
     STDOUT_OFFSET_FIELD_NUMBER: _builtins.int
     STDERR_OFFSET_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
+    HOLD_SECONDS_FIELD_NUMBER: _builtins.int
     stdout_offset: _builtins.int
     stderr_offset: _builtins.int
     follow: _builtins.bool
     """Keep reading until the process ends."""
+    hold_seconds: _builtins.float
+    """Keep the actor in its slot, and end the reply once it has run for this many seconds."""
     @_builtins.property
     def process(self) -> Global___ProcessRef: ...
     def __init__(
@@ -1648,10 +1651,11 @@ class ReadProcessRequest(_message.Message):
         stdout_offset: _builtins.int = ...,
         stderr_offset: _builtins.int = ...,
         follow: _builtins.bool = ...,
+        hold_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["process", b"process"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "process", b"process", "stderr_offset", b"stderr_offset", "stdout_offset", b"stdout_offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "hold_seconds", b"hold_seconds", "process", b"process", "stderr_offset", b"stderr_offset", "stdout_offset", b"stdout_offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -87,8 +87,10 @@ class Router:
 
     async def _route(self, caller: Caller, client: SocketStream) -> None:
         """Answer one request. A reply that fails part-way is left unfinished."""
+        about = {"operation": "request"}
         try:
             target = rules.target_of(caller.request)
+            about["actor"] = f"{target.atespace}/{target.name}"
             async with self._authorizer.admit(target.token, target.atespace):
                 with self._in_use(client):
                     async with self._connector.connect(
@@ -98,7 +100,7 @@ class Router:
         except Error as error:
             await _report(caller, error)
         except Exception:
-            log.exception("A request failed in the router")
+            log.exception("a request failed in the router", extra=about)
             await _report(caller, Error("the router failed: see the server's log"))
 
     async def _serve_http1(self, client: SocketStream) -> None:

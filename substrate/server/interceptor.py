@@ -9,10 +9,11 @@ from contextlib import aclosing
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from substrate import errors
 from substrate.failures import as_user_error
-from substrate.server.audit import AuditLog, is_change
+from substrate.server.audit import AuditLog, is_change, subject_of
 from substrate.server.auth import Guard
 
 log = logging.getLogger(__name__)
@@ -110,16 +111,17 @@ def _explained(path: str, behaviour: Behaviour) -> Behaviour:
         try:
             return await behaviour(request, context)
         except Exception as error:
-            await _abort(path, context, error)
+            await _abort(path, request, context, error)
 
     return call
 
 
-async def _abort(method: str, context: Context, error: Exception) -> None:
+async def _abort(method: str, request: Any, context: Context, error: Exception) -> None:
     if isinstance(error, grpc.aio.BaseError) or context.cancelled():
         raise error
     if not (known := as_user_error(error)):
-        log.exception("a call failed", extra={"operation": method})
+        subject = subject_of(request) if isinstance(request, Message) else {}
+        log.exception("a call failed", extra={"actor": "/".join(subject.values()), "operation": method})
         known = errors.Error(f"the server failed ({type(error).__name__}); its log has the details")
     trailers = [(errors.ERROR_KEY, type(known).__name__)]
     if isinstance(known, errors.RolledBack) and known.rollbacks is not None:

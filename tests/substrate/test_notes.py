@@ -30,3 +30,13 @@ def test_accepting_covers_one_loss_of_one_actor():
 
 def test_a_job_that_ran_out_of_memory_is_not_run_again():
     assert notes.is_stopped_by_loss(lose(ACTOR, "OOMKilled: too much"), ActorSpec(job=True))
+
+
+def test_a_second_loss_does_not_undo_the_stop_and_a_resume_does():
+    lost = lose(replace(ACTOR, notes=notes.reached(ACTOR)))
+    assert notes.is_stopped_by_loss(lose(lost), CAREFUL)
+    resumed = replace(lost, notes=lost.notes | notes.accepted(lost))
+    assert not notes.is_stopped_by_loss(lose(resumed), CAREFUL)
+    assert notes.is_stopped_by_loss(
+        lose(replace(resumed, notes=resumed.notes | notes.reached(resumed))), CAREFUL
+    )

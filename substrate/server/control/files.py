@@ -11,7 +11,7 @@ import scheduler
 import snapshot
 from scheduler import Activation, Actor, State
 from substrate import logs, notes
-from substrate.errors import ConnectionLost, InvalidArgument, NotFound
+from substrate.errors import ConnectionLost, InvalidArgument, Missing
 from substrate.guest.archive import MISSING
 from substrate.proto import control_pb2 as pb
 from substrate.sandbox.gvisor.layout import PYTHON, TOOLS
@@ -140,6 +140,6 @@ async def _archivers_output(stream: Stream) -> AsyncIterator[bytes]:
         if output.stdout:
             yield output.stdout
         elif output.exit.code:
-            raise (NotFound if output.exit.code == MISSING else InvalidArgument)(
+            raise (Missing if output.exit.code == MISSING else InvalidArgument)(
                 complaint.decode(errors="replace").strip()
             )

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
 
-from substrate.errors import InvalidArgument
+from substrate.errors import InvalidArgument, Timeout
 from substrate.proto import control_pb2 as pb
 from substrate.server.actors import connect_request
 from substrate.server.control.base import Calls, Context, feeding, first_of
 from substrate.server.streams.processes import read_output, send_input, start_request
 from substrate.server.streams.session import Stream
+from substrate.specs import check_seconds
 
 
 class ProcessCalls(Calls):
@@ -40,9 +43,11 @@ class ProcessCalls(Calls):
         if min(offsets) < 0:
             raise InvalidArgument("an offset cannot be negative")
         read = {"op": "output", "id": request.process.id, "offsets": offsets, "follow": request.follow}
-        async with self.stream_into(context, actor, ref, read, pin=False) as stream:
-            async for output in read_output(stream, until_exit=request.follow):
-                yield output
+        seconds = check_seconds(request.hold_seconds, "hold_seconds")
+        async with self.stream_into(context, actor, ref, read, pin=bool(seconds)) as stream:
+            with _ending_after(seconds, stream):
+                async for output in read_output(stream, until_exit=request.follow):
+                    yield output
 
     async def WriteProcess(self, request: pb.WriteProcessRequest, context: Context) -> pb.Empty:
         ref = request.process.actor
@@ -66,6 +71,21 @@ class ProcessCalls(Calls):
             with feeding(stream, _pass_bytes(first.data, requests, stream)):
                 while data := await stream.read():
                     yield pb.Chunk(data=data)
+
+
+@contextmanager
+def _ending_after(seconds: float | None, stream: Stream) -> Iterator[None]:
+    def end() -> None:
+        stream.failure = Timeout()
+        stream.reset("")
+
+    timer = asyncio.get_running_loop().call_later(seconds, end) if seconds else None
+    try:
+        with suppress(Timeout):
+            yield
+    finally:
+        if timer:
+            timer.cancel()
 
 
 async def _pass_input(requests: AsyncIterator[pb.ExecInput], stream: Stream) -> None:

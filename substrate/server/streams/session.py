@@ -25,9 +25,9 @@ _GUESTS_ERRORS = {
     kind.__name__: kind
     for kind in (
         *(errors.AlreadyExists, errors.Incompatible, errors.InvalidArgument, errors.NoCapacity),
-        *(errors.NotFound, errors.PermissionDenied, errors.StartFailed, errors.Timeout),
+        *(errors.PermissionDenied, errors.StartFailed, errors.Timeout),
     )
-}
+} | {"NotFound": errors.Missing}
 
 
 class Stream:

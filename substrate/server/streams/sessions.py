@@ -119,7 +119,9 @@ class Sessions:
             await service(session, stream, request)
         except Exception as error:
             if not (known := as_user_error(error)):
-                log.exception("a guest's stream failed", extra={"actor": session.actor})
+                log.exception(
+                    "a guest's stream failed", extra={"actor": session.actor, "operation": request["op"]}
+                )
             stream.reset(str(known or "the server failed"))
         finally:
             stream.reset("")

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import substrate
+from tests.support.programs import eventually
 
 SERVER = """
 import http.server, itertools
@@ -107,8 +108,9 @@ def test_exec(box):
     assert (done.stdout, done.truncated, b"".join(heard) == data) == (data[:10], True, True)
     assert box.exec(["true"], stdin=data).exit_code == 0
 
-    done = box.exec(["sh", "-c", "echo early; sleep 60 & wait"], timeout=0.5)
+    done = box.exec(["sh", "-c", "echo early; sleep 60 & wait"], timeout=3)
     assert (done.timed_out, done.stdout) == (True, b"early\n")
+    eventually(lambda: box.exec(["pgrep", "sleep"]).exit_code == 1, 30)
 
     with ThreadPoolExecutor(8) as pool:
         echoed = pool.map(lambda n: int(box.exec(["echo", str(n)]).stdout), range(16))
@@ -138,6 +140,7 @@ def test_background_process(client, box):
     process = box.start(["sh", "-c", "echo one; cat"], stdin=True)
     with pytest.raises(substrate.Timeout):
         process.wait(0.5)
+    eventually(lambda: process.read().stdout)
     first = process.read()
     assert (first.stdout, first.exit_code) == (b"one\n", None)
     box.suspend()
@@ -345,3 +348,56 @@ async def test_asyncio_map(aio_client):
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(box.map(episode, [60, 60])), 0.01)
         assert await aio_client.actors() == [box]
+
+
+def test_the_process_that_finished_last_is_not_the_first_forgotten(box):
+    build = box.start(["cat"], stdin=True)
+    for _ in range(65):
+        box.start(["true"]).wait()
+    build.write("built", close=True)
+    build.wait()
+    box.start(["true"])
+    assert build.wait().stdout == b"built"
+
+
+def test_a_folder_with_a_link_out_of_it_can_be_uploaded_twice(box, tmp_path):
+    (tmp_path / "python").symlink_to("/usr/bin/python3")
+    for word in ("one", "two"):
+        (tmp_path / "word").write_text(word)
+        box.upload(tmp_path, "project")
+        assert box.exec(["project/python", "-c", "print(open('project/word').read())"]).stdout.split() == [
+            word.encode()
+        ]
+
+
+def test_a_map_in_a_variable_ends_with_its_loop_and_a_missing_file_is_no_platform_fault(client, box):
+    outcomes = box.map(lambda child, _: child.read_file("never-written"), range(50), concurrency=1)
+    for outcome in outcomes:
+        assert isinstance(outcome.error, substrate.Missing) and not outcome.platform_fault
+        break
+    assert client.actors() == [box]
+
+
+def test_forks_expire_at_their_own_time_to_live(client, box):
+    box.fork(2, ttl=0.5)
+    eventually(lambda: client.actors() == [box])
+
+
+def test_time_in_the_queue_counts_against_no_time_out(client, box):
+    shell = box.shell()
+    shell.run("true")
+    box.suspend()
+    holders = [client.create() for _ in range(sum(worker.slots for worker in client.workers()))]
+    with ThreadPoolExecutor(len(holders) + 2) as threads:
+        started = threading.Semaphore(0)
+        for holder in holders:
+            threads.submit(
+                holder.exec, ["sh", "-c", "echo; sleep 100"], on_stdout=lambda _: started.release()
+            )
+            assert started.acquire(timeout=60)
+        calls = [threads.submit(box.exec, ["true"], timeout=4), threads.submit(shell.run, "true", 4)]
+        time.sleep(5)
+        assert not any(call.done() for call in calls)
+        for holder in holders:
+            holder.delete()
+        assert [call.result().exit_code for call in calls] == [0, 0]

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from scheduler import Activation
-from substrate.errors import ConnectionLost, Corrupt, NotFound
+from substrate.errors import ConnectionLost, Corrupt, Missing, NotFound
 from substrate.guest import frames
 from substrate.guest.flow import Flow
 from substrate.server.streams.session import Session
@@ -139,7 +139,7 @@ async def test_data_wants_a_parked_actor_but_letting_go_does_not():
     assert session.has_news and listener.wakes
 
 
-@pytest.mark.parametrize(("claimed", "raised"), [(NotFound, NotFound), (Corrupt, ConnectionLost)])
+@pytest.mark.parametrize(("claimed", "raised"), [(NotFound, Missing), (Corrupt, ConnectionLost)])
 async def test_a_guest_cannot_claim_that_the_platform_failed(claimed, raised):
     session, _, _ = attached()
     stream = session.open({})
