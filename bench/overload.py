@@ -25,7 +25,8 @@ PROBE_SECONDS = 0.1
 class Step:
     seconds: float
     served: list[float] = field(default_factory=list)  # When, from the step's start.
-    refusals: list[float] = field(default_factory=list)  # How long each took.
+    waits: list[float] = field(default_factory=list)  # How long each took.
+    refusals: list[float] = field(default_factory=list)
     probes: list[float] = field(default_factory=list)
 
     @property
@@ -49,6 +50,7 @@ class Load:
             try:
                 if counter.visit() not in ("running", "frozen"):
                     step.served.append(time.monotonic() - began)
+                    step.waits.append(time.monotonic() - asked)
             except NoCapacity:
                 step.refusals.append(time.monotonic() - asked)
             self._idle.put(counter)
@@ -86,7 +88,10 @@ def run(bench: Bench) -> None:
     bench.compare(f"{name}: wakes served", "/s", twice.rate, peak, "the peak", at_least=0.9)
     bench.compare(f"{name}: requests refused", "", len(twice.refusals), at_least=1)
     if twice.refusals:
-        bench.compare(f"{name}: time to refuse, p95", "ms", 1000 * percentile(twice.refusals, 0.95))
+        refusing, serving = percentile(twice.refusals, 0.95), percentile(twice.waits, 0.5)
+        bench.compare(
+            f"{name}: time to refuse, p95", "ms", 1000 * refusing, 1000 * serving, "a wake's p50", at_most=0.1
+        )
     for share in (0.5, 0.95):
         bench.compare(
             f"{name}: call to a running actor, p{100 * share:.0f}",

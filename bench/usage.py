@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -48,10 +49,10 @@ def sampled(measure: Callable[[], float], every: float) -> Iterator[list[float]]
         while not over.wait(every):
             samples.append(measure())
 
-    sampler = threading.Thread(target=keep_sampling)
-    sampler.start()
-    try:
-        yield samples
-    finally:
-        over.set()
-        sampler.join()
+    with ThreadPoolExecutor(1) as thread:
+        sampling = thread.submit(keep_sampling)
+        try:
+            yield samples
+        finally:
+            over.set()
+    sampling.result()

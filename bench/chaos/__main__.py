@@ -25,6 +25,7 @@ from substrate.provision.cache import cache_dir, remove_tree
 
 RESULTS = Path(__file__).parents[1] / "results" / "chaos.json"
 CHECK_STORE_EVERY = 10
+LOST_WORKER, LOST_WORKER_SECONDS = ("kill-worker", "stall-worker"), 15
 
 
 def plan(seed: int, count: int, kinds: tuple[str, ...]) -> list[tuple[str, str, str]]:
@@ -62,6 +63,8 @@ def main(faults: int, seed: int, only: tuple[str, ...], sabotage: str | None) ->
                     f"{'done' if outcome.acknowledged else 'failed':7}"
                     f"rollbacks {outcome.rollbacks}, all answer after {outcome.recovery:.1f} s"
                 )
+                if fault in LOST_WORKER and outcome.recovery > LOST_WORKER_SECONDS:
+                    raise Violation(f"service took over {LOST_WORKER_SECONDS} s to return")
                 rollbacks += outcome.rollbacks
                 slowest[fault] = max(slowest.get(fault, 0), round(outcome.recovery, 1))
                 if number % CHECK_STORE_EVERY == 0:

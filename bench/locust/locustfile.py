@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import grpc
-from locust import User, events, task
+from locust import User, events, runners, task
 from locust.exception import RescheduleTask
 
 from bench.locust.programs import SHELL_VISIT, Expected, Tally, WrongState, heap_command
@@ -29,6 +29,7 @@ from substrate.client.endpoint import translate
 
 PAUSE_AFTER_FAILURE = 0.5
 HEADROOM_MIB = 256
+HEARTBEATS_MISSED = 60  # A process may share its cores with the cluster that it loads.
 
 logging.getLogger("httpx").setLevel(logging.WARNING)  # It would log every request.
 
@@ -63,6 +64,20 @@ def clean_up(**_: Any) -> None:
     while _targets:
         _targets[-1].delete_all()
         _targets.pop()
+
+
+@events.init.add_listener
+def stop_before_quitting(environment: Any, **_: Any) -> None:
+    """A master that quits does not wait for its processes, and one that stops does."""
+    if isinstance(runner := environment.runner, runners.MasterRunner):
+        runners.HEARTBEAT_LIVENESS = HEARTBEATS_MISSED
+        quit_at_once = runner.quit
+
+        def stop_and_quit() -> None:
+            runner.stop()
+            quit_at_once()
+
+        runner.quit = stop_and_quit  # type: ignore[method-assign]
 
 
 @dataclass
@@ -204,7 +219,8 @@ class MemoryHeavy(ClusterUser):
                 reply = subject.actor.request("POST", "/ping", content=b"-")
                 row.tier, row.seconds = reply.headers.get("ate-tier", row.tier), time.perf_counter() - began
                 subject.actor.request("POST", "/moving", content=b"-")
-                subject.expected.check(subject.actor.request("POST", "/verify", content=b"-").json())
+                subject.expected.count += 1  # Now, since the next request may be refused.
+                subject.expected.compare(subject.actor.request("POST", "/verify", content=b"-").json())
             self.suspend(subject)
 
 

@@ -28,6 +28,9 @@ class Expected:
 
     def check(self, answer: dict[str, Any], word: str = "") -> None:
         self.count, self.journal = self.count + 1, self.journal + word
+        self.compare(answer, word)
+
+    def compare(self, answer: dict[str, Any], word: str = "") -> None:
         self.secret = self.secret or answer.get("secret", "")
         wanted = {"secret": self.secret or None, "count": self.count}
         wanted |= {"journal": self.journal} if word else {"intact": True}

@@ -27,9 +27,8 @@ def locust(cluster, atespace, samples, *arguments):
 
 
 def assert_nothing_is_left(cluster, client):
-    eventually(lambda: not client.actors(), 20)
-    assert client.templates() == []
-    assert "locust-" not in cluster.ax("get", "tasks", "--atespace", client.atespace).stdout
+    eventually(lambda: not client.actors() and not client.templates(), 120)
+    eventually(lambda: "locust-" not in cluster.ax("get", "tasks", "--atespace", client.atespace).stdout)
 
 
 def test_every_user_class_runs_headless_in_several_processes(cluster, client, atespace, tmp_path):
