@@ -1,13 +1,16 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import substrate
+from tests.substrate.egress.rig import HOST, Rig, accept, listening
 from tests.support.cluster import Cluster
+from tests.support.models import KEY, StandIn
 from tests.support.programs import Counter, eventually
 
 
@@ -69,6 +72,24 @@ def test_the_figures_are_what_happened(own, client):
     eventually(lambda: Scrape(own)("ax_held_bytes") == pytest.approx(stored, rel=0.01))
 
 
+def test_the_queue_the_frozen_tier_and_egress_are_measured(own, client):
+    rig = Rig(client)
+    with StandIn(key=KEY) as model, listening() as (listener, port), ThreadPoolExecutor() as threads:
+        actor = rig.create(access={"models": rig.models(model, "anthropic"), "egress": [f"{HOST}:{port}"]})
+        actor.exec(["sh", "-c", "curl -d {} $ANTHROPIC_BASE_URL/v1/messages; curl refused.test"])
+        eventually(lambda: Scrape(own)("ax_slots_frozen") == 1)
+        now = Scrape(own)
+        assert now("ax_tokens_total", provider="anthropic") == 15 and now("ax_egress_refusals_total") >= 1
+
+        holding = threads.submit(actor.exec, ["curl", f"{HOST}:{port}"])
+        with accept(listener):
+            waiting = threads.submit(client.create().exec, ["true"])
+            eventually(lambda: Scrape(own)("ax_queue_oldest_seconds") > 0.5)
+            assert (Scrape(own)("ax_queue_depth"), Scrape(own)("ax_held_connections")) == (1, 1)
+        holding.result(), waiting.result()
+    assert Scrape(own)("ax_queue_wait_seconds_sum") > now("ax_queue_wait_seconds_sum") + 0.5
+
+
 def test_a_broken_store_is_counted_and_logged(own, client):
     counter = Counter(client, "stuck")
     counter.visit()
@@ -77,9 +98,13 @@ def test_a_broken_store_is_counted_and_logged(own, client):
     store.touch()
     try:
         waiting = Counter(client).actor
-        with pytest.raises(substrate.Error):
-            waiting.request("GET", "/", timeout=2)
-        eventually(lambda: Scrape(own)("ax_failed_evictions_total", cause="error"))
+
+        def an_eviction_has_failed():
+            with pytest.raises(substrate.Error):
+                waiting.request("GET", "/", timeout=2)
+            return Scrape(own)("ax_failed_evictions_total", cause="error")
+
+        eventually(an_eviction_has_failed)
         assert Scrape(own)("ax_store_errors_total", operation="save") >= 1
     finally:
         store.unlink()

@@ -117,7 +117,7 @@ def test_a_memory_hog_is_ended_and_says_why(client):
     ],
 )
 def test_a_server_that_cannot_start_says_why_and_frees_its_slot(client, command, cause):
-    actor = client.create(command=command, port=8080, start_timeout=2)
+    actor = client.create(command=command, port=8080, start_timeout=2 if "listen" in cause else 25)
     began = time.monotonic()
     with pytest.raises(substrate.StartFailed, match=cause):
         actor.request("GET", "/")

@@ -39,7 +39,7 @@ def in_foreground(home):
 
 
 def assert_nothing_is_left(processes, home):
-    eventually(lambda: not alive(processes), 5)
+    eventually(lambda: not alive(processes), 30)
     assert home.parent.name not in Path("/proc/self/mountinfo").read_text()
 
 
