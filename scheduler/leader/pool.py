@@ -146,6 +146,9 @@ class Pool:
                     self.evict(victim, "evicted")
                 room.claim(ticket.demand)
             elif (room := room_to_await(ticket.demand, rooms)) is not None:
+                # Each leaves at its first idle moment: they may never all be idle at once.
+                for victim in room.evict(len(room.idle)):
+                    self.evict(victim, "evicted")
                 rooms.remove(room)
                 awaited = True
         for ticket, worker in served:

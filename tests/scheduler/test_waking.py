@@ -245,9 +245,11 @@ async def small_and_large(count):
     )
 
 
+@pytest.mark.parametrize("seed", range(20))
 @virtual_time
-async def test_a_stream_of_small_actors_does_not_starve_a_large_one():
+async def test_a_stream_of_small_actors_does_not_starve_a_large_one(seed):
     world, small, large = await small_and_large(12)
+    world.random.seed(seed)
 
     async def keep_calling(id):
         while True:
