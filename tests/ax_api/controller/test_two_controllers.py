@@ -4,9 +4,9 @@ from contextlib import suppress
 from redis.asyncio import Redis
 
 from ax_api.extension import create
+from substrate.client.endpoint import WithMetadata
 from substrate.cluster.redis_server import RedisServer
 from substrate.proto.control_pb2_grpc import ControlStub
-from substrate.server.api import _WithToken
 from substrate.server.extension import Context
 from tests.ax_api.controller.rig import eventually
 
@@ -16,7 +16,7 @@ SETUP = {"commands": ["python3 -c 'import uuid; print(uuid.uuid4())' > id"]}
 async def test_two_controllers_prepare_once_and_start_each_task_once_though_one_stops(rig, cluster):
     url = RedisServer(cluster.home / "redis").url
     async with Redis.from_url(url) as redis, cluster.endpoint.aio_channel() as channel:
-        control = ControlStub(_WithToken(channel, cluster.endpoint.token))
+        control = ControlStub(WithMetadata(channel, cluster.endpoint.metadata))
         second = asyncio.create_task(create(Context(redis, control, None, cluster.home)).run())
         while await redis.zcard("{ax}:api:controllers") < 2:
             await asyncio.sleep(0.01)

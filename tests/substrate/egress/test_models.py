@@ -11,7 +11,7 @@ from ax_api.cli.cluster.demo_agents import PACKAGES, python_packages, run_agents
 from snapshot import Snapshots
 from substrate.cluster.home import read_key
 from substrate.egress.models.providers import PLACEHOLDER_KEY
-from substrate.provision.cache import build_once, cache_dir
+from substrate.provision.cache import build_once
 from substrate.storage.backend import Backend
 from tests.substrate.egress.rig import PATIENCE, eventually, output, python
 from tests.support.models import KEY, Answer, StandIn, commands_then
@@ -67,14 +67,15 @@ def install_mini_swe_agent(actor):
     unused = ("pyarrow", "pandas", "numpy", "datasets", "botocore", "boto3", "textual", "hf_xet")
     unused += ("litellm/proxy/_experimental/out",)
 
+    whole = python_packages(MINI_SWE_AGENT)
+
     def repack(draft):
-        whole = python_packages(MINI_SWE_AGENT)
         with tarfile.open(whole) as source, tarfile.open(draft / "packages.tar", "w") as kept:
             for member in source:
                 if not member.name.removeprefix("packages/").startswith(unused):
                     kept.addfile(member, source.extractfile(member))
 
-    folder = build_once(cache_dir() / "python" / f"{MINI_SWE_AGENT}-pruned", repack)
+    folder = build_once(whole.parent.with_name(f"{MINI_SWE_AGENT}-pruned"), repack)
     with (folder / "packages.tar").open("rb") as archive:
         output(actor, "tar", "-x", "--no-same-owner", stdin=archive)
 
