@@ -14,6 +14,8 @@ from substrate.client.endpoint import Endpoint
 LOOPS = 2
 # Our suspends also wait for the store and Redis, so it takes more callers to keep the cores busy.
 PEAK_USERS = 4
+# As a share of the period. Without it, the offset between two callers never changes and decides the result.
+JITTER = 0.4
 
 
 class Run(NamedTuple):
@@ -21,9 +23,9 @@ class Run(NamedTuple):
     wakes: list[float]  # Milliseconds.
 
 
-def bare(bench: Bench, name: str, cycles: int, pause: float = 0) -> Run:
+def bare(bench: Bench, name: str, cycles: int, pause: float = 0, jitter: float = 0) -> Run:
     jobs = [
-        runsc_only.Job(str(bench.scratch / f"{name}-{n}"), COUNTER[-1], cycles, pause=pause)
+        runsc_only.Job(str(bench.scratch / f"{name}-{n}"), COUNTER[-1], cycles, pause=pause, jitter=jitter)
         for n in range(LOOPS)
     ]
     loops = [runsc_only.result(process) for process in [runsc_only.start(job) for job in jobs]]
@@ -32,9 +34,11 @@ def bare(bench: Bench, name: str, cycles: int, pause: float = 0) -> Run:
     )
 
 
-def ours(bench: Bench, endpoint: Endpoint, users: int, seconds: float, period: float = 0) -> Run:
-    options = ("--actors-per-user", 1, "--suspend-after-reply", "--period", period, "WakeByRequest")
-    samples = runner.run(endpoint, bench.scratch, users, seconds, *options)
+def ours(
+    bench: Bench, endpoint: Endpoint, users: int, seconds: float, period: float = 0, jitter: float = 0
+) -> Run:
+    options = ("--actors-per-user", 1, "--suspend-after-reply", "--period", period, "--jitter", jitter)
+    samples = runner.run(endpoint, bench.scratch, users, seconds, *options, "WakeByRequest")
     # From when the last user has been round once, to when locust stops them.
     began = sorted(sample.time for sample in samples if sample.operation == "suspend")[users]
     wakes = [each for each in samples if each.operation == "request" and each.time > began]
@@ -53,9 +57,10 @@ def run(bench: Bench) -> None:
         bare_peak = mean([before.rate, bare(bench, "after", cycles).rate])
 
         # The pause is only an estimate, so we are given the rate that the baseline really ran at.
-        pause = LOOPS / (peak.rate / 2) - LOOPS / bare_peak
-        bare_half = bare(bench, "half", bench.rounds(30), max(pause, 0))
-        half = ours(bench, client.endpoint, LOOPS, 15 if bench.quick else 35, LOOPS / bare_half.rate)
+        period = LOOPS / (peak.rate / 2)
+        pause, jitter = max(period - LOOPS / bare_peak, 0), JITTER * period
+        bare_half = bare(bench, "half", bench.rounds(40), pause, jitter)
+        half = ours(bench, client.endpoint, LOOPS, 15 if bench.quick else 55, LOOPS / bare_half.rate, jitter)
 
     name = "gvisor, cached"
     bench.compare(f"{name}: sustained cycles under locust", "/s", peak.rate, bare_peak, "bare", at_least=0.75)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -28,7 +29,14 @@ from substrate.worker.supervisor import ALLOCATOR, in_namespaces
 RELAY = r"""
 import os, socket, struct, threading, time
 def relay():
-    while path := os.read(0, 100).strip():
+    while True:
+        try:
+            path = os.read(0, 100).strip()
+        except OSError:
+            path = b""
+        if not path:  # A read that a checkpoint cuts across can come back empty.
+            time.sleep(0.001)
+            continue
         while (sock := socket.socket()).connect_ex(("127.0.0.1", 8080)):
             time.sleep(0.01)
         sock.sendall(b"POST %s HTTP/1.1\r\nContent-Length: 8\r\n\r\n01234567" % path)
@@ -40,6 +48,7 @@ threading.Thread(target=relay, daemon=True).start()
 """
 # Where the server's work is timed apart from its wake, this path only answers.
 PING = "/ping"
+REPLY_SECONDS = 120
 
 
 @dataclass
@@ -50,6 +59,7 @@ class Job:
     store: str = ""  # Given for whole-image; without it, bare.
     work: str = ""  # A path to request in each cycle, after the timed one.
     pause: float = 0.0  # Between cycles.
+    jitter: float = 0.0  # Each pause is up to this much longer or shorter.
 
 
 @dataclass
@@ -118,6 +128,7 @@ class Sandbox:
         if new:
             self._number += 1
             self._channel, other_end = socket.socketpair()
+            self._channel.settimeout(REPLY_SECONDS)
             stdio = other_end.detach()
         command = [*self._command, *map(str, arguments), f"{self._number:08}", *then]
         subprocess.run(
@@ -176,7 +187,7 @@ def run(job: Job) -> Measured:
             shutil.rmtree(sandbox.upper)
         else:
             sandbox.runsc("create", new=True)
-        time.sleep(job.pause)
+        time.sleep(max(0, job.pause + random.uniform(-job.jitter, job.jitter)))
 
         began = time.perf_counter()
         if store:

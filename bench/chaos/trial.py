@@ -18,7 +18,7 @@ from bench.chaos.history import Violation
 from bench.chaos.rig import WORKERS, Rig, sandboxes_of
 from bench.chaos.subject import PATIENCE_SECONDS, Subject, insist
 from substrate.proto import control_pb2 as pb
-from substrate.sandbox.gvisor.pool import MAX_SPARES
+from substrate.sandbox.gvisor.spares import MAX_SPARES
 
 # The tripwires that each operation passes, in order.
 STEPS = {

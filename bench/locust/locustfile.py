@@ -9,6 +9,7 @@ os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # `--processes` forks before any c
 import argparse
 import json
 import logging
+import random
 import secrets
 import time
 from collections import deque
@@ -47,6 +48,7 @@ def add_options(parser: Any) -> None:
     add = parser.add_argument
     add("--atespace", default="locust", help="Where the actors are made")
     add("--period", type=float, default=0.0, help="Seconds from one round of a user to its next, at least")
+    add("--jitter", type=float, default=0.0, help="Seconds by which each period varies, either way")
     add("--actors-per-user", type=_positive, default=8, help="For WakeByRequest")
     add("--suspend-after-reply", action="store_true", help="For WakeByRequest: do not wait for eviction")
     add("--heap-mib", type=_positive, default=256, help="For MemoryHeavy: its size")
@@ -102,7 +104,8 @@ class ClusterUser(User):
         self._began = time.monotonic()
 
     def wait_time(self) -> float:
-        return max(0.0, float(self.options.period) - (time.monotonic() - self._began))
+        period: float = self.options.period + random.uniform(-self.options.jitter, self.options.jitter)
+        return max(0.0, period - (time.monotonic() - self._began))
 
     @property
     def target(self) -> Target:
