@@ -101,6 +101,12 @@ def _signal(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def machine_is_quiet() -> bool:
+    """At this instant, at most half the cores have something to run. The caller counts as one."""
+    runnable = int(_read("/proc/loadavg").split()[3].partition(b"/")[0])
+    return runnable <= max(1, (os.cpu_count() or 1) // 2)
+
+
 def _read(path: str) -> bytes:
     try:
         descriptor = os.open(path, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""Keeps sandboxes created ahead of time, for the layouts that were asked for last."""
+"""Starts gVisor sandboxes, in one that was created ahead of time where there is one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from snapshot import Checkout, SnapshotError
-from substrate.background import Background
 from substrate.errors import Error
 from substrate.images import Image
 from substrate.proto.control_pb2 import ActorSpec
@@ -22,11 +21,9 @@ from substrate.sandbox.gvisor.control_socket import KNOWN_RELEASES, DirectContai
 from substrate.sandbox.gvisor.layout import Layout
 from substrate.sandbox.gvisor.runsc import Container
 from substrate.sandbox.gvisor.sandbox import GvisorSandbox
+from substrate.sandbox.gvisor.spares import Spares
 from substrate.sandbox.gvisor.tools import assemble_tools
-
-MAX_SPARES = 3
-# The request that woke an actor should not share its CPU with making the next sandbox.
-REFILL_DELAY = 0.02
+from substrate.sandbox.process_tree import machine_is_quiet
 
 
 class GvisorClass:
@@ -46,12 +43,11 @@ class GvisorClass:
         # runsc keeps a socket in each slot, and such a path must be short.
         self._short_folder = Path(f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_PATH)}")
         self._numbers = itertools.count()
-        self._spares: list[tuple[Layout, asyncio.Task[GvisorSandbox]]] = []
+        self._spares = Spares(self._create_spare, GvisorSandbox.destroy, machine_is_quiet)
         self._tools: dict[str, Path] = {}
         self._tools_lock = asyncio.Lock()
         self._roots: dict[Layout, Path] = {}
         self._root_users: Counter[Layout] = Counter()
-        self._background = Background()
 
     async def start(self, spec: ActorSpec, checkout: Checkout) -> Sandbox:
         layout = Layout(spec.image_digest, spec.runtime_digest, tuple(sorted(checkout.layers)))
@@ -63,28 +59,18 @@ class GvisorClass:
         except BaseException:
             await sandbox.destroy()
             raise
-        asyncio.get_running_loop().call_later(REFILL_DELAY, self._refill, layout)
+        self._spares.restock(layout)
         return sandbox
 
     async def warm_up(self, layout: Layout) -> None:
         """Raises if this machine cannot create sandboxes."""
-        self._refill(layout)
-        await self._spares[-1][1]
-
-    def _refill(self, layout: Layout) -> None:
-        if sum(spare[0] == layout for spare in self._spares) == MAX_SPARES:
-            return
-        self._spares.append((layout, self._background.start(self._create_spare(layout))))
-        if len(self._spares) > MAX_SPARES:
-            self._background.start(self._discard(self._spares.pop(0)[1]))
+        await self._spares.add(layout)
 
     async def _take_spare(self, layout: Layout) -> GvisorSandbox | None:
-        spare = next((spare for spare in self._spares if spare[0] == layout), None)
-        if spare is None:
+        if (spare := self._spares.take(layout)) is None:
             return None
-        self._spares.remove(spare)
         try:
-            sandbox = await spare[1]
+            sandbox = await spare
         except (Error, SandboxError, SnapshotError, OSError):
             return None  # Whatever stood in its way may have passed.
         if sandbox.is_alive():
@@ -92,9 +78,6 @@ class GvisorClass:
             return sandbox
         await sandbox.destroy()
         return None
-
-    async def _discard(self, spare: asyncio.Task[GvisorSandbox]) -> None:
-        await (await spare).destroy()
 
     async def _create_spare(self, layout: Layout) -> GvisorSandbox:
         sandbox = await self._create(layout)
