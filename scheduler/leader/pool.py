@@ -110,11 +110,17 @@ class Pool:
             if not worker.takes_actors:
                 continue
             room: Room[Stay] = Room(worker.info, worker.info.slots - len(worker.stays), worker.info.memory)
+            turning_over = any(
+                stay.leaving or (now - stay.placed_at < _NEWCOMER_SECONDS and not stay.in_demand(now))
+                for stay in worker.stays
+            )
             for stay in worker.stays:
                 room.memory -= stay.memory
                 if stay.leaving:
                     room.coming_slots += 1
                     room.coming_memory += stay.memory
+                elif stay.evictable_at() <= now and turning_over and stay.in_demand(now):
+                    room.spared = True
                 elif stay.evictable_at() <= now:
                     room.idle.append(stay)
                 elif now - stay.placed_at >= _NEWCOMER_SECONDS:
@@ -133,7 +139,7 @@ class Pool:
         now = self._lead.now()
         rooms = self._rooms(now)
         overfull = [self._relieve(room) for room in rooms]
-        served, awaited = [], False
+        served, awaited = [], any(room.spared for room in rooms)
         for ticket in itertools.islice(self.queue, self.slots + _LOOKAHEAD):
             if all(room.exhausted for room in rooms):
                 break
@@ -159,7 +165,7 @@ class Pool:
             soonest = min(
                 (at for stay in self.stays() if (at := stay.evictable_at()) > now), default=math.inf
             )
-            if awaited:  # Newcomers age without any event.
+            if awaited:  # Newcomers age, and demand lapses, without any event.
                 soonest = min(soonest, now + self._lead.policy.poll_every)
             if soonest < math.inf:
                 self._retry = asyncio.get_running_loop().call_later(max(soonest - now, 0.001), self._plan)

@@ -11,6 +11,8 @@ from scheduler.actor import Actor
 from scheduler.fleet import Activation, WorkerInfo
 from scheduler.placement.packing import Demand
 
+_REPEATED_CALLS, _DEMAND_SECONDS = 4, 0.5
+
 
 @dataclass(slots=True, eq=False)
 class Worker:
@@ -44,6 +46,7 @@ class Stay:
     doomed: bool = False  # It is being deleted, so only its teardown is worth waiting for.
     crash: str | None = None
     holds: int = 0
+    calls: int = 0  # Holds granted so far.
     frozen: bool = False
     dirty: bool = True  # It may have changed since its last save.
     saved_at: float = 0.0
@@ -70,6 +73,10 @@ class Stay:
     def undisturbed(self) -> bool:
         """It serves, and no operation has it."""
         return self.open and not self.entry.operations
+
+    def in_demand(self, now: float) -> bool:
+        """Calls keep coming, so an eviction would be undone at once."""
+        return self.calls >= _REPEATED_CALLS and now - self.wanted_at < _DEMAND_SECONDS
 
     def evictable_at(self) -> float:
         if self.holds or not self.undisturbed:

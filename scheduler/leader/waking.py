@@ -48,6 +48,7 @@ class Waker:
     def _hold(self, stay: Stay) -> str:
         tier = "frozen" if stay.frozen else "running"
         stay.holds += 1
+        stay.calls += 1
         self.touch(stay)
         return tier
 

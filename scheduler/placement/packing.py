@@ -73,6 +73,7 @@ class Room(Generic[T]):
     coming_slots: int = 0  # From actors that are already leaving.
     coming_memory: int = 0
     lasting_memory: int = 0  # Of actors that have been here a while and cannot be evicted.
+    spared: bool = False  # An actor is left out of `idle` only because calls keep coming for it.
     idle: list[T] = field(default_factory=list)  # The least recently wanted first.
 
     @property

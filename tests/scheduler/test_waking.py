@@ -234,6 +234,28 @@ async def test_drain_empties_a_worker_and_outlasts_the_leader():
         await scheduler.resume(id, worker="w0")
 
 
+@virtual_time
+async def test_an_actor_in_demand_keeps_its_slot_while_others_change_hands_but_starves_nobody():
+    world, scheduler = await cluster(1, 3)
+    busy, *others = [await world.create(f"a{n}") for n in range(12)]
+
+    async def keep_calling(id, pause):
+        while True:
+            await world.write(id)
+            await asyncio.sleep(pause)
+
+    world.spawn(keep_calling(busy, 0.1))
+    await asyncio.sleep(1)
+    for _ in range(3):
+        await asyncio.gather(*map(world.write, others))
+    assert (await scheduler.get_by_id(busy)).epoch == 1
+
+    for id in others[:2]:
+        world.spawn(keep_calling(id, 0.1))
+    await asyncio.sleep(3)
+    await world.write(others[2], timeout=1)
+
+
 async def small_and_large(count):
     world = World()
     world.add_worker("w", slots=4, memory=40 * MIB)
