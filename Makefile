@@ -12,7 +12,7 @@ demo: $(INSTALLED)
 
 test: lint
 	$(BIN)/ax setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -18,3 +18,25 @@ os.environ.update(
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = ["tests.support.servers", "tests.support.cluster"]
+
+# The slow folders go first, so that the two test processes end together.
+ORDER = (
+    "system",
+    "faults",
+    "examples",
+    "deploy",
+    "bench",
+    "ax_api",
+    "substrate",
+    "snapshot",
+    "scheduler",
+    "fuzz",
+)
+
+
+def pytest_collection_modifyitems(config, items):
+    def rank(item):
+        folder = item.path.relative_to(config.rootpath / "tests").parts[0]
+        return ORDER.index(folder) if folder in ORDER else 0
+
+    items.sort(key=rank)
