@@ -19,6 +19,7 @@ from substrate.sandbox import Sandbox, SandboxError, mounts
 from substrate.sandbox.cgroups import CpuLimits
 from substrate.sandbox.gvisor.control_socket import KNOWN_RELEASES, DirectContainer
 from substrate.sandbox.gvisor.layout import Layout
+from substrate.sandbox.gvisor.pacing import Pacing
 from substrate.sandbox.gvisor.runsc import Container
 from substrate.sandbox.gvisor.sandbox import GvisorSandbox
 from substrate.sandbox.gvisor.spares import Spares
@@ -42,6 +43,7 @@ class GvisorClass:
         self._folder = folder
         # runsc keeps a socket in each slot, and such a path must be short.
         self._short_folder = Path(f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_PATH)}")
+        self._pacing = Pacing(max(1, len(os.sched_getaffinity(0)) // 2))
         self._numbers = itertools.count()
         self._spares = Spares(self._create_spare, GvisorSandbox.destroy, machine_is_quiet)
         self._tools: dict[str, Path] = {}
@@ -89,7 +91,7 @@ class GvisorClass:
         name = f"slot-{next(self._numbers)}"
         driver = DirectContainer if self._build.version in KNOWN_RELEASES else Container
         container = driver(self._build.path, self._folder / name, self._short_folder / name)
-        sandbox = GvisorSandbox(container, self._folder / name, layout, image)
+        sandbox = GvisorSandbox(container, self._folder / name, layout, image, self._pacing)
         root = self._use_root(layout, image)
         sandbox.on_destroy(lambda: self._leave_root(layout))
         try:

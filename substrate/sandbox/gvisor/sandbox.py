@@ -15,6 +15,7 @@ from substrate.images import Image, image_folder
 from substrate.sandbox import SandboxError, mounts
 from substrate.sandbox.cgroups import CpuLimits
 from substrate.sandbox.gvisor.layout import Layout
+from substrate.sandbox.gvisor.pacing import Pacing
 from substrate.sandbox.gvisor.runsc import Container, find_memory_file
 from substrate.sandbox.process_tree import ProcessTree, deleted_bytes, private_memory
 
@@ -27,8 +28,10 @@ DELETED_FILE_HINT = (
 
 
 class GvisorSandbox:
-    def __init__(self, container: Container, slot: Path, layout: Layout, image: Image) -> None:
-        self.layout = layout
+    def __init__(
+        self, container: Container, slot: Path, layout: Layout, image: Image, pacing: Pacing
+    ) -> None:
+        self.layout, self._pacing = layout, pacing
         self._slot, self._image = slot, image
         self._container = container
         self._processes: ProcessTree | None = None
@@ -53,7 +56,8 @@ class GvisorSandbox:
         self._errors, errors = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.on_destroy(lambda: os.close(self._errors))
         try:
-            self._processes = ProcessTree(await self._container.create(guests_end, errors))
+            async with self._pacing.step():
+                self._processes = ProcessTree(await self._container.create(guests_end, errors))
             await self._container.add_outside_addresses()
         except (SandboxError, ProcessLookupError) as error:
             raise SandboxError(f"{error}. {self.last_words()}") from None
@@ -74,16 +78,18 @@ class GvisorSandbox:
     async def run(self, checkout: Checkout) -> None:
         for path in self.layout.layers:
             self._attach(path, checkout)
-        if checkout.ram_dir:
-            await self._container.restore(checkout.ram_dir)
-        else:
-            await self._container.start()
+        async with self._pacing.step():
+            if checkout.ram_dir:
+                await self._container.restore(checkout.ram_dir)
+            else:
+                await self._container.start()
 
     async def save(self, ram_dir: Path) -> None:
         await self._container.pause()
         self._paused = True
         try:
-            await self._container.checkpoint(ram_dir)
+            async with self._pacing.step():
+                await self._container.checkpoint(ram_dir)
         except SandboxError as error:
             if "deleted and invalidated" in str(error):
                 raise SandboxError(f"{DELETED_FILE_HINT} ({error})") from None
