@@ -39,6 +39,14 @@ class Invariants:
             self.require(durable == box.history, f"{actor} was ended with work that is not committed")
 
     def after_step(self):
+        held = [activation.actor for worker in self.world.workers.values() for activation in worker.sandboxes]
+        if len(set(held)) < len(held):
+            self._check_copies()
+        if self._written:
+            self._written = False
+            self._check_records()
+
+    def _check_copies(self):
         running = [
             activation.actor
             for worker in self.world.workers.values()
@@ -49,9 +57,6 @@ class Invariants:
         if len(set(running)) < len(running):
             [(id, copies)] = Counter(running).most_common(1)
             self.require(False, f"{copies} copies of {id} are running")
-        if self._written:
-            self._written = False
-            self._check_records()
 
     def _check_records(self):
         records, held = self.world.records, []
