@@ -26,7 +26,7 @@ from substrate.provision.cache import cache_dir, remove_tree
 
 BENCHMARKS = (
     *("small_server", "large_heap", "forks", "command", "workspaces", "agents", "python_class"),
-    *("load", "overload", "ray_peer", "sizes", "density", "million", "soak"),
+    *("load", "overload", "ray_peer", "sizes", "density", "million", "leader", "soak"),
 )
 # SeaweedFS is slow to start, so benchmarks share one. After 15 minutes it shrinks the files by whose
 # growth they count uploads.
