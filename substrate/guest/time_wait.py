@@ -9,11 +9,12 @@ from __future__ import annotations
 import socket
 import struct
 
-from . import loop
+from . import handshakes, loop, packets
 
 TIME_WAIT = 6
 CLOSING_STATES = (4, 5, 11)  # FIN_WAIT1, FIN_WAIT2 and CLOSING, which lead to it.
 LONGEST_PAUSE = 8.0
+WITHDRAWAL_PAUSES = (0.005, 0.02, 0.075)  # A reset is lost if it overtakes its opening.
 _SYN = struct.Struct("!HHIIBBH4x")
 
 
@@ -27,7 +28,17 @@ async def clear(sock: socket.socket) -> None:
         pause *= 2
     if state == TIME_WAIT:
         (here, port), (there, their_port) = sock.getsockname(), sock.getpeername()
-        with socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP) as sender:
-            sender.bind((there, 0))
-            for third in range(3):  # One of them is later. Nobody answers the listener, so it lets go too.
-                sender.sendto(_SYN.pack(their_port, port, third * 0x55555555, 0, 5 << 4, 2, 1024), (here, 0))
+        # One of the three is later, and the listener begins to take it as a connection.
+        openings = [_SYN.pack(their_port, port, third * 0x55555555, 0, 5 << 4, 2, 1024) for third in range(3)]
+        with handshakes.OURS:
+            _send(openings, there, here)
+            for pause in WITHDRAWAL_PAUSES:
+                await loop.sleep(pause)
+                _send([packets.withdrawal(opening) for opening in openings], there, here)
+
+
+def _send(segments: list[bytes], source: str, target: str) -> None:
+    with socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP) as sender:
+        sender.bind((source, 0))
+        for segment in segments:
+            sender.sendto(segment, (target, 0))

@@ -28,6 +28,7 @@ META = msgspec.json.encode(SnapshotMeta())
 REPORT_MEMORY_CHANGE = 16 << 20
 SAVE_HEADROOM = 256 << 20
 KILL_SECONDS, MAX_EXCESS_WHILE_KILLING = 5, 1 << 30
+HANDSHAKE_PAUSES = (0.02, 0.04, 0.06, 0.1, 0.2, 0.4, 0.8, 1.6, 0)
 
 
 class Stopwatch:
@@ -105,7 +106,7 @@ class Stay:
         self._held_frames = []
         try:
             ram_dir = self._checkout.new_ram_dir()
-            status = await self._ask(frames.BARRIER)
+            status = await self._reach_barrier()
             if reason is Reason.IDLE and status.turns:
                 raise Busy("it may be waiting for a timer")
             if reason is Reason.EVICT and status.working:
@@ -227,6 +228,14 @@ class Stay:
         return await snapshots.checkout(
             launch.snapshot, shared=launch.shared, ram=not launch.boot, layers=layers, seeds=seeds
         )
+
+    async def _reach_barrier(self) -> Status:
+        for pause in HANDSHAKE_PAUSES:
+            if not (status := await self._ask(frames.BARRIER)).connecting:
+                return status
+            self._channel.send(frames.encode(frames.PROCEED))
+            await asyncio.sleep(pause)
+        raise SuspendFailed("a process is still opening a TCP connection, and runsc could not restore that")
 
     async def _ask(self, kind: int) -> Status:
         try:
