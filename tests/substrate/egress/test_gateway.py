@@ -18,6 +18,7 @@ from tests.substrate.egress.rig import HOST, accept, eventually, greet, listenin
 from tests.support.models import KEY
 from tests.support.registry import build_image, entry, layer, run_registry, shell_layer
 
+CURL_CUT_OFF = (7, 52, 55, 56)  # Which one depends on the step at which the reset reaches it.
 CURL_FAILED_TO_RESOLVE = 6
 
 
@@ -35,7 +36,8 @@ def test_edits_take_effect_on_a_running_actor_and_refusals_are_counted(rig):
         assert curl(actor, first).exit_code == CURL_FAILED_TO_RESOLVE
         rig.grant(actor, egress=[f"{HOST}:{first}"])
         assert curl(actor, first).stdout == b"outside"
-        assert [b"reset" in curl(actor, second).stderr for _ in range(2)] == [True, True]
+        for refused in (curl(actor, second), curl(actor, second)):
+            assert refused.exit_code in CURL_CUT_OFF and not refused.stdout, refused
         assert refusals(actor) == {HOST: (1, HOST), f"{HOST}:{second}": (2, f"{HOST}:{second}")}
 
         rig.grant(actor, egress=[HOST])
