@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-OPENING_STATES = (b"02", b"03")  # SYN_SENT and SYN_RECV.
+from . import tcp_table
 
 
 class Tally:
@@ -22,8 +22,7 @@ OURS = Tally()  # Those that the guest begins with raw packets, which no table l
 
 
 def under_way() -> bool:
-    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
-        with suppress(OSError), open(table, "rb") as file:
-            if any(row.split()[3] in OPENING_STATES for row in file):
-                return True
+    with suppress(OSError):
+        if any(state in (tcp_table.SYN_SENT, tcp_table.SYN_RECV) for _, state in tcp_table.rows()):
+            return True
     return OURS.count > 0

@@ -13,7 +13,7 @@ import socket
 import struct
 from contextlib import suppress
 
-from . import loop, packets, sockets
+from . import loop, packets, sockets, tcp_table
 from .channel import Channel, Request, Stream
 from .flow import Reset
 
@@ -22,7 +22,6 @@ FIRST_STAND_IN, STAND_INS = 0x7F400001, 1 << 16  # From 127.64.0.1.
 MAX_WATCHED, MAX_PORTS = 128, 32
 USUAL_PORTS = (80, 443)
 IPT_SO_SET_REPLACE = 64
-TCP_LISTEN = "0A"
 
 
 class Destination:
@@ -185,13 +184,10 @@ def _raw_socket(address: str) -> socket.socket:
 
 def _wildcard_ports() -> list[int]:
     ports = []
-    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
-        with open(table, "rb") as file:
-            for row in file.read().decode().splitlines()[1:]:
-                _, local, _, state, *_ = row.split()
-                address, _, port = local.partition(":")
-                if state == TCP_LISTEN and not int(address, 16):
-                    ports.append(int(port, 16))
+    for local, state in tcp_table.rows():
+        address, _, port = local.partition(":")
+        if state == tcp_table.LISTEN and not int(address, 16):
+            ports.append(int(port, 16))
     return ports
 
 
