@@ -8,11 +8,18 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(
-    include=["fuzz", "snapshot.format", "substrate.guest", "substrate.server.streams", "substrate.worker"]
+    include=[
+        "fuzz",
+        "snapshot.format",
+        "substrate.guest",
+        "substrate.sandbox.gvisor",
+        "substrate.server.streams",
+        "substrate.worker",
+    ]
 ):
-    from fuzz import channel, stored
+    from fuzz import channel, kernel, stored
 
-TARGETS = channel.TARGETS | stored.TARGETS
+TARGETS = channel.TARGETS | kernel.TARGETS | stored.TARGETS
 
 
 def main() -> None:

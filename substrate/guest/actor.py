@@ -7,7 +7,7 @@ import os
 import signal
 from contextlib import suppress
 
-from . import children, frames, handshakes, sockets
+from . import children, frames, sockets
 from .channel import Channel, Request, Stream
 from .children import Context
 from .command import Command
@@ -88,10 +88,4 @@ class Actor:
             session != own_session and pid not in passive for pid, session in sessions.items()
         )
         working = turns and any(map(children.is_working, sessions))
-        return {
-            "exit": code,
-            "turns": turns,
-            "working": working,
-            "connecting": handshakes.under_way(),
-            "killed_for": self._killed_for,
-        }
+        return {"exit": code, "turns": turns, "working": working, "killed_for": self._killed_for}

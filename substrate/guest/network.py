@@ -13,7 +13,7 @@ import socket
 import struct
 from contextlib import suppress
 
-from . import loop, packets, sockets, tcp_table
+from . import loop, packets, raw, sockets
 from .channel import Channel, Request, Stream
 from .flow import Reset
 
@@ -22,6 +22,7 @@ FIRST_STAND_IN, STAND_INS = 0x7F400001, 1 << 16  # From 127.64.0.1.
 MAX_WATCHED, MAX_PORTS = 128, 32
 USUAL_PORTS = (80, 443)
 IPT_SO_SET_REPLACE = 64
+TCP_LISTEN = "0A"
 
 
 class Destination:
@@ -80,7 +81,7 @@ class Network:
 
     def _watch(self, address: str, name: str) -> loop.Task:
         """Looks out for connections to ports that have no listener yet."""
-        watch = _raw_socket(address)
+        watch = raw.tcp_socket(address)
 
         async def keep_watch() -> None:
             with watch:
@@ -99,13 +100,12 @@ class Network:
             return
         destination = self._destination(name or address, address)
         if port not in destination.listeners:
-            with _raw_socket(address) as sender:
-                # One of the actor's own servers may have begun to take the connection.
-                sender.sendto(packets.withdrawal(segment), (address, 0))
-                destination.listen(port)
-                self._hold_back_refusals()
-                if port in destination.listeners:
-                    sender.sendto(segment, (address, 0))
+            # One of the actor's own servers may have begun to take the connection.
+            raw.send([packets.withdrawal(segment)], address, address)
+            destination.listen(port)
+            self._hold_back_refusals()
+            if port in destination.listeners:
+                raw.send([segment], address, address)
 
     def _destination(self, host: str, address: str) -> Destination:
         destination = self._watched.pop(host, None) or Destination(
@@ -175,19 +175,15 @@ class Network:
         return self._addresses[name]
 
 
-def _raw_socket(address: str) -> socket.socket:
-    sock = socket.socket(socket.AF_INET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.IPPROTO_TCP)
-    if address != "0.0.0.0":
-        sock.bind((address, 0))
-    return sock
-
-
 def _wildcard_ports() -> list[int]:
     ports = []
-    for local, state in tcp_table.rows():
-        address, _, port = local.partition(":")
-        if state == tcp_table.LISTEN and not int(address, 16):
-            ports.append(int(port, 16))
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with open(table, "rb") as file:
+            for row in file.read().decode().splitlines()[1:]:
+                _, local, _, state, *_ = row.split()
+                address, _, port = local.partition(":")
+                if state == TCP_LISTEN and not int(address, 16):
+                    ports.append(int(port, 16))
     return ports
 
 

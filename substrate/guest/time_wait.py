@@ -9,7 +9,7 @@ from __future__ import annotations
 import socket
 import struct
 
-from . import handshakes, loop, packets
+from . import loop, packets, raw
 
 TIME_WAIT = 6
 CLOSING_STATES = (4, 5, 11)  # FIN_WAIT1, FIN_WAIT2 and CLOSING, which lead to it.
@@ -30,15 +30,7 @@ async def clear(sock: socket.socket) -> None:
         (here, port), (there, their_port) = sock.getsockname(), sock.getpeername()
         # One of the three is later, and the listener begins to take it as a connection.
         openings = [_SYN.pack(their_port, port, third * 0x55555555, 0, 5 << 4, 2, 1024) for third in range(3)]
-        with handshakes.OURS:
-            _send(openings, there, here)
-            for pause in WITHDRAWAL_PAUSES:
-                await loop.sleep(pause)
-                _send([packets.withdrawal(opening) for opening in openings], there, here)
-
-
-def _send(segments: list[bytes], source: str, target: str) -> None:
-    with socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP) as sender:
-        sender.bind((source, 0))
-        for segment in segments:
-            sender.sendto(segment, (target, 0))
+        raw.send(openings, there, here)
+        for pause in WITHDRAWAL_PAUSES:  # Or it stays half open for minutes, and holds up every save.
+            await loop.sleep(pause)
+            raw.send([packets.withdrawal(opening) for opening in openings], there, here)

@@ -18,6 +18,8 @@ from substrate.provision.cache import Report, announce, build_once, cache_dir
 
 # Older builds compress every image, and cannot resume a sandbox in place after a checkpoint.
 OLDEST_VERSION = "20240729"
+# Until then a half-open TCP connection deadlocks a restore, and we can spot one in the oldest's images alone.
+MENDED_VERSION = "20250106"
 # Pinned to the version that Debian ships, so that every machine runs the one we test.
 RELEASE_URL = f"https://storage.googleapis.com/gvisor/releases/release/{OLDEST_VERSION}.0"
 
@@ -58,6 +60,11 @@ def identify(path: Path) -> Runsc:
         raise SetupError(
             f"{path} is runsc {version}, which is too old to write the uncompressed checkpoints "
             f"that snapshots need ({OLDEST_VERSION} or later does)"
+        )
+    if not version.startswith(OLDEST_VERSION) and version < MENDED_VERSION:
+        raise SetupError(
+            f"{path} is runsc {version}, which can write checkpoints that never restore "
+            f"(use {OLDEST_VERSION}, or {MENDED_VERSION} or later)"
         )
     return Runsc(path, version, build_id)
 
@@ -102,7 +109,8 @@ def _fetch(folder: Path, report: Report | None) -> None:
             failures.append(f"from {source}: {error}")
     raise SetupError(
         f"cannot fetch runsc ({'; '.join(failures)}). "
-        f"Install gVisor {OLDEST_VERSION} or later, and put runsc on PATH or name it in AX_RUNSC."
+        f"Install gVisor {OLDEST_VERSION}, or {MENDED_VERSION} or later, "
+        "and put runsc on PATH or name it in AX_RUNSC."
     )
 
 

@@ -15,6 +15,10 @@ class SandboxError(Exception):
     pass
 
 
+class BadMoment(SandboxError):
+    """The RAM image would not restore, and a later one may."""
+
+
 class Sandbox(Protocol):
     channel: socket.socket  # To the guest. Its end means that the sandbox has ended.
 

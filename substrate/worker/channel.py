@@ -33,7 +33,6 @@ class Status(msgspec.Struct):
     exit: Annotated[int, msgspec.Meta(ge=0, le=255)] | None = None
     killed_for: str = ""  # What KILL said, if it ended the command.
     working: bool = False  # A process that needs turns is in the middle of something.
-    connecting: bool = False  # A TCP connection is half open, which no snapshot may hold.
     error: str = ""  # Why the guest could not get ready for a snapshot.
 
 

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
@@ -17,7 +18,7 @@ from substrate.link import messages
 from substrate.logs import LogFiles
 from substrate.notes import EXIT_CODE, KILLED_FOR
 from substrate.proto.control_pb2 import ActorSpec
-from substrate.sandbox import Sandbox, SandboxClass
+from substrate.sandbox import BadMoment, Sandbox, SandboxClass
 from substrate.specs import layer_paths, memory_limit
 from substrate.units import format_size
 from substrate.worker.channel import GuestChannel, Status
@@ -28,7 +29,7 @@ META = msgspec.json.encode(SnapshotMeta())
 REPORT_MEMORY_CHANGE = 16 << 20
 SAVE_HEADROOM = 256 << 20
 KILL_SECONDS, MAX_EXCESS_WHILE_KILLING = 5, 1 << 30
-HANDSHAKE_PAUSES = (0.02, 0.04, 0.06, 0.1, 0.2, 0.4, 0.8, 1.6, 0)
+BAD_MOMENT_PAUSES = (0.02, 0.1, 0.3, 0.8, 1.6)
 
 
 class Stopwatch:
@@ -105,17 +106,7 @@ class Stay:
         self.thaw()
         self._held_frames = []
         try:
-            ram_dir = self._checkout.new_ram_dir()
-            status = await self._reach_barrier()
-            if reason is Reason.IDLE and status.turns:
-                raise Busy("it may be waiting for a timer")
-            if reason is Reason.EVICT and status.working:
-                raise Busy("it is using CPU")
-            if status.error:
-                raise SuspendFailed(status.error[:2000])
-            watch.lap("barrier")
-            await self._make_room(2 * self._sandbox.memory() + SAVE_HEADROOM)
-            await self._sandbox.save(ram_dir)
+            status, ram_dir = await self._write_restorable_image(reason, watch)
             self.check_memory()  # An image over the limit could never run again.
             if self.lost:
                 raise Gone(self.lost)
@@ -229,13 +220,28 @@ class Stay:
             launch.snapshot, shared=launch.shared, ram=not launch.boot, layers=layers, seeds=seeds
         )
 
-    async def _reach_barrier(self) -> Status:
-        for pause in HANDSHAKE_PAUSES:
-            if not (status := await self._ask(frames.BARRIER)).connecting:
-                return status
+    async def _write_restorable_image(self, reason: Reason, watch: Stopwatch) -> tuple[Status, Path]:
+        for pause in BAD_MOMENT_PAUSES:
+            with suppress(BadMoment):
+                return await self._write_image(reason, watch)
+            await self._sandbox.proceed()
             self._channel.send(frames.encode(frames.PROCEED))
             await asyncio.sleep(pause)
-        raise SuspendFailed("a process is still opening a TCP connection, and runsc could not restore that")
+        return await self._write_image(reason, watch)
+
+    async def _write_image(self, reason: Reason, watch: Stopwatch) -> tuple[Status, Path]:
+        ram_dir = self._checkout.new_ram_dir()
+        status = await self._ask(frames.BARRIER)
+        if reason is Reason.IDLE and status.turns:
+            raise Busy("it may be waiting for a timer")
+        if reason is Reason.EVICT and status.working:
+            raise Busy("it is using CPU")
+        if status.error:
+            raise SuspendFailed(status.error[:2000])
+        watch.lap("barrier")
+        await self._make_room(2 * self._sandbox.memory() + SAVE_HEADROOM)
+        await self._sandbox.save(ram_dir)
+        return status, ram_dir
 
     async def _ask(self, kind: int) -> Status:
         try:

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from fuzz import channel, stored
+from fuzz import channel, kernel, stored
 
-TARGETS = channel.TARGETS | stored.TARGETS
+TARGETS = channel.TARGETS | kernel.TARGETS | stored.TARGETS
 FOUND = sorted((Path(channel.__file__).parent / "found").iterdir())
 
 

@@ -12,7 +12,7 @@ from tests.support.cluster import Cluster
 def test_state_survives_checkpoints_suspends_and_a_failed_one(tmp_path, monkeypatch):
     wrapper, calls = tmp_path / "runsc", tmp_path / "calls"
     wrapper.write_text(
-        '#!/bin/sh\n[ "$1" = --version ] && exec echo runsc version release-20240801.0\n'
+        '#!/bin/sh\n[ "$1" = --version ] && exec echo runsc version release-20250106.0\n'
         f'echo "$@" >> {shlex.quote(str(calls))}\nexec {shlex.quote(str(runsc().path))} "$@"\n'
     )
     wrapper.chmod(0o755)

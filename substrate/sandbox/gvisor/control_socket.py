@@ -9,13 +9,15 @@ from __future__ import annotations
 import asyncio
 import base64
 import json
+import mmap
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from substrate.sandbox import SandboxError
+from substrate.sandbox import BadMoment, SandboxError
+from substrate.sandbox.gvisor import kernel_image
 from substrate.sandbox.gvisor.runsc import COMMAND_SECONDS, NAME, TRANSFER_SECONDS, Container, summary_of
 
 KNOWN_RELEASES = frozenset({"20240729.0"})
@@ -49,6 +51,9 @@ class DirectContainer(Container):
     async def checkpoint(self, ram_dir: Path) -> None:
         options = {"metadata": {"compression": "none"}, "have_pages_file": True, "Resume": True}
         await self._transfer("containerManager.Checkpoint", options, ram_dir, "x+b")
+        # This release deadlocks restoring one. Only the image can tell: any earlier look leaves a gap.
+        if await asyncio.to_thread(_has_half_open_connection, ram_dir / "checkpoint.img"):
+            raise BadMoment("a process is still opening a TCP connection, and runsc could not restore that")
 
     async def _set_up_loopback(self) -> None:
         await self._call("Network.CreateLinksAndRoutes", {"LoopbackLinks": [LOOPBACK]})
@@ -74,6 +79,11 @@ class DirectContainer(Container):
             raise SandboxError(f"runsc {verb} failed: {error}") from None
         if not answer["success"]:
             raise SandboxError(f"runsc {verb} failed: {summary_of(answer['err'])}")
+
+
+def _has_half_open_connection(path: Path) -> bool:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
+        return not {kernel_image.SYN_SENT, kernel_image.SYN_RECV}.isdisjoint(kernel_image.tcp_states(image))
 
 
 async def _read_answer(sock: socket.socket) -> Any:

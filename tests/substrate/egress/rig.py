@@ -2,7 +2,6 @@
 
 import socket
 import threading
-import time
 from contextlib import contextmanager, suppress
 
 import grpc
@@ -13,14 +12,6 @@ from tests.support.models import KEY
 
 HOST = "host.ax.internal"
 PATIENCE = 60
-
-
-def eventually(check):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := check()):
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.05)
-    return result
 
 
 def output(actor, *command, **options):

@@ -5,20 +5,11 @@ import time
 
 import pytest
 
-from tests.substrate.egress.rig import (
-    HOST,
-    Rig,
-    accept,
-    eventually,
-    greet,
-    is_parked,
-    listening,
-    output,
-    serving,
-)
+from tests.substrate.egress.rig import HOST, Rig, accept, greet, is_parked, listening, output, serving
 from tests.substrate.egress.test_held import PRINTER, printed
 from tests.support.cluster import Cluster
 from tests.support.models import KEY, StandIn
+from tests.support.programs import eventually
 
 
 def post(actor, path, body=""):

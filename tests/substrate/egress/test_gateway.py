@@ -14,8 +14,9 @@ import pytest
 import substrate
 from bench.git_server import git_server
 from substrate.provision.programs import conda_program
-from tests.substrate.egress.rig import HOST, accept, eventually, greet, listening, output, python, serving
+from tests.substrate.egress.rig import HOST, accept, greet, listening, output, python, serving
 from tests.support.models import KEY
+from tests.support.programs import eventually
 from tests.support.registry import build_image, entry, layer, run_registry, shell_layer
 
 CURL_CUT_OFF = (7, 52, 55, 56)  # Which one depends on the step at which the reset reaches it.

@@ -1,11 +1,13 @@
 """runsc cannot restore an image that holds a half-open TCP connection, so none may be taken."""
 
 import socket
+from contextlib import suppress
 
 import pytest
 
 import substrate
-from tests.substrate.egress.rig import HOST, eventually, output, serving
+from tests.substrate.egress.rig import HOST, output, serving
+from tests.support.programs import eventually
 
 UNANSWERED = """
 import socket, time
@@ -17,6 +19,29 @@ for caller in callers:
 print("ready", flush=True)
 time.sleep(600)
 """
+DEFERRED = """
+import socket, time
+listener = socket.create_server(("127.0.0.1", 0))
+listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 600)
+caller = socket.create_connection(listener.getsockname())  # Its other end is in no process, and not in /proc.
+print("ready", flush=True)
+time.sleep(600)
+"""
+NOW_AND_THEN = """
+import socket, time
+listener = socket.create_server(("127.0.0.1", 0), backlog=1)
+fillers = [socket.socket() for _ in range(8)]
+for filler in fillers:
+    filler.settimeout(0.1)
+    if filler.connect_ex(listener.getsockname()):
+        filler.close()
+print("ready", flush=True)
+for _ in range(50_000):
+    with socket.socket() as caller:
+        caller.settimeout(0.002)
+        assert caller.connect_ex(listener.getsockname())
+    time.sleep(0.004)
+"""
 BOTH_CLOSE_AT_ONCE = """
 import socket, sys
 for _ in range(20):
@@ -25,9 +50,10 @@ for _ in range(20):
 """
 
 
-def test_a_suspend_is_refused_while_a_connect_goes_unanswered(client):
+@pytest.mark.parametrize("program", [UNANSWERED, DEFERRED], ids=["unanswered", "deferred"])
+def test_a_suspend_is_refused_while_a_connection_stays_half_open(client, program):
     actor = client.create()
-    process = actor.start(["python3", "-c", UNANSWERED])
+    process = actor.start(["python3", "-c", program])
     eventually(lambda: process.read().stdout)
     with pytest.raises(substrate.SuspendFailed, match="opening a TCP connection"):
         actor.suspend()
@@ -35,6 +61,20 @@ def test_a_suspend_is_refused_while_a_connect_goes_unanswered(client):
     process.wait()
     actor.suspend()
     assert output(actor, "echo", "woke") == "woke\n"
+
+
+def test_an_actor_that_keeps_beginning_connections_always_wakes(client):
+    actor = client.create()
+    process = actor.start(["python3", "-c", NOW_AND_THEN])
+    eventually(lambda: process.read().stdout)
+    saves = 0
+    for _ in range(10):
+        with suppress(substrate.SuspendFailed):  # All six tries can come at a bad moment.
+            actor.suspend()
+            saves += 1
+        assert output(actor, "echo", "woke") == "woke\n"
+    assert saves >= 5 and process.read().exit_code is None
+    actor.delete()
 
 
 def test_an_actor_wakes_after_connections_that_both_ends_closed_at_once(rig):

@@ -12,17 +12,8 @@ from websockets.sync.client import connect
 from websockets.sync.server import serve
 
 from ax_api.cli.cluster.demo_agents import python_packages
-from tests.substrate.egress.rig import (
-    HOST,
-    accept,
-    eventually,
-    greet,
-    is_parked,
-    listening,
-    output,
-    python,
-    serving,
-)
+from tests.substrate.egress.rig import HOST, accept, greet, is_parked, listening, output, python, serving
+from tests.support.programs import eventually
 from tests.support.relay import Relay
 
 ANYWHERE = {"egress": [HOST]}

@@ -13,8 +13,9 @@ from substrate.cluster.home import read_key
 from substrate.egress.models.providers import PLACEHOLDER_KEY
 from substrate.provision.cache import build_once
 from substrate.storage.backend import Backend
-from tests.substrate.egress.rig import PATIENCE, eventually, output, python
+from tests.substrate.egress.rig import PATIENCE, output, python
 from tests.support.models import KEY, Answer, StandIn, commands_then
+from tests.support.programs import eventually
 
 CLIENTS = """
 import json, os, sys

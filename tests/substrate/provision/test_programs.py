@@ -53,13 +53,14 @@ def test_the_real_programs_are_fetched_once():
 
 
 def test_ax_runsc_wins_and_has_no_fallback(bare_machine, monkeypatch):
-    fake_runsc(bare_machine / "bin/runsc", "release-20250101.0")
+    fake_runsc(bare_machine / "bin/runsc", "release-20250106.0")
     chosen = bare_machine / "chosen"
     monkeypatch.setenv("AX_RUNSC", str(chosen))
     with pytest.raises(SetupError, match=r"AX_RUNSC.*chosen: No such file"):
         runsc()
     for version, message in (
         ("0.0~20221219.0", r"20221219\.0, which is too old"),
+        ("release-20241202.0", "checkpoints that never restore"),
         ("unknown", "not a release"),
     ):
         fake_runsc(chosen, version)
@@ -70,11 +71,11 @@ def test_ax_runsc_wins_and_has_no_fallback(bare_machine, monkeypatch):
 
 
 def test_a_build_is_examined_once_until_it_changes(bare_machine):
-    binary = fake_runsc(bare_machine / "bin/runsc", "release-20250101.0")
+    binary = fake_runsc(bare_machine / "bin/runsc", "release-20250106.0")
     first = runsc()
     assert runsc() == first
     assert binary.with_suffix(".calls").read_text() == "\n"
-    fake_runsc(binary, "release-20250101.0-1-gabc")
+    fake_runsc(binary, "release-20250106.0-1-gabc")
     assert runsc().build_id != first.build_id
 
 
