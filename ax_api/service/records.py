@@ -83,6 +83,13 @@ class Intent(msgspec.Struct):
     fork_deadline: float = 0  # For a fork: when to stop waiting for its actor.
 
 
+class Refusal(NamedTuple):
+    destination: str
+    times: int
+    reason: str
+    rule: str  # The egress rule that would allow it, if one would.
+
+
 class Progress(msgspec.Struct):
     """What has been done for a Task. Only the controller that holds its lock writes this."""
 
@@ -93,7 +100,7 @@ class Progress(msgspec.Struct):
     bound: dict[str, str] = {}  # Folder -> the fingerprint of the binding that filled it.
     folders: list[str] = []
     goal_tokens: dict[str, tuple[int, int]] = {}  # Prompt and completion, by the actor that used them.
-    refusals: list[tuple[str, int, str, str]] = []  # While preparing: destination, count, reason and rule.
+    refusals: list[Refusal] = []  # While preparing.
     mcp_rules: list[str] = []  # For the servers that its Workspaces declared when it started.
     failure: tuple[str, str] | None = None  # Reason and message.
     failed_starts: int = 0

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ax_api.proto import ax_pb2 as ax
-from ax_api.service.records import Progress
+from ax_api.service.records import Progress, Refusal
 from ax_api.validation import BOOTSTRAP_TIMEOUT
 from ax_api.workspaces import plan
 from ax_api.workspaces.cache import PreparedCache
@@ -39,7 +39,7 @@ class Bound:
     left_out: list[str] = field(default_factory=list)
     unmet: tuple[str, str] | None = None  # Why a goal was not reached: reason and message.
     tokens: dict[str, tuple[int, int]] = field(default_factory=dict)  # That it paid, by preparing actor.
-    refusals: list[tuple[str, int, str, str]] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
 
 
 def bootstrap_timeout(spec: ax.TaskSpec) -> float:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from ax_api.service.control import ROLE_LABEL, call, workspace_label
+from ax_api.service.records import Refusal
 from ax_api.workspaces import plan
 from ax_api.workspaces.execution import (
     GIT,
@@ -77,7 +78,7 @@ class Outcome(Report):
     circumstances: str = ""
     account: str = ""  # Of the Task that it was first made for, which paid for it.
     tokens: tuple[int, int] = (0, 0)  # Prompt and completion.
-    refusals: list[tuple[str, int, str, str]] = []  # As in `Progress`.
+    refusals: list[Refusal] = []
 
     @property
     def is_whole(self) -> bool:
@@ -200,7 +201,7 @@ class Preparation:
         usage = (await call(self._control.GetActor(ref))).usage
         self._outcome.tokens = usage.prompt_tokens, usage.completion_tokens
         self._outcome.refusals = [
-            (each.destination, each.count, each.reason, each.rule) for each in usage.refusals
+            Refusal(each.destination, each.count, each.reason, each.rule) for each in usage.refusals
         ]
 
     async def _store(self) -> None:
