@@ -51,7 +51,7 @@ class Visit:
         finally:
             reset.cancel()
             working.cancel()
-            await asyncio.wait([working])
+            await asyncio.gather(working, return_exceptions=True)
         if working.cancelled():
             raise ConnectionLost("the actor's end of the connection is gone")
         working.result()
