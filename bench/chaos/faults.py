@@ -116,7 +116,14 @@ def _spoil_store(mode: Mode, scene: Scene) -> Iterator[None]:
 
 @contextmanager
 def _fill_disk(scene: Scene) -> Iterator[None]:
-    filler = scene.rig.disk / "filler"
+    with disk_filled(scene.rig):
+        yield
+        scene.lasts(1.5)
+
+
+@contextmanager
+def disk_filled(rig: Rig) -> Iterator[None]:
+    filler = rig.disk / "filler"
     try:
         with filler.open("wb") as file:
             for _ in range(100):  # Others write and delete meanwhile.
@@ -127,7 +134,6 @@ def _fill_disk(scene: Scene) -> Iterator[None]:
             else:
                 raise Violation("the disk could not be filled")
         yield
-        scene.lasts(1.5)
     finally:
         filler.unlink()
 

@@ -7,14 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import redis
 
-from bench.chaos.rig import Rig
+from bench.chaos.faults import disk_filled
+from bench.chaos.rig import Rig, sandboxes_of
 from bench.chaos.subject import Subject, insist
 from bench.chaos.trial import Trials
+from scheduler.records.scripts import KEY
 from tests.substrate.egress.rig import HOST, accept, listening, serving
 from tests.support.cluster import ax
 from tests.support.command import task
-from tests.support.programs import eventually
+from tests.support.programs import alive, eventually
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +64,47 @@ def test_a_save_that_hangs_holds_up_no_other_actor(rig, trials):
             assert stuck.actor.info().state == "Suspending"
         assert suspending.result()
     stuck.visit()
+
+
+def test_a_sandbox_that_dies_once_its_image_is_written_loses_nothing(rig, trials):
+    with rig.client.create() as actor:
+        actor.shell().run("kept=yes")
+        worker = next(each.pid for each in rig.client.workers() if each.name == actor.info().worker)
+        with ThreadPoolExecutor() as threads, rig.tripwire("before-upload") as reached:
+            suspending = threads.submit(actor.suspend)
+            with reached():
+                for sandbox in (sandboxes := sandboxes_of(worker)):
+                    sandbox.kill()
+                eventually(lambda: not alive(sandboxes))
+            suspending.result()
+        assert actor.shell().run("echo $kept").stdout == b"yes\n" and not actor.info().rollbacks
+    trials.recover()
+
+
+def test_an_embedded_server_that_loses_the_lead_takes_it_back_with_its_actors(rig, trials, monkeypatch):
+    (server,) = rig.processes("redis-server")[:1]
+    folder, name = os.path.split(server.net_connections("unix")[0].laddr)
+    monkeypatch.chdir(f"/proc/{server.pid}/root{folder}")  # The whole path may be too long for a socket.
+    with rig.client.create() as actor, redis.Redis(unix_socket_path=name) as records:
+        actor.shell().run("unsaved=yes")
+        term = int(records.hget(KEY["term"], "number"))
+        records.hset(KEY["term"], "token", "another server's")
+        eventually(lambda: int(records.hget(KEY["term"], "number")) > term)
+        trials.recover()
+        assert actor.exec(["true"]).exit_code == 0 and not actor.info().rollbacks
+        assert actor.shell().run("echo $unsaved").stdout == b"yes\n"
+
+
+def test_the_cache_gives_way_when_the_disk_is_full(rig, trials):
+    with rig.client.create() as cached, rig.client.create() as waking:
+        cached.exec(["sh", "-c", "head -c 60M /dev/urandom > big"])
+        for actor in (cached, waking):
+            actor.shell().run("kept=yes")
+            actor.suspend()
+        with disk_filled(rig):
+            waking.exec(["sh", "-c", "head -c 20M /dev/urandom > new"])
+            assert waking.exec(["stat", "-c", "%s", "new"]).stdout == b"%d\n" % (20 << 20)
+        assert cached.shell().run("echo $kept $(stat -c %s big)").stdout == b"yes %d\n" % (60 << 20)
 
 
 def test_a_stale_copy_cannot_reach_the_network(rig, trials):
