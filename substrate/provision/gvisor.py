@@ -61,7 +61,7 @@ def identify(path: Path) -> Runsc:
             f"{path} is runsc {version}, which is too old to write the uncompressed checkpoints "
             f"that snapshots need ({OLDEST_VERSION} or later does)"
         )
-    if not version.startswith(OLDEST_VERSION) and version < MENDED_VERSION:
+    if version != f"{OLDEST_VERSION}.0" and version < MENDED_VERSION:
         raise SetupError(
             f"{path} is runsc {version}, which can write checkpoints that never restore "
             f"(use {OLDEST_VERSION}, or {MENDED_VERSION} or later)"

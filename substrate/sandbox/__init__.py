@@ -36,11 +36,17 @@ class Sandbox(Protocol):
 
     def memory(self) -> int: ...
 
+    def process_count(self) -> int:
+        """Of the host's processes. Runs in a thread, even after `destroy`."""
+
     def deleted_bytes(self) -> int:
         """The disk space of files that are deleted and still open. Runs in a thread, even after `destroy`."""
 
     def last_words(self) -> str:
         """Why it ended, as far as anyone knows."""
+
+    def kill(self) -> None:
+        """At once, whatever is under way. `destroy` must still follow."""
 
     async def destroy(self) -> None:
         """Once this returns, nothing touches the checkout."""

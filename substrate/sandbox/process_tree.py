@@ -8,6 +8,7 @@ import re
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 
 from substrate import syscalls
 
@@ -111,7 +112,7 @@ def _read(path: str) -> bytes:
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            return os.read(descriptor, 1 << 16)
+            return b"".join(iter(partial(os.read, descriptor, 1 << 16), b""))  # /proc gives a page at a time.
         finally:
             os.close(descriptor)
     except OSError:

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
-import psutil
 import uvloop
 
 from scheduler import WorkerLease
@@ -33,6 +32,7 @@ from substrate.specs import CPU_LIMITS, IMAGE_USERS, PYTHON, WORKSPACE
 from substrate.storage.images import StoredImages
 from substrate.worker.compatibility import cpu_labels
 from substrate.worker.config import WorkerConfig
+from substrate.worker.memory import node_memory
 from substrate.worker.slots import Slots, lease_clock
 from substrate.worker.watchdog import end_when_stuck
 
@@ -64,6 +64,7 @@ async def serve(config: WorkerConfig) -> None:
     snapshots = Snapshots(
         repository, directory / "cache", config.cache_bytes, config.name, limits=config.limits
     )
+    memory = config.memory or int(node_memory().total * SHARE_OF_NODE_MEMORY / config.workers_on_node)
     slots = Slots(config.backend.key, snapshots, classes)
 
     tls = link_tls(config.backend.key, config.host, dialled=False)
@@ -75,11 +76,11 @@ async def serve(config: WorkerConfig) -> None:
         pid=config.pid,
         address=f"{config.host}:{server.sockets[0].getsockname()[1]}",
         slots=config.slots,
-        memory=config.memory or int(_node_memory() * SHARE_OF_NODE_MEMORY / config.workers_on_node),
+        memory=memory,
         offers=offers,
     )
     end_when_stuck(loop)
-    watching = asyncio.create_task(slots.watch_limits())
+    watching = asyncio.create_task(slots.watch_limits(memory))
     await keep_lease(WorkerLease(redis, info), slots)
     watching.cancel()
 
@@ -114,13 +115,6 @@ async def _fence_from(moment: float, slots: Slots, period: float) -> None:
 
 def _maps_all_users() -> bool:
     return int(Path("/proc/self/uid_map").read_text().split()[2]) > 1
-
-
-def _node_memory() -> int:
-    """A container's limit, if it is lower than the machine's memory."""
-    files = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
-    limits = [file.read_text().strip() for file in files if file.exists()]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def main() -> None:

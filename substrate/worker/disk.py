@@ -31,6 +31,11 @@ class Use:
     files: int = 0
     depth: int = 0
 
+    @property
+    def on_disk(self) -> int:
+        """`bytes` leaves out each file's last block, which is all of a small file."""
+        return self.bytes + self.files * BLOCK
+
 
 def excess(uses: Mapping[str, Use], limits: Limits, grown: int, free: int) -> str:
     """Why the sandbox must end, if it must. `grown` is what it has added in this stay."""
@@ -116,7 +121,7 @@ class DiskWatch:
         uses = {mount: measure(folder, self._limits) for mount, folder in self._folders.items()}
         uses[DELETED] = Use(self._deleted_bytes())
         self._walk_at = time.monotonic() + (time.thread_time() - began) / WALK_SHARE
-        total, earlier = sum(use.bytes for use in uses.values()), self._latest
+        total, earlier = sum(use.on_disk for use in uses.values()), self._latest
         self._latest, self._least = total, total if self._least is None else min(total, self._least)
         # One that has stopped writing is not to blame for what others fill afterwards.
         return excess(uses, self._limits, total - self._least if total > earlier else 0, self._free)

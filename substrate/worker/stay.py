@@ -19,17 +19,20 @@ from substrate.logs import LogFiles
 from substrate.notes import EXIT_CODE, KILLED_FOR
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.sandbox import BadMoment, Sandbox, SandboxClass
-from substrate.specs import layer_paths, memory_limit
+from substrate.specs import layer_paths, memory_limit, memory_request
 from substrate.units import format_size
 from substrate.worker.channel import GuestChannel, Status
 from substrate.worker.compatibility import SnapshotMeta, require_known_guest
 from substrate.worker.disk import RESERVE_BYTES, DiskWatch
+from substrate.worker.memory import Use
 
 META = msgspec.json.encode(SnapshotMeta())
 REPORT_MEMORY_CHANGE = 16 << 20
 SAVE_HEADROOM = 256 << 20
 KILL_SECONDS, MAX_EXCESS_WHILE_KILLING = 5, 1 << 30
-BAD_MOMENT_PAUSES = (0.02, 0.1, 0.3, 0.8, 1.6)
+BAD_MOMENT_PAUSES, BAD_MOMENT_SECONDS = (0.02, 0.1, 0.3, 0.6, 1.2), 3
+# gVisor's own limit holds for each user, and not in a user namespace. It needs two for a process that execs.
+MAX_HOST_PROCESSES, COUNT_SECONDS = 2100, 2
 
 
 class Stopwatch:
@@ -64,6 +67,7 @@ class Stay:
         self._held_frames: list[bytes] | None = None  # Set from the barrier until `proceed`.
         self._logs: LogFiles | None = None
         self._killed_at: float | None = None
+        self._count_at = time.monotonic() + COUNT_SECONDS
 
     async def start(self, snapshots: Snapshots) -> messages.Woken:
         watch, self._snapshots = Stopwatch(), snapshots
@@ -107,7 +111,7 @@ class Stay:
         self._held_frames = []
         try:
             status, ram_dir = await self._write_restorable_image(reason, watch)
-            self.check_memory()  # An image over the limit could never run again.
+            self.check_memory(saved=True)  # An image over the limit could never run again.
             if self.lost:
                 raise Gone(self.lost)
             watch.lap("checkpoint")
@@ -176,14 +180,20 @@ class Stay:
         if self.running:
             self._channel.set_reading(reading)
 
-    def check_memory(self) -> None:
+    @property
+    def memory_use(self) -> Use:
+        return Use(self.memory, memory_request(self._spec))
+
+    def check_memory(self, *, saved: bool = False) -> None:
         memory, limit = self._sandbox.memory(), memory_limit(self._spec)
+        if self._held_frames is not None and not saved and limit < memory <= 2 * limit:
+            return  # Pickling takes memory too.
         if memory <= limit:
             self._killed_at = None
         if memory > limit:
             reason = f"OOMKilled: it used {format_size(memory)}, and its memory limit is {format_size(limit)}"
             if not self._kill_processes(reason, memory - limit):
-                self._lose(reason)
+                self.end(reason)
         elif abs(memory - self.memory) > REPORT_MEMORY_CHANGE:
             self.memory = memory
             self._send(messages.MemoryUse(self.activation, memory))
@@ -193,6 +203,21 @@ class Stay:
         if reason := await self.disk.check():
             async with self.lock:  # Not in the middle of a save.
                 self._lose(f"DiskLimit: {reason}")
+
+    def is_due_for_a_count(self) -> bool:
+        if due := time.monotonic() >= self._count_at:
+            self._count_at = time.monotonic() + COUNT_SECONDS
+        return due
+
+    async def check_processes(self) -> None:
+        if await asyncio.to_thread(self._sandbox.process_count) > MAX_HOST_PROCESSES:
+            self.end(f"ProcessLimit: it has over {MAX_HOST_PROCESSES} processes")
+
+    def end(self, reason: str) -> None:
+        """For a broken limit, which cannot wait until a save is over."""
+        if self.running:
+            self._lose(reason)
+            self._sandbox.kill()
 
     def read_log(self, offset: int) -> tuple[int, bytes]:
         return LogFiles(self._checkout.logs_dir).read(offset)  # Afresh: a sandbox may append by itself.
@@ -221,12 +246,15 @@ class Stay:
         )
 
     async def _write_restorable_image(self, reason: Reason, watch: Stopwatch) -> tuple[Status, Path]:
+        deadline = time.monotonic() + BAD_MOMENT_SECONDS
         for pause in BAD_MOMENT_PAUSES:
             with suppress(BadMoment):
                 return await self._write_image(reason, watch)
             await self._sandbox.proceed()
             self._channel.send(frames.encode(frames.PROCEED))
             await asyncio.sleep(pause)
+            if time.monotonic() > deadline:  # Calls wait meanwhile, and a large image is slow to write.
+                break
         return await self._write_image(reason, watch)
 
     async def _write_image(self, reason: Reason, watch: Stopwatch) -> tuple[Status, Path]:

@@ -1,6 +1,7 @@
 """Actors that misbehave in small, bounded ways, beside one that must not notice. The cluster uses TLS."""
 
 import os
+import re
 import stat
 import tarfile
 import time
@@ -16,9 +17,17 @@ from substrate.provision.cache import remove_tree
 from substrate.sandbox.gvisor.layout import MAX_PROCESSES
 from tests.support.certificates import write_certificate
 from tests.support.cluster import Cluster
+from tests.support.programs import eventually
 from tests.support.registry import build_image, entry, layer, shell_layer
 
 MARKER = "not-for-sandboxes"
+# So that no test need fill the machine: a cgroup that a test can write, and fewer processes.
+SMALL_NODE = """
+import pathlib, sys
+if "substrate.worker" in sys.orig_argv:
+    from substrate.worker import memory, stay
+    memory.CGROUP, stay.MAX_HOST_PROCESSES = pathlib.Path({folder!r}), 60
+"""
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +37,9 @@ def cluster(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AX_CA_FILE", str(pem))
         patch.setenv("AWS_SECRET_ACCESS_KEY", MARKER)  # Workers get this.
-        limits = {"disk_limit": "8Mi", "file_limit": 200}
+        (home / "sitecustomize.py").write_text(SMALL_NODE.format(folder=str(home)))
+        patch.setenv("PYTHONPATH", str(home))
+        limits = {"disk_limit": "8Mi", "file_limit": 200, "memory": "512Mi"}
         with Cluster(home, workers=1, slots=3, tls_cert=pem, tls_key=pem, **limits) as running:
             yield running
     remove_tree(home)
@@ -94,6 +105,60 @@ def test_a_disk_filler_goes_back_to_its_last_snapshot(client, code, cause):
 def test_a_memory_hog_is_ended(client, code):
     with pytest.raises(substrate.RolledBack, match=r"OOMKilled: .* limit is 64"):
         python(client.create(memory="64Mi"), f"import fcntl, os, time\n{code}\ntime.sleep(60)")
+
+
+def test_a_save_does_not_hold_back_the_memory_limit(client):
+    """Its half-open connection makes the save try for 3 s, and it grows meanwhile."""
+    code = """
+import socket, time
+listener = socket.create_server(("127.0.0.1", 0))
+listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 600)
+caller, held = socket.create_connection(listener.getsockname()), []
+print(flush=True)
+time.sleep(1)
+for _ in range(60):
+    held.append(b"x" * (10 << 20)), time.sleep(0.01)
+time.sleep(60)
+"""
+    with client.create(memory="64Mi") as box:
+        process = box.start(["python3", "-c", code])
+        eventually(lambda: process.read().stdout)
+        with suppress(substrate.Error):
+            box.checkpoint()
+        reason = eventually(lambda: re.search(r"OOMKilled: it used ([\d.]+) MiB", box.info().last_error))
+        assert float(reason[1]) < 300
+
+
+def test_what_a_save_or_a_wake_costs_gvisor_is_not_charged_to_the_actor(client):
+    fill = "for _ in range(12):\n fcntl.fcntl(end := os.pipe()[1], fcntl.F_SETPIPE_SZ, 1 << 20)"
+    code = f"import fcntl, os, time\n{fill}; os.write(end, b'x' * 2**20)\nprint(flush=True); time.sleep(600)"
+    with client.create(memory="64Mi") as box:
+        process = box.start(["python3", "-c", code])
+        eventually(lambda: process.read().stdout)
+        for save in (box.checkpoint, box.suspend):
+            save()
+            assert box.exec(["sleep", "0.3"]).exit_code == 0
+        assert process.read().exit_code is None and not box.info().rollbacks
+
+
+def test_when_the_node_runs_out_of_memory_the_largest_actor_is_ended(cluster, client):
+    with client.create(memory="100Gi") as box:
+        code = "import time; held = b'x' * (600 << 20); print(flush=True); time.sleep(600)"
+        process = box.start(["python3", "-c", code])
+        eventually(lambda: process.read().stdout)
+        assert box.exec(["sleep", "0.3"]).exit_code == 0  # Over the worker's budget, but the node has room.
+        (cluster.home / "memory.stat").write_text(f"anon {8 << 30}\nshmem 0\n")
+        (cluster.home / "memory.max").write_text(f"{8 << 30}\n")
+        try:
+            with pytest.raises(substrate.RolledBack, match=r"OOMKilled: .* the node had only 0 B left"):
+                box.exec(["sleep", "60"])
+        finally:
+            (cluster.home / "memory.max").unlink()
+
+
+def test_an_actor_with_too_many_processes_on_the_host_is_ended(client):
+    with client.create() as box, pytest.raises(substrate.RolledBack, match="ProcessLimit"):
+        box.exec(["sh", "-c", "for n in $(seq 80); do sleep 60 & done; wait"])
 
 
 def test_forking_without_end_stops_at_the_limit(client):

@@ -14,13 +14,12 @@ from snapshot import Checkout
 from substrate.images import Image, image_folder
 from substrate.sandbox import SandboxError, mounts
 from substrate.sandbox.cgroups import CpuLimits
+from substrate.sandbox.gvisor.kernel_memory import KernelMemory
 from substrate.sandbox.gvisor.layout import Layout
 from substrate.sandbox.gvisor.pacing import Pacing
 from substrate.sandbox.gvisor.runsc import Container, find_memory_file
 from substrate.sandbox.process_tree import ProcessTree, deleted_bytes, private_memory
 
-# gVisor's own heap holds pipes, sockets and the names of files. Beyond this it counts as the actor's memory.
-KERNEL_ALLOWANCE = 128 << 20
 DELETED_FILE_HINT = (
     "a process holds a file or working directory in a kept folder (such as /workspace) that was deleted or "
     "replaced. Close it, or keep such files in /tmp"
@@ -36,6 +35,7 @@ class GvisorSandbox:
         self._container = container
         self._processes: ProcessTree | None = None
         self._memory_file: str | None = None
+        self._kernel_memory = KernelMemory(lambda: private_memory(self._tree.root))
         self._paused = self._confined = False
         self._cleanup = AsyncExitStack()
 
@@ -80,7 +80,8 @@ class GvisorSandbox:
             self._attach(path, checkout)
         async with self._pacing.step():
             if checkout.ram_dir:
-                await self._container.restore(checkout.ram_dir)
+                with self._kernel_memory.transfer():
+                    await self._container.restore(checkout.ram_dir)
             else:
                 await self._container.start()
 
@@ -89,7 +90,8 @@ class GvisorSandbox:
         self._paused = True
         try:
             async with self._pacing.step():
-                await self._container.checkpoint(ram_dir)
+                with self._kernel_memory.transfer():
+                    await self._container.checkpoint(ram_dir)
         except SandboxError as error:
             if "deleted and invalidated" in str(error):
                 raise SandboxError(f"{DELETED_FILE_HINT} ({error})") from None
@@ -113,9 +115,12 @@ class GvisorSandbox:
         with suppress(OSError):
             self._memory_file = self._memory_file or find_memory_file(self._tree.root)
             if self._memory_file:
-                beyond = max(private_memory(self._tree.root) - KERNEL_ALLOWANCE, 0)
-                return os.stat(self._memory_file).st_blocks * 512 + beyond
+                return os.stat(self._memory_file).st_blocks * 512 + self._kernel_memory.charge()
         return 0
+
+    def process_count(self) -> int:
+        processes = self._processes
+        return len(processes.members()) if processes else 0
 
     def deleted_bytes(self) -> int:
         processes = self._processes
@@ -126,6 +131,9 @@ class GvisorSandbox:
             return os.read(self._errors, 1 << 16).decode(errors="replace").strip()[-600:]
         except BlockingIOError:
             return ""
+
+    def kill(self) -> None:
+        self._tree.doom()
 
     async def destroy(self) -> None:
         processes, self._processes = self._processes, None

@@ -81,11 +81,17 @@ class PythonSandbox:
         """Mapped files are left out, as they are for a gVisor sandbox."""
         return sum(map(private_memory, self._processes.members()))
 
+    def process_count(self) -> int:
+        return len(self._processes.members())
+
     def deleted_bytes(self) -> int:
         return sum(map(deleted_bytes, self._processes.members()))
 
     def last_words(self) -> str:
         return self._output.last_words()
+
+    def kill(self) -> None:
+        self._processes.doom()
 
     async def destroy(self) -> None:
         with self._resources:

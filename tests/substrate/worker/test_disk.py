@@ -1,8 +1,10 @@
+import asyncio
 import os
+from types import SimpleNamespace
 
 from snapshot import Limits
 from substrate.worker import disk
-from substrate.worker.disk import BLOCK, Use, excess, measure
+from substrate.worker.disk import BLOCK, DiskWatch, Use, excess, measure
 
 GIB = 1 << 30
 
@@ -32,3 +34,13 @@ def test_on_a_nearly_full_disk_only_a_heavy_writer_is_blamed():
     assert "left" in excess({}, Limits(), grown=3 * GIB, free=GIB)
     assert not excess({}, Limits(), grown=3 * GIB, free=9 * GIB)
     assert not excess({}, Limits(), grown=1 << 20, free=0)
+
+
+def test_small_files_count_toward_a_full_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "FILLING_BYTES", 50 * BLOCK)
+    monkeypatch.setattr(disk.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    watch = DiskWatch({"/w": tmp_path}, lambda: 0, Limits())
+    assert not asyncio.run(watch.check())
+    for number in range(100):
+        (tmp_path / str(number)).write_bytes(b"x")
+    assert "left" in asyncio.run(watch.check())

@@ -1,0 +1,55 @@
+"""The node's memory, and whom to end when it runs out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import psutil
+
+RESERVE_BYTES = 512 << 20
+CGROUP = Path("/sys/fs/cgroup")
+# The files of a container's limit and its use, and the uses that the kernel cannot drop: v2, then v1.
+_CONTAINER_FILES = (
+    ("memory.max", "memory.stat", ("anon", "shmem")),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", ("total_rss", "total_shmem")),
+)
+
+Who = TypeVar("Who")
+
+
+class NodeMemory(NamedTuple):
+    total: int
+    available: int
+
+
+class Use(NamedTuple):
+    used: int
+    requested: int
+
+
+def node_memory() -> NodeMemory:
+    """A container's figures, where they are lower than the machine's."""
+    machine = psutil.virtual_memory()
+    total, available = machine.total, machine.available
+    for limit_file, stat_file, kinds in _CONTAINER_FILES:
+        with suppress(OSError, ValueError):  # No such cgroup, or "max".
+            limit = int((CGROUP / limit_file).read_text())
+            uses = dict(map(str.split, (CGROUP / stat_file).read_text().splitlines()))
+            total = min(total, limit)
+            available = min(available, limit - sum(int(uses.get(kind, 0)) for kind in kinds))
+    return NodeMemory(total, available)
+
+
+def is_over(uses: Mapping[Who, Use], budget: int) -> bool:
+    return sum(use.used for use in uses.values()) > budget
+
+
+def culprit(uses: Mapping[Who, Use], budget: int, node: NodeMemory) -> Who | None:
+    """A worker within its budget is not to blame, and nor is an actor within what it asked for."""
+    if node.available >= min(RESERVE_BYTES, node.total // 10) or not is_over(uses, budget):
+        return None
+    who, use = max(uses.items(), key=lambda item: item[1].used - item[1].requested)
+    return who if use.used > use.requested else None

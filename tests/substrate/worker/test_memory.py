@@ -1,0 +1,36 @@
+import pytest
+
+from substrate.worker import memory
+from substrate.worker.memory import NodeMemory, Use, culprit, node_memory
+
+GIB = 1 << 30
+FULL = NodeMemory(16 * GIB, 100 << 20)
+
+
+def test_the_actor_furthest_over_its_request_is_blamed_for_a_full_node():
+    uses = {"large": Use(6 * GIB, 5 * GIB), "greedy": Use(3 * GIB, GIB), "small": Use(1 << 20, GIB)}
+    assert culprit(uses, 8 * GIB, FULL) == "greedy"
+    assert culprit(uses, 8 * GIB, FULL._replace(available=GIB)) is None
+    assert culprit(uses, 10 * GIB, FULL) is None
+    assert culprit({"large": Use(6 * GIB, 6 * GIB)}, 4 * GIB, FULL) is None
+
+
+def test_a_small_node_keeps_a_smaller_reserve():
+    assert culprit({"only": Use(GIB, 0)}, 0, NodeMemory(2 * GIB, 300 << 20)) is None
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": "1000\n", "memory.stat": "anon 500\nfile 400\nshmem 100\n"},
+        {"memory/memory.limit_in_bytes": "1000\n", "memory/memory.stat": "total_rss 500\ntotal_shmem 100\n"},
+    ],
+)
+def test_a_containers_limit_counts_and_its_file_cache_does_not(tmp_path, monkeypatch, files):
+    monkeypatch.setattr(memory, "CGROUP", tmp_path)
+    (tmp_path / "memory").mkdir()
+    (tmp_path / "memory.max").write_text("max\n")
+    assert node_memory().total > GIB
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert node_memory() == (1000, 400)
