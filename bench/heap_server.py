@@ -10,6 +10,7 @@ import os
 import random
 import zlib
 from array import array
+from collections.abc import Iterable
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 PAGE = 4096
@@ -17,7 +18,19 @@ PAGES, CHURN = (globals()[name] * 256 for name in ("HEAP_MIB", "CHURN_MIB"))
 
 heap = mmap.mmap(-1, PAGES * PAGE, flags=mmap.MAP_PRIVATE)
 sums = array("I", bytes(4 * PAGES))
-secret, count = os.urandom(16).hex(), 0
+secret, count, intact = os.urandom(16).hex(), 0, True
+
+
+def check(pages: Iterable[int]) -> None:
+    global intact
+    intact &= all(zlib.crc32(heap[page * PAGE : (page + 1) * PAGE]) == sums[page] for page in pages)
+
+
+def churn(pages: list[int]) -> None:
+    global count
+    check(pages)  # Or new content would hide damage.
+    rewrite(pages)
+    count += 1
 
 
 def rewrite(pages: list[int]) -> None:
@@ -30,19 +43,13 @@ def rewrite(pages: list[int]) -> None:
 
 class Heap(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
-        global count
         self.rfile.read(int(self.headers["Content-Length"]))
-        intact = True
         if self.path == "/moving":
-            rewrite([(count * CHURN + page) % PAGES for page in range(CHURN)])
-            count += 1
+            churn([(count * CHURN + page) % PAGES for page in range(CHURN)])
         elif self.path == "/scattered":
-            rewrite(random.sample(range(PAGES), CHURN))
-            count += 1
+            churn(random.sample(range(PAGES), CHURN))
         elif self.path == "/verify":
-            intact = all(
-                zlib.crc32(heap[page * PAGE : (page + 1) * PAGE]) == sums[page] for page in range(PAGES)
-            )
+            check(range(PAGES))
         reply = json.dumps({"secret": secret, "count": count, "intact": intact}).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(reply)))
