@@ -1,5 +1,6 @@
 """Object stores: a directory, or S3."""
 
+import re
 from pathlib import Path
 
 from snapshot.errors import StoreError
@@ -11,6 +12,8 @@ __all__ = ["ObjectStore", "StoredObject", "open_store"]
 
 def open_store(url: str, *, instance_role: bool = False) -> ObjectStore:
     """Open `s3://bucket/prefix` or a directory. Only `instance_role` lets boto3 ask a metadata service."""
+    if re.match(r"\w+://[^/@]*:.*@", url):  # Errors name the store, so its URL may hold no secret.
+        raise StoreError("a store's URL takes no keys: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
     if url.startswith("s3://"):
         from snapshot.stores.s3 import S3Store
 

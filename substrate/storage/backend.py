@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -55,6 +56,9 @@ class _Cancellable(AbstractConnection):
 
 
 async def connect_redis(url: str) -> Redis:
+    # The parser would take a piece of such a password for the host or the port, and show it in an error.
+    if re.match(r"rediss?://.*[/?#\[\]].*@", url):
+        raise SetupError("the Redis URL is not valid: percent-encode its password, such as %2F for /")
     try:
         # A pool made from a URL never sends a command again, which our scripts rely on.
         pool = BlockingConnectionPool.from_url(url, max_connections=200, socket_connect_timeout=3)
