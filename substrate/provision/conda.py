@@ -7,11 +7,12 @@ import asyncio
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from substrate.errors import SetupError
-from substrate.provision.cache import cache_dir
+from substrate.provision.cache import cache_dir, remove_tree
 
 CHANNEL = "conda-forge"
 TIMEOUT_SECONDS = 1800
@@ -22,7 +23,10 @@ def install(specs: Sequence[str], target: Path, *, prefix: Path, glibc: str | No
 
     `glibc` is the version that they will run on, when it is not this machine's.
     """
-    command = [sys.executable, "-P", "-m", __name__, str(target), str(prefix), *specs]
+    (downloads := cache_dir() / "conda").mkdir(parents=True, exist_ok=True)
+    # Unpacked packages take several times the room of what we keep of them, and are not needed again.
+    packages = Path(tempfile.mkdtemp(prefix="packages-", dir=downloads))
+    command = [sys.executable, "-P", "-m", __name__, str(packages), str(target), str(prefix), *specs]
     environ = os.environ | ({"CONDA_OVERRIDE_GLIBC": glibc} if glibc else {})
     try:
         done = subprocess.run(
@@ -33,26 +37,27 @@ def install(specs: Sequence[str], target: Path, *, prefix: Path, glibc: str | No
         reason = done.stderr.strip()
     except subprocess.TimeoutExpired:
         reason = f"not done after {TIMEOUT_SECONDS} s"
+    finally:
+        remove_tree(packages)
     raise SetupError(
         f"cannot install {', '.join(specs)} from {CHANNEL}: {reason}\n"
         "Check the network (HTTPS_PROXY and SSL_CERT_FILE apply), then run `ax setup` again."
     )
 
 
-async def _solve_and_link(target: str, prefix: str, *specs: str) -> None:
+async def _solve_and_link(packages: str, target: str, prefix: str, *specs: str) -> None:
     import rattler
 
-    downloads = cache_dir() / "conda"
     records = await rattler.solve(
         [CHANNEL],
         specs,
-        gateway=rattler.Gateway(cache_dir=downloads / "index"),
+        gateway=rattler.Gateway(cache_dir=Path(packages).with_name("index")),
         virtual_packages=rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env()),
     )
     await rattler.install(
         records,
         target,
-        cache_dir=downloads / "packages",
+        cache_dir=Path(packages),
         alternative_target_prefix=prefix,
         execute_link_scripts=False,
         show_progress=False,

@@ -75,3 +75,4 @@ def test_the_wheel_sets_up_and_runs_the_main_job_without_root(account):
     script += " print(client.create().exec(['id', '-u']).stdout, client.spawn(list, args=('ab',)).call.pop())"
     assert run("python", "-c", script) == "b'0\\n' b\n"
     assert list((account / ".cache/ax-substrate/throwaway").iterdir()) == []
+    assert [path.name for path in (account / ".cache/ax-substrate/conda").iterdir()] == ["index"]
