@@ -71,6 +71,7 @@ def command(detach: bool, **given: Any) -> None:
       ax up --workers 4 --slots 8 --store s3://my-bucket/ax
     """
     settings = make_settings(home=find_home(), **given)
+    report("Starting the cluster")
     if detach:
         announce(launch(settings, report, tethered=False).addresses, "Stop it with `ax down`.")
         return

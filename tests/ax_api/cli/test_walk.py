@@ -11,7 +11,6 @@ from tests.support.programs import eventually
 
 ROOT = Path(__file__).parents[3]
 WALK = """\
-ax apply -f examples/manifests/hello.yaml
 ax watch task hello
 ax ssh hello -- tail -n 1 count.txt
 ax suspend task hello
@@ -26,9 +25,11 @@ def test_the_documents_show_this_walk():
         assert WALK in (ROOT / document).read_text()
 
 
-def test_the_walk(ax):
-    steps = (ax(*shlex.split(line)[1:], cwd=ROOT) for line in WALK.splitlines())
-    assert next(steps) == "task.ax.io/hello created\n"
+def test_the_walk(ax, tmp_path):
+    """It must work with no checkout at hand."""
+    manifest = re.search(r"ax apply -f - <<'EOF'\n(.*?)EOF\n", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert ax("apply", "-f", "-", input=manifest) == "task.ax.io/hello created\n"
+    steps = (ax(*shlex.split(line)[1:], cwd=tmp_path) for line in WALK.splitlines())
     first, *_, running, last = next(steps).splitlines()
     assert first == f"Watching task {ax.atespace}/hello..."
     assert re.fullmatch(r"\[\d\d:\d\d:\d\d\] Phase: Running    Actor: hello {14}WorkerIP: \S+", running)
