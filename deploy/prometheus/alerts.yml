@@ -50,7 +50,7 @@ groups:
         expr: ax_queue_depth / ax_queue_limit > 0.8
         for: 1m
         labels: {severity: warning}
-        annotations: {summary: "Callers are refused, or soon will be."}
+        annotations: {summary: "The queue is near its limit. Callers are refused once they alone fill it."}
       - alert: AxTurnsLate
         expr: ax_turn_delay_seconds > 60
         for: 10m
