@@ -5,8 +5,11 @@ from __future__ import annotations
 import json
 import logging
 from datetime import UTC, datetime
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
 
 FIELDS = ("actor", "operation", "worker")
+LOG_BYTES, OLD_FILES = 32 << 20, 2
 
 
 class JsonFormatter(logging.Formatter):
@@ -22,7 +25,8 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(entry)
 
 
-def log_as_json(handler: logging.Handler) -> None:
+def log_as_json(file: Path) -> None:
+    handler = RotatingFileHandler(file, maxBytes=LOG_BYTES, backupCount=OLD_FILES)
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for package in ("substrate", "scheduler", "snapshot", "ax_api"):

@@ -23,6 +23,7 @@ from filelock import FileLock, Timeout
 
 from substrate.cluster import orders
 from substrate.cluster.ray_runtime import STOP_SECONDS, RayRuntime
+from substrate.diagnostics import log_as_json
 from substrate.errors import Error
 from substrate.worker.supervisor import Supervisor
 
@@ -223,6 +224,7 @@ def main() -> None:
         with suppress(BrokenPipeError):
             os.write(reports, msgspec.json.encode(report) + b"\n")
 
+    log_as_json(Path(sys.argv[1]).with_name("logs") / "ray-driver.log")
     runtime = RayRuntime(Path(sys.argv[1]), sys.argv[2] or None)
     try:
         if not sys.argv[2]:

@@ -12,7 +12,6 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import dataclass
-from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +51,6 @@ WORKERS_START_SECONDS = 180
 LEAD_SECONDS = 20  # Well past the lease of a leader that has died.
 REDIS_POLL_SECONDS = 0.1
 RETRY_SECONDS = 1
-LOG_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ def run(settings: Settings, report: Report, on_ready: Callable[[Addresses], None
     with ExitStack() as cleanup:
         cleanup.enter_context(home.claimed())
         listeners = Listeners(settings, cleanup)
-        log_as_json(RotatingFileHandler(home.log_file, maxBytes=LOG_BYTES, backupCount=2))
+        log_as_json(home.log_file)
         runsc(report)
         ImageCache().default(report)
         redis_url = settings.redis

@@ -118,8 +118,8 @@ def _maps_all_users() -> bool:
 
 
 def main() -> None:
-    log_as_json(logging.StreamHandler())
     config = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerConfig)
+    log_as_json(Path(config.directory, "logs", f"{config.name}.log"))
     os.umask(0o022)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -49,7 +49,11 @@ def levels(core: Core, held_bytes: int | None) -> Iterator[Metric]:
             {w.info.name: len(w.residents) for w in workers},
         ),
         ("ax_worker_memory_bytes", "What its sandboxes use.", {w.info.name: w.memory_used for w in workers}),
-        ("ax_worker_memory_limit_bytes", "What they may use.", {w.info.name: w.info.memory for w in workers}),
+        (
+            "ax_worker_memory_limit_bytes",
+            "What it packs them into.",
+            {w.info.name: w.info.memory for w in workers},
+        ),
     ):
         yield _gauges(name, text, "worker", by_worker)
 
