@@ -206,8 +206,8 @@ class Leadership:
         while True:
             try:
                 return await call()
-            except Deposed:
-                raise
+            except Deposed as error:
+                raise self._step_down(error) from None
             except Unavailable as error:
                 if attempt == 0:
                     log.warning("%s; retrying", error)
@@ -229,8 +229,14 @@ class Leadership:
                 )
             case Refusal.STALE:
                 # Only the leader writes, so Redis has lost writes. A new term starts from what it holds.
-                raise Deposed(f"the record of actor {outcome.subject} changed behind this server's back")
+                cause = f"the record of actor {outcome.subject} changed behind this server's back"
+                raise self._step_down(Deposed(cause))
         return outcome
+
+    def _step_down(self, error: Deposed) -> Deposed:
+        """Before the error frees an actor's lock, or the next operation would meet a half-done one."""
+        self.end(str(error))
+        return error
 
     async def _write_batches(self) -> None:
         sequence = 0

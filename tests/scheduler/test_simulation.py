@@ -3,8 +3,10 @@ import pytest
 from tests.scheduler.simulation.run import simulate
 from tests.scheduler.simulation.sabotage import SABOTAGE
 
+DEPOSED_DURING_A_SAVE = 1976
 
-@pytest.mark.parametrize("seed", range(6))
+
+@pytest.mark.parametrize("seed", [*range(6), DEPOSED_DURING_A_SAVE])
 def test_the_invariants_hold_under_faults(seed):
     simulation = simulate(seed)
     assert simulation.world.violations == [], f"replay with --first {seed} --seeds 1 --story"
