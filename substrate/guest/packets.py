@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import socket
 import struct
+from collections.abc import Iterable
 
 FOUND, TRY_AGAIN, NO_SUCH_NAME = 0, 2, 3
 HEADERS_BYTES = 120  # The longest IP and TCP headers.
 
 _DNS_HEADER = struct.Struct("!6H")
 _TYPE_A, _CLASS_IN = 1, 1
-_SYN, _RST, _ACK = 0x02, 0x04, 0x10
+_SYN, _RST, _MARK, _ACK = 0x02, 0x04, 0x08, 0x10  # The mark is PSH, which means nothing on an opening.
 _ENTRY = struct.Struct("4s4s4s4s64xHBBIHHI16x")
 _DROP, _ACCEPT = (struct.pack("H29sBi4x", 40, b"", 0, verdict) for verdict in (-1, -2))
 _END = struct.pack("H29sB30s2x", 64, b"ERROR", 0, b"ERROR")
 _INPUT, _FORWARD, _OUTPUT = 1, 2, 3
 _ANY_PORT = (0, 65535)
-_NOT_SOURCE = 0x08
+_NOT_TARGET = 0x10
 
-Source = tuple[bytes, bytes, int]  # An address, its mask, and flags that invert the match.
+Targets = tuple[bytes, bytes, int]  # An address, its mask, and flags that invert the match.
+STAND_INS: Targets = b"\x7f\x40", b"\xff\xfe", 0
+LITERALS: Targets = b"\x7f", b"\xff", _NOT_TARGET
+MAX_OPEN_GATES = 32  # gVisor takes no table over 8 KiB.
 
 
 class Question:
@@ -44,12 +48,18 @@ class Question:
         return message
 
 
-def opening(packet: bytes) -> tuple[str, int, bytes] | None:
-    """The address, the port and the TCP segment, if this IPv4 packet asks for a connection."""
+def opening(packet: bytes) -> tuple[str, str, int, bytes] | None:
+    """The source, the target, its port and the TCP segment, if a program asks for a connection with this."""
     segment = packet[(packet[0] & 15) * 4 :]
-    if len(segment) < 20 or segment[13] & (_SYN | _ACK) != _SYN:
+    if len(segment) < 20 or segment[13] & (_SYN | _MARK | _ACK) != _SYN:
         return None
-    return socket.inet_ntoa(packet[16:20]), int.from_bytes(segment[2:4], "big"), segment
+    source, target = socket.inet_ntoa(packet[12:16]), socket.inet_ntoa(packet[16:20])
+    return source, target, int.from_bytes(segment[2:4], "big"), segment
+
+
+def marked(opening: bytes) -> bytes:
+    """The same opening, in a form that the firewall lets through."""
+    return opening[:13] + bytes([opening[13] | _MARK]) + opening[14:]
 
 
 def withdrawal(opening: bytes) -> bytes:
@@ -58,21 +68,13 @@ def withdrawal(opening: bytes) -> bytes:
     return opening[:4] + struct.pack("!IIBB6x", (sequence + 1) % (1 << 32), 0, 5 << 4, _RST)
 
 
-def firewall(listening: dict[str, list[int]], *, literals: bool) -> bytes:
-    """A filter table that drops answers from these addresses, except from the ports that we listen on.
-
-    With `literals`, the same goes for every address outside 127.0.0.0/8.
-    """
-    rules = []
-    for address, ports in listening.items():
-        source = socket.inet_aton(address), b"\xff" * 4, 0
-        for port in ports:
-            rules.append(_answer_rule(source, (port, port), _ANY_PORT, _ACCEPT))
-            rules.append(_answer_rule(source, _ANY_PORT, (port, port), _ACCEPT))
-        if address.startswith("127."):
-            rules.append(_answer_rule(source, _ANY_PORT, _ANY_PORT, _DROP))
-    if literals:
-        rules.append(_answer_rule((b"\x7f", b"\xff", _NOT_SOURCE), _ANY_PORT, _ANY_PORT, _DROP))
+def firewall(held_back: Iterable[Targets], open_gates: Iterable[tuple[str, int]]) -> bytes:
+    """A filter table that drops unmarked openings to `held_back`, except to these addresses and ports."""
+    rules = [
+        _opening_rule((socket.inet_aton(address), b"\xff" * 4, 0), (port, port), _ACCEPT)
+        for address, port in open_gates
+    ]
+    rules += [_opening_rule(targets, _ANY_PORT, _DROP) for targets in held_back]
     policy = _entry(b"", _ACCEPT)
     # In the input chain: on output, a TCP rule drops whatever a raw socket sends.
     entries = [*rules, policy, policy, policy, _entry(b"", _END)]
@@ -82,13 +84,13 @@ def firewall(listening: dict[str, list[int]], *, literals: bool) -> bytes:
     return struct.pack("32s14IQ", b"filter", hooks, len(entries), len(body), *starts, *policies, 0, 0) + body
 
 
-def _answer_rule(source: Source, sources: tuple[int, int], targets: tuple[int, int], verdict: bytes) -> bytes:
-    match = struct.pack("H29sB4H4B4x", 48, b"tcp", 0, *sources, *targets, 0, _ACK, _ACK, 0)
-    return _entry(match, verdict, source)
+def _opening_rule(targets: Targets, ports: tuple[int, int], verdict: bytes) -> bytes:
+    match = struct.pack("H29sB4H4B4x", 48, b"tcp", 0, *_ANY_PORT, *ports, 0, _SYN | _MARK | _ACK, _SYN, 0)
+    return _entry(match, verdict, targets)
 
 
-def _entry(match: bytes, target: bytes, source: Source = (b"", b"", 0)) -> bytes:
-    address, mask, inverted = source
+def _entry(match: bytes, verdict: bytes, targets: Targets = (b"", b"", 0)) -> bytes:
+    address, mask, inverted = targets
     protocol, offset = socket.IPPROTO_TCP if match else 0, _ENTRY.size + len(match)
-    head = _ENTRY.pack(address, b"", mask, b"", protocol, 0, inverted, 0, offset, offset + len(target), 0)
-    return head + match + target
+    head = _ENTRY.pack(b"", address, b"", mask, protocol, 0, inverted, 0, offset, offset + len(verdict), 0)
+    return head + match + verdict

@@ -30,7 +30,7 @@ async def clear(sock: socket.socket) -> None:
         (here, port), (there, their_port) = sock.getsockname(), sock.getpeername()
         # One of the three is later, and the listener begins to take it as a connection.
         openings = [_SYN.pack(their_port, port, third * 0x55555555, 0, 5 << 4, 2, 1024) for third in range(3)]
-        raw.send(openings, there, here)
+        raw.send([packets.marked(opening) for opening in openings], there, here)
         for pause in WITHDRAWAL_PAUSES:  # Or it stays half open for minutes, and holds up every save.
             await loop.sleep(pause)
             raw.send([packets.withdrawal(opening) for opening in openings], there, here)

@@ -1,0 +1,99 @@
+"""Listeners on the very addresses and ports that programs call, made as they are called.
+
+A restore keeps sockets, but no added address, route, firewall rule or NAT entry. So each outward connection
+is a plain local one. The firewall drops its opening, which a raw socket still sees: we listen, and send it
+again. The latest gates are let through at once, since a raw socket loses packets during a large transfer.
+"""
+
+from __future__ import annotations
+
+import socket
+import struct
+from contextlib import suppress
+
+from . import loop, packets, raw, sockets
+from .channel import Channel
+
+FIRST_STAND_IN, STAND_INS = 0x7F400001, 1 << 16  # From 127.64.0.1.
+MAX_LISTENERS, MAX_WATCHES = 512, 32
+EVERY_ADDRESS = "0.0.0.0"
+IPT_SO_SET_REPLACE = 64
+
+Gate = tuple[str, int]
+
+
+class Gates:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._addresses: dict[str, str] = {}  # By name. Here and below, the least recently used comes first.
+        self._names: dict[str, str] = {}
+        self._listeners: dict[Gate, loop.Task] = {}
+        self._open: list[Gate] = []
+        self._watches: dict[str, loop.Task] = {}
+        self._literals = False
+
+    def admit(self, name: str, ports: list[int]) -> str:
+        """Returns the name's stand-in address."""
+        address = self._addresses[name] = self._addresses.pop(name, "") or self._free_address()
+        self._names[address] = name
+        for port in ports[-packets.MAX_OPEN_GATES :]:
+            self._listen((address, port))
+        self._update()
+        return address
+
+    def expect_literals(self, known: list[Gate] | None) -> None:
+        """None if no rule can match an address."""
+        self._literals = known is not None
+        for address, port in known or ():
+            self._listen((address, port))
+        self._update()
+
+    def _free_address(self) -> str:
+        if len(self._addresses) < STAND_INS:
+            return socket.inet_ntoa(struct.pack("!I", FIRST_STAND_IN + len(self._addresses)))
+        address = self._addresses.pop(next(iter(self._addresses)))
+        for gate in [gate for gate in self._listeners if gate[0] == address]:
+            self._listeners.pop(gate).cancel()
+        return address
+
+    def _listen(self, gate: Gate) -> None:
+        address, port = gate
+        request = {"op": "dial", "host": self._names.get(address, address), "port": port}
+        with suppress(OSError):  # A server that does not share its port has it on every address.
+            listener = self._listeners.pop(gate, None) or sockets.listen(self._channel, *gate, request)
+            self._listeners[gate] = listener
+        if len(self._listeners) > MAX_LISTENERS:
+            self._listeners.pop(next(iter(self._listeners))).cancel()
+
+    def _update(self) -> None:
+        # One watch on every address would wake us for all of the sandbox's own traffic.
+        wanted = {EVERY_ADDRESS} if self._literals or len(self._names) > MAX_WATCHES else set(self._names)
+        for address in self._watches.keys() - wanted:
+            self._watches.pop(address).cancel()
+        for address in wanted - self._watches.keys():
+            self._watches[address] = loop.Task(self._keep_watch(raw.tcp_socket(address)))
+        self._open = list(self._listeners)[-packets.MAX_OPEN_GATES :]
+        held_back = [packets.STAND_INS] * bool(self._names) + [packets.LITERALS] * self._literals
+        with socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_RAW) as control:
+            control.setsockopt(socket.IPPROTO_IP, IPT_SO_SET_REPLACE, packets.firewall(held_back, self._open))
+
+    async def _keep_watch(self, watch: socket.socket) -> None:
+        with watch:
+            while True:
+                await loop.readable(watch.fileno())
+                was_open = self._open  # What waits here met the firewall as it is now.
+                with suppress(OSError):
+                    for _ in range(256):
+                        if opening := packets.opening(watch.recv(packets.HEADERS_BYTES)):
+                            source, address, port, segment = opening
+                            if (address, port) not in was_open and self._is_outside(address):
+                                self._let_in((address, port), source, segment)
+
+    def _is_outside(self, address: str) -> bool:
+        return address in self._names or (self._literals and not address.startswith("127."))
+
+    def _let_in(self, gate: Gate, source: str, segment: bytes) -> None:
+        if gate not in self._open:
+            self._listen(gate)
+            self._update()
+        raw.send([packets.marked(segment)], source, gate[0])
