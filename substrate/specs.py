@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import posixpath
 import re
@@ -20,6 +21,7 @@ MAX_SPEC_BYTES = 2 << 20
 MAX_LAYERS = 32
 MAX_START_SECONDS = 500
 MAX_ARGUMENT_BYTES = (128 << 10) - 1  # Linux's limit for one argument or variable.
+MAX_ESCAPED_BYTES = 3 << 20  # They reach the guest as JSON, in one frame.
 SANDBOX_CLASSES = ("gvisor",)
 PYTHON = "python"  # The class of actors that are spawned, not created from a spec.
 STATE_LOSS_POLICIES = ("", "resume", "stop", "stop-if-reached")
@@ -137,6 +139,10 @@ def check_process(command: list[str], env: dict[str, str], cwd: str) -> None:
             raise InvalidArgument(
                 f"the argument or variable that starts {text[:40]!r} is over the limit of 128 KiB"
             )
+    if len(json.dumps([command, env], ensure_ascii=False).encode()) > MAX_ESCAPED_BYTES:
+        raise InvalidArgument(
+            "with their control characters escaped, the command and variables are over 3 MiB"
+        )
 
 
 def check_port(port: int) -> None:

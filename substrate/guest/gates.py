@@ -44,7 +44,7 @@ class Gates:
     def expect_literals(self, known: list[Gate] | None) -> None:
         """None if no rule can match an address."""
         self._literals = known is not None
-        for address, port in known or ():
+        for address, port in (known or [])[: MAX_LISTENERS // 2]:  # The rest would push out the names'.
             self._listen((address, port))
         self._update()
 

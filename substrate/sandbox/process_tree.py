@@ -86,6 +86,13 @@ def private_memory(pid: int) -> int:
     return (int(pages[1]) - int(pages[2])) * PAGE_BYTES if pages else 0
 
 
+def lacks_descriptors(pid: int, wanted: int) -> bool:
+    with suppress(OSError):
+        if limit := re.search(rb"Max open files +(\d+)", _read(f"/proc/{pid}/limits")):
+            return len(os.listdir(f"/proc/{pid}/fd")) + wanted > int(limit[1])
+    return False
+
+
 def deleted_bytes(pid: int) -> int:
     sizes = {}
     with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:

@@ -45,6 +45,10 @@ class Stopwatch:
         self.steps[step] = self._last - began
 
 
+def _out_of_memory(memory: int, limit: int) -> str:
+    return f"OOMKilled: it used {format_size(memory)}, and its memory limit is {format_size(limit)}"
+
+
 class Stay:
     """Its operations run one at a time: callers hold `lock`."""
 
@@ -111,7 +115,7 @@ class Stay:
         self._held_frames = []
         try:
             status, ram_dir = await self._write_restorable_image(reason, watch)
-            self.check_memory(saved=True)  # An image over the limit could never run again.
+            self._require_within_memory()
             if self.lost:
                 raise Gone(self.lost)
             watch.lap("checkpoint")
@@ -184,14 +188,14 @@ class Stay:
     def memory_use(self) -> Use:
         return Use(self.memory, memory_request(self._spec))
 
-    def check_memory(self, *, saved: bool = False) -> None:
+    def check_memory(self) -> None:
         memory, limit = self._sandbox.memory(), memory_limit(self._spec)
-        if self._held_frames is not None and not saved and limit < memory <= 2 * limit:
+        if self._held_frames is not None and limit < memory <= 2 * limit:
             return  # Pickling takes memory too.
         if memory <= limit:
             self._killed_at = None
         if memory > limit:
-            reason = f"OOMKilled: it used {format_size(memory)}, and its memory limit is {format_size(limit)}"
+            reason = _out_of_memory(memory, limit)
             if not self._kill_processes(reason, memory - limit):
                 self.end(reason)
         elif abs(memory - self.memory) > REPORT_MEMORY_CHANGE:
@@ -221,6 +225,16 @@ class Stay:
 
     def read_log(self, offset: int) -> tuple[int, bytes]:
         return LogFiles(self._checkout.logs_dir).read(offset)  # Afresh: a sandbox may append by itself.
+
+    def _require_within_memory(self) -> None:
+        """An image over the limit could never run again."""
+        memory, limit = self._sandbox.memory(), memory_limit(self._spec)
+        if memory <= limit:
+            self.check_memory()
+        elif self._spec.job:  # Once it runs on, it is ended in the way that keeps its files.
+            raise SuspendFailed(_out_of_memory(memory, limit))
+        else:
+            self.end(_out_of_memory(memory, limit))
 
     def _kill_processes(self, reason: str, excess: int) -> bool:
         """A job is over either way, so it keeps its files and its log. False if that will not do."""

@@ -38,3 +38,8 @@ def test_overrides_replace_lists_and_merge_maps():
     assert merged == ActorSpec(command=["b"], env={"A": "1", "B": "2"}, access=Access(egress=["b"]), port=80)
     assert not specs.boots_alike(template, merged)
     assert specs.boots_alike(template, specs.overlay(template, ActorSpec(memory=1 << 30)))
+
+
+def test_variables_that_could_never_reach_the_guest_are_refused_at_once():
+    with pytest.raises(InvalidArgument, match="escaped"):
+        specs.normalize(ActorSpec(env={f"V{number}": "\x1b" * 120_000 for number in range(7)}))

@@ -1,20 +1,25 @@
 """Actors that misbehave in small, bounded ways, beside one that must not notice. The cluster uses TLS."""
 
 import os
-import re
 import stat
 import tarfile
 import time
 from contextlib import suppress
+from resource import RLIMIT_NOFILE
 
 import httpx
+import psutil
 import pytest
 
 import substrate
+from bench.chaos.rig import sandboxes_of
+from bench.usage import sampled
 from substrate.proto import control_pb2 as pb
 from substrate.proto.control_pb2_grpc import ControlStub
 from substrate.provision.cache import remove_tree
 from substrate.sandbox.gvisor.layout import MAX_PROCESSES
+from substrate.sandbox.gvisor.runsc import find_memory_file
+from tests.substrate.egress.rig import Rig
 from tests.support.certificates import write_certificate
 from tests.support.cluster import Cluster
 from tests.support.programs import eventually
@@ -27,6 +32,13 @@ import pathlib, sys
 if "substrate.worker" in sys.orig_argv:
     from substrate.worker import memory, stay
     memory.CGROUP, stay.MAX_HOST_PROCESSES = pathlib.Path({folder!r}), 60
+"""
+HALF_OPEN = """
+import socket, time
+listener = socket.create_server(("127.0.0.1", 0))
+listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 600)
+caller, held = socket.create_connection(listener.getsockname()), []
+print(flush=True)
 """
 
 
@@ -64,6 +76,12 @@ def unharmed(bystander):
 
 def python(box, code):
     return box.exec(["python3", "-c", code], timeout=100)
+
+
+def size_of(file):
+    with suppress(OSError):
+        return os.stat(file).st_blocks * 512
+    return 0
 
 
 def test_the_api_and_the_router_speak_only_tls(cluster, bystander):
@@ -109,24 +127,21 @@ def test_a_memory_hog_is_ended(client, code):
 
 def test_a_save_does_not_hold_back_the_memory_limit(client):
     """Its half-open connection makes the save try for 3 s, and it grows meanwhile."""
-    code = """
-import socket, time
-listener = socket.create_server(("127.0.0.1", 0))
-listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 600)
-caller, held = socket.create_connection(listener.getsockname()), []
-print(flush=True)
+    code = f"""{HALF_OPEN}
 time.sleep(1)
 for _ in range(60):
-    held.append(b"x" * (10 << 20)), time.sleep(0.01)
+    held.append(b"x" * (10 << 20)), time.sleep(0.02)
 time.sleep(60)
 """
     with client.create(memory="64Mi") as box:
         process = box.start(["python3", "-c", code])
         eventually(lambda: process.read().stdout)
-        with suppress(substrate.Error):
-            box.checkpoint()
-        reason = eventually(lambda: re.search(r"OOMKilled: it used ([\d.]+) MiB", box.info().last_error))
-        assert float(reason[1]) < 300
+        files = [find_memory_file(each.pid) for each in sandboxes_of(client.workers()[0].pid)]
+        with sampled(lambda: max(map(size_of, filter(None, files))), 0.02) as sizes:
+            with suppress(substrate.Error):
+                box.checkpoint()
+            eventually(lambda: "OOMKilled" in box.info().last_error)
+        assert 32 << 20 < max(sizes) < 450 << 20
 
 
 def test_what_a_save_or_a_wake_costs_gvisor_is_not_charged_to_the_actor(client):
@@ -159,6 +174,52 @@ def test_when_the_node_runs_out_of_memory_the_largest_actor_is_ended(cluster, cl
 def test_an_actor_with_too_many_processes_on_the_host_is_ended(client):
     with client.create() as box, pytest.raises(substrate.RolledBack, match="ProcessLimit"):
         box.exec(["sh", "-c", "for n in $(seq 80); do sleep 60 & done; wait"])
+
+
+def test_a_save_fails_at_once_if_gvisor_has_no_descriptor_left(client):
+    code = """
+import contextlib, glob, time
+held = []
+with contextlib.suppress(OSError):
+    for path in glob.glob("/usr/lib/**/*.*", recursive=True):
+        held.append(open(path))
+print(flush=True)
+time.sleep(600)
+"""
+    with client.create() as box:
+        box.resume()
+        sandboxes = sandboxes_of(client.workers()[0].pid)
+        limits = {each: each.rlimit(RLIMIT_NOFILE) for each in sandboxes}
+        try:
+            for each, (_, hard) in limits.items():
+                each.rlimit(RLIMIT_NOFILE, (400, hard))
+            process = box.start(["python3", "-c", code])
+            eventually(lambda: process.read().stdout)
+            with pytest.raises(substrate.SuspendFailed, match="as many files open"):
+                box.suspend()
+            process.signal()
+            process.wait()
+        finally:
+            for each, limit in limits.items():
+                with suppress(psutil.NoSuchProcess):
+                    each.rlimit(RLIMIT_NOFILE, limit)
+        box.suspend()
+
+
+def test_a_job_that_passes_its_memory_limit_during_a_save_keeps_its_files(client):
+    code = f"""{HALF_OPEN}
+open("result", "w").write("unsaved")
+time.sleep(1)
+held = b"x" * (70 << 20)
+caller.send(b"x")  # Now the save can succeed.
+time.sleep(60)
+"""
+    with Rig(client).job(code, memory=64 << 20) as box:
+        eventually(box.logs)
+        with suppress(substrate.SuspendFailed):
+            box.checkpoint()
+        eventually(lambda: box.info().exit_code == 137)
+        assert box.read_file("result") == b"unsaved" and not box.info().rollbacks
 
 
 def test_forking_without_end_stops_at_the_limit(client):

@@ -18,8 +18,9 @@ from substrate.sandbox.gvisor.kernel_memory import KernelMemory
 from substrate.sandbox.gvisor.layout import Layout
 from substrate.sandbox.gvisor.pacing import Pacing
 from substrate.sandbox.gvisor.runsc import Container, find_memory_file
-from substrate.sandbox.process_tree import ProcessTree, deleted_bytes, private_memory
+from substrate.sandbox.process_tree import ProcessTree, deleted_bytes, lacks_descriptors, private_memory
 
+SPARE_DESCRIPTORS = 128  # With none, gVisor cannot even take our call.
 DELETED_FILE_HINT = (
     "a process holds a file or working directory in a kept folder (such as /workspace) that was deleted or "
     "replaced. Close it, or keep such files in /tmp"
@@ -86,6 +87,8 @@ class GvisorSandbox:
                 await self._container.start()
 
     async def save(self, ram_dir: Path) -> None:
+        if lacks_descriptors(self._tree.root, SPARE_DESCRIPTORS):
+            raise SandboxError("it holds as many files open as the node's `ulimit -Hn` allows. Close some")
         await self._container.pause()
         self._paused = True
         try:
