@@ -16,8 +16,10 @@ import psutil
 
 from bench.chaos.history import Violation
 from bench.chaos.relay import Mode
-from bench.chaos.rig import Rig, sandboxes_of
+from bench.chaos.rig import Rig, is_alive, sandboxes_of
 from bench.chaos.subject import insist
+
+STALE_COPY_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ def _kill_worker(scene: Scene) -> Iterator[None]:
 @contextmanager
 def _stall_worker(scene: Scene) -> Iterator[None]:
     """Its sandboxes run on. It wakes once its actors have been given to another."""
+    copies = sandboxes_of(scene.worker)
     os.kill(scene.worker, signal.SIGSTOP)
     try:
         yield
@@ -68,6 +71,11 @@ def _stall_worker(scene: Scene) -> Iterator[None]:
         time.sleep(1)
     finally:
         os.kill(scene.worker, signal.SIGCONT)
+    deadline = time.monotonic() + STALE_COPY_SECONDS
+    while stale := [each.pid for each in copies if is_alive(each)]:
+        if time.monotonic() > deadline:
+            raise Violation(f"stale copies of actors run on beside the current ones, in sandboxes {stale}")
+        time.sleep(0.05)
 
 
 @contextmanager
@@ -110,6 +118,7 @@ def _spoil_store(mode: Mode, scene: Scene) -> Iterator[None]:
     try:
         yield
         scene.lasts(3)
+        time.sleep(0.3)  # For an upload that wrongly outlives its operation.
     finally:
         scene.rig.store.mode = "well"
 

@@ -52,6 +52,12 @@ def descendants(pid: int, program: str = "") -> list[psutil.Process]:
     return found
 
 
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def sandboxes_of(worker: int) -> list[psutil.Process]:
     """They are orphans, and so children of the shell that the worker runs under."""
     return descendants(psutil.Process(worker).ppid(), "runsc-sandbox")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import psutil
 import substrate
 from bench.chaos.faults import FAULTS, Scene
 from bench.chaos.history import Violation
-from bench.chaos.rig import WORKERS, Rig, sandboxes_of
+from bench.chaos.rig import WORKERS, Rig, is_alive, sandboxes_of
 from bench.chaos.subject import PATIENCE_SECONDS, Subject, insist
 from substrate.proto import control_pb2 as pb
 from substrate.sandbox.gvisor.spares import MAX_SPARES
@@ -75,6 +74,8 @@ class Trials:
         self._visit_all()
         recovery = time.monotonic() - struck
 
+        if fault.endswith("-store"):  # Before the next suspend replaces a snapshot that was never written.
+            self.require_sound_store()
         self._remove_children()
         insist(subject.suspend if subject in self.subjects else lambda: True, "it can be suspended")
         self._visit_all()
@@ -186,7 +187,7 @@ class Trials:
         def no_process_is_left() -> bool:
             strays = set(earlier) - set(self._rig.processes())
             workers = self._rig.processes("substrate.worker")  # Each is `unshare`, a shell and Python.
-            return not any(map(_is_alive, strays)) and len(workers) == 3 * WORKERS
+            return not any(map(is_alive, strays)) and len(workers) == 3 * WORKERS
 
         for check in (nothing_is_in_between, no_sandbox_is_left, no_process_is_left):
             insist(check, check.__name__.replace("_", " "))
@@ -213,9 +214,3 @@ def _require_announced(subject: Subject) -> None:
 def _mounted_workspaces(worker: int) -> int:
     mounts = Path(f"/proc/{worker}/mountinfo").read_text().splitlines()
     return sum("/slot-" in mount and " - overlay " in mount for mount in mounts)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
