@@ -193,14 +193,11 @@ class Stay:
         if self._held_frames is not None and limit < memory <= 2 * limit:
             return  # Pickling takes memory too.
         if memory <= limit:
-            self._killed_at = None
-        if memory > limit:
+            self._note_allowed_memory(memory)
+        else:
             reason = _out_of_memory(memory, limit)
             if not self._kill_processes(reason, memory - limit):
                 self.end(reason)
-        elif abs(memory - self.memory) > REPORT_MEMORY_CHANGE:
-            self.memory = memory
-            self._send(messages.MemoryUse(self.activation, memory))
 
     async def check_disk(self) -> None:
         await self._make_room(RESERVE_BYTES)
@@ -226,11 +223,17 @@ class Stay:
     def read_log(self, offset: int) -> tuple[int, bytes]:
         return LogFiles(self._checkout.logs_dir).read(offset)  # Afresh: a sandbox may append by itself.
 
+    def _note_allowed_memory(self, memory: int) -> None:
+        self._killed_at = None
+        if abs(memory - self.memory) > REPORT_MEMORY_CHANGE:
+            self.memory = memory
+            self._send(messages.MemoryUse(self.activation, memory))
+
     def _require_within_memory(self) -> None:
         """An image over the limit could never run again."""
         memory, limit = self._sandbox.memory(), memory_limit(self._spec)
         if memory <= limit:
-            self.check_memory()
+            self._note_allowed_memory(memory)
         elif self._spec.job:  # Once it runs on, it is ended in the way that keeps its files.
             raise SuspendFailed(_out_of_memory(memory, limit))
         else:
