@@ -35,6 +35,13 @@ def eventually(check, seconds=60):
     return result
 
 
+def start_python(actor, source):
+    """Returns once the program has printed something."""
+    process = actor.start(["python3", "-c", source])
+    eventually(lambda: process.read().stdout)
+    return process
+
+
 def family(pid):
     return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
 

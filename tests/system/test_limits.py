@@ -22,7 +22,7 @@ from substrate.sandbox.gvisor.runsc import find_memory_file
 from tests.substrate.egress.rig import Rig
 from tests.support.certificates import write_certificate
 from tests.support.cluster import Cluster
-from tests.support.programs import eventually
+from tests.support.programs import eventually, start_python
 from tests.support.registry import build_image, entry, layer, shell_layer
 
 MARKER = "not-for-sandboxes"
@@ -134,8 +134,7 @@ for _ in range(60):
 time.sleep(60)
 """
     with client.create(memory="64Mi") as box:
-        process = box.start(["python3", "-c", code])
-        eventually(lambda: process.read().stdout)
+        start_python(box, code)
         files = [find_memory_file(each.pid) for each in sandboxes_of(client.workers()[0].pid)]
         with sampled(lambda: max(map(size_of, filter(None, files))), 0.02) as sizes:
             with suppress(substrate.Error):
@@ -148,8 +147,7 @@ def test_what_a_save_or_a_wake_costs_gvisor_is_not_charged_to_the_actor(client):
     fill = "for _ in range(12):\n fcntl.fcntl(end := os.pipe()[1], fcntl.F_SETPIPE_SZ, 1 << 20)"
     code = f"import fcntl, os, time\n{fill}; os.write(end, b'x' * 2**20)\nprint(flush=True); time.sleep(600)"
     with client.create(memory="64Mi") as box:
-        process = box.start(["python3", "-c", code])
-        eventually(lambda: process.read().stdout)
+        process = start_python(box, code)
         for save in (box.checkpoint, box.suspend):
             save()
             assert box.exec(["sleep", "0.3"]).exit_code == 0
@@ -159,8 +157,7 @@ def test_what_a_save_or_a_wake_costs_gvisor_is_not_charged_to_the_actor(client):
 def test_when_the_node_runs_out_of_memory_the_largest_actor_is_ended(cluster, client):
     with client.create(memory="100Gi") as box:
         code = "import time; held = b'x' * (600 << 20); print(flush=True); time.sleep(600)"
-        process = box.start(["python3", "-c", code])
-        eventually(lambda: process.read().stdout)
+        start_python(box, code)
         assert box.exec(["sleep", "0.3"]).exit_code == 0  # Over the worker's budget, but the node has room.
         (cluster.home / "memory.stat").write_text(f"anon {8 << 30}\nshmem 0\n")
         (cluster.home / "memory.max").write_text(f"{8 << 30}\n")
@@ -193,8 +190,7 @@ time.sleep(600)
         try:
             for each, (_, hard) in limits.items():
                 each.rlimit(RLIMIT_NOFILE, (400, hard))
-            process = box.start(["python3", "-c", code])
-            eventually(lambda: process.read().stdout)
+            process = start_python(box, code)
             with pytest.raises(substrate.SuspendFailed, match="as many files open"):
                 box.suspend()
             process.signal()

@@ -7,7 +7,7 @@ import pytest
 
 import substrate
 from tests.substrate.egress.rig import HOST, output, serving
-from tests.support.programs import eventually
+from tests.support.programs import start_python
 
 UNANSWERED = """
 import socket, time
@@ -53,8 +53,7 @@ for _ in range(20):
 @pytest.mark.parametrize("program", [UNANSWERED, DEFERRED], ids=["unanswered", "deferred"])
 def test_a_suspend_is_refused_while_a_connection_stays_half_open(client, program):
     actor = client.create()
-    process = actor.start(["python3", "-c", program])
-    eventually(lambda: process.read().stdout)
+    process = start_python(actor, program)
     with pytest.raises(substrate.SuspendFailed, match="opening a TCP connection"):
         actor.suspend()
     process.signal()
@@ -65,8 +64,7 @@ def test_a_suspend_is_refused_while_a_connection_stays_half_open(client, program
 
 def test_an_actor_that_keeps_beginning_connections_always_wakes(client):
     actor = client.create()
-    process = actor.start(["python3", "-c", NOW_AND_THEN])
-    eventually(lambda: process.read().stdout)
+    process = start_python(actor, NOW_AND_THEN)
     saves = 0
     for _ in range(10):
         with suppress(substrate.SuspendFailed):  # All six tries can come at a bad moment.
