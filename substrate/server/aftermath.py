@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from contextlib import suppress
 
-from scheduler import Event, NotFound, Scheduler, SchedulerError
+from scheduler import Event, NotFound, Scheduler, SchedulerError, State
 from substrate import errors, notes, specs
 from substrate.background import Background
 from substrate.proto.control_pb2 import ActorSpec
@@ -15,12 +15,13 @@ from substrate.server.streams.sessions import Sessions
 
 MAX_RETRY_SECONDS = 30
 CLOSING_SECONDS = 0.5
+START_POLL_SECONDS = 0.01
 
 
 class Aftermath:
     def __init__(self, scheduler: Scheduler, sessions: Sessions, events: Events) -> None:
         self._scheduler, self._sessions, self._events = scheduler, sessions, events
-        self._finishing: set[str] = set()
+        self._finishing: set[tuple[str, int]] = set()  # By incarnation: each has an exit of its own.
         self.background = Background()
         sessions.on_exit = self._on_exit
         events.listeners.append(self._on_event)
@@ -43,10 +44,10 @@ class Aftermath:
                 await self._scheduler.suspend(actor_id)
 
     def _on_exit(self, session: Session) -> None:
-        if session.actor not in self._finishing:
-            self._finishing.add(session.actor)
+        if (run := (session.actor, session.incarnation)) not in self._finishing:
+            self._finishing.add(run)
             finishing = self.background.start(self._finish(session))
-            finishing.add_done_callback(lambda _: self._finishing.discard(session.actor))
+            finishing.add_done_callback(lambda _: self._finishing.discard(run))
 
     async def _finish(self, session: Session) -> None:
         pause = 0.5
@@ -63,7 +64,9 @@ class Aftermath:
         """The exit code is committed with the snapshot that it belongs to, so store one and free the slot."""
         if session.streams:  # The command's own connections are about to close.
             await asyncio.sleep(CLOSING_SECONDS)
-        actor = await self._scheduler.get_by_id(session.actor)
+        # Until a boot is recorded, the record has the exit code of the run before.
+        while (actor := await self._scheduler.get_by_id(session.actor)).state is State.RESUMING:
+            await asyncio.sleep(START_POLL_SECONDS)
         unprompted = specs.runs_unprompted(ActorSpec.FromString(actor.spec))
         if not unprompted or notes.exit_code(actor) is not None or actor.incarnation != session.incarnation:
             return

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import substrate
+from substrate.proto import control_pb2 as pb
+from substrate.proto.control_pb2_grpc import ControlStub
 from tests.support.programs import eventually
 
 
@@ -28,6 +30,20 @@ def test_a_command_that_ends_does_not_park_an_exec(client):
         assert "suspended" not in [event.kind for event in job.events()]
         job.write_file("stop", "")
         assert done.result().exit_code == 0
+
+
+def test_the_exit_of_a_command_that_follows_another_at_once_is_seen(cluster, client, atespace):
+    job = client.create(command=["true"])
+    job.resume()
+    with cluster.endpoint.channel() as channel:
+        for code in range(3):
+            eventually(lambda code=code: job.info().exit_code == code, 30)  # A checkpoint would tell at 60 s.
+            job.exec(["true"])  # The guest repeats the last exit when it wakes.
+            spec = pb.ActorSpec(command=["sh", "-c", f"exit {code + 1}"], job=True)
+            restart = pb.UpdateActorRequest(actor=pb.Ref(atespace=atespace, name=job.name), restart_with=spec)
+            ControlStub(channel).UpdateActor(restart, metadata=cluster.endpoint.metadata)
+            job.resume()
+    eventually(lambda: job.info().exit_code == 3, 30)
 
 
 def test_hard_links_stay_linked_in_forks_and_after_a_rollback(client):
