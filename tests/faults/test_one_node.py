@@ -98,9 +98,11 @@ def test_an_embedded_server_that_loses_the_lead_takes_it_back_with_its_actors(ri
 def test_the_cache_gives_way_when_the_disk_is_full(rig, trials):
     with rig.client.create() as cached, rig.client.create() as waking:
         cached.exec(["sh", "-c", "head -c 60M /dev/urandom > big"])
-        for actor in (cached, waking):
-            actor.shell().run("kept=yes")
-            actor.suspend()
+        cached.shell().run("kept=yes")
+        waking.resume()
+        # On so small a disk any actor that is awake empties the cache, so `cached` must be the last.
+        for each in (*trials.subjects, waking, cached):
+            each.suspend()
         with disk_filled(rig):
             waking.exec(["sh", "-c", "head -c 20M /dev/urandom > new"])
             assert waking.exec(["stat", "-c", "%s", "new"]).stdout == b"%d\n" % (20 << 20)

@@ -19,7 +19,7 @@ def test_an_image_over_the_memory_limit_is_never_committed(client):
         for _ in range(200):
             box.checkpoint()
     assert all(event.kind != "wake-failed" for event in box.events())
-    assert box.info().held_bytes < 64 << 20
+    assert box.info().held_bytes < (64 + 4) << 20  # The image also holds gVisor's own state.
 
 
 def test_a_command_that_ends_does_not_park_an_exec(client):
