@@ -24,6 +24,10 @@ class NodeMemory(NamedTuple):
     total: int
     available: int
 
+    @property
+    def is_short(self) -> bool:
+        return self.available < min(RESERVE_BYTES, self.total // 10)
+
 
 class Use(NamedTuple):
     used: int
@@ -43,13 +47,9 @@ def node_memory() -> NodeMemory:
     return NodeMemory(total, available)
 
 
-def is_over(uses: Mapping[Who, Use], budget: int) -> bool:
-    return sum(use.used for use in uses.values()) > budget
-
-
-def culprit(uses: Mapping[Who, Use], budget: int, node: NodeMemory) -> Who | None:
-    """A worker within its budget is not to blame, and nor is an actor within what it asked for."""
-    if node.available >= min(RESERVE_BYTES, node.total // 10) or not is_over(uses, budget):
+def suspect(uses: Mapping[Who, Use], budget: int) -> Who | None:
+    """Whom to end if the node is short: nobody in a worker within its budget, or within its own request."""
+    if sum(use.used for use in uses.values()) <= budget:
         return None
     who, use = max(uses.items(), key=lambda item: item[1].used - item[1].requested)
     return who if use.used > use.requested else None

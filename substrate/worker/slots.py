@@ -21,14 +21,11 @@ from substrate.link import messages
 from substrate.link.connection import Link
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.sandbox import SandboxClass
-from substrate.units import format_size
-from substrate.worker import memory
+from substrate.worker.policing import Policing
 from substrate.worker.stay import Stay
 
 log = logging.getLogger(__name__)
 
-MEMORY_POLL_SECONDS = 0.05
-FREEING_SECONDS = 1  # The kernel takes a while to give back an ended sandbox's memory.
 _DECODER = msgspec.msgpack.Decoder(messages.ToWorker)
 
 
@@ -45,7 +42,7 @@ class Slots:
         self._term = 0
         self._background = Background()
         self._fenced: list[Stay] = []
-        self._leased_until = self._memory_freed_at = -math.inf
+        self._leased_until = -math.inf
         self._withheld: deque[Callable[[], None]] = deque()
         self._awake = asyncio.Event()
 
@@ -58,32 +55,7 @@ class Slots:
         return link
 
     async def watch_limits(self, memory_budget: int) -> None:
-        while True:
-            await self._awake.wait()
-            await asyncio.sleep(MEMORY_POLL_SECONDS)
-            awake = [stay for stay in self._stays.values() if not stay.frozen]
-            if not awake:
-                self._awake.clear()
-            for stay in awake:
-                if stay.running and not stay.saved:
-                    stay.check_memory()
-                    if stay.disk.is_due():
-                        self._background.start(stay.check_disk())
-                    if stay.is_due_for_a_count():
-                        self._background.start(stay.check_processes())
-            self._spare_the_node(memory_budget)
-
-    def _spare_the_node(self, budget: int) -> None:
-        """Limits may add up to more than there is, and the kernel would end a worker or Redis instead."""
-        uses = {stay: stay.memory_use for stay in self._stays.values() if stay.running and not stay.lost}
-        if not memory.is_over(uses, budget) or time.monotonic() < self._memory_freed_at:
-            return
-        if stay := memory.culprit(uses, budget, node := memory.node_memory()):
-            self._memory_freed_at = time.monotonic() + FREEING_SECONDS
-            stay.end(
-                f"OOMKilled: it used {format_size(stay.memory)}, which is more than it asked for, "
-                f"and the node had only {format_size(max(node.available, 0))} left"
-            )
+        await Policing(self._stays.values(), self._awake, memory_budget).run()
 
     def fence(self) -> None:
         """Stop what runs, because others may be about to take it over."""

@@ -20,19 +20,16 @@ from substrate.notes import EXIT_CODE, KILLED_FOR
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.sandbox import BadMoment, Sandbox, SandboxClass
 from substrate.specs import layer_paths, memory_limit, memory_request
-from substrate.units import format_size
 from substrate.worker.channel import GuestChannel, Status
 from substrate.worker.compatibility import SnapshotMeta, require_known_guest
-from substrate.worker.disk import RESERVE_BYTES, DiskWatch
+from substrate.worker.disk import DiskWatch
 from substrate.worker.memory import Use
+from substrate.worker.memory_limit import MemoryLimit, Verdict
 
 META = msgspec.json.encode(SnapshotMeta())
 REPORT_MEMORY_CHANGE = 16 << 20
 SAVE_HEADROOM = 256 << 20
-KILL_SECONDS, MAX_EXCESS_WHILE_KILLING = 5, 1 << 30
 BAD_MOMENT_PAUSES, BAD_MOMENT_SECONDS = (0.02, 0.1, 0.3, 0.6, 1.2), 3
-# gVisor's own limit holds for each user, and not in a user namespace. It needs two for a process that execs.
-MAX_HOST_PROCESSES, COUNT_SECONDS = 2100, 2
 
 
 class Stopwatch:
@@ -43,10 +40,6 @@ class Stopwatch:
     def lap(self, step: str) -> None:
         began, self._last = self._last, time.monotonic()
         self.steps[step] = self._last - began
-
-
-def _out_of_memory(memory: int, limit: int) -> str:
-    return f"OOMKilled: it used {format_size(memory)}, and its memory limit is {format_size(limit)}"
 
 
 class Stay:
@@ -66,16 +59,16 @@ class Stay:
         self.saved: str | None = None  # The snapshot whose fate it waits to hear.
         self.lost = ""
         self.memory = 0
+        self.counted_at = time.monotonic()  # When its processes were last counted.
         self._launch, self._spec, self._class = launch, spec, sandbox_class
         self._send, self._on_lost = send, on_lost
         self._held_frames: list[bytes] | None = None  # Set from the barrier until `proceed`.
         self._logs: LogFiles | None = None
-        self._killed_at: float | None = None
-        self._count_at = time.monotonic() + COUNT_SECONDS
+        self._memory_limit = MemoryLimit(memory_limit(spec), job=spec.job)
 
     async def start(self, snapshots: Snapshots) -> messages.Woken:
         watch, self._snapshots = Stopwatch(), snapshots
-        await self._make_room(SAVE_HEADROOM)
+        await self.make_room(SAVE_HEADROOM)
         checkout = self._checkout = await self._check_out(snapshots)
         self.booted = checkout.ram_dir is None
         watch.lap("checkout")
@@ -87,7 +80,7 @@ class Stay:
             await checkout.close(keep=False)
             raise
         watch.lap("sandbox")
-        self._channel = GuestChannel(self._forward, self._append_log, self._lose)
+        self._channel = GuestChannel(self._forward, self._append_log, self.lose)
         await asyncio.get_running_loop().create_unix_connection(
             lambda: self._channel, sock=self._sandbox.channel
         )
@@ -124,7 +117,7 @@ class Stay:
             )
         except Exception as error:
             if isinstance(error, TooLarge) and reason is Reason.EVICT:  # Or it would keep its slot for ever.
-                self._lose(f"DiskLimit: {error}")
+                self.lose(f"DiskLimit: {error}")
             self._checkout.abandon_save()
             await self._run_on()
             raise
@@ -188,70 +181,54 @@ class Stay:
     def memory_use(self) -> Use:
         return Use(self.memory, memory_request(self._spec))
 
-    def check_memory(self) -> None:
-        memory, limit = self._sandbox.memory(), memory_limit(self._spec)
-        if self._held_frames is not None and limit < memory <= 2 * limit:
-            return  # Pickling takes memory too.
-        if memory <= limit:
-            self._note_allowed_memory(memory)
-        else:
-            reason = _out_of_memory(memory, limit)
-            if not self._kill_processes(reason, memory - limit):
-                self.end(reason)
+    def process_count(self) -> int:
+        return self._sandbox.process_count()
 
-    async def check_disk(self) -> None:
-        await self._make_room(RESERVE_BYTES)
-        if reason := await self.disk.check():
-            async with self.lock:  # Not in the middle of a save.
-                self._lose(f"DiskLimit: {reason}")
+    def enforce_memory_limit(self) -> None:
+        memory, limit = self._sandbox.memory(), self._memory_limit
+        match limit.judge(memory, time.monotonic(), saving=self._held_frames is not None):
+            case Verdict.WITHIN:
+                self._note_allowed_memory(memory)
+            case Verdict.KILL_PROCESSES:
+                self._channel.send(frames.encode(frames.KILL, 0, limit.explain(memory).encode()))
+            case Verdict.END:
+                self.end(limit.explain(memory))
 
-    def is_due_for_a_count(self) -> bool:
-        if due := time.monotonic() >= self._count_at:
-            self._count_at = time.monotonic() + COUNT_SECONDS
-        return due
+    async def make_room(self, wanted: int) -> None:
+        """The cache gives way before any actor is hurt by a full disk."""
+        if self._snapshots.free_bytes() < wanted:
+            await self._snapshots.drop_unused()
 
-    async def check_processes(self) -> None:
-        if await asyncio.to_thread(self._sandbox.process_count) > MAX_HOST_PROCESSES:
-            self.end(f"ProcessLimit: it has over {MAX_HOST_PROCESSES} processes")
+    def lose(self, reason: str) -> None:
+        if self.running and not self.lost:
+            self.lost = reason or f"its sandbox ended unexpectedly. {self._sandbox.last_words()}".strip()
+            # Around a save, the snapshot may still be good. Whoever asks it to go on hears of the loss.
+            if self._held_frames is None:
+                self._on_lost(self)
 
     def end(self, reason: str) -> None:
         """For a broken limit, which cannot wait until a save is over."""
         if self.running:
-            self._lose(reason)
+            self.lose(reason)
             self._sandbox.kill()
 
     def read_log(self, offset: int) -> tuple[int, bytes]:
         return LogFiles(self._checkout.logs_dir).read(offset)  # Afresh: a sandbox may append by itself.
 
     def _note_allowed_memory(self, memory: int) -> None:
-        self._killed_at = None
         if abs(memory - self.memory) > REPORT_MEMORY_CHANGE:
             self.memory = memory
             self._send(messages.MemoryUse(self.activation, memory))
 
     def _require_within_memory(self) -> None:
         """An image over the limit could never run again."""
-        memory, limit = self._sandbox.memory(), memory_limit(self._spec)
-        if memory <= limit:
+        memory, limit = self._sandbox.memory(), self._memory_limit
+        if limit.judge(memory, time.monotonic(), saving=True) is Verdict.WITHIN:
             self._note_allowed_memory(memory)
         elif self._spec.job:  # Once it runs on, it is ended in the way that keeps its files.
-            raise SuspendFailed(_out_of_memory(memory, limit))
+            raise SuspendFailed(limit.explain(memory))
         else:
-            self.end(_out_of_memory(memory, limit))
-
-    def _kill_processes(self, reason: str, excess: int) -> bool:
-        """A job is over either way, so it keeps its files and its log. False if that will not do."""
-        if not self._spec.job or self._held_frames is not None or excess > MAX_EXCESS_WHILE_KILLING:
-            return False
-        if self._killed_at is None:
-            self._killed_at = time.monotonic()
-            self._channel.send(frames.encode(frames.KILL, 0, reason.encode()))
-        return time.monotonic() - self._killed_at < KILL_SECONDS
-
-    async def _make_room(self, wanted: int) -> None:
-        """The cache gives way before any actor is hurt by a full disk."""
-        if self._snapshots.free_bytes() < wanted:
-            await self._snapshots.drop_unused()
+            self.end(limit.explain(memory))
 
     async def _check_out(self, snapshots: Snapshots) -> Checkout:
         launch, layers = self._launch, layer_paths(self._spec)
@@ -284,7 +261,7 @@ class Stay:
         if status.error:
             raise SuspendFailed(status.error[:2000])
         watch.lap("barrier")
-        await self._make_room(2 * self._sandbox.memory() + SAVE_HEADROOM)
+        await self.make_room(2 * self._sandbox.memory() + SAVE_HEADROOM)
         await self._sandbox.save(ram_dir)
         return status, ram_dir
 
@@ -301,7 +278,7 @@ class Stay:
             if not self.lost:
                 await self._sandbox.proceed()
         except Exception as error:
-            self._lose(f"it could not go on after a snapshot: {error}")
+            self.lose(f"it could not go on after a snapshot: {error}")
         if self.lost:
             raise Gone(self.lost)
         held, self._held_frames = self._held_frames or [], None
@@ -314,10 +291,3 @@ class Stay:
         with suppress(OSError):  # A full disk costs log lines, not the actor.
             self._logs = self._logs or LogFiles(self._checkout.logs_dir)
             self._logs.append(data)
-
-    def _lose(self, reason: str) -> None:
-        if self.running and not self.lost:
-            self.lost = reason or f"its sandbox ended unexpectedly. {self._sandbox.last_words()}".strip()
-            # Around a save, the snapshot may still be good. Whoever asks it to go on hears of the loss.
-            if self._held_frames is None:
-                self._on_lost(self)

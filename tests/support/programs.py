@@ -7,6 +7,15 @@ import psutil
 
 from ax_api.demo.job import COUNTER, COUNTER_PORT
 from ax_api.demo.ledger import Ledger
+from bench.chaos.rig import is_alive
+
+HALF_OPEN = """
+import socket, time
+listener = socket.create_server(("127.0.0.1", 0))
+listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 600)
+caller = socket.create_connection(listener.getsockname())  # Its other end is in no process, and not in /proc.
+print(flush=True)
+"""
 
 
 class Counter:
@@ -47,11 +56,4 @@ def family(pid):
 
 
 def alive(processes):
-    living = []
-    for process in processes:
-        try:
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                living.append(process)
-        except psutil.NoSuchProcess:
-            continue
-    return living
+    return list(filter(is_alive, processes))

@@ -22,7 +22,7 @@ from substrate.sandbox.gvisor.runsc import find_memory_file
 from tests.substrate.egress.rig import Rig
 from tests.support.certificates import write_certificate
 from tests.support.cluster import Cluster
-from tests.support.programs import eventually, start_python
+from tests.support.programs import HALF_OPEN, eventually, start_python
 from tests.support.registry import build_image, entry, layer, shell_layer
 
 MARKER = "not-for-sandboxes"
@@ -30,15 +30,8 @@ MARKER = "not-for-sandboxes"
 SMALL_NODE = """
 import pathlib, sys
 if "substrate.worker" in sys.orig_argv:
-    from substrate.worker import memory, stay
-    memory.CGROUP, stay.MAX_HOST_PROCESSES = pathlib.Path({folder!r}), 60
-"""
-HALF_OPEN = """
-import socket, time
-listener = socket.create_server(("127.0.0.1", 0))
-listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 600)
-caller, held = socket.create_connection(listener.getsockname()), []
-print(flush=True)
+    from substrate.worker import memory, policing
+    memory.CGROUP, policing.MAX_HOST_PROCESSES = pathlib.Path({folder!r}), 60
 """
 
 
@@ -128,6 +121,7 @@ def test_a_memory_hog_is_ended(client, code):
 def test_a_save_does_not_hold_back_the_memory_limit(client):
     """Its half-open connection makes the save try for 3 s, and it grows meanwhile."""
     code = f"""{HALF_OPEN}
+held = []
 time.sleep(1)
 for _ in range(60):
     held.append(b"x" * (10 << 20)), time.sleep(0.02)

@@ -7,7 +7,7 @@ import pytest
 
 import substrate
 from tests.substrate.egress.rig import HOST, output, serving
-from tests.support.programs import start_python
+from tests.support.programs import HALF_OPEN, start_python
 
 UNANSWERED = """
 import socket, time
@@ -19,14 +19,7 @@ for caller in callers:
 print("ready", flush=True)
 time.sleep(600)
 """
-DEFERRED = """
-import socket, time
-listener = socket.create_server(("127.0.0.1", 0))
-listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 600)
-caller = socket.create_connection(listener.getsockname())  # Its other end is in no process, and not in /proc.
-print("ready", flush=True)
-time.sleep(600)
-"""
+DEFERRED = f"{HALF_OPEN}time.sleep(600)"
 NOW_AND_THEN = """
 import socket, time
 listener = socket.create_server(("127.0.0.1", 0), backlog=1)

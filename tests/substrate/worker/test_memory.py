@@ -1,22 +1,22 @@
 import pytest
 
 from substrate.worker import memory
-from substrate.worker.memory import NodeMemory, Use, culprit, node_memory
+from substrate.worker.memory import NodeMemory, Use, node_memory, suspect
 
 GIB = 1 << 30
-FULL = NodeMemory(16 * GIB, 100 << 20)
 
 
 def test_the_actor_furthest_over_its_request_is_blamed_for_a_full_node():
     uses = {"large": Use(6 * GIB, 5 * GIB), "greedy": Use(3 * GIB, GIB), "small": Use(1 << 20, GIB)}
-    assert culprit(uses, 8 * GIB, FULL) == "greedy"
-    assert culprit(uses, 8 * GIB, FULL._replace(available=GIB)) is None
-    assert culprit(uses, 10 * GIB, FULL) is None
-    assert culprit({"large": Use(6 * GIB, 6 * GIB)}, 4 * GIB, FULL) is None
+    assert suspect(uses, 8 * GIB) == "greedy"
+    assert suspect(uses, 10 * GIB) is None
+    assert suspect({"large": Use(6 * GIB, 6 * GIB)}, 4 * GIB) is None
 
 
 def test_a_small_node_keeps_a_smaller_reserve():
-    assert culprit({"only": Use(GIB, 0)}, 0, NodeMemory(2 * GIB, 300 << 20)) is None
+    assert NodeMemory(16 * GIB, 300 << 20).is_short
+    assert not NodeMemory(16 * GIB, GIB).is_short
+    assert not NodeMemory(2 * GIB, 300 << 20).is_short
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,38 @@
+"""Decides what follows when an actor is over its own memory limit. No I/O."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+from substrate.units import format_size
+
+KILL_SECONDS, MAX_EXCESS_WHILE_KILLING = 5, 1 << 30
+
+
+class Verdict(Enum):
+    WITHIN = auto()
+    WAIT = auto()
+    KILL_PROCESSES = auto()  # A job is over either way, and so it keeps its files and its log.
+    END = auto()
+
+
+class MemoryLimit:
+    def __init__(self, limit: int, *, job: bool) -> None:
+        self._limit, self._job = limit, job
+        self._killed_at: float | None = None
+
+    def judge(self, memory: int, now: float, *, saving: bool) -> Verdict:
+        if memory <= self._limit:
+            self._killed_at = None
+            return Verdict.WITHIN
+        if saving:  # Pickling takes memory too.
+            return Verdict.WAIT if memory <= 2 * self._limit else Verdict.END
+        if not self._job or memory - self._limit > MAX_EXCESS_WHILE_KILLING:
+            return Verdict.END
+        if self._killed_at is None:
+            self._killed_at = now
+            return Verdict.KILL_PROCESSES
+        return Verdict.WAIT if now - self._killed_at < KILL_SECONDS else Verdict.END
+
+    def explain(self, memory: int) -> str:
+        return f"OOMKilled: it used {format_size(memory)}, and its memory limit is {format_size(self._limit)}"
