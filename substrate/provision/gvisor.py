@@ -18,10 +18,12 @@ from substrate.provision.cache import Report, announce, build_once, cache_dir
 
 # Older builds compress every image, and cannot resume a sandbox in place after a checkpoint.
 OLDEST_VERSION = "20240729"
+# The release that we test, and whose control socket and images we know.
+KNOWN_RELEASE = f"{OLDEST_VERSION}.0"
 # Until then a half-open TCP connection deadlocks a restore, and we can spot one in the oldest's images alone.
 MENDED_VERSION = "20250106"
 # Pinned to the version that Debian ships, so that every machine runs the one we test.
-RELEASE_URL = f"https://storage.googleapis.com/gvisor/releases/release/{OLDEST_VERSION}.0"
+RELEASE_URL = f"https://storage.googleapis.com/gvisor/releases/release/{KNOWN_RELEASE}"
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def identify(path: Path) -> Runsc:
             f"{path} is runsc {version}, which is too old to write the uncompressed checkpoints "
             f"that snapshots need ({OLDEST_VERSION} or later does)"
         )
-    if version != f"{OLDEST_VERSION}.0" and version < MENDED_VERSION:
+    if version != KNOWN_RELEASE and version < MENDED_VERSION:
         raise SetupError(
             f"{path} is runsc {version}, which can write checkpoints that never restore "
             f"(use {OLDEST_VERSION}, or {MENDED_VERSION} or later)"

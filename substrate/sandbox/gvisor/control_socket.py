@@ -1,7 +1,7 @@
 """A container driven through the sandbox's own control socket.
 
 Each start of runsc's command line costs over 20 ms of CPU, and a cycle needs three. The socket is internal to
-gVisor, so it is used only for the releases whose calls we know. Any other gets the command line.
+gVisor, so it is used only for the release whose calls we know. Any other gets the command line.
 """
 
 from __future__ import annotations
@@ -19,8 +19,6 @@ from typing import Any
 from substrate.sandbox import BadMoment, SandboxError
 from substrate.sandbox.gvisor import kernel_image
 from substrate.sandbox.gvisor.runsc import COMMAND_SECONDS, NAME, TRANSFER_SECONDS, Container, summary_of
-
-KNOWN_RELEASES = frozenset({"20240729.0"})
 
 IMAGE_FILES = ("checkpoint.img", "pages_meta.img", "pages.img")
 LOOPBACK = {
