@@ -201,10 +201,8 @@ class Fleet:
                 for view in views:
                     self._dialling(view.info.id)
                     for resident in view.residents:
-                        if (
-                            resident.state is scheduler.State.RUNNING
-                            and resident.id not in self._sessions.by_actor
-                        ):
+                        session = self._sessions.by_actor.get(resident.id)
+                        if resident.state is scheduler.State.RUNNING and not (session and session.activation):
                             self._background.start(self._adopt(resident.id))
                 await asyncio.sleep(UPKEEP_SECONDS)
         finally:
