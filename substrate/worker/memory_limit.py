@@ -25,14 +25,15 @@ class MemoryLimit:
         if memory <= self._limit:
             self._killed_at = None
             return Verdict.WITHIN
+        may_spare_files = self._job and memory - self._limit <= MAX_EXCESS_WHILE_KILLING
+        if may_spare_files and self._killed_at is not None and now - self._killed_at < KILL_SECONDS:
+            return Verdict.WAIT  # gVisor gives the pages back slowly, even into the save that follows.
         if saving:  # Pickling takes memory too.
             return Verdict.WAIT if memory <= 2 * self._limit else Verdict.END
-        if not self._job or memory - self._limit > MAX_EXCESS_WHILE_KILLING:
-            return Verdict.END
-        if self._killed_at is None:
+        if may_spare_files and self._killed_at is None:
             self._killed_at = now
             return Verdict.KILL_PROCESSES
-        return Verdict.WAIT if now - self._killed_at < KILL_SECONDS else Verdict.END
+        return Verdict.END
 
     def explain(self, memory: int) -> str:
         return f"OOMKilled: it used {format_size(memory)}, and its memory limit is {format_size(self._limit)}"

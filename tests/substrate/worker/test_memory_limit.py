@@ -20,6 +20,12 @@ def test_a_job_loses_its_processes_first_and_its_sandbox_if_that_does_not_help()
     assert limit.judge(101, KILL_SECONDS, saving=False) is Verdict.END
 
 
+def test_the_save_that_follows_a_kill_is_not_ended_for_pages_that_are_still_being_freed():
+    limit = MemoryLimit(100, job=True)
+    limit.judge(300, 0, saving=False)
+    assert limit.judge(300, 1, saving=True) is Verdict.WAIT
+
+
 def test_a_job_that_came_back_within_its_limit_gets_the_same_grace_again():
     limit = MemoryLimit(100, job=True)
     limit.judge(101, 0, saving=False)
