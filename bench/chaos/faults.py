@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import shutil
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
@@ -40,7 +42,7 @@ class Fault:
     lossless: bool  # Even unsaved work must survive it.
 
 
-def _kill(processes: Iterable[psutil.Process]) -> None:
+def kill(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
@@ -49,7 +51,7 @@ def _kill(processes: Iterable[psutil.Process]) -> None:
 @contextmanager
 def _kill_sandboxes(scene: Scene) -> Iterator[None]:
     """The actor's, its neighbour's, and those that were created ahead of time."""
-    _kill(sandboxes_of(scene.worker))
+    kill(sandboxes_of(scene.worker))
     yield
 
 
@@ -131,15 +133,16 @@ def _fill_disk(scene: Scene) -> Iterator[None]:
 
 
 @contextmanager
-def disk_filled(rig: Rig) -> Iterator[None]:
+def disk_filled(rig: Rig, at_most: int = sys.maxsize) -> Iterator[None]:
     filler = rig.disk / "filler"
     try:
         with filler.open("wb") as file:
             for _ in range(100):  # Others write and delete meanwhile.
-                if not (free := (room := os.statvfs(filler)).f_bavail * room.f_frsize):
+                size = os.fstat(file.fileno()).st_size
+                if not (free := min(shutil.disk_usage(filler).free, at_most - size)):
                     break
                 with suppress(OSError):
-                    os.posix_fallocate(file.fileno(), os.fstat(file.fileno()).st_size, free)
+                    os.posix_fallocate(file.fileno(), size, free)
             else:
                 raise Violation("the disk could not be filled")
         yield

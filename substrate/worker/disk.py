@@ -1,4 +1,4 @@
-"""Watches what a running sandbox keeps on the node's disk."""
+"""Watches the node's disk, and what a running sandbox keeps on it."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from snapshot import Limits
+from snapshot import Limits, SnapshotError, Snapshots
 from substrate.units import format_size
 
 POLL_SECONDS = 0.5
 WALK_SHARE = 0.01  # Of a core, for each sandbox, while the disk is not filling.
 FILLING_BYTES = 256 << 20
 RESERVE_BYTES = 2 << 30
+LAST_BYTES, IDLE_POLL_SECONDS = 32 << 20, 1
 MAX_DEPTH = 2048
 BLOCK = 4096
 DELETED = "deleted files that are still open"
@@ -89,6 +90,15 @@ def measure(root: Path, limits: Limits) -> Use:
         for descriptor, _ in levels:
             os.close(descriptor)
     return use
+
+
+async def keep_from_filling(snapshots: Snapshots) -> None:
+    """Even while every actor sleeps: a Redis on this disk needs room to record the next wake."""
+    while True:
+        await asyncio.sleep(IDLE_POLL_SECONDS)
+        if snapshots.free_bytes() < LAST_BYTES:
+            with suppress(SnapshotError):
+                await snapshots.drop_unused()
 
 
 class DiskWatch:

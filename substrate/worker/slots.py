@@ -21,6 +21,7 @@ from substrate.link import messages
 from substrate.link.connection import Link
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.sandbox import SandboxClass
+from substrate.worker.disk import keep_from_filling
 from substrate.worker.policing import Policing
 from substrate.worker.stay import Stay
 
@@ -55,7 +56,8 @@ class Slots:
         return link
 
     async def watch_limits(self, memory_budget: int) -> None:
-        await Policing(self._stays.values(), self._awake, memory_budget).run()
+        policing = Policing(self._stays.values(), self._awake, memory_budget)
+        await asyncio.gather(policing.run(), keep_from_filling(self._snapshots))
 
     def fence(self) -> None:
         """Stop what runs, because others may be about to take it over."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ import psutil
 import pytest
 import redis
 
-from bench.chaos.faults import disk_filled
+from bench.chaos.faults import disk_filled, kill
 from bench.chaos.rig import Rig, sandboxes_of
 from bench.chaos.subject import Subject, insist
 from bench.chaos.trial import Trials
@@ -22,7 +23,9 @@ from tests.support.programs import alive, eventually
 
 @pytest.fixture(scope="module")
 def rig(s3, tmp_path_factory):
-    with Rig(s3, tmp_path_factory.mktemp("faults")) as rig:
+    rig = Rig(s3, tmp_path_factory.mktemp("faults"))
+    rig.checkpoint_every = "1h"  # A neighbour's checkpoint could trip a wire first.
+    with rig:
         yield rig
 
 
@@ -73,8 +76,7 @@ def test_a_sandbox_that_dies_once_its_image_is_written_loses_nothing(rig, trials
         with ThreadPoolExecutor() as threads, rig.tripwire("before-upload") as reached:
             suspending = threads.submit(actor.suspend)
             with reached():
-                for sandbox in (sandboxes := sandboxes_of(worker)):
-                    sandbox.kill()
+                kill(sandboxes := sandboxes_of(worker))
                 eventually(lambda: not alive(sandboxes))
             suspending.result()
         assert actor.shell().run("echo $kept").stdout == b"yes\n" and not actor.info().rollbacks
@@ -95,7 +97,8 @@ def test_an_embedded_server_that_loses_the_lead_takes_it_back_with_its_actors(ri
         assert actor.shell().run("echo $unsaved").stdout == b"yes\n"
 
 
-def test_the_cache_gives_way_when_the_disk_is_full(rig, trials):
+@pytest.mark.parametrize("all_asleep", [False, True])
+def test_the_cache_gives_way_when_the_disk_is_full(rig, trials, all_asleep):
     with rig.client.create() as cached, rig.client.create() as waking:
         cached.exec(["sh", "-c", "head -c 60M /dev/urandom > big"])
         cached.shell().run("kept=yes")
@@ -103,7 +106,10 @@ def test_the_cache_gives_way_when_the_disk_is_full(rig, trials):
         # On so small a disk any actor that is awake empties the cache, so `cached` must be the last.
         for each in (*trials.subjects, waking, cached):
             each.suspend()
-        with disk_filled(rig):
+        with disk_filled(rig, at_most=shutil.disk_usage(rig.disk).free):  # Not what the cache then frees.
+            if all_asleep:
+                eventually(lambda: shutil.disk_usage(rig.disk).free > 50 << 20)
+            insist(waking.resume, "it wakes")  # Redis, on the same disk, may have to start again first.
             waking.exec(["sh", "-c", "head -c 20M /dev/urandom > new"])
             assert waking.exec(["stat", "-c", "%s", "new"]).stdout == b"%d\n" % (20 << 20)
         assert cached.shell().run("echo $kept $(stat -c %s big)").stdout == b"yes %d\n" % (60 << 20)
