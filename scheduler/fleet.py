@@ -44,6 +44,7 @@ class Launch(msgspec.Struct, frozen=True):
 class Started(msgspec.Struct, frozen=True):
     tier: str  # "new", "cached" or "stored"
     memory: int
+    needs_turns: bool = False  # It booted a command that works unprompted, whatever its last save said.
 
 
 class Reason(enum.StrEnum):

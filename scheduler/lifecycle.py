@@ -45,6 +45,7 @@ class Place(Step, frozen=True):
 
 class Start(StayStep, frozen=True):
     boot: bool = False
+    needs_turns: bool = False
 
 
 class FailStart(StayStep, frozen=True):
@@ -103,6 +104,7 @@ class Drop(Step, frozen=True):
 
 class Rollback(Step, frozen=True):
     snapshot: str
+    needs_turns: bool = False
 
 
 class Reboot(Step, frozen=True):
@@ -199,6 +201,7 @@ def _start(actor: Actor, event: Start, now: float) -> Actor:
         paused_by_user=False,
         turn_from=None,
         boot=actor.boot or event.boot,
+        needs_turns=actor.needs_turns or event.needs_turns,
         last_error=actor.last_error if actor.last_error == actor.rollback_reason else "",
     )
 
@@ -297,7 +300,7 @@ def _rollback(actor: Actor, event: Rollback, now: float) -> Actor:
         actor,
         snapshot=kept.snapshot,
         ram_needs=kept.ram_needs,
-        needs_turns=kept.needs_turns,
+        needs_turns=kept.needs_turns or event.needs_turns,
         boot=kept.boot,
         incarnation=actor.incarnation + 1,
         failures=0,

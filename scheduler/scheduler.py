@@ -36,6 +36,14 @@ MAX_FORKS = 10_000
 _DEFAULT_POLICY = Policy()
 
 
+def _update(
+    spec: bytes | None = None, labels: Mapping[str, str] | None = None, notes: Mapping[str, str] | None = None
+) -> lifecycle.Update:
+    step = lifecycle.Update(spec, None if labels is None else dict(labels), dict(notes or {}))
+    require_storable(step, lifecycle.Update)
+    return step
+
+
 class Scheduler:
     """Decides who runs where, for one term: to lead again after `stop` or `deposed`, make a new one."""
 
@@ -187,9 +195,7 @@ class Scheduler:
         notes: Mapping[str, str] | None = None,
     ) -> Actor:
         """Restarts nothing. Labels are replaced; notes are merged, and an empty one is removed."""
-        step = lifecycle.Update(spec, None if labels is None else dict(labels), dict(notes or {}))
-        require_storable(step, lifecycle.Update)
-        return await self._step(id, step)
+        return await self._step(id, _update(spec, labels, notes))
 
     async def set_alarm(self, id: str, at: float | None) -> None:
         """Add a wake at a wall-clock time. None calls off all that are pending."""
@@ -252,9 +258,15 @@ class Scheduler:
     async def drop_checkpoint(self, id: str, snapshot: str) -> None:
         await self._operate(id, lambda entry: self._operations.drop_checkpoint(entry, snapshot))
 
-    async def rollback(self, id: str, snapshot: str) -> None:
-        """Leave the actor parked at one of its checkpoints, as a new incarnation."""
-        await self._operate(id, lambda entry: self._operations.rollback(entry, snapshot))
+    async def rollback(
+        self, id: str, snapshot: str, *, notes: Mapping[str, str] | None = None, needs_turns: bool = False
+    ) -> None:
+        """Leave the actor parked at one of its checkpoints, as a new incarnation, and merge `notes`.
+
+        With `needs_turns` it gets a turn, even if the checkpoint needed none.
+        """
+        step, then = lifecycle.Rollback(snapshot, needs_turns), [_update(notes=notes)]
+        await self._operate(id, lambda entry: self._operations.rollback(entry, step, then))
 
     async def fork(
         self,
@@ -282,12 +294,23 @@ class Scheduler:
         return await self._operate(id, lambda entry: self._operations.fork(entry, blanks))
 
     async def reboot(
-        self, id: str, spec: bytes, *, memory: int | None = None, pins: Iterable[str] | None = None
+        self,
+        id: str,
+        spec: bytes,
+        *,
+        memory: int | None = None,
+        pins: Iterable[str] | None = None,
+        notes: Mapping[str, str] | None = None,
+        pause: bool = False,
     ) -> None:
-        """End the actor's processes and save its files. Its next start is a boot of `spec`."""
+        """End the actor's processes and save its files. Its next start is a boot of `spec`.
+
+        The same write merges `notes`, and with `pause`, leaves it explicitly suspended.
+        """
+        then = [_update(notes=notes), *[lifecycle.Pause()] * pause]
         kept = None if pins is None else tuple(pins)
         require_storable(lifecycle.Reboot(spec, memory or 0, kept or (), False), lifecycle.Reboot)
-        await self._operate(id, lambda entry: self._operations.reboot(entry, spec, memory, kept))
+        await self._operate(id, lambda entry: self._operations.reboot(entry, spec, memory, kept, then))
 
     async def delete(self, id: str) -> None:
         await self._operate(id, lambda entry: self._operations.delete(entry, "requested"))

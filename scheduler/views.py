@@ -22,7 +22,7 @@ class Grant(msgspec.Struct, frozen=True):
 
 class Event(msgspec.Struct, frozen=True):
     # created, woke, wake-failed, suspended, suspend-failed, checkpointed, frozen, rolled-back,
-    # rebooted or deleted.
+    # rebooted, deleted, or paused: explicitly suspended while it was parked.
     kind: str
     actor: Actor  # As it is afterwards.
     detail: str = ""  # The trigger, or the cause of a failure.

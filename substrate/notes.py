@@ -30,6 +30,11 @@ def accepted(actor: Actor) -> dict[str, str]:
     return {ACCEPTED: f"{actor.id}/{actor.rollbacks}"}
 
 
+def new_run(actor: Actor) -> dict[str, str]:
+    """After a user's restart or rollback. If the command has ended, the guest says so again."""
+    return accepted(actor) | {EXIT_CODE: ""}
+
+
 def reached(actor: Actor) -> dict[str, str]:
     return {REACHED: f"{actor.id}/{actor.generation}/{actor.rollbacks}"}
 

@@ -15,6 +15,11 @@ def is_finished(actor: pb.Actor) -> bool:
     return actor.HasField("exit_code")
 
 
+def has_woken(actor: pb.Actor) -> bool:
+    """After a wake that failed. A short command may be over before we look."""
+    return actor.state == "Running" or is_finished(actor)
+
+
 def observe_facts(record: TaskRecord, actor: pb.Actor) -> None:
     """Everything but the phase."""
     current, progress = record.resource.status, record.progress

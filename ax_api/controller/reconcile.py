@@ -272,6 +272,8 @@ class Reconciler:
             update = pb.UpdateActorRequest(
                 actor=self._ref, restart_with=spec, labels=pb.Labels(labels=dict(self._actor.labels) | labels)
             )
+            if self._task.spec.suspend:  # A look at its files may have woken it.
+                await self._suspend()
             async with self._turn.idle():
                 self._actor = await call(self._control.UpdateActor(update))
             status.add_event(self._status, "Restarted", "with the changed spec and the same files")
@@ -312,13 +314,16 @@ class Reconciler:
         # A resume that was asked for before a loss is no consent to carry on after it.
         unseen_loss = actor.stopped_by_state_loss and actor.rollbacks > progress.rollbacks
         if self._task.spec.suspend:
-            async with self._turn.idle():
-                self._actor = await call(self._control.SuspendActor(pb.SuspendRequest(actor=self._ref)))
+            await self._suspend()
         elif not observation.is_finished(actor) and not unseen_loss:
             resume = pb.ResumeRequest(actor=self._ref, boot=self._intent.from_files)
             waking = call(self._control.ResumeActor(resume))
             self._actor = (await self._turn.wait(waking, despite=_asks_to_suspend)).actor
         progress.obeyed = self._intent.requested_at
+
+    async def _suspend(self) -> None:
+        async with self._turn.idle():
+            self._actor = await call(self._control.SuspendActor(pb.SuspendRequest(actor=self._ref)))
 
     async def _observe(self) -> None:
         actor, progress = self._actor, self._progress
@@ -327,7 +332,7 @@ class Reconciler:
             status.set_caveat(self._status, "GatewayReady", "", "")
         else:
             observation.observe_facts(self._turn.record, actor)
-            if progress.failure and progress.boot == self._boot and actor.state == "Running":
+            if progress.failure and progress.boot == self._boot and observation.has_woken(actor):
                 # It failed to wake for us, but has since woken for someone else.
                 progress.failure, progress.obeyed = None, self._intent.requested_at
         if progress.failure:

@@ -70,7 +70,10 @@ class Operations:
             if stay := await self._unharmed(entry, rollbacks):
                 await self._stays.save(stay, Reason.EXPLICIT, "explicit" if explicit else "requested", then)
             elif explicit:
+                was_paused = entry.actor.paused_by_user
                 await self._directory.apply(entry, lifecycle.Pause())
+                if not was_paused:
+                    self._lead.emit(Event("paused", entry.actor))
                 if not entry.waiters:
                     self._pool.withdraw(entry)
 
@@ -121,15 +124,15 @@ class Operations:
         async with entry.lock:  # A rollback must not lose its target half way.
             await self._directory.apply(entry, lifecycle.Drop(snapshot))
 
-    async def rollback(self, entry: Entry, snapshot: str) -> None:
+    async def rollback(self, entry: Entry, step: lifecycle.Rollback, then: Sequence[lifecycle.Step]) -> None:
         async with entry.lock:
             stay = await self._stays.current(entry)
-            lifecycle.checkpoint_of(entry.actor, snapshot)
+            lifecycle.checkpoint_of(entry.actor, step.snapshot)
             if stay is not None:
                 # The sandbox goes first, so that a change of leader cannot leave two copies running.
                 stay.open, stay.leaving = False, True
                 await self._link.release(stay.worker, stay.activation, committed=False)
-            await self._directory.apply(entry, lifecycle.Rollback(snapshot))
+            await self._directory.apply(entry, step, *then)
             if stay is not None:
                 self._pool.vacate(stay)
             self._lead.emit(Event("rolled-back", entry.actor, "requested"))
@@ -148,7 +151,12 @@ class Operations:
             return children
 
     async def reboot(
-        self, entry: Entry, spec: bytes, memory: int | None, pins: tuple[str, ...] | None
+        self,
+        entry: Entry,
+        spec: bytes,
+        memory: int | None,
+        pins: tuple[str, ...] | None,
+        then: Sequence[lifecycle.Step],
     ) -> None:
         async with entry.lock:
             stay = await self._stays.current(entry)
@@ -164,9 +172,9 @@ class Operations:
                 await self._link.attempt(
                     stay, self._link.fleet.terminate, self._lead.policy.terminate_deadline
                 )
-                await self._stays.save(stay, Reason.EXPLICIT, "reboot", lambda _: [reboot])
+                await self._stays.save(stay, Reason.EXPLICIT, "reboot", lambda _: [reboot, *then])
             else:
-                await self._directory.apply(entry, reboot)
+                await self._directory.apply(entry, reboot, *then)
             self._lead.emit(Event("rebooted", entry.actor))
 
     async def delete(self, entry: Entry, why: str) -> None:

@@ -86,7 +86,7 @@ class Stays:
             tier = "stored" if actor.snapshot else "new"
         else:
             stay.memory, tier = started.memory, started.tier
-            await self._directory.apply(entry, lifecycle.Start(stay.epoch, boot))
+            await self._directory.apply(entry, lifecycle.Start(stay.epoch, boot, started.needs_turns))
             await self._reopen(stay)
         require_present(entry)
         if not stay.open:
@@ -153,7 +153,7 @@ class Stays:
                 await self._directory.apply(entry, lifecycle.AbortSave(stay.epoch, cause))
                 await self._reopen(stay)
             elif isinstance(error, Gone):
-                stay.crash = stay.crash or cause
+                cause = stay.crash = stay.crash or cause  # A worker forgets why, once it has told us.
                 await self._reopen(stay)
             else:
                 await self.settle(stay, cause)

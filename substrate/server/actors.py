@@ -99,12 +99,19 @@ class Actors:
                 spec.SerializeToString(deterministic=True),
                 memory=specs.memory_request(spec),
                 pins=specs.seed_snapshots(spec),
+                notes=notes.new_run(actor),
+                pause=actor.paused_by_user,  # As it was before we woke it.
             )
         except scheduler.SuspendFailed as error:
             raise errors.SuspendFailed(
                 f"its command was ended, and the restart must be tried again: {error}"
             ) from None
-        await self._scheduler.update(actor.id, notes=notes.accepted(actor) | {notes.EXIT_CODE: ""})
+
+    async def roll_back(self, actor: Actor, checkpoint: str) -> None:
+        unprompted = specs.runs_unprompted(pb.ActorSpec.FromString(actor.spec))
+        await self._scheduler.rollback(
+            actor.id, checkpoint, notes=notes.new_run(actor), needs_turns=unprompted
+        )
 
     async def delete(self, actor: Actor) -> None:
         await self._wake_to_terminate(actor)

@@ -98,7 +98,7 @@ class Fleet:
             raise Failed(
                 str(known), "" if isinstance(known, errors.ConnectionLost) else type(known).__name__
             ) from None
-        return woken.started
+        return replace(woken.started, needs_turns=woken.booted and specs.runs_unprompted(spec))
 
     async def save(self, activation: Activation, snapshot: str, reason: Reason) -> Saved:
         if call := self._calls.get(activation.actor):

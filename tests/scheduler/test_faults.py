@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from scheduler import StartFailed, State, Unavailable, Unreachable
+from scheduler import StartFailed, State, SuspendFailed, Unavailable, Unreachable
 from tests.scheduler.fakes.clock import now, virtual_time
 from tests.scheduler.fakes.world import cluster
 
@@ -200,3 +200,15 @@ async def test_a_new_guest_whose_start_was_never_confirmed_is_not_adopted(monkey
     await world.write(id, "first")
     assert [activation.epoch for activation in worker.sandboxes] == [2]
     assert world.records.actors[id].rollbacks == 0
+
+
+@virtual_time
+async def test_a_save_that_crosses_the_news_of_a_crash_gives_its_reason():
+    world, scheduler = await cluster(1)
+    id, activation = await with_unsaved_work(world, b"server")
+    suspending = asyncio.create_task(scheduler.suspend(id))
+    await asyncio.sleep(world.save_seconds / 4)
+    del world.workers[activation.worker].sandboxes[activation]
+    scheduler.sandbox_lost(activation, "out of memory")
+    with pytest.raises(SuspendFailed, match="out of memory"):
+        await suspending

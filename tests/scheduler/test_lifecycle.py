@@ -17,7 +17,7 @@ def any_step(random, actor, now):
     kept = random.choice([c.snapshot for c in actor.checkpoints] or ["unknown"])
     steps = [
         lc.Place("w", "n", flip()),
-        lc.Start(epoch, flip()),
+        lc.Start(epoch, flip(), flip()),
         lc.FailStart(epoch, "failed"),
         lc.BeginSave(epoch, f"s{now}", flip()),
         lc.Commit(epoch, Saved(flip(), frozenset("x"), flip(), 1, 2, 3)),
@@ -30,7 +30,7 @@ def any_step(random, actor, now):
         lc.SetAlarm(now + 5),
         lc.Keep(),
         lc.Drop(kept),
-        lc.Rollback(kept),
+        lc.Rollback(kept, flip()),
         lc.Reboot(b"new", 1, (), flip()),
         lc.Update(notes={"k": random.choice(["", "v"])}),
     ]

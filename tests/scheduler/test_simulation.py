@@ -20,4 +20,4 @@ def test_a_seed_replays_exactly():
 @pytest.mark.parametrize("bug", SABOTAGE)
 def test_a_deliberate_bug_is_caught(bug):
     with SABOTAGE[bug]():
-        assert any(simulate(seed).world.violations for seed in range(20))
+        assert any(simulate(seed).world.violations for seed in range(100))

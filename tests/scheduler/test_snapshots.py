@@ -120,6 +120,32 @@ async def test_reboot_boots_the_new_spec_until_a_snapshot_of_it_exists():
     assert launches == [(b"server", False, 1), (b"new", True, 2), (b"new", False, 2)]
 
 
+@virtual_time
+async def test_a_reboot_and_a_rollback_are_each_one_write():
+    """A caller that leaves, or a change of leader, cannot part them from their notes."""
+    world, scheduler = await cluster(1)
+    id = await world.create("a")
+    mark = await scheduler.checkpoint(id)
+    await scheduler.suspend(id, explicit=False)
+    before = await scheduler.get_by_id(id)
+    await scheduler.rollback(id, mark, notes={"after": "rollback"})
+    rolled_back = await scheduler.get_by_id(id)
+    await scheduler.reboot(id, b"new", notes={"after": "reboot"}, pause=True)
+    rebooted = await scheduler.get_by_id(id)
+    assert (rolled_back.revision, rolled_back.notes) == (before.revision + 1, {"after": "rollback"})
+    assert (rebooted.revision, rebooted.notes) == (before.revision + 2, {"after": "reboot"})
+    assert rebooted.paused_by_user
+
+
+@virtual_time
+async def test_suspending_a_parked_actor_is_told_once():
+    world, scheduler = await cluster(1)
+    id = await world.create("a")
+    for _ in range(2):
+        await scheduler.suspend(id)
+    assert [event.kind for event in world.events] == ["created", "paused"]
+
+
 @pytest.mark.parametrize("state", [State.SUSPENDED, State.RESUMING, State.RUNNING, State.SUSPENDING])
 @virtual_time
 async def test_delete_is_prompt_from_any_state(state):

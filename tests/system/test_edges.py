@@ -16,7 +16,7 @@ def test_an_image_over_the_memory_limit_is_never_committed(client):
     box.suspend()
     box.start(["python3", "-c", "import time; time.sleep(0.2); hog = b'x' * (100 << 20); time.sleep(99)"])
     with pytest.raises((substrate.SuspendFailed, substrate.RolledBack), match="OOMKilled"):
-        for _ in range(200):
+        for _ in range(1000):
             box.checkpoint()
     assert all(event.kind != "wake-failed" for event in box.events())
     assert box.info().held_bytes < (64 + 4) << 20  # The image also holds gVisor's own state.

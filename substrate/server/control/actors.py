@@ -95,9 +95,7 @@ class ActorCalls(Calls):
 
     async def Rollback(self, request: pb.CheckpointRef, context: Context) -> pb.Actor:
         actor = await self.allowed_actor(context, request.actor)
-        await self.core.scheduler.rollback(actor.id, request.id)
-        # If the command had ended by then, the guest says so again when it wakes.
-        await self.core.scheduler.update(actor.id, notes=notes.accepted(actor) | {notes.EXIT_CODE: ""})
+        await self.core.actors.roll_back(actor, request.id)
         return await self._show_now(actor)
 
     async def Fork(self, request: pb.ForkRequest, context: Context) -> pb.ActorList:

@@ -19,7 +19,7 @@ CLASSES = ("gvisor", PYTHON)
 TIERS = ("cached", "stored", "new")
 KINDS = (
     *("created", "woke", "wake-failed", "suspended", "suspend-failed"),
-    *("checkpointed", "frozen", "rolled-back", "rebooted", "deleted"),
+    *("checkpointed", "frozen", "rolled-back", "rebooted", "paused", "deleted"),
 )
 # What a worker calls a failure of the store, or of its records in Redis.
 _STORE_FAULTS = (errors.Unavailable.__name__, errors.Corrupt.__name__)

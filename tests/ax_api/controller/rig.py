@@ -11,6 +11,7 @@ from ax_api.proto import ax_pb2 as ax
 from ax_api.proto.ax_pb2_grpc import AXExtensionsStub, AXStub
 from ax_api.service.status import condition
 from substrate.errors import NotFound
+from substrate.proto.control_pb2_grpc import ControlStub
 
 PATIENCE = 60
 
@@ -38,19 +39,22 @@ def sh(script):
 def kill_sandbox(rig, actor):
     """Kills every sandbox on the actor's worker."""
     [worker] = [each for each in rig.client.workers() if each.name == actor.info().worker]
-    sandboxes = []
+    sandboxes = {}
     for process in psutil.Process(worker.pid).parent().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            sandboxes += [process] * (process.cmdline()[:1] == ["runsc-sandbox"])
+            if process.cmdline()[:1] == ["runsc-sandbox"]:
+                sandboxes[process] = process.status()
     # The spares go first, or the wake that follows could take one just before it is killed.
-    for process in sorted(sandboxes, key=lambda process: process.status() != psutil.STATUS_STOPPED):
-        process.kill()
+    for process in sorted(sandboxes, key=lambda process: sandboxes[process] != psutil.STATUS_STOPPED):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 class Rig:
     def __init__(self, endpoint, channel, client, atespace):
         self.endpoint, self.client, self.atespace = endpoint, client, atespace
         self.stub, self.extensions = AXStub(channel), AXExtensionsStub(channel)
+        self.control = ControlStub(channel)
 
     def call(self, method, **fields):
         stub = self.extensions if method == "ForkTask" else self.stub

@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from substrate.errors import InvalidArgument
+from substrate.proto import control_pb2 as pb
 from tests.ax_api.controller.rig import eventually, kill_sandbox, message, reason, sh
 from tests.support.registry import build_image, layer, run_registry, shell_layer
 
@@ -102,6 +103,33 @@ def test_a_task_applied_suspended_starts_on_resume_with_its_latest_spec(rig):
     rig.call("ResumeTask", name="a")
     rig.reach("a", "Completed")
     assert rig.logs("a") == "seeded"
+
+
+@pytest.mark.parametrize("workspaces", [[], [{"name": "w"}]], ids=["command", "binding"])
+def test_a_suspended_task_that_is_changed_starts_only_on_resume(rig, workspaces):
+    rig.apply("Workspace", "w")
+    rig.apply("Task", "a", command=sh("echo first; sleep 600"))
+    rig.reach("a", "Running")
+    eventually(lambda: rig.logs("a"))
+    rig.call("SuspendTask", name="a")
+    rig.reach("a", "Suspended")
+    rig.apply("Task", "a", command=["echo", "second"], suspend=True, workspaces=workspaces)
+    rig.until("a", lambda task: "Restarted" in [event.reason for event in task.status.events])
+    assert rig.until("a", lambda task: task.status.phase != "Pending").status.phase == "Suspended"
+    assert (rig.client.get("a").events()[-1].kind, rig.logs("a")) == ("rebooted", "first\n")
+    rig.call("ResumeTask", name="a")
+    rig.reach("a", "Completed")
+    assert rig.logs("a") == "first\nsecond\n"
+
+
+def test_a_task_whose_parked_actor_is_suspended_says_so(rig):
+    rig.apply("Task", "a")
+    rig.reach("a", "Running")
+    park = pb.SuspendRequest(actor=pb.Ref(atespace=rig.atespace, name="a"), park=True)
+    rig.control.SuspendActor(park, metadata=rig.endpoint.metadata)
+    rig.until("a", lambda task: not task.status.worker_ip)
+    rig.client.get("a").suspend()
+    assert rig.reach("a", "Suspended").spec.suspend
 
 
 def test_a_suspend_is_not_undone_by_a_wake_that_was_waiting_for_a_slot(rig):
@@ -247,3 +275,20 @@ def test_lost_work_is_reported_and_follows_the_policy(rig, policy, phase):
         rig.call("ResumeTask", name="a")
         rig.reach("a", "Running")
     assert shell(rig, "a", "cat note") == "saved\n"
+
+
+def test_a_finished_task_that_was_restarted_runs_again_after_a_crash(rig):
+    rig.run("a", "true")
+    rig.apply("Task", "a", command=sh("sleep 600"))
+    rig.reach("a", "Running")
+    actor = rig.client.get("a")
+    kill_sandbox(rig, actor)
+    eventually(lambda: (info := actor.info()).rollbacks and info.state == "Running")
+
+
+def test_a_finished_task_is_finished_again_after_a_rollback(rig):
+    rig.run("a", "true")
+    actor = rig.client.get("a")
+    actor.rollback(actor.checkpoint())
+    eventually(lambda: actor.info().exit_code == 0)
+    rig.reach("a", "Completed")

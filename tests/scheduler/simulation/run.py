@@ -28,6 +28,7 @@ class Known:
 
 class Simulation:
     def __init__(self, seed):
+        self.seed = seed
         self.world = World(
             seed,
             idle_timeout=6,
@@ -153,13 +154,18 @@ class Simulation:
         if len(self.world.records.actors) < 14:
             await self.acknowledged(id, scheduler.fork(id, [f"n{next(self.numbers)}" for _ in range(2)]))
 
+    def takes_option(self):
+        """Half of the seeds use the plain calls alone."""
+        return self.seed % 2 == 1 and self.random.random() < 0.5
+
     async def reboot(self, scheduler, id):
-        await self.acknowledged(id, scheduler.reboot(id, b"server"))
+        await self.acknowledged(id, scheduler.reboot(id, b"server", pause=self.takes_option()))
 
     async def rollback(self, scheduler, id):
         if kept := self.world.records.actors[id].checkpoints:
             self.invariants.discarding.add(id)
-            await scheduler.rollback(id, self.random.choice(kept).snapshot)
+            mark = self.random.choice(kept).snapshot
+            await scheduler.rollback(id, mark, needs_turns=self.takes_option())
 
     async def delete(self, scheduler, id):
         await scheduler.delete(id)
