@@ -31,6 +31,8 @@ class NewActor(msgspec.Struct, frozen=True):
 
 
 class Checkpoint(msgspec.Struct, frozen=True, array_like=True):
+    """Stored records name these by their digest, so a new field needs a migration."""
+
     snapshot: str
     ram_needs: frozenset[str]
     needs_turns: bool
@@ -80,6 +82,7 @@ class Actor(msgspec.Struct, frozen=True, array_like=True):
     wake_at: float | None = None  # It is owed a wake: after a shutdown, a lost worker or a failed try.
     retry_at: float | None = None  # No unprompted wake before this.
     failures: int = 0  # Failed starts and crashes since its last save.
+    checkpoint_notes: dict[str, dict[str, str]] = {}  # By snapshot, for the checkpoints that kept any.
 
     def __str__(self) -> str:
         return f"{self.atespace}/{self.name}"

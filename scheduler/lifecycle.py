@@ -95,7 +95,7 @@ class SetAlarm(Step, frozen=True):
 
 
 class Keep(Step, frozen=True):
-    pass
+    notes: tuple[str, ...] = ()
 
 
 class Drop(Step, frozen=True):
@@ -287,11 +287,17 @@ def _keep(actor: Actor, event: Keep, now: float) -> Actor:
     if actor.snapshot is None or any(kept.snapshot == actor.snapshot for kept in actor.checkpoints):
         return actor
     kept = Checkpoint(actor.snapshot, actor.ram_needs, actor.needs_turns, actor.boot)
+    if notes := {key: actor.notes[key] for key in event.notes if key in actor.notes}:
+        actor = replace(actor, checkpoint_notes=actor.checkpoint_notes | {kept.snapshot: notes})
     return replace(actor, checkpoints=(*actor.checkpoints, kept))
 
 
 def _drop(actor: Actor, event: Drop, now: float) -> Actor:
-    return replace(actor, checkpoints=tuple(c for c in actor.checkpoints if c.snapshot != event.snapshot))
+    return replace(
+        actor,
+        checkpoints=tuple(kept for kept in actor.checkpoints if kept.snapshot != event.snapshot),
+        checkpoint_notes={id: notes for id, notes in actor.checkpoint_notes.items() if id != event.snapshot},
+    )
 
 
 def _rollback(actor: Actor, event: Rollback, now: float) -> Actor:

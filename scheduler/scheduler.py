@@ -251,9 +251,9 @@ class Scheduler:
         """Return once the actor is durable. Unless `explicit`, it keeps its turns, alarms and pokes."""
         await self._operate(id, lambda entry: self._operations.suspend(entry, explicit))
 
-    async def checkpoint(self, id: str, *, keep: bool = True) -> str:
-        """Make the present state durable, and with `keep`, a target for `rollback`."""
-        return await self._operate(id, lambda entry: self._operations.checkpoint(entry, keep))
+    async def checkpoint(self, id: str, *, keep: bool = True, notes: tuple[str, ...] = ()) -> str:
+        """Make the present state durable, and with `keep`, a target for `rollback` that has those `notes`."""
+        return await self._operate(id, lambda entry: self._operations.checkpoint(entry, keep, notes))
 
     async def drop_checkpoint(self, id: str, snapshot: str) -> None:
         await self._operate(id, lambda entry: self._operations.drop_checkpoint(entry, snapshot))

@@ -8,6 +8,7 @@ from substrate.proto.control_pb2 import ActorSpec
 
 EXIT_CODE = "exit"
 KILLED_FOR = "killed"  # Why we ended the command. It counts only beside an exit code.
+ENDING = (EXIT_CODE, KILLED_FOR)  # They belong to a snapshot, so a checkpoint keeps them.
 SEED = "seed"  # What a Python actor's random generators start from, if it was chosen.
 # These two name the actor, because a fork copies notes.
 ACCEPTED = "accepted"  # The loss that a user has chosen to go on after.
@@ -31,8 +32,14 @@ def accepted(actor: Actor) -> dict[str, str]:
 
 
 def new_run(actor: Actor) -> dict[str, str]:
-    """After a user's restart or rollback. If the command has ended, the guest says so again."""
+    """After a restart or a rollback that a user asked for."""
     return accepted(actor) | {EXIT_CODE: ""}
+
+
+def ending_at(actor: Actor, checkpoint: str) -> dict[str, str]:
+    """Empty unless the command had ended by then, and will not be booted again."""
+    boots = any(kept.boot for kept in actor.checkpoints if kept.snapshot == checkpoint)
+    return {} if boots else actor.checkpoint_notes.get(checkpoint, {})
 
 
 def reached(actor: Actor) -> dict[str, str]:

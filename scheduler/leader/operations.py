@@ -99,7 +99,7 @@ class Operations:
             await asyncio.sleep(0.05)
         await self.clear_out(stay.entry, "drained", resume=False, only=stay)
 
-    async def checkpoint(self, entry: Entry, keep: bool) -> str:
+    async def checkpoint(self, entry: Entry, keep: bool, notes: tuple[str, ...]) -> str:
         if keep and len(entry.actor.checkpoints) >= lifecycle.MAX_CHECKPOINTS:
             raise NoCapacity(f"{entry.actor} already keeps {lifecycle.MAX_CHECKPOINTS} checkpoints: drop one")
         held = None
@@ -108,7 +108,7 @@ class Operations:
         rollbacks = entry.actor.rollbacks
         try:
             async with entry.lock:
-                steps = [lifecycle.Keep()] * keep
+                steps = [lifecycle.Keep(notes)] * keep
                 if stay := await self._unharmed(entry, rollbacks):
                     await self._stays.save(stay, Reason.CHECKPOINT, "requested", lambda _: steps)
                 else:

@@ -1346,7 +1346,7 @@ class Event(_message.Message):
     time: _builtins.float
     kind: _builtins.str
     """created, woke, wake-failed, suspended, suspend-failed, checkpointed, frozen, rolled-back, rebooted,
-    paused (suspended on request while it was parked), exited, usage, deleted
+    paused (suspended while it was already parked), exited, usage, deleted
     """
     detail: _builtins.str
     tier: _builtins.str

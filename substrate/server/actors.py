@@ -103,14 +103,16 @@ class Actors:
                 pause=actor.paused_by_user,  # As it was before we woke it.
             )
         except scheduler.SuspendFailed as error:
-            raise errors.SuspendFailed(
-                f"its command was ended, and the restart must be tried again: {error}"
-            ) from None
+            retry = "suspend it again, then retry" if actor.paused_by_user else "retry"
+            raise errors.SuspendFailed(f"its command was ended, so {retry} the restart: {error}") from None
 
     async def roll_back(self, actor: Actor, checkpoint: str) -> None:
-        unprompted = specs.runs_unprompted(pb.ActorSpec.FromString(actor.spec))
+        ending = notes.ending_at(actor, checkpoint)
+        unfinished = notes.EXIT_CODE not in ending and specs.runs_unprompted(
+            pb.ActorSpec.FromString(actor.spec)
+        )
         await self._scheduler.rollback(
-            actor.id, checkpoint, notes=notes.new_run(actor), needs_turns=unprompted
+            actor.id, checkpoint, notes=notes.new_run(actor) | ending, needs_turns=unfinished
         )
 
     async def delete(self, actor: Actor) -> None:

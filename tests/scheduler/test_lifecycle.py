@@ -28,7 +28,7 @@ def any_step(random, actor, now):
         lc.Defer("later"),
         lc.Serve(),
         lc.SetAlarm(now + 5),
-        lc.Keep(),
+        lc.Keep(("k",)),
         lc.Drop(kept),
         lc.Rollback(kept, flip()),
         lc.Reboot(b"new", 1, (), flip()),
@@ -71,6 +71,7 @@ def test_every_step_keeps_the_invariants(seed):
             assert (after.incarnation == before.incarnation) == isinstance(event, lc.Commit)
             assert (after.rollbacks > before.rollbacks) == isinstance(event, lc.Lose)
         assert set(after.references()) - set(before.references()) <= {getattr(event, "snapshot", None)}
+        assert after.checkpoint_notes.keys() <= {kept.snapshot for kept in after.checkpoints}
         assert {at for at in before.alarms if at > now} <= set(after.alarms)
         if after.paused_by_user:
             assert Timer.WAKE.of(after) is Timer.TURN.of(after) is None

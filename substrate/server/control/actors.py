@@ -86,7 +86,8 @@ class ActorCalls(Calls):
     async def Checkpoint(self, request: pb.Ref, context: Context) -> pb.CheckpointRef:
         actor = await self.allowed_actor(context, request)
         notes.require_seen(actor, seen_rollbacks(request))
-        return pb.CheckpointRef(actor=request, id=await self.core.scheduler.checkpoint(actor.id))
+        mark = await self.core.scheduler.checkpoint(actor.id, notes=notes.ENDING)
+        return pb.CheckpointRef(actor=request, id=mark)
 
     async def DropCheckpoint(self, request: pb.CheckpointRef, context: Context) -> pb.Empty:
         actor = await self.allowed_actor(context, request.actor)

@@ -286,9 +286,17 @@ def test_a_finished_task_that_was_restarted_runs_again_after_a_crash(rig):
     eventually(lambda: (info := actor.info()).rollbacks and info.state == "Running")
 
 
-def test_a_finished_task_is_finished_again_after_a_rollback(rig):
+def test_a_rollback_keeps_the_exit_of_its_checkpoint_unless_the_command_has_changed(rig):
     rig.run("a", "true")
     actor = rig.client.get("a")
-    actor.rollback(actor.checkpoint())
-    eventually(lambda: actor.info().exit_code == 0)
-    rig.reach("a", "Completed")
+    mark = actor.checkpoint()
+    for _ in range(2):
+        actor.rollback(mark)
+        assert actor.info().exit_code == 0
+        actor.suspend()
+    actor.resume()
+    rig.apply("Task", "a", command=sh("exit 3"))
+    rig.until("a", lambda task: task.status.exit_code == 3)
+    generation = actor.info().generation
+    actor.rollback(mark)
+    eventually(lambda: (info := actor.info()).generation > generation and info.exit_code == 3)
