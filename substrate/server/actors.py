@@ -107,10 +107,8 @@ class Actors:
             raise errors.SuspendFailed(f"its command was ended, so {retry} the restart: {error}") from None
 
     async def roll_back(self, actor: Actor, checkpoint: str) -> None:
-        ending = notes.ending_at(actor, checkpoint)
-        unfinished = notes.EXIT_CODE not in ending and specs.runs_unprompted(
-            pb.ActorSpec.FromString(actor.spec)
-        )
+        spec, ending = pb.ActorSpec.FromString(actor.spec), notes.ending_at(actor, checkpoint)
+        unfinished = specs.runs_unprompted(spec) and notes.EXIT_CODE not in ending
         await self._scheduler.rollback(
             actor.id, checkpoint, notes=notes.new_run(actor) | ending, needs_turns=unfinished
         )
