@@ -35,6 +35,7 @@ TRIPWIRES = {
         "upload": "snapshot.local.checkout:Checkout.save",
         "put": "snapshot.stores.s3:S3Store.put",
         "checkout": "snapshot.local.snapshots:Snapshots.checkout",
+        "close": "snapshot.local.checkout:Checkout.close",
         "restore": "substrate.sandbox.gvisor.sandbox:GvisorSandbox.run",
     },
 }

@@ -176,10 +176,10 @@ class Slots:
                 self._stays.pop(stay.activation, None)
 
     def _residents(self) -> list[Resident]:
-        running = [stay for stay in self._stays.values() if stay.running]
+        """One that was lost counts until we have said why, or the server would bury it with no reason."""
+        held = [stay for stay in self._stays.values() if stay.running or stay.lost]
         return [
-            Resident(stay.activation, bool(stay.saved), stay.memory, stay.saved, stay.booted)
-            for stay in running
+            Resident(stay.activation, bool(stay.saved), stay.memory, stay.saved, stay.booted) for stay in held
         ]
 
     def _on_lost(self, stay: Stay) -> None:

@@ -4,16 +4,19 @@ import json
 import os
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import redis
 
+import substrate
 from bench.chaos.faults import disk_filled, kill
 from bench.chaos.rig import Rig, sandboxes_of
 from bench.chaos.subject import Subject, insist
 from bench.chaos.trial import Trials
+from scheduler import Policy
 from scheduler.records.scripts import KEY
 from tests.substrate.egress.rig import HOST, accept, listening, serving
 from tests.support.cluster import ax
@@ -80,6 +83,22 @@ def test_a_sandbox_that_dies_once_its_image_is_written_loses_nothing(rig, trials
                 eventually(lambda: not alive(sandboxes))
             suspending.result()
         assert actor.shell().run("echo $kept").stdout == b"yes\n" and not actor.info().rollbacks
+    trials.recover()
+
+
+def test_a_loss_keeps_its_reason_when_the_worker_is_audited_while_it_cleans_up(rig, trials):
+    for each in trials.subjects:
+        each.suspend()
+    with ThreadPoolExecutor() as threads, rig.client.create() as actor:
+        waiting = threads.submit(actor.exec, ["sh", "-c", "touch began; sleep 60"])
+        eventually(lambda: actor.exec(["test", "-e", "began"]).exit_code == 0)
+        worker = next(each.pid for each in rig.client.workers() if each.name == actor.info().worker)
+        with rig.tripwire("before-close") as reached:
+            kill(sandboxes_of(worker))
+            with reached():
+                time.sleep(Policy().audit_every + 1)
+        with pytest.raises(substrate.RolledBack, match="ended unexpectedly"):
+            waiting.result()
     trials.recover()
 
 
