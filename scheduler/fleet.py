@@ -19,11 +19,12 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     node: str  # Workers on one node share a cache.
     pid: int
     address: str
-    slots: int
+    slots: int  # How many of its actors may run at once.
     memory: int
     # What the worker can restore. An actor fits if its `needs` are a subset.
     offers: frozenset[str] = frozenset()
     background_limit: int = 2  # Periodic saves at once, and likewise starts that no caller waits for.
+    max_residents: int = 0  # 0 comes from a worker of release 0.1.0, which holds one actor for each slot.
 
 
 class ActivationId(msgspec.Struct, frozen=True):
@@ -79,6 +80,27 @@ class Resident(msgspec.Struct, frozen=True, rename=_ON_THE_WIRE):
     memory: int
     snapshot: str | None = None  # While paused: the id that `save` was given.
     booted: bool = False  # It had no RAM image, so only a `start` that returned has made it ready.
+
+
+class Usage(msgspec.Struct, frozen=True, array_like=True):
+    """What a resident actor uses."""
+
+    activation_id: ActivationId
+    memory: int  # With the sandbox's own.
+    cpu_seconds: float  # In this activation.
+    cpu: float  # The cores that it has used lately.
+    frozen: bool
+    clean: bool  # It has not run since its last committed snapshot, so evicting it needs no save.
+
+
+class Report(msgspec.Struct, frozen=True, array_like=True):
+    """A worker's periodic account of its load."""
+
+    memory: int  # What it may fill now: less than it registered while other programs need the node's memory.
+    oldest_unsaved: float  # The age in seconds of the oldest work that no committed snapshot holds.
+    waiting_for_slot: int
+    waiting_for_save: int  # Clean actors that may run only once another has been saved.
+    usage: list[Usage]  # Of the residents that changed since the last report.
 
 
 class Busy(Exception):

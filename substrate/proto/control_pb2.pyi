@@ -728,6 +728,7 @@ class ActorSpec(_message.Message):
     RUNTIME_DIGEST_FIELD_NUMBER: _builtins.int
     LOG_PREFACE_FIELD_NUMBER: _builtins.int
     START_TIMEOUT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     PYTHON_FIELD_NUMBER: _builtins.int
     sandbox_class: _builtins.str
     """"gvisor" (the default) or "python"."""
@@ -761,6 +762,8 @@ class ActorSpec(_message.Message):
     """Written to the log before the command starts."""
     start_timeout: _builtins.float
     """How long a server may take to listen. Default: 30."""
+    priority: _builtins.int
+    """Higher runs first and leaves memory last, within its atespace's share."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -805,11 +808,12 @@ class ActorSpec(_message.Message):
         runtime_digest: _builtins.str = ...,
         log_preface: _builtins.bytes = ...,
         start_timeout: _builtins.float = ...,
+        priority: _builtins.int = ...,
         python: Global___PythonClass | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "python", b"python"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "command", b"command", "cpu", b"cpu", "cpu_request", b"cpu_request", "cwd", b"cwd", "env", b"env", "image", b"image", "image_digest", b"image_digest", "job", b"job", "log_preface", b"log_preface", "memory", b"memory", "memory_request", b"memory_request", "metadata_port", b"metadata_port", "on_state_loss", b"on_state_loss", "persist", b"persist", "port", b"port", "python", b"python", "runtime_digest", b"runtime_digest", "sandbox_class", b"sandbox_class", "secret_env", b"secret_env", "seeds", b"seeds", "start_timeout", b"start_timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "command", b"command", "cpu", b"cpu", "cpu_request", b"cpu_request", "cwd", b"cwd", "env", b"env", "image", b"image", "image_digest", b"image_digest", "job", b"job", "log_preface", b"log_preface", "memory", b"memory", "memory_request", b"memory_request", "metadata_port", b"metadata_port", "on_state_loss", b"on_state_loss", "persist", b"persist", "port", b"port", "priority", b"priority", "python", b"python", "runtime_digest", b"runtime_digest", "sandbox_class", b"sandbox_class", "secret_env", b"secret_env", "seeds", b"seeds", "start_timeout", b"start_timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
