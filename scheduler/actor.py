@@ -28,6 +28,7 @@ class NewActor(msgspec.Struct, frozen=True):
     kind: str = ""
     annotations: dict[str, str] = {}
     needs_timer_wakes: bool = False  # Known to work unprompted, even before a save says so.
+    priority: int = 0  # Among its atespace's actors, a higher one is woken sooner and evicted later.
 
 
 class Checkpoint(msgspec.Struct, frozen=True, array_like=True):
@@ -86,6 +87,7 @@ class Actor(msgspec.Struct, frozen=True, array_like=True):
     unsaveable: str = ""  # Why its RAM could not be saved. It counts only while it is resident.
     last_whole: str | None = None  # A checkpoint that we keep only while its later snapshots lack RAM.
     files_only: bool = False  # `boot` is set because its RAM could not be saved, and not on request.
+    priority: int = 0
 
     def __str__(self) -> str:
         return f"{self.atespace}/{self.name}"

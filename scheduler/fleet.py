@@ -156,9 +156,6 @@ class Fleet(Protocol):
     async def terminate(self, activation_id: ActivationId) -> None:
         """Give the actor's processes their grace period. `release` follows."""
 
-    async def freeze(self, activation_id: ActivationId) -> None:
-        """Take the CPU away, or raise `Busy`. Traffic and `save` thaw the actor by themselves."""
-
     async def thaw(self, activation_id: ActivationId) -> None:
         """Give the CPU back, if it was taken, when there is no traffic to do so: for an alarm or a resume."""
         return

@@ -125,6 +125,7 @@ class Update(Step, frozen=True):
     spec: bytes | None = None
     labels: dict[str, str] | None = None
     annotations: dict[str, str] | None = None
+    priority: int | None = None
 
 
 class Delete(Step, frozen=True):
@@ -174,6 +175,7 @@ def child_of(parent: Actor, child: Actor) -> Actor:
         needs_timer_wakes=parent.needs_timer_wakes,
         timer_wake_from=child.created_at if parent.needs_timer_wakes and parent.snapshot else None,
         alarms=parent.alarms,
+        priority=parent.priority,
     )
 
 
@@ -378,6 +380,7 @@ def _update(actor: Actor, event: Update, now: float) -> Actor:
     return replace(
         actor,
         spec=actor.spec if event.spec is None else event.spec,
+        priority=actor.priority if event.priority is None else event.priority,
         labels=actor.labels if event.labels is None else dict(event.labels),
         annotations={
             key: value for key, value in (actor.annotations | (event.annotations or {})).items() if value

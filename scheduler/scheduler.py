@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from scheduler import lifecycle, listing
 from scheduler.actor import Actor, NewActor, State
 from scheduler.errors import AlreadyExists, Invalid, NotFound, SchedulerError, SuspendFailed, Unavailable
-from scheduler.fleet import ActivationId, Fleet
+from scheduler.fleet import ActivationId, Fleet, Report, Usage, WorkerInfo
 from scheduler.leader.activations import Activations
 from scheduler.leader.actor_table import ActorTable
 from scheduler.leader.leadership import Leadership
@@ -30,7 +30,7 @@ from scheduler.leader.worker_monitor import WorkerMonitor
 from scheduler.policy import Policy
 from scheduler.records.protocol import Change, Records
 from scheduler.validation import new_record, require_storable
-from scheduler.views import Grant, Observer, ResidentView, Stats, WorkerView
+from scheduler.views import Event, Grant, Observer, ResidentView, Stats, WorkerView
 
 T = TypeVar("T")
 MAX_FORKS = 10_000
@@ -41,8 +41,9 @@ def _update(
     spec: bytes | None = None,
     labels: Mapping[str, str] | None = None,
     annotations: Mapping[str, str] | None = None,
+    priority: int | None = None,
 ) -> lifecycle.Update:
-    step = lifecycle.Update(spec, None if labels is None else dict(labels), dict(annotations or {}))
+    step = lifecycle.Update(spec, None if labels is None else dict(labels), dict(annotations or {}), priority)
     require_storable(step, lifecycle.Update)
     return step
 
@@ -194,9 +195,10 @@ class Scheduler:
         spec: bytes | None = None,
         labels: Mapping[str, str] | None = None,
         annotations: Mapping[str, str] | None = None,
+        priority: int | None = None,
     ) -> Actor:
-        """Replace the labels or the spec, or merge annotations (an empty one goes). Restarts nothing."""
-        return await self._step(id, _update(spec, labels, annotations))
+        """Replace what is given, but merge annotations (an empty one goes). Restarts nothing."""
+        return await self._step(id, _update(spec, labels, annotations, priority))
 
     async def set_alarm(self, id: str, at: float | None) -> None:
         """Add a wake at a wall-clock time. None calls off all that are pending."""
@@ -227,6 +229,11 @@ class Scheduler:
         """Record traffic to the actor, which restarts its idle time and counts it as thawed."""
         if (entry := self._actors.entries.get(id)) and entry.activation:
             self._waker.touch(entry.activation)
+
+    def expect_idle(self, id: str, seconds: float) -> None:
+        """Hint that a resident actor waits this long for a model. 0 takes the hint back."""
+        if (entry := self._actors.entries.get(id)) and entry.activation:
+            entry.activation.expected_at = self._lead.now() + seconds
 
     def wake_for_data(self, id: str, *, request: bool = False) -> None:
         """Data waits for the actor: wake it. Only a caller's `request` ends an explicit suspend."""
@@ -312,12 +319,13 @@ class Scheduler:
         pins: Iterable[str] | None = None,
         annotations: Mapping[str, str] | None = None,
         pause: bool = False,
+        priority: int | None = None,
     ) -> None:
         """End the actor's processes and save its files. Its next start is a boot of `spec`.
 
         The same write merges `annotations`, and with `pause`, leaves it explicitly suspended.
         """
-        then = [_update(annotations=annotations), *[lifecycle.Pause()] * pause]
+        then = [_update(annotations=annotations, priority=priority), *[lifecycle.Pause()] * pause]
         kept = None if pins is None else tuple(pins)
         require_storable(lifecycle.Reboot(spec, memory or 0, kept or (), False), lifecycle.Reboot)
         await self._operate(id, lambda entry: self._operations.reboot(entry, spec, memory, kept, then))
@@ -377,18 +385,72 @@ class Scheduler:
             grew, activation.memory = size > activation.memory, size
             self._pool.replan(even_if_nobody_waits=grew)
 
+    def report(self, worker_id: str, report: Report) -> None:
+        if not self._lead.leading or (worker := self._pool.workers.get(worker_id)) is None:
+            return
+        worker.report = report
+        for usage in report.usage:
+            if activation := self._activation(usage.activation_id):
+                if usage.frozen and not activation.frozen:
+                    self._lead.emit(Event("frozen", activation.entry.actor))
+                activation.usage, activation.frozen = usage, usage.frozen
+                self.report_memory(usage.activation_id, usage.memory)
+
+    def save_due(self, activation_id: ActivationId) -> None:
+        """Checkpoint the actor for its worker, which asks again if no snapshot comes of it."""
+        if activation := self._activation(activation_id):
+            self._maintenance.save_due(activation)
+
     # Views
 
-    def workers(self) -> builtins.list[WorkerView]:
+    def worker_infos(self) -> builtins.list[WorkerInfo]:
+        return [worker.info for worker in self._pool.workers.values()]
+
+    def worker_info(self, worker_id: str) -> WorkerInfo | None:
+        worker = self._pool.workers.get(worker_id)
+        return worker.info if worker else None
+
+    def workers(self, *, residents: bool = True) -> builtins.list[WorkerView]:
+        """The workers by name. Listing their `residents` takes time for each one."""
         views = []
         for worker in sorted(self._pool.workers.values(), key=lambda worker: worker.info.name):
-            placed = [(each.entry.actor, each.frozen) for each in worker.activations if each.epoch]
-            residents = [ResidentView(a.id, a.atespace, a.name, a.state, frozen) for a, frozen in placed]
-            memory = sum(activation.memory for activation in worker.activations)
+            placed = self.residents(worker.info.id)
+            report = worker.report or Report(worker.info.memory, 0.0, 0, 0, [])
             views.append(
-                WorkerView(worker.info, residents, worker.draining, memory, worker.silent_since is None)
+                WorkerView(
+                    worker.info,
+                    placed if residents else [],
+                    worker.draining,
+                    sum(activation.memory for activation in worker.activations),
+                    worker.silent_since is None,
+                    report.memory,
+                    len(placed),
+                    sum(each.frozen for each in placed),
+                    sum(each.clean for each in placed),
+                    report.oldest_unsaved,
+                    report.waiting_for_slot,
+                    report.waiting_for_save,
+                )
             )
         return views
+
+    def residents(self, worker_id: str) -> builtins.list[ResidentView]:
+        worker, views = self._pool.workers.get(worker_id), []
+        for each in worker.activations if worker else ():
+            if each.epoch:
+                a, usage = each.entry.actor, each.usage
+                used = (usage.cpu, usage.cpu_seconds, usage.clean) if usage else (0.0, 0.0, False)
+                views.append(
+                    ResidentView(
+                        a.id, a.atespace, a.name, a.state, each.frozen, each.memory, *used, a.priority
+                    )
+                )
+        return views
+
+    def usage(self, id: str) -> Usage | None:
+        """What a resident actor uses, once its worker has reported that."""
+        entry = self._actors.entries.get(id)
+        return entry.activation.usage if entry and entry.activation else None
 
     def why_waiting(self, id: str) -> str:
         """Why an actor that is wanted does not run yet. Empty if nothing waits for it."""
@@ -396,7 +458,7 @@ class Scheduler:
         return self._waker.why_waiting(entry) if entry else ""
 
     def stats(self) -> Stats:
-        queue = self._pool.queue
+        queue, views = self._pool.queue, self.workers(residents=False)
         return Stats(
             queue_depth=len(queue),
             oldest_wait=max((self._lead.now() - ticket.since for ticket in queue.heads()), default=0.0),
@@ -406,6 +468,14 @@ class Scheduler:
             late_timer_wakes=self._timers.late_timer_wakes,
             timer_wake_delay=self._timers.timer_wake_delay,
             actors_in_memory=len(self._actors.entries),
+            residents=sum(view.resident_count for view in views),
+            frozen=sum(view.frozen for view in views),
+            clean=sum(view.clean for view in views),
+            memory=sum(view.memory for view in views),
+            memory_used=sum(view.memory_used for view in views),
+            oldest_unsaved=max((view.oldest_unsaved for view in views), default=0.0),
+            waiting_for_slot=sum(view.waiting_for_slot for view in views),
+            waiting_for_save=sum(view.waiting_for_save for view in views),
         )
 
     def _activation(self, activation_id: ActivationId) -> Activation | None:

@@ -45,4 +45,5 @@ def new_record(new: NewActor, id: str, now: float) -> Actor:
         needs=frozenset() if new.snapshot else needs,
         ram_needs=needs if new.snapshot else frozenset(),
         needs_timer_wakes=new.needs_timer_wakes,
+        priority=new.priority,
     )

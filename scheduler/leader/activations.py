@@ -87,7 +87,6 @@ class Activations:
             kind = WorkerFailed if activation.crash is None else StartFailed
             raise kind(f"{actor} could not start: {entry.actor.last_error}", reason=entry.actor.last_error)
         activation.background = False
-        activation.saved_at = activation.dirty_since = self._lead.now()
         self._pool.replan(even_if_nobody_waits=activation.memory > actor.measured_memory)
         return tier
 

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from scheduler.errors import RamNotSaved, SuspendFailed
-from scheduler.fleet import Busy, Reason
+from scheduler.fleet import Reason
 from scheduler.leader.actor_table import ActorTable
 from scheduler.leader.leadership import Leadership
-from scheduler.leader.periodic_saves import PeriodicSaves
 from scheduler.leader.slot_pool import SlotPool
 from scheduler.leader.snapshot_commit import Declined, Saver
 from scheduler.leader.state import Activation, Worker
-from scheduler.leader.worker_calls import FLEET_ERRORS, WorkerCalls
+from scheduler.leader.worker_calls import WorkerCalls
 from scheduler.policy import backoff
-from scheduler.views import Event
 
 
 @dataclass(eq=False)
@@ -25,7 +23,6 @@ class Maintenance:
     _pool: SlotPool
     _calls: WorkerCalls
     _saver: Saver
-    _periodic: dict[Worker, PeriodicSaves] = field(default_factory=dict)
 
     def evict(self, activation: Activation, why: str, reason: Reason = Reason.EVICT) -> None:
         activation.leaving, activation.left_at = True, self._lead.now()
@@ -33,21 +30,19 @@ class Maintenance:
 
     async def run(self) -> None:
         policy = self._lead.policy
-        shortest = min(policy.freeze_after, policy.idle_timeout, policy.checkpoint_every)
         while True:
-            await asyncio.sleep(min(max(shortest / 4, 0.01), policy.poll_every))
-            self._periodic = {
-                worker: self._periodic.get(worker) or PeriodicSaves(self._lead, worker, self._checkpoint)
-                for worker in self._pool.workers.values()
-            }
-            for worker, periodic in self._periodic.items():
+            await asyncio.sleep(min(max(policy.idle_timeout / 4, 0.01), policy.poll_every))
+            for worker in self._pool.workers.values():
                 if worker.silent_since is None:
                     self._evict_idle(worker)
-                    periodic.review()
-                    self._freeze_quiet(worker)
 
-    def _checkpoint(self, activation: Activation) -> asyncio.Task[None]:
-        return self._actors.operate(activation.entry, self._save(activation, Reason.CHECKPOINT, "periodic"))
+    def save_due(self, activation: Activation) -> None:
+        if not (activation.save_pending or activation.leaving):
+            activation.save_pending = True
+            saving = self._actors.operate(
+                activation.entry, self._save(activation, Reason.CHECKPOINT, "periodic")
+            )
+            saving.add_done_callback(lambda _: setattr(activation, "save_pending", False))
 
     def _evict_idle(self, worker: Worker) -> None:
         """Park idle actors, a few at a time, since those used together fall idle together."""
@@ -58,16 +53,10 @@ class Maintenance:
         )
         for activation in self._quiet(worker, policy.idle_timeout):
             # One that needs timer wakes is not asked; its next checkpoint tells whether it still does.
-            may_leave = not (activation.unsaveable or self._known_to_work(activation))
+            may_leave = not (activation.unsaveable or activation.entry.actor.needs_timer_wakes)
             if room > 0 and may_leave and now >= max(activation.save_at, activation.idle_at):
                 room -= 1
                 self.evict(activation, "idle", Reason.IDLE)
-
-    def _freeze_quiet(self, worker: Worker) -> None:
-        now = self._lead.now()
-        for activation in self._quiet(worker, self._lead.policy.freeze_after):
-            if not activation.frozen and now >= activation.freeze_at:
-                self._actors.operate(activation.entry, self._freeze(activation))
 
     def _quiet(self, worker: Worker, seconds: float) -> list[Activation]:
         """The worker's activations that have been unused for `seconds`."""
@@ -80,10 +69,6 @@ class Maintenance:
             and not activation.open_calls
             and now >= activation.protected_until
         ]
-
-    @staticmethod
-    def _known_to_work(activation: Activation) -> bool:
-        return activation.freeze_refusals > 0 and activation.entry.actor.needs_timer_wakes
 
     async def _save(self, activation: Activation, reason: Reason, why: str) -> None:
         entry = activation.entry
@@ -110,23 +95,3 @@ class Maintenance:
             except SuspendFailed:
                 activation.save_at = self._lead.now() + backoff(activation.save_failures, 1.0, 30.0)
                 activation.save_failures += 1
-
-    async def _freeze(self, activation: Activation) -> None:
-        wanted_at = activation.wanted_at
-        async with activation.entry.lock:
-            if not activation.open or activation.open_calls:
-                return
-            try:
-                await self._calls.freeze(activation)
-            except FLEET_ERRORS as error:
-                if isinstance(error, Busy):
-                    activation.mark_dirty(activation.saved_at)
-                activation.freeze_at = self._lead.now() + backoff(activation.freeze_refusals, 1.0, 16.0)
-                activation.freeze_refusals += 1
-                return
-            activation.freeze_refusals = 0
-            if activation.open_calls or activation.wanted_at != wanted_at:
-                await self._calls.attempt(activation, self._calls.fleet.thaw)
-            else:
-                activation.frozen = True
-                self._lead.emit(Event("frozen", activation.entry.actor))

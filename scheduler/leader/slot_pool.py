@@ -102,10 +102,8 @@ class SlotPool:
 
     def occupy(self, entry: Entry, worker: Worker, demand: Demand) -> Activation:
         now = self._lead.now()
-        activation = Activation(
-            entry, worker, demand.charge(worker.info), placed_at=now, wanted_at=now, saved_at=now
-        )
-        activation.background, activation.dirty_since = not entry.awaited, now
+        activation = Activation(entry, worker, demand.charge(worker.info), placed_at=now, wanted_at=now)
+        activation.background = not entry.awaited
         worker.activations[activation] = None
         return activation
 

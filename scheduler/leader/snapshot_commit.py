@@ -100,9 +100,9 @@ class Saver:
             await self._activations.reconcile(activation, str(error))
             raise
         require_present(entry)
-        activation.saved_at, activation.save_failures = self._lead.now(), 0
+        activation.save_failures = 0
         kind = "suspended" if park else "checkpointed"
-        self._lead.emit(Event(kind, entry.actor, why, activation.saved_at - began))
+        self._lead.emit(Event(kind, entry.actor, why, self._lead.now() - began))
         if park:
             await self._activations.release(activation, committed=True)
         else:
@@ -110,18 +110,14 @@ class Saver:
             await self._activations.reopen(activation)
 
     async def _write_snapshot(self, activation: Activation, snapshot: str, reason: Reason) -> Saved:
-        entry, dirty_since, now = activation.entry, activation.dirty_since, self._lead.now()
-        activation.dirty_since, activation.frozen = now if activation.open_calls else None, False
+        entry = activation.entry
         try:
             return await self._calls.save(activation, snapshot, reason)
         except Busy as error:
-            activation.mark_dirty(now if dirty_since is None else dirty_since)
             await self._actors.apply(entry, lifecycle.AbortSave(activation.epoch))
             await self._activations.reopen(activation)
             raise Declined(f"{entry.actor} is busy and still running: {error}") from error
         except (Failed, Gone, Unreachable) as error:
-            if dirty_since is not None:
-                activation.mark_dirty(dirty_since)
             cause = str(error) or "its sandbox is gone"
             if isinstance(error, Failed):
                 abort = lifecycle.AbortSave(activation.epoch, cause, isinstance(error, Unsaveable))

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field
 
 from scheduler.actor import Actor, State
-from scheduler.fleet import ActivationId, WorkerInfo
+from scheduler.fleet import ActivationId, Report, Usage, WorkerInfo
 from scheduler.placement.packing import Demand
 
 _REPEATED_CALLS, _DEMAND_SECONDS = 4, 0.5
@@ -25,6 +25,7 @@ class Worker:
     draining: bool = False
     lost: bool = False
     silent_since: float | None = None
+    report: Report | None = None
 
     @property
     def takes_actors(self) -> bool:
@@ -54,15 +55,14 @@ class Activation:
     calls: int = 0  # Calls so far.
     frozen: bool = False
     background: bool = False  # It is starting, and no caller waits for it.
-    dirty_since: float | None = None  # When it may first have changed since its last save.
-    saved_at: float = 0.0
+    usage: Usage | None = None
+    save_pending: bool = False
+    expected_at: float = 0.0
     protected_until: float = 0.0  # It is not evicted before this.
     extendable_until: float = 0.0  # Until then, traffic extends its protection.
     # How often in a row each of these was refused or failed, and when to ask again.
     evict_refusals: int = 0
     evict_at: float = 0.0
-    freeze_refusals: int = 0
-    freeze_at: float = 0.0
     save_failures: int = 0
     save_at: float = 0.0
     idle_at: float = 0.0
@@ -85,10 +85,6 @@ class Activation:
         """Whether its RAM cannot be saved. It then keeps its memory, but does not count as using a slot."""
         actor = self.entry.actor
         return bool(actor.unsaveable and self.epoch) and actor.state is not State.RESUMING
-
-    def mark_dirty(self, since: float) -> None:
-        if self.dirty_since is None or since < self.dirty_since:
-            self.dirty_since = since
 
     def in_demand(self, now: float) -> bool:
         """Whether calls keep coming, so that an eviction would be undone at once."""

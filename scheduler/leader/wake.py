@@ -50,8 +50,6 @@ class Waker:
     def touch(self, activation: Activation) -> None:
         now = activation.wanted_at = self._lead.now()
         activation.frozen = False
-        activation.mark_dirty(now)
-        activation.freeze_refusals, activation.freeze_at = 0, 0.0
         if now < activation.extendable_until:
             until = min(now + self._lead.policy.min_residency, activation.extendable_until)
             activation.protected_until = max(activation.protected_until, until)

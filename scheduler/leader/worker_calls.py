@@ -126,10 +126,6 @@ class WorkerCalls:
         id = activation.activation_id
         await self.retry(activation.worker, lambda: self.fleet.proceed(id, committed), activation)
 
-    async def freeze(self, activation: Activation) -> None:
-        id, deadline = activation.activation_id, self._lead.policy.call_deadline
-        await self.call(activation.worker, lambda: self.fleet.freeze(id), deadline, activation)
-
     async def terminate(self, activation: Activation) -> None:
         await self.attempt(activation, self.fleet.terminate, self._lead.policy.terminate_deadline)
 
