@@ -3,13 +3,12 @@
 import os
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from snapshot.catalog import Catalog, Location
 from snapshot.errors import Corrupt
 from snapshot.format import header
 from snapshot.format.keys import Keys
-from snapshot.format.records import Chunk, decode_listing
+from snapshot.format.records import decode_listing
 from snapshot.maintenance.checking import Check, Damage
 from snapshot.maintenance.collection import Collector, CollectReport, Referenced
 from snapshot.stores import ObjectStore
@@ -35,7 +34,7 @@ class Repository:
         self.store = store
         self.catalog = catalog
         self.publisher = Publisher(store, catalog, keys, binding)
-        self._keys = keys
+        self.keys = keys
         self._collector = Collector(store, catalog, keys, binding)
 
     @classmethod
@@ -45,16 +44,12 @@ class Repository:
         return cls(store, catalog, keys, await header.bind(store, catalog, keys))
 
     @staticmethod
-    async def exists(store: ObjectStore) -> bool:
-        return await header.exists(store)
-
-    @staticmethod
     async def binding_of(store: ObjectStore) -> str | None:
         """The id that ties the store to its catalog, wherever either is moved. None if it has no header."""
         return await header.binding_of(store)
 
     def reader(self) -> Reader:
-        return Reader(self.store, self._keys)
+        return Reader(self.store, self.keys)
 
     async def locate(self, snapshot_id: str) -> Location:
         location = await self.catalog.locate(snapshot_id)
@@ -72,32 +67,16 @@ class Repository:
         reader = self.reader()
         logs = (await reader.manifest(snapshot_id, await self.locate(snapshot_id), read_ahead=True)).logs
         nodes = decode_listing(await reader.chunks(logs.space, logs.own))
-        chunks = next(
-            (node.chunks for node in nodes if (node.depth, node.name) == (0, os.fsencode(name))), ()
-        )
-        batch: list[Chunk] = []
-        for index, chunk in enumerate(chunks, 1):
-            if not batch and offset >= chunk.size:
-                offset -= chunk.size
-                continue
-            batch.append(chunk)
-            if index == len(chunks) or sum(part.size for part in batch) >= _LOG_BATCH:
-                yield b"".join(await reader.chunks(logs.space, batch))[max(offset, 0) :]
-                batch, offset = [], 0
+        chunks = {node.name: node.chunks for node in nodes if node.depth == 0}.get(os.fsencode(name), ())
+        async for batch in reader.stream(logs.space, chunks, _LOG_BATCH, max(offset, 0)):
+            yield b"".join(batch)
 
-    async def put_image(self, digest: str, path: Path) -> None:
-        await StoredImage(self.store, self._keys, digest).put(path)
-
-    async def has_image(self, digest: str) -> bool:
-        return await StoredImage(self.store, self._keys, digest).exists()
-
-    async def get_image(self, digest: str, path: Path) -> None:
-        """Download an image archive. `path` appears whole or not at all."""
-        await StoredImage(self.store, self._keys, digest).get(path)
+    def image(self, digest: str) -> StoredImage:
+        return StoredImage(self.store, self.keys, digest)
 
     async def check_image(self, digest: str, *, read_data: bool) -> None:
         """Raises Corrupt for the first object that is missing or cut off, or with `read_data` altered."""
-        await StoredImage(self.store, self._keys, digest).check(read_data)
+        await self.image(digest).check(read_data=read_data)
 
     async def forget(self, snapshot_ids: Sequence[str]) -> None:
         """Drop snapshots that nothing refers to any more, published or not."""
@@ -120,4 +99,4 @@ class Repository:
 
     async def check(self, snapshot_ids: Sequence[str], *, read_data: bool) -> list[Damage]:
         """Read each manifest and the end of each pack, or with `read_data` everything that they need."""
-        return await Check(self.store, self.catalog, self._keys, read_data).run(snapshot_ids)
+        return await Check(self.store, self.catalog, self.keys, read_data).run(snapshot_ids)

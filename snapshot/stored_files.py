@@ -5,9 +5,10 @@ import os
 import stat
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from snapshot.content.flatten import flatten
-from snapshot.format.records import HOLE, Attributes, Chunk, Node, Space, StoredLayer, decode_listing
+from snapshot.format.records import Attributes, Node, Space, StoredLayer, chunks_of, decode_listing
 from snapshot.repository import Repository
 from snapshot.threads import DISK, in_thread
 from snapshot.transfer.reader import Reader
@@ -36,12 +37,13 @@ class Entry:
             pending += [(path + b"/" + name, entry.children[name]) for name in sorted(entry.children)[::-1]]
 
 
+@dataclass
 class StoredFiles:
     """The layers, each at its mount path. Files that only the image has are not among them."""
 
-    def __init__(self, reader: Reader, root: Entry, mounts: list[str]) -> None:
-        self.mounts = mounts
-        self._reader, self._root = reader, root
+    _reader: Reader
+    _root: Entry
+    mounts: list[str]
 
     @classmethod
     async def open(cls, repository: Repository, snapshot: str) -> "StoredFiles":
@@ -84,30 +86,11 @@ class StoredFiles:
 
     async def read(self, entries: list[Entry]) -> AsyncGenerator[bytes, None]:
         """The files' contents in order, a few MiB from the store at a time. No piece spans two files."""
-        for space, batch in _batches(entries):
-            for piece in await self._reader.chunks(space, batch):
-                yield piece
-
-
-def _batches(entries: list[Entry]) -> Iterator[tuple[Space, list[Chunk]]]:
-    space, size = Space(), 0
-    batch: list[Chunk] = []
-    for entry in entries:
-        for chunk in _bounded(entry.node.chunks):
-            if entry.space is not space or size >= _BATCH_BYTES:
-                yield space, batch
-                space, batch, size = entry.space or space, [], 0
-            batch.append(chunk)
-            size += chunk.size
-    yield space, batch
-
-
-def _bounded(chunks: tuple[Chunk, ...]) -> Iterator[Chunk]:
-    """Split up large chunks, since one can stand for a hole of any size."""
-    for chunk in chunks:
-        for start in range(0, chunk.size, _BATCH_BYTES):
-            address = HOLE if chunk.address == HOLE else chunk.address + start
-            yield Chunk(address, min(_BATCH_BYTES, chunk.size - start))
+        for space, files in groupby((entry for entry in entries if entry.space), lambda entry: entry.space):
+            chunks = chunks_of(file.node for file in files)
+            async for batch in self._reader.stream(space or Space(), chunks, _BATCH_BYTES):
+                for piece in batch:
+                    yield piece
 
 
 def _merge(layer: StoredLayer, listings: list[list[bytes]]) -> Entry:

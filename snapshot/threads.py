@@ -18,12 +18,15 @@ COMPUTE = ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0))), "snapshot-com
 CLEANUP = ThreadPoolExecutor(1, "snapshot-cleanup")
 
 
-async def in_thread(pool: Executor, function: Callable[..., R], *args: Any) -> R:
+async def in_thread(
+    pool: Executor, function: Callable[..., R], *args: Any, on_cancel: Callable[[], None] = lambda: None
+) -> R:
     """Run `function` in `pool`. A cancelled caller waits for it, so that its files can then be removed."""
     future = asyncio.get_running_loop().run_in_executor(pool, function, *args)
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
+        on_cancel()
         await asyncio.gather(future, return_exceptions=True)
         raise
 

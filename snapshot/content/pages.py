@@ -31,12 +31,12 @@ class PageFile:
 
     def __init__(self, descriptor: int, size: int) -> None:
         self._descriptor = descriptor
-        self._size = size
+        self.size = size
         self.count = -(-size // PAGE)
 
     def read(self, first: int, into: Pages) -> Pages:
         flat = into.reshape(-1).view(np.uint8)
-        expected = min(len(flat), self._size - first * PAGE)
+        expected = min(len(flat), self.size - first * PAGE)
         if os.preadv(self._descriptor, [flat.data], first * PAGE) != expected:
             raise OSError("a RAM file changed while it was being saved")
         flat[expected:] = 0

@@ -4,6 +4,7 @@ import os
 import stat
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -35,7 +36,6 @@ class RamState(msgspec.Struct, array_like=True):
 @dataclass
 class _File:
     pages: PageFile
-    size: int
     addresses: Addresses  # in the parent's space, or HOLE, or NEW
     masks: Masks
     prints: Fingerprints
@@ -53,26 +53,29 @@ def read_ram(files: ExitStack, directory: Path, parent: Ram, previous: Previous)
             raise SnapshotError(f"{os.fsdecode(found.name)!r} in the RAM image is not a regular file")
         summarizer.add(found)
         sizes[found.name] = found.status.st_size
-    if sum(sizes.values()) <= TINY_BYTES:
-        return SmallRam(directory, list(sizes), summarizer.finish(), parent, previous)
-    return RamDelta(files, directory, list(sizes), summarizer.finish(), parent, previous)
+    kind = SmallRam if sum(sizes.values()) <= TINY_BYTES else RamDelta
+    return kind(files, directory, sizes, summarizer.finish(), parent, previous)
 
 
-class SmallRam:
+@dataclass
+class _NewRam:
+    _opened: ExitStack
+    _directory: Path
+    sizes: dict[bytes, int]
+    _summary: TreeSummary
+    _parent: Ram
+    _previous: Previous
+
+
+class SmallRam(_NewRam):
     """An image that costs less to write whole than to match."""
 
-    def __init__(
-        self, directory: Path, names: list[bytes], summary: TreeSummary, parent: Ram, previous: Previous
-    ) -> None:
-        self._files = {name: _read_file(directory, name) for name in names}
-        self._summary = summary
-        self._parent = parent
-        self._previous = previous
-        self.size = sum(map(len, self._files.values()))
+    @cached_property
+    def _files(self) -> dict[bytes, bytes]:
+        return {name: _read_file(self._directory, name) for name in self.sizes}
 
     def is_unchanged(self) -> bool:
-        sizes = {name: len(data) for name, data in self._files.items()}
-        if not self._previous or sizes != {name: file.size for name, file in self._parent.files.items()}:
+        if not self._previous or self.sizes != {name: file.size for name, file in self._parent.files.items()}:
             return False
         directory, state = self._previous
         return state.summary.describes(directory) and all(
@@ -89,7 +92,7 @@ class SmallRam:
             address = writer.append(padded)
             table = np.arange(address, address + len(padded), PAGE)
             tables[name] = table.tobytes()
-            stored[name] = RamFile(len(data), [writer.store(piece) for piece in _encode_table(table)])
+            stored[name] = RamFile(len(data), _store_table(table, writer))
         return Ram(writer.finish_without_parent(), stored), RamState(self._summary, tables)
 
 
@@ -98,25 +101,15 @@ def _read_file(directory: Path, name: bytes) -> bytes:
         return file.readall()
 
 
-class RamDelta:
+class RamDelta(_NewRam):
     """An image that is matched against its parent's, page by page."""
 
-    def __init__(
-        self,
-        files: ExitStack,
-        directory: Path,
-        names: list[bytes],
-        summary: TreeSummary,
-        parent: Ram,
-        previous: Previous,
-    ) -> None:
-        self._parent = parent
-        self._opened = files
-        self._summary = summary
+    @cached_property
+    def _files(self) -> dict[bytes, _File]:
+        previous = self._previous
         if previous and not previous[1].summary.describes(previous[0]):
             previous = None
-        self._files = {name: self._match(directory, name, previous) for name in names}
-        self.size = sum(file.size for file in self._files.values())
+        return {name: self._match(name, previous) for name in self.sizes}
 
     def is_unchanged(self) -> bool:
         same_names = self._files.keys() == self._parent.files.keys()
@@ -133,8 +126,7 @@ class RamDelta:
         writer.end_frame()
         writer.offer(piece for file in self._parent.files.values() for piece in file.table)
         stored = {
-            name: RamFile(self._files[name].size, [writer.store(piece) for piece in _encode_table(table)])
-            for name, table in tables.items()
+            name: RamFile(self.sizes[name], _store_table(table, writer)) for name, table in tables.items()
         }
         edited = {name: file for name, file in self._files.items() if file.masks.any()}
         for name, file in edited.items():
@@ -148,12 +140,11 @@ class RamDelta:
         )
         return Ram(writer.finish(*_ranges(list(tables.values()), pieces)), stored), state
 
-    def _match(self, directory: Path, name: bytes, previous: Previous) -> _File:
-        pages, size = self._open(directory, name)
-        old, old_size = PageFile(-1, 0), None
+    def _match(self, name: bytes, previous: Previous) -> _File:
+        pages, old = self._open(self._directory, name), PageFile(-1, -1)
         old_addresses, old_prints = np.empty(0, np.int64), np.empty(0, np.uint64)
         if previous and name in self._parent.files:
-            old, old_size = self._open(previous[0], name)
+            old = self._open(previous[0], name)
             old_addresses = np.frombuffer(previous[1].addresses[name], np.int64)
             known = previous[1].prints.get(name)
             old_prints = old.fingerprints() if known is None else np.frombuffer(known, np.uint64)
@@ -163,15 +154,14 @@ class RamDelta:
         old_masks = np.zeros(old.count, np.uint64)
         if previous and old.count and name in previous[1].masks:
             old_masks = np.frombuffer(previous[1].masks[name], np.uint64)
-        unchanged = size == old_size and _is_same(match.sources, addresses, old_masks)
-        sources, masks = choose_edits(pages, old, match.sources, old_masks, size // PAGE)
-        return _File(pages, size, addresses[sources], masks, match.prints, unchanged)
+        unchanged = pages.size == old.size and _is_same(match.sources, addresses, old_masks)
+        sources, masks = choose_edits(pages, old, match.sources, old_masks, pages.size // PAGE)
+        return _File(pages, addresses[sources], masks, match.prints, unchanged)
 
-    def _open(self, directory: Path, name: bytes) -> tuple[PageFile, int]:
+    def _open(self, directory: Path, name: bytes) -> PageFile:
         descriptor = os.open(bytes(directory) + b"/" + name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         self._opened.callback(os.close, descriptor)
-        size = os.fstat(descriptor).st_size
-        return PageFile(descriptor, size), size
+        return PageFile(descriptor, os.fstat(descriptor).st_size)
 
 
 def _is_same(sources: Addresses, addresses: Addresses, old_masks: Masks) -> bool:
@@ -199,12 +189,12 @@ def _ranges(tables: list[Addresses], pieces: list[Chunk]) -> tuple[Addresses, Ad
     return addresses, np.concatenate([sizes, np.full(len(addresses) - len(sizes), PAGE)])
 
 
-def _encode_table(table: Addresses) -> list[bytes]:
+def _store_table(table: Addresses, writer: SpaceWriter) -> list[Chunk]:
     pieces = []
     for start in range(0, len(table), _PAGES_PER_PIECE):
         steps = table[start : start + _PAGES_PER_PIECE].astype("<i8")
         steps[1:] -= table[start : start + len(steps) - 1]
-        pieces.append(steps.tobytes())
+        pieces.append(writer.store(steps.tobytes()))
     return pieces
 
 

@@ -4,8 +4,8 @@ import os
 import stat
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -14,7 +14,7 @@ from snapshot.content import chunking
 from snapshot.content.change_detection import may_have_writer, predates_scan
 from snapshot.content.walk import Found, Summarizer, TreeSummary, stamp, walk
 from snapshot.errors import TooLarge
-from snapshot.format.records import HOLE, Attributes, Chunk, Node, Tree, decode_listing
+from snapshot.format.records import HOLE, Attributes, Chunk, Node, Tree, chunks_of, decode_listing
 from snapshot.transfer.writer import SpaceWriter
 
 OPAQUE = b"user.overlay.opaque"
@@ -41,35 +41,31 @@ class TreeState(msgspec.Struct, array_like=True):
     taken_ns: int = 0
 
 
+@dataclass
 class Scan:
-    def __init__(
-        self,
-        writer: SpaceWriter,
-        label: str,
-        limits: Limits,
-        previous: TreeState | None = None,
-        lower_nodes: Callable[[], Iterable[Node]] | None = None,
-    ) -> None:
-        self.nodes: list[Node] = []
-        self.data_bytes = 0
-        self._writer = writer
-        self._label = label
-        self._limits = limits
-        self._previous = previous
-        self._old_nodes = decode_listing(previous.listing) if previous else []
-        self._offered = False
-        self._lower_nodes = lower_nodes
-        self._links: dict[int, Node] = {}
-        self._metadata_bytes = 0
-        self._stamps: dict[bytes, int] = {}
-        self._untrusted: set[bytes] = set()
+    _writer: SpaceWriter
+    _label: str
+    _limits: Limits
+    _trust_stamps: bool = False
+    _previous: TreeState | None = None
+    _lower_chunks: Iterable[Chunk] = ()  # an iterator, which only a large file makes it read
+    nodes: list[Node] = field(default_factory=list)
+    data_bytes: int = 0
+    _links: dict[int, Node] = field(default_factory=dict)
+    _metadata_bytes: int = 0
+    _stamps: dict[bytes, int] = field(default_factory=dict)
+    _untrusted: set[bytes] = field(default_factory=set)
 
-    def run(self, directory: Path, *, trust_stamps: bool) -> tuple[Tree, TreeState]:
+    def __post_init__(self) -> None:
+        self._old_nodes = decode_listing(self._previous.listing) if self._previous else []
+        self._old_chunks = chunks_of(self._old_nodes)
+
+    def run(self, directory: Path) -> tuple[Tree, TreeState]:
         taken_ns = time.time_ns()
         summarizer = Summarizer()
         for found in walk(directory):
             summarizer.add(found)
-            if node := self._node(found, trust_stamps):
+            if node := self._node(found):
                 self._count(node)
                 self.nodes.append(node)
         listing = encode_listing(self.nodes)
@@ -77,7 +73,7 @@ class Scan:
         state = TreeState(summarizer.finish(), listing, self._stamps, self._untrusted, taken_ns)
         return [self._writer.store(piece) for piece in listing], state
 
-    def _node(self, found: Found, trust_stamps: bool) -> Node | None:
+    def _node(self, found: Found) -> Node | None:
         depth, name, status, parent = found
         kind = stat.S_IFMT(status.st_mode)
         if kind == stat.S_IFDIR:
@@ -89,7 +85,7 @@ class Scan:
             return msgspec.structs.replace(first, depth=depth, name=name)
         link = len(self._links) + 1 if status.st_nlink > 1 else 0
         if kind == stat.S_IFREG:
-            attributes, chunks = (trust_stamps and self._unchanged(status)) or self._read(found)
+            attributes, chunks = (self._trust_stamps and self._unchanged(status)) or self._read(found)
             self._stamps[stamp(status)] = len(self.nodes)
             node = Node(depth, name, attributes, link, chunks=chunks)
         else:
@@ -111,9 +107,10 @@ class Scan:
 
     def _read(self, found: Found) -> tuple[Attributes, tuple[Chunk, ...]]:
         size = found.status.st_size
-        if min(size, found.status.st_blocks * 512) + self.data_bytes > self._limits.layer_bytes:
-            raise self._too_many_bytes()
-        self._offer_known_chunks(size)
+        self._require_room(min(size, found.status.st_blocks * 512))
+        self._writer.offer(self._old_chunks)  # An iterator, so this happens once.
+        if size >= _WORTH_SEARCHING_LOWERS:  # The overlay copies a whole file up when one byte of it changes.
+            self._writer.offer(self._lower_chunks)
         descriptor = os.open(found.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=found.parent)
         try:
             if may_have_writer(descriptor):
@@ -130,22 +127,13 @@ class Scan:
         finally:
             os.close(descriptor)
 
-    def _offer_known_chunks(self, size: int) -> None:
-        if not self._offered:
-            self._writer.offer(chunks_of(self._old_nodes))
-            self._offered = True
-        # The overlay copies a whole file up when one byte of it changes.
-        if self._lower_nodes and size >= _WORTH_SEARCHING_LOWERS:
-            self._writer.offer(chunks_of(self._lower_nodes()))
-            self._lower_nodes = None
-
     def _add_data(self, size: int) -> None:
+        self._require_room(size)
         self.data_bytes += size
-        if self.data_bytes > self._limits.layer_bytes:
-            raise self._too_many_bytes()
 
-    def _too_many_bytes(self) -> TooLarge:
-        return TooLarge(f"{self._label} holds more than the limit of {self._limits.layer_bytes:,} bytes")
+    def _require_room(self, size: int) -> None:
+        if self.data_bytes + size > self._limits.layer_bytes:
+            raise TooLarge(f"{self._label} holds more than the limit of {self._limits.layer_bytes:,} bytes")
 
     def _count(self, node: Node) -> None:
         limit = self._limits.layer_files
@@ -174,10 +162,6 @@ def _is_kept(xattr: bytes) -> bool:
     if xattr.startswith(b"user.overlay."):
         return xattr == OPAQUE or xattr.startswith(b"user.overlay.overlay.")
     return xattr.startswith(b"user.")
-
-
-def chunks_of(nodes: Iterable[Node]) -> Iterator[Chunk]:
-    return (chunk for node in nodes for chunk in node.chunks)
 
 
 def encode_listing(nodes: list[Node]) -> list[bytes]:

@@ -32,14 +32,13 @@ async def bind(store: ObjectStore, catalog: Catalog, keys: Keys) -> str:
     """Create or check the header, and return the binding that the catalog holds for it."""
     # The catalog is read first: whoever registered a pack had written the header before.
     state = await catalog.state()
-    data = await in_thread(TRANSFER, store.get, _KEY)
-    if data is None:
+    if (header := await _read(store)) is None:
         if state.registrations:
             raise WrongCatalog(
                 f"the records describe snapshots, but the store {store.url} has no {_KEY}; "
                 "give the store that they were written to"
             )
-        if await _holds_packs(store) and await in_thread(TRANSFER, store.get, _KEY) is None:
+        if await _holds_packs(store) and await _read(store) is None:
             raise Corrupt(f"the store {store.url} holds snapshots but has lost its header", _KEY)
         # The catalog picks one id among processes that start together.
         proposal = secrets.token_hex(16)
@@ -49,33 +48,28 @@ async def bind(store: ObjectStore, catalog: Catalog, keys: Keys) -> str:
         await in_thread(TRANSFER, store.put, _KEY, msgspec.json.encode(header))
         return binding
 
-    header = _parse(store, data)
     _check_key(store, header, keys)
-    binding = header.binding
     if state.binding is None and await _holds_packs(store) and (await catalog.state()).binding is None:
         raise WrongCatalog(
             f"the store {store.url} holds snapshots, but the records are empty; "
             "restore the records from a backup, or give a new store"
         )
-    if await catalog.bind(binding) != binding:
+    if await catalog.bind(header.binding) != header.binding:
         raise WrongCatalog(f"the records belong to another store than {store.url}")
-    return binding
-
-
-async def exists(store: ObjectStore) -> bool:
-    return await in_thread(TRANSFER, store.get, _KEY) is not None
+    return header.binding
 
 
 async def binding_of(store: ObjectStore) -> str | None:
-    data = await in_thread(TRANSFER, store.get, _KEY)
-    return None if data is None else _parse(store, data).binding
+    return header.binding if (header := await _read(store)) else None
 
 
 async def _holds_packs(store: ObjectStore) -> bool:
     return await in_thread(TRANSFER, any, store.list(packs.FOLDER))
 
 
-def _parse(store: ObjectStore, data: bytes) -> _Header:
+async def _read(store: ObjectStore) -> _Header | None:
+    if (data := await in_thread(TRANSFER, store.get, _KEY)) is None:
+        return None
     try:
         version = msgspec.json.decode(data, type=_Versioned).format
         if version > FORMAT:

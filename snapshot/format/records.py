@@ -1,7 +1,7 @@
 """The records of a snapshot, as MessagePack arrays."""
 
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -68,6 +68,10 @@ class Node(Struct, array_like=True, frozen=True, gc=False):
         return sum(chunk.size for chunk in self.chunks)
 
 
+def chunks_of(nodes: Iterable[Node]) -> Iterator[Chunk]:
+    return (chunk for node in nodes for chunk in node.chunks)
+
+
 Tree = list[Chunk]  # the pieces of a listing
 
 
@@ -113,15 +117,9 @@ class Manifest(Struct, array_like=True):
     log_sizes: dict[bytes, int] = {}
     written: dict[bytes, int] = {}  # by pack: the bytes that this snapshot or an ancestor put there
 
-    def spaces(self) -> Iterator[Space]:
-        if self.ram:
-            yield self.ram.space
-        for layer in (*self.layers.values(), self.logs):
-            yield layer.space
-
     def frames(self) -> Iterator[Frame]:
-        for space in self.spaces():
-            yield from space.frames
+        for part in filter(None, (self.ram, *self.layers.values(), self.logs)):
+            yield from part.space.frames
 
 
 def encode_manifest(manifest: Manifest) -> bytes:

@@ -55,9 +55,8 @@ class Cache:
         self._accounting = threading.Lock()
         self._numbers = itertools.count()
         self._recycled: list[str] = []
-        self.work = (
-            self._root / "work" / f"{re.sub(r'[^A-Za-z0-9_-]', '_', owner)[:40]}-{secrets.token_hex(4)}"
-        )
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", owner)[:40]
+        self.work = self._root / "work" / f"{name}-{secrets.token_hex(4)}"
         self._claim_work_folder()
         CLEANUP.submit(self._sweep, boot)
 

@@ -3,7 +3,6 @@
 `save` makes the snapshot durable. The scheduler then commits it, and `finish_save` is told whether it did.
 """
 
-import asyncio
 import secrets
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,14 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from snapshot.content.scan import Limits
 from snapshot.content.walk import is_small
 from snapshot.errors import SnapshotError
-from snapshot.local.cache import Cache
 from snapshot.local.saving import Save
-from snapshot.local.shared_items import SharedItem
-from snapshot.local.state import LOGS, State, item_name, local_errors, upper_folder, work_folder
-from snapshot.repository import Repository
+from snapshot.local.state import LOGS, CheckoutFiles, NodeResources, State, item_name, local_errors
 from snapshot.threads import DISK, SAVING, in_thread
 from snapshot.transfer.publisher import Draft, Refused
 from snapshot.transfer.writer import Upload
@@ -35,49 +30,21 @@ class Layer:
 
 @dataclass(frozen=True)
 class SaveStats:
-    changed: bool  # if not, no snapshot was made and there is `finish_save` has nothing to do
+    changed: bool  # if not, no snapshot was made and `finish_save` has nothing to do
     held_bytes: int  # the RAM image, own files and logs, uncompressed
     uploaded_bytes: int
-
-
-@dataclass(frozen=True)
-class NodeResources:
-    """The store, cache and settings that all the checkouts of a process use."""
-
-    repository: Repository
-    cache: Cache
-    limits: Limits
-    trust_stamps: bool
-
-
-@dataclass
-class CheckoutFiles:
-    """A checkout's directories, and the snapshot and cache items that they came from."""
-
-    directory: Path
-    parent: State  # with the layers as they are mounted: sealed or added where the checkout did that
-    sources: list[str]  # the snapshots that `parent` takes data from
-    entry: State | None  # what `directory` is as a cache item, if it can be one
-    ram_dir: Path | None
-    lowers: dict[str, list[SharedItem]]
-    pinned: list[SharedItem]
 
 
 class Checkout:
     """A snapshot's content as directories, for one sandbox. Calls must not overlap."""
 
     def __init__(self, resources: NodeResources, files: CheckoutFiles, tier: str) -> None:
-        directory = files.directory
         self.tier = tier
         self.meta = files.parent.manifest.meta
         self.ram_dir = files.ram_dir
-        self.logs_dir = directory / LOGS
+        self.logs_dir = files.directory / LOGS
         self.layers = {
-            mount: Layer(
-                [lower.path for lower in lowers],
-                directory / upper_folder(mount),
-                directory / work_folder(mount),
-            )
+            mount: Layer([lower.path for lower in lowers], files.upper(mount), files.work(mount))
             for mount, lowers in files.lowers.items()
         }
         self._resources = resources
@@ -121,23 +88,13 @@ class Checkout:
     async def _save(
         self, snapshot: str, atespace: str, ram_dir: Path | None, meta: bytes, may_skip: bool, reuse: bool
     ) -> SaveStats:
-        resources, files, publisher = self._resources, self._files, self._resources.repository.publisher
-        upload = Upload(publisher, snapshot)
-        save = Save(
-            publisher.keys,
-            resources.limits,
-            resources.trust_stamps,
-            files.directory,
-            files.lowers,
-            files.parent,
-            self.ram_dir,
-            reuse,
-        )
+        files, publisher = self._files, self._resources.repository.publisher
+        upload, save = Upload(publisher, snapshot), Save(self._resources, files, self.ram_dir, reuse)
 
         def write() -> tuple[State, Draft] | None:
             try:
                 with local_errors("read the actor's state"):
-                    state = save.run(upload, snapshot, ram_dir, meta, may_skip)
+                    state = save.run(upload.add, snapshot, ram_dir, meta, may_skip)
                 if state is None:
                     return None
                 tail, sources = upload.finish(), files.sources if reuse else []
@@ -145,16 +102,8 @@ class Checkout:
             finally:
                 upload.wait()
 
-        if reuse and self._is_small(ram_dir):
-            written = write()
-        else:
-            writing = asyncio.get_running_loop().run_in_executor(SAVING, write)
-            try:
-                written = await asyncio.shield(writing)
-            except asyncio.CancelledError:
-                upload.abandoned = True
-                await asyncio.gather(writing, return_exceptions=True)
-                raise
+        is_small = reuse and self._is_small(ram_dir)
+        written = write() if is_small else await in_thread(SAVING, write, on_cancel=upload.abandon)
         if written is None:
             return SaveStats(False, save.held_bytes, 0)
         state, draft = written

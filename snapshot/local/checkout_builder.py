@@ -14,9 +14,17 @@ from snapshot.content.restore import apply_attributes, observe, restore_tree
 from snapshot.content.scan import TreeState, attributes_of
 from snapshot.content.walk import TreeSummary
 from snapshot.format.records import Manifest, Ram, Space, StoredLayer, Tree
-from snapshot.local.checkout import Checkout, CheckoutFiles, NodeResources
-from snapshot.local.shared_items import Build, SharedItem, SharedItems
-from snapshot.local.state import LOGS, State, item_name, tree_item_name, upper_folder
+from snapshot.local.checkout import Checkout
+from snapshot.local.shared_items import Build, Built, SharedItem, SharedItems
+from snapshot.local.state import (
+    LOGS,
+    CheckoutFiles,
+    NodeResources,
+    State,
+    item_name,
+    tree_item_name,
+    upper_folder,
+)
 from snapshot.threads import DISK, in_thread
 
 _SMALL_RECORD = 4 << 10  # It lists few files, so checking them is not worth a thread.
@@ -35,7 +43,6 @@ class CheckoutBuilder:
         self._cache = resources.cache
         self._items = items
         self._reader = resources.repository.reader()
-        self._fetched = False
         self._directories: list[Path] = []
         self._pinned: list[SharedItem] = []
 
@@ -57,16 +64,13 @@ class CheckoutBuilder:
             return await self.shared(snapshot, with_ram)
         directory, state = taken or await self._download(snapshot)
         if with_ram and state.manifest.ram and not state.ram:
-            self._fetched = True
             state.ram_folder = "ram"
             state.ram = await restore_ram(self._reader, state.manifest.ram, directory / state.ram_folder)
         state.trust_all_stamps()
-        if with_ram and state.ram:
-            return self._files(directory, state, state, directory / state.ram_folder)
-        if state.ram:
+        if state.ram and not with_ram:
             self._cache.discard(directory / state.ram_folder)
             state.ram = None
-        return self._files(directory, state, state, None)
+        return self._files(directory, state, state, directory / state.ram_folder if state.ram else None)
 
     async def shared(self, snapshot: str, with_ram: bool) -> CheckoutFiles:
         logs, description = await self._describe(snapshot)
@@ -95,10 +99,8 @@ class CheckoutBuilder:
     async def finish(self, files: CheckoutFiles, layers: Sequence[str], seeds: Mapping[str, str]) -> Checkout:
         manifest = files.parent.manifest
         is_new = not manifest.snapshot
-        added = {}
-        for mount in dict.fromkeys([*layers, *seeds]):
-            if mount not in manifest.layers:
-                added[mount] = await self._seed(files, mount, seeds.get(mount))
+        missing = [mount for mount in dict.fromkeys([*layers, *seeds]) if mount not in manifest.layers]
+        added = {mount: await self._seed(files, mount, seeds.get(mount)) for mount in missing}
         if added:
             # Without an id, the parent no longer passes for unchanged.
             manifest = replace(manifest, snapshot="", layers={**manifest.layers, **added})
@@ -108,7 +110,8 @@ class CheckoutBuilder:
                 await self._obtain(tree_item_name(tree), partial(self._fetch_tree, layer.space, tree))
                 for tree in layer.sealed
             ]
-        return Checkout(self._resources, files, "new" if is_new else "stored" if self._fetched else "cached")
+        tier = "new" if is_new else "stored" if self._reader.has_fetched else "cached"
+        return Checkout(self._resources, files, tier)
 
     async def _seed(self, files: CheckoutFiles, mount: str, seed: str | None) -> StoredLayer:
         layer = StoredLayer()
@@ -122,11 +125,9 @@ class CheckoutBuilder:
         upper = _make_upper(files.directory, mount, layer)
         return replace(layer, root=attributes_of(bytes(upper), upper.lstat()))
 
-    def _files(
-        self, directory: Path, parent: State, entry: State | None, ram_dir: Path | None
-    ) -> CheckoutFiles:
+    def _files(self, directory: Path, parent: State, entry: State | None, ram: Path | None) -> CheckoutFiles:
         sources = [parent.manifest.snapshot] if parent.manifest.snapshot else []
-        return CheckoutFiles(directory, parent, sources, entry, ram_dir, {}, self._pinned)
+        return CheckoutFiles(directory, parent, sources, entry, ram, {}, self._pinned)
 
     def _new_directory(self) -> Path:
         self._directories.append(self._cache.new_directory())
@@ -158,7 +159,6 @@ class CheckoutBuilder:
         return directory, state
 
     async def _fetch_upper(self, directory: Path, mount: str, layer: StoredLayer) -> TreeState:
-        self._fetched = True
         upper = directory / upper_folder(mount)
         state = await restore_tree(self._reader, layer.space, layer.own, upper)
         if layer.root:
@@ -166,7 +166,7 @@ class CheckoutBuilder:
         return state
 
     async def _describe(self, snapshot: str) -> tuple[SharedItem, _Description]:
-        async def build(path: Path) -> tuple[TreeSummary, object]:
+        async def build(path: Path) -> Built:
             if taken := await self._take(snapshot):
                 manifest, logs = taken[1].manifest, await self._make_shared(*taken, path)
             else:
@@ -180,9 +180,7 @@ class CheckoutBuilder:
     async def _make_shared(self, directory: Path, state: State, logs_path: Path) -> TreeState:
         """Turn a snapshot's private cache item into shared ones, by renaming."""
 
-        async def move(
-            folder: str, summary: TreeSummary, detail: object, path: Path
-        ) -> tuple[TreeSummary, object]:
+        async def move(folder: str, summary: TreeSummary, detail: object, path: Path) -> Built:
             (directory / folder).rename(path)
             return summary, detail
 
@@ -203,17 +201,14 @@ class CheckoutBuilder:
         return self._pinned[-1]
 
     async def _fetch_manifest(self, snapshot: str) -> Manifest:
-        self._fetched = True
         location = await self._resources.repository.locate(snapshot)
         return await self._reader.manifest(snapshot, location, read_ahead=True)
 
-    async def _fetch_ram(self, ram: Ram, path: Path) -> tuple[TreeSummary, object]:
-        self._fetched = True
+    async def _fetch_ram(self, ram: Ram, path: Path) -> Built:
         state = await restore_ram(self._reader, ram, path)
         return state.summary, state
 
-    async def _fetch_tree(self, space: Space, tree: Tree, path: Path) -> tuple[TreeSummary, object]:
-        self._fetched = True
+    async def _fetch_tree(self, space: Space, tree: Tree, path: Path) -> Built:
         state = await restore_tree(self._reader, space, tree, path)
         return state.summary, state.listing
 

@@ -1,7 +1,7 @@
 """The blocking part of a save: reads a checkout's directories, and writes their frames and manifest."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Set
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +11,9 @@ import msgspec
 from snapshot.content.compaction import packs_to_retire
 from snapshot.content.flatten import flatten
 from snapshot.content.ram import read_ram
-from snapshot.content.scan import Limits, Scan, TreeState, attributes_of, chunks_of, encode_listing
-from snapshot.format.keys import Keys
-from snapshot.format.records import Chunk, Frame, Manifest, Node, Ram, Space, StoredLayer, decode_listing
-from snapshot.local.shared_items import SharedItem
-from snapshot.local.state import LOGS, State, upper_folder
+from snapshot.content.scan import Scan, TreeState, attributes_of, encode_listing
+from snapshot.format.records import Manifest, Node, Ram, StoredLayer, Tree, chunks_of, decode_listing
+from snapshot.local.state import LOGS, CheckoutFiles, NodeResources, State
 from snapshot.transfer.writer import FrameSink, SpaceWriter, chunk_ranges
 
 DEEPEST_STACK = 8
@@ -25,19 +23,14 @@ class _Changed(Exception):
     pass
 
 
-class _NoWrites:
-    def add(self, frame: Frame, data: bytes) -> None:
-        raise _Changed
+def _refuse_writes(*_: object) -> None:
+    raise _Changed
 
 
 @dataclass
 class Save:
-    keys: Keys
-    limits: Limits
-    trust_stamps: bool
-    directory: Path
-    lowers: Mapping[str, Sequence[SharedItem]]
-    parent: State
+    node: NodeResources
+    files: CheckoutFiles
     parent_ram_dir: Path | None
     parent_is_stored: bool  # if not, the lower directories are saved again too
     held_bytes: int = 0
@@ -45,14 +38,14 @@ class Save:
     def run(
         self, sink: FrameSink, snapshot: str, ram_dir: Path | None, meta: bytes, skip_unchanged: bool
     ) -> State | None:
-        old = self.parent.manifest
-        with ExitStack() as files:
+        old = self.files.parent.manifest
+        with ExitStack() as opened:
             delta = None
             if ram_dir:
-                known = self.parent.ram if self.parent_is_stored else None
+                known = self.files.parent.ram if self.parent_is_stored else None
                 previous = (self.parent_ram_dir, known) if self.parent_ram_dir and known else None
-                delta = read_ram(files, ram_dir, old.ram or Ram(), previous)
-            ram_bytes = delta.size if delta else 0
+                delta = read_ram(opened, ram_dir, old.ram or Ram(), previous)
+            ram_bytes = sum(delta.sizes.values()) if delta else 0
             may_skip = skip_unchanged and meta == old.meta and (delta is None) == (old.ram is None)
             if may_skip and (delta is None or delta.is_unchanged()) and self._files_are_unchanged():
                 self.held_bytes += ram_bytes
@@ -66,16 +59,16 @@ class Save:
                 retired = {frame.pack for frame in old.frames()}
             state = self._save_files(sink, retired, reshape=True)
             if delta and ram_dir:
-                writer = SpaceWriter(sink, self.keys, old.ram.space if old.ram else Space(), retired)
+                writer = SpaceWriter(sink, self.node.repository.keys, (old.ram or Ram()).space, retired)
                 state.manifest.ram, state.ram = delta.write(writer)
                 state.ram_folder = ram_dir.name
         state.manifest.snapshot, state.manifest.meta, state.manifest.written = snapshot, meta, old.written
         return state
 
     def _files_are_unchanged(self) -> bool:
-        old = self.parent.manifest
+        old = self.files.parent.manifest
         try:
-            new = self._save_files(_NoWrites(), set(), reshape=False).manifest
+            new = self._save_files(_refuse_writes, set(), reshape=False).manifest
         except _Changed:
             return False
         return new.logs.own == old.logs.own and all(
@@ -84,16 +77,18 @@ class Save:
         )
 
     def _save_files(self, sink: FrameSink, retired: Set[bytes], *, reshape: bool) -> State:
-        old = self.parent.manifest
+        old, keys = self.files.parent.manifest, self.node.repository.keys
         state = State(Manifest())
         for mount, layer in old.layers.items():
-            writer = SpaceWriter(sink, self.keys, layer.space, retired)
+            writer = SpaceWriter(sink, keys, layer.space, retired)
             state.manifest.layers[mount], state.uppers[mount] = self._save_layer(writer, mount, reshape)
 
-        writer = SpaceWriter(sink, self.keys, old.logs.space, retired)
+        writer = SpaceWriter(sink, keys, old.logs.space, retired)
         writer.offer(old.logs.own)
-        scan = Scan(writer, "the log folder", self.limits, self.parent.logs)
-        own, state.logs = scan.run(self.directory / LOGS, trust_stamps=self.trust_stamps)
+        scan = Scan(
+            writer, "the log folder", self.node.limits, self.node.trust_stamps, self.files.parent.logs
+        )
+        own, state.logs = scan.run(self.files.directory / LOGS)
         state.manifest.logs = StoredLayer(
             writer.finish(*chunk_ranges([*own, *chunks_of(scan.nodes)])), [], own
         )
@@ -102,34 +97,32 @@ class Save:
         return state
 
     def _save_layer(self, writer: SpaceWriter, mount: str, reshape: bool) -> tuple[StoredLayer, TreeState]:
-        old = self.parent.manifest.layers[mount]
+        old = self.files.parent.manifest.layers[mount]
         sealed = old.sealed
         if reshape and not self.parent_is_stored:
-            scans = [Scan(writer, mount, self.limits) for _ in self.lowers[mount]]
-            for scan, lower in zip(scans, self.lowers[mount], strict=True):
-                scan.run(lower.path, trust_stamps=False)
+            scans = [Scan(writer, mount, self.node.limits) for _ in self.files.lowers[mount]]
+            for scan, lower in zip(scans, self.files.lowers[mount], strict=True):
+                scan.run(lower.path)
             sealed = _seal_as_one(writer, [scan.nodes for scan in scans])
         elif reshape and len(sealed) >= DEEPEST_STACK:
             sealed = _seal_as_one(writer, list(self._lower_listings(mount)))
 
-        def lower_nodes() -> Iterator[Node]:
-            return (node for listing in self._lower_listings(mount) for node in listing)
-
-        upper = self.directory / upper_folder(mount)
+        upper, previous = self.files.upper(mount), self.files.parent.uppers.get(mount)
+        lower_chunks = (chunk for listing in self._lower_listings(mount) for chunk in chunks_of(listing))
         writer.offer(old.own)
-        scan = Scan(writer, mount, self.limits, self.parent.uppers.get(mount), lower_nodes)
-        own, state = scan.run(upper, trust_stamps=self.trust_stamps)
+        scan = Scan(writer, mount, self.node.limits, self.node.trust_stamps, previous, lower_chunks)
+        own, state = scan.run(upper)
         self.held_bytes += scan.data_bytes
         space = writer.finish(*chunk_ranges([*own, *chunks_of(scan.nodes)]))
         root = attributes_of(bytes(upper), os.lstat(upper))
         return StoredLayer(space, sealed, own, root, any(node.link for node in scan.nodes)), state
 
     def _lower_listings(self, mount: str) -> Iterator[list[Node]]:
-        for lower in self.lowers[mount]:
+        for lower in self.files.lowers[mount]:
             yield decode_listing(msgspec.msgpack.decode(lower.detail, type=list[bytes]))
 
 
-def _seal_as_one(writer: SpaceWriter, stack: list[list[Node]]) -> list[list[Chunk]]:
+def _seal_as_one(writer: SpaceWriter, stack: list[list[Node]]) -> list[Tree]:
     nodes = flatten(stack)
     tree = [writer.store(piece) for piece in encode_listing(nodes)]
     writer.seal([*tree, *chunks_of(nodes)])

@@ -31,7 +31,8 @@ class SharedItem:
         return self.pin.path / _CONTENT
 
 
-Build = Callable[[Path], Awaitable[tuple[TreeSummary, object]]]
+Built = tuple[TreeSummary, object]  # of the directory, and what to keep in its record
+Build = Callable[[Path], Awaitable[Built]]
 
 
 class SharedItems:

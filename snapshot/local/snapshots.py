@@ -9,11 +9,11 @@ from types import MappingProxyType
 from snapshot.content.change_detection import mmap_updates_mtime
 from snapshot.content.scan import Limits
 from snapshot.local.cache import Cache
-from snapshot.local.checkout import Checkout, NodeResources
+from snapshot.local.checkout import Checkout
 from snapshot.local.checkout_builder import CheckoutBuilder
 from snapshot.local.pruning import Pruner
 from snapshot.local.shared_items import SharedItems
-from snapshot.local.state import local_errors
+from snapshot.local.state import NodeResources, local_errors
 from snapshot.repository import Repository
 from snapshot.threads import CLEANUP, in_thread
 

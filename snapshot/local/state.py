@@ -4,16 +4,20 @@ import functools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 from blake3 import blake3
 
 from snapshot.content.ram import RamState
-from snapshot.content.scan import TreeState
+from snapshot.content.scan import Limits, TreeState
 from snapshot.content.walk import SMALL_BYTES, SMALL_ENTRIES, TreeSummary
 from snapshot.errors import StoreError
 from snapshot.format.records import Manifest, Tree, identity
+from snapshot.local.cache import Cache
+from snapshot.local.shared_items import SharedItem
+from snapshot.repository import Repository
 
 LOGS = "logs"
 
@@ -51,14 +55,38 @@ class State(msgspec.Struct, array_like=True):
             tree.untrusted, tree.taken_ns = set(), time.time_ns()
 
 
+@dataclass(frozen=True)
+class NodeResources:
+    """The store, cache and settings that all the checkouts of a process use."""
+
+    repository: Repository
+    cache: Cache
+    limits: Limits
+    trust_stamps: bool
+
+
+@dataclass
+class CheckoutFiles:
+    """A checkout's directories, and the snapshot and cache items that they came from."""
+
+    directory: Path
+    parent: State  # with the layers as they are mounted: sealed or added where the checkout did that
+    sources: list[str]  # the snapshots that `parent` takes data from
+    entry: State | None  # what `directory` is as a cache item, if it can be one
+    ram_dir: Path | None
+    lowers: dict[str, list[SharedItem]]
+    pinned: list[SharedItem]
+
+    def upper(self, mount: str) -> Path:
+        return self.directory / upper_folder(mount)
+
+    def work(self, mount: str) -> Path:
+        return self.directory / upper_folder(mount).replace("upper", "work")
+
+
 @functools.lru_cache(256)
 def upper_folder(mount: str) -> str:
     return "upper-" + blake3(mount.encode()).hexdigest(8)
-
-
-@functools.lru_cache(256)
-def work_folder(mount: str) -> str:
-    return "work-" + blake3(mount.encode()).hexdigest(8)
 
 
 def item_name(kind: str, snapshot: str) -> str:

@@ -5,7 +5,7 @@ import hashlib
 import os
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import boto3
@@ -75,25 +75,20 @@ class S3Store:
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
         with self._explained("read"):
             for _ in range(_ATTEMPTS - 1):
-                try:
+                with suppress(IncompleteReadError, ResponseStreamingError):  # boto3 does not retry these.
                     return self._get(self._prefix + key, offset, length)
-                except (IncompleteReadError, ResponseStreamingError):
-                    continue  # boto3 does not retry a body that breaks off.
             return self._get(self._prefix + key, offset, length)
 
     def _get(self, key: str, offset: int, length: int | None) -> bytes | None:
+        span = f"bytes={offset}-{'' if length is None else offset + length - 1}"
+        part: dict[str, Any] = {"Range": span} if offset or length is not None else {}
         try:
-            if not offset and length is None:
-                return self._client.get_object(Bucket=self._bucket, Key=key)["Body"].read()
-            span = f"bytes={offset}-{'' if length is None else offset + length - 1}"
-            return self._client.get_object(Bucket=self._bucket, Key=key, Range=span)["Body"].read()
+            return self._client.get_object(Bucket=self._bucket, Key=key, **part)["Body"].read()
         except ClientError as error:
             code = error.response["Error"]["Code"]
-            if code == "NoSuchKey":
-                return None
             if code in ("InvalidRange", "416"):
                 return b""
-            if code == "AccessDenied" and not self._is_listed(key):
+            if code == "NoSuchKey" or (code == "AccessDenied" and not self._is_listed(key)):
                 return None
             raise
 

@@ -1,7 +1,11 @@
 """Image archives: opaque files, stored as encrypted parts and an index that is written last."""
 
+import hashlib
 import os
 import secrets
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import msgspec
@@ -34,15 +38,9 @@ class StoredImage:
 
     async def put(self, path: Path) -> None:
         with open(path, "rb") as file:
-
-            def content_id() -> str:
-                hasher = self._keys.hasher()
-                while block := file.read(1 << 20):
-                    hasher.update(block)
-                return hasher.hexdigest(16)
-
             # Parts are named by content, so two archives of one image cannot mix.
-            index = _Index(await in_thread(DISK, content_id), file.tell(), _PART_BYTES)
+            hasher = await in_thread(DISK, hashlib.file_digest, file, self._keys.hasher)
+            index = _Index(hasher.hexdigest()[:32], file.tell(), _PART_BYTES)
 
             def send(offset: int) -> None:
                 self._put(self._part_key(index, offset), os.pread(file.fileno(), _PART_BYTES, offset))
@@ -50,24 +48,25 @@ class StoredImage:
             await for_each(range(0, index.size, _PART_BYTES), lambda at: in_thread(TRANSFER, send, at))
         await in_thread(TRANSFER, self._put, self._index_key, msgspec.msgpack.encode(index))
 
-    async def get(self, path: Path) -> None:
+    @asynccontextmanager
+    async def downloaded(self, scratch: Path) -> AsyncIterator[Path]:
+        """The whole archive, as a temporary file in the folder `scratch`."""
         index = await self._index()
-        partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+        scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=scratch) as archive:
 
-        def receive(offset: int) -> None:
-            with open(partial, "r+b") as file:
-                file.seek(offset)
-                file.write(self._get(self._part_key(index, offset)))
+            def receive(offset: int) -> None:
+                with open(archive.name, "r+b") as file:
+                    file.seek(offset)
+                    file.write(self._get(self._part_key(index, offset)))
 
-        partial.touch()
-        try:
-            offsets = range(0, index.size, index.part_bytes)
-            await for_each(offsets, lambda offset: in_thread(TRANSFER, receive, offset))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+            await for_each(
+                range(0, index.size, index.part_bytes), lambda at: in_thread(TRANSFER, receive, at)
+            )
+            yield Path(archive.name)
 
-    async def check(self, read_data: bool) -> None:
+    async def check(self, *, read_data: bool) -> None:
+        """Raises Corrupt for the first object that is missing or cut off, or with `read_data` altered."""
         index = await self._index()
 
         def look(offset: int) -> None:

@@ -20,9 +20,8 @@ from snapshot.threads import TRANSFER, in_thread
 
 _SMALL = 256 << 10
 _SAVES_PER_PACK = 16
-_UPLOADERS = (
-    4  # shared packs in flight for one atespace; saves gather meanwhile, and only a full pack adds one
-)
+# Shared packs in flight for one atespace. Saves gather meanwhile, and only a full pack adds one.
+_UPLOADERS = 4
 # After a pack with this many saves, the next waits for more: a PUT costs as much CPU as several saves.
 _MANY_SAVES, _BATCH_DELAY_SECONDS = 3, 0.03
 
@@ -45,7 +44,7 @@ class Draft:
     @property
     def is_small(self) -> bool:
         tail_bytes = sum(len(compressed) for _, compressed in self.tail)
-        frames = sum(len(space.frames) for space in self.manifest.spaces())
+        frames = len(list(self.manifest.frames()))
         return tail_bytes + len(self.manifest.meta) + 256 * frames <= _SMALL
 
 
@@ -57,7 +56,7 @@ class _Queue:
 
 class Publisher:
     def __init__(self, store: ObjectStore, catalog: Catalog, keys: Keys, binding: str) -> None:
-        self.keys = keys
+        self._keys = keys
         self._store = store
         self._catalog = catalog
         self._binding = binding
@@ -68,7 +67,7 @@ class Publisher:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def new_pack(self) -> PackBuilder:
-        return PackBuilder(self.keys, self._writer + next(self._serials).to_bytes(4, "big"))
+        return PackBuilder(self._keys, self._writer + next(self._serials).to_bytes(4, "big"))
 
     async def upload(self, pack: PackBuilder, snapshots: Sequence[str]) -> None:
         await self._catalog.register(self._binding, pack.name, pack.size, snapshots, self._acknowledged)
@@ -80,9 +79,8 @@ class Publisher:
             accepted = await self._enqueue(atespace, draft)
         else:
             pack = self.new_pack()
-            (accepted,) = await self._upload_and_publish(
-                pack, [await in_thread(TRANSFER, _add_manifest, pack, draft)]
-            )
+            publication = await in_thread(TRANSFER, _add_manifest, pack, draft)
+            (accepted,) = await self._upload_and_publish(pack, [publication])
         if not accepted:
             raise Refused(f"snapshot {draft.manifest.snapshot} was given up, or its id was used before")
 
@@ -108,9 +106,8 @@ class Publisher:
             batch = [queue.waiting.popleft() for _ in range(min(len(queue.waiting), _SAVES_PER_PACK))]
             try:
                 pack = self.new_pack()
-                verdicts = await self._upload_and_publish(
-                    pack, [_add_manifest(pack, draft) for draft, _ in batch]
-                )
+                publications = [_add_manifest(pack, draft) for draft, _ in batch]
+                verdicts = await self._upload_and_publish(pack, publications)
             except Exception as error:
                 for _, accepted in batch:
                     if not accepted.done():

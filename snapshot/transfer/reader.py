@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ class _Span(NamedTuple):
 
 class Reader:
     def __init__(self, store: ObjectStore, keys: Keys) -> None:
+        self.has_fetched = False
         self._store = store
         self._keys = keys
         self._near_manifest = _Span(b"", 0, memoryview(b""))
@@ -74,6 +75,22 @@ class Reader:
         await self._read(space, np.array(rows, np.int64), deliver)
         return [bytes(buffer) for buffer in buffers]
 
+    async def stream(
+        self, space: Space, chunks: Iterable[Chunk], batch_bytes: int, offset: int = 0
+    ) -> AsyncIterator[list[bytes]]:
+        """The chunks from `offset`, in batches. Large ones are split, since a hole can be of any size."""
+        batch, size = [], 0
+        for chunk in chunks:
+            for start in range(offset, chunk.size, batch_bytes):
+                address = HOLE if chunk.address == HOLE else chunk.address + start
+                batch.append(Chunk(address, min(batch_bytes, chunk.size - start)))
+                if (size := size + batch[-1].size) >= batch_bytes:
+                    yield await self.chunks(space, batch)
+                    batch, size = [], 0
+            offset = max(0, offset - chunk.size)
+        if batch:
+            yield await self.chunks(space, batch)
+
     async def fill(self, space: Space, ranges: Ranges, path_of: Callable[[int], bytes]) -> None:
         """Write ranges into files that exist."""
 
@@ -96,10 +113,8 @@ class Reader:
     async def _read(self, space: Space, ranges: Ranges, deliver: Deliver) -> None:
         if not len(ranges):
             return
-        if len(ranges) > 1000:
-            by_frame = await in_thread(TRANSFER, _split, space, ranges)
-        else:
-            by_frame = _split(space, ranges)
+        is_slow = len(ranges) > 1000
+        by_frame = await in_thread(TRANSFER, _split, space, ranges) if is_slow else _split(space, ranges)
 
         def fetch(frames: list[Frame]) -> None:
             for frame, data in zip(frames, self.frames(frames), strict=True):
@@ -117,6 +132,7 @@ class Reader:
         return _Span(pack, start, memoryview(self._get(pack, start, end - start)))
 
     def _get(self, pack: bytes, offset: int, length: int | None) -> bytes:
+        self.has_fetched = True
         data = self._store.get(pack_key(pack), offset, length)
         if data is None:
             raise Corrupt("the object is missing", pack_key(pack))

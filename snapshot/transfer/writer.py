@@ -3,9 +3,8 @@
 import asyncio
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from concurrent.futures import Future, wait
-from typing import Protocol
 
 import numpy as np
 from msgspec.structs import replace
@@ -25,10 +24,7 @@ _COMPRESSING = 8
 _UPLOADING = 4
 
 Addresses = NDArray[np.int64]
-
-
-class FrameSink(Protocol):
-    def add(self, frame: Frame, data: bytes) -> None: ...
+FrameSink = Callable[[Frame, bytes], None]
 
 
 class Upload:
@@ -36,7 +32,7 @@ class Upload:
 
     def __init__(self, publisher: Publisher, snapshot: str) -> None:
         self.uploaded_bytes = 0
-        self.abandoned = False
+        self._abandoned = False
         self._publisher = publisher
         self._snapshot = snapshot
         self._loop = asyncio.get_running_loop()
@@ -47,7 +43,7 @@ class Upload:
         self._uploading: deque[Future[None]] = deque()
 
     def add(self, frame: Frame, data: bytes) -> None:
-        if self.abandoned:
+        if self._abandoned:
             raise StoreError("the save was cancelled")
         self._frames += 1
         if self._frames <= _INLINE_FRAMES:
@@ -56,6 +52,9 @@ class Upload:
         self._compressing.append((frame, COMPUTE.submit(compress, data)))
         if len(self._compressing) > _COMPRESSING:
             self._gather_oldest()
+
+    def abandon(self) -> None:
+        self._abandoned = True
 
     def finish(self) -> Unplaced:
         """Wait for the full packs, and return the frames that will go up with the manifest."""
@@ -67,8 +66,7 @@ class Upload:
 
     def wait(self) -> None:
         """Let uploads end, so that none registers after a failed snapshot has been forgotten."""
-        if self._uploading:
-            wait(self._uploading)
+        wait(self._uploading)
 
     def _gather_oldest(self) -> None:
         frame, compressed = self._compressing.popleft()
@@ -148,14 +146,13 @@ class SpaceWriter:
         if self._buffered:
             frame = Frame(self._end - self._buffered, self._buffered, live=self._buffered)
             self._frames.append(frame)
-            self._sink.add(frame, b"".join(self._buffer))
+            self._sink(frame, b"".join(self._buffer))
             self._buffer, self._buffered = [], 0
 
     def seal(self, chunks: Iterable[Chunk]) -> None:
         """Make `chunks` all that the sealed trees need. Frames that only the old ones needed can then go."""
         self.end_frame()
-        used = live_bytes(self._frames, *chunk_ranges(chunks))
-        for frame, live in zip(self._frames, used, strict=True):
+        for frame, live in zip(self._frames, live_bytes(self._frames, *chunk_ranges(chunks)), strict=True):
             frame.live = live
         self.sealed_end = self._end
 

@@ -17,11 +17,8 @@ Report = Callable[[str], None]
 
 def cache_dir() -> Path:
     """`$AX_CACHE`, else the platform's cache folder for this user."""
-    return (
-        Path(os.environ.get("AX_CACHE") or platformdirs.user_cache_dir("ax-substrate"))
-        .expanduser()
-        .absolute()
-    )
+    folder = os.environ.get("AX_CACHE") or platformdirs.user_cache_dir("ax-substrate")
+    return Path(folder).expanduser().absolute()
 
 
 def announce(report: Report | None, line: str) -> None:

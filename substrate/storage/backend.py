@@ -14,7 +14,7 @@ from redis.exceptions import RedisError
 
 from snapshot import Repository, open_store
 from substrate.errors import SetupError
-from substrate.storage import version
+from substrate.storage import keys, version
 from substrate.storage.catalog import RedisCatalog
 
 
@@ -30,7 +30,7 @@ class Backend(msgspec.Struct, frozen=True):
             await version.require_usable(redis)
             store = await asyncio.to_thread(open_store, self.store_url, instance_role=self.instance_role)
             repository = await Repository.open(store, RedisCatalog(redis), self.key)
-            await version.stamp(redis)
+            await redis.set(keys.VERSION, version.VERSION, nx=True)
             return redis, repository
         except BaseException:
             await redis.aclose()

@@ -24,7 +24,7 @@ _KEYS = [
 _BATCH = 200
 _CALLS_AT_ONCE = 32
 
-# Pack names are hex in calls and binary in records. Records are MessagePack, with sizes in 256-byte units:
+# Pack names are hex in calls, and binary elsewhere. Records are MessagePack, with sizes in 256-byte units:
 #   snapshots: id -> {the manifest's offset, its length (0 until published), pack, size used, pack, ...},
 #              with the manifest's pack first
 #   packs:     name -> {size, sum of the sizes used, number of users, the ids of up to 32 of them...}
@@ -39,7 +39,6 @@ local function binary(name)
   return struct.pack('>I4I4I4', tonumber(name:sub(1, 8), 16), tonumber(name:sub(9, 16), 16),
     tonumber(name:sub(17, 24), 16))
 end
-local function hex(pack) return string.format('%08x%08x%08x', struct.unpack('>I4I4I4', pack)) end
 local function units(bytes) return math.ceil(bytes / 256) end
 local function now()
   local time = redis.call('TIME')
@@ -88,7 +87,7 @@ end
 local function having(names, test)
   local found = {}
   for _, name in ipairs(names) do
-    if test(binary(name)) then found[#found + 1] = name end
+    if test(binary(name)) then found[#found + 1] = binary(name) end
   end
   return found
 end
@@ -168,7 +167,7 @@ end
 function calls.locate(id)
   local snapshot = load(snapshots, id)
   if not snapshot or snapshot[2] == 0 then return {} end
-  return {hex(snapshot[3]), snapshot[1], snapshot[2]}
+  return {snapshot[3], snapshot[1], snapshot[2]}
 end
 
 function calls.forget(ids)
@@ -185,9 +184,7 @@ function calls.snapshots(cursor)
 end
 
 function calls.condemned(age, limit)
-  local found = redis.call('ZRANGEBYSCORE', condemned, '-inf', now() - age, 'LIMIT', 0, limit)
-  for i, pack in ipairs(found) do found[i] = hex(pack) end
-  return found
+  return redis.call('ZRANGEBYSCORE', condemned, '-inf', now() - age, 'LIMIT', 0, limit)
 end
 
 function calls.deleted(names)
@@ -201,7 +198,7 @@ function calls.take_sparse(age, dead_bytes)
   redis.call('ZREM', sparse, pack)
   local record = load(packs, pack)
   if not record or not is_sparse(record) or record[1] - record[2] < units(dead_bytes) then return {''} end
-  return {hex(pack), unpack(record, 4)}
+  return {pack, unpack(record, 4)}
 end
 
 function calls.queue_sparse(cursor)
@@ -255,10 +252,10 @@ class RedisCatalog:
 
     async def state(self) -> CatalogState:
         binding, registrations, outdated = await self._call("state")
-        return CatalogState(_text(binding) or None, registrations, bool(outdated))
+        return CatalogState(binding.decode() or None, registrations, bool(outdated))
 
     async def bind(self, binding: str) -> str:
-        return _text(await self._call("bind", binding))
+        return str(await self._call("bind", binding), "utf-8")
 
     async def register(
         self, binding: str, pack: bytes, size: int, snapshots: Sequence[str], acknowledged: int
@@ -268,37 +265,29 @@ class RedisCatalog:
 
     async def publish(self, publications: Sequence[Publication]) -> list[bool]:
         rows = [
-            (
-                snapshot,
-                home.hex(),
-                offset,
-                length,
-                {pack.hex(): size for pack, size in packs.items()},
-                sources,
-            )
-            for snapshot, (home, offset, length), packs, sources in publications
+            (name, home.hex(), offset, length, {pack.hex(): size for pack, size in packs.items()}, sources)
+            for name, (home, offset, length), packs, sources in publications
         ]
         return [bool(verdict) for verdict in await self._call("publish", rows)]
 
     async def locate(self, snapshot: str) -> Location | None:
         found = await self._call("locate", snapshot)
-        return Location(_pack(found[0]), found[1], found[2]) if found else None
+        return Location(*found) if found else None
 
     async def forget(self, snapshots: Sequence[str]) -> None:
-        ids = list(snapshots)
-        for start in range(0, len(ids), _BATCH):
-            await self._call("forget", ids[start : start + _BATCH])
+        for start in range(0, len(snapshots), _BATCH):
+            await self._call("forget", snapshots[start : start + _BATCH])
 
     async def snapshots(self) -> AsyncIterator[Sequence[str]]:
         cursor = None
         while cursor != "0":
             position, ids = await self._call("snapshots", cursor or "0")
-            cursor = _text(position)
+            cursor = position.decode()
             if ids:
-                yield [_text(snapshot) for snapshot in ids]
+                yield [snapshot.decode() for snapshot in ids]
 
     async def condemned(self, age: float, limit: int) -> list[bytes]:
-        return [_pack(name) for name in await self._call("condemned", age, limit)]
+        return list(await self._call("condemned", age, limit))
 
     async def deleted(self, packs: Sequence[bytes]) -> None:
         await self._call("deleted", [pack.hex() for pack in packs])
@@ -306,22 +295,22 @@ class RedisCatalog:
     async def take_sparse(self, age: float, dead_bytes: int) -> tuple[bytes, list[str]] | None:
         while found := await self._call("take_sparse", age, dead_bytes):
             if found[0]:
-                return _pack(found[0]), [_text(user) for user in found[1:]]
+                return found[0], [user.decode() for user in found[1:]]
         return None
 
     async def queue_sparse(self) -> None:
         cursor = None
         while cursor != "0":
-            cursor = _text(await self._call("queue_sparse", cursor or "0"))
+            cursor = (await self._call("queue_sparse", cursor or "0")).decode()
 
     async def resize(self, pack: bytes, size: int) -> bool:
         return bool(await self._call("resize", pack.hex(), size))
 
     async def unrecorded(self, packs: Sequence[bytes]) -> list[bytes]:
-        return [_pack(name) for name in await self._call("unrecorded", [pack.hex() for pack in packs])]
+        return list(await self._call("unrecorded", [pack.hex() for pack in packs]))
 
     async def unheard_of(self, packs: Sequence[bytes]) -> list[bytes]:
-        return [_pack(name) for name in await self._call("unheard_of", [pack.hex() for pack in packs])]
+        return list(await self._call("unheard_of", [pack.hex() for pack in packs]))
 
     async def mark_outdated(self) -> None:
         await self._call("mark_outdated")
@@ -339,12 +328,13 @@ class RedisCatalog:
     async def _send_waiting(self) -> None:
         while self._waiting:
             batch, self._waiting = self._waiting[:_CALLS_AT_ONCE], self._waiting[_CALLS_AT_ONCE:]
+            calls = msgspec.json.encode([call for call, _ in batch])
             try:
-                results = await self._script(
-                    _KEYS, (_VERSION, msgspec.json.encode([call for call, _ in batch]))
-                )
+                results = await self._script(_KEYS, (_VERSION, calls))
+            except (RedisError, OSError) as error:
+                results = [StoreError(f"cannot use the snapshot records in Redis: {error}") for _ in batch]
             except Exception as error:
-                results = [_explain(error) for _ in batch]
+                results = [error] * len(batch)
             if isinstance(results, int):  # The script found this version, and ran no call.
                 newer = "a later release wrote the snapshot records in Redis; upgrade"
                 results = [NewerFormat(newer) for _ in batch]
@@ -355,17 +345,3 @@ class RedisCatalog:
                     reply.set_exception(result)
                 else:
                     reply.set_result(result)
-
-
-def _explain(error: Exception) -> Exception:
-    if isinstance(error, RedisError | OSError):
-        return StoreError(f"cannot use the snapshot records in Redis: {error}")
-    return error
-
-
-def _text(value: bytes | str) -> str:
-    return value.decode() if isinstance(value, bytes) else value
-
-
-def _pack(name: bytes | str) -> bytes:
-    return bytes.fromhex(_text(name))

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import tempfile
 import time
 from collections import defaultdict
-from pathlib import Path
+from functools import partial
 
 from snapshot import Repository
 from substrate.images import Image, ImageCache
@@ -44,24 +43,18 @@ class StoredImages:
         return image
 
     async def has(self, digest: str) -> bool:
-        return digest in self._known or await self._repository.has_image(digest)
+        return digest in self._known or await self._repository.image(digest).exists()
 
     async def _add(self, reference: str) -> Image:
-        image = await (
-            asyncio.to_thread(self._cache.pull, reference, log.info)
-            if reference
-            else asyncio.to_thread(self._cache.default)
-        )
+        pull = partial(self._cache.pull, reference, log.info) if reference else self._cache.default
+        image = await asyncio.to_thread(pull)
         if not await self.has(image.digest):
-            await self._repository.put_image(image.digest, image.archive)
+            await self._repository.image(image.digest).put(image.archive)
         self._known[image.digest] = image
         if not is_archive(reference):
             self._resolved[reference] = time.monotonic(), image
         return image
 
     async def _fetch(self, digest: str) -> Image:
-        cache_dir().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache_dir()) as scratch:
-            archive = Path(scratch) / "archive"
-            await self._repository.get_image(digest, archive)
+        async with self._repository.image(digest).downloaded(cache_dir()) as archive:
             return await asyncio.to_thread(self._cache.adopt, digest, archive)

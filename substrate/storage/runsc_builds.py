@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import tempfile
-from pathlib import Path
 
 import msgspec
 from redis.asyncio import Redis
 
 from snapshot import Corrupt, Repository
+from snapshot.transfer.images import StoredImage
 from substrate.errors import SetupError
 from substrate.provision import cache_dir, runsc_cache
 from substrate.provision.gvisor import Runsc
@@ -49,7 +48,7 @@ class StoredBuilds:
         damage = {}
         for build_id in await self._stored():
             try:
-                await self._repository.check_image(_name(build_id), read_data=read_data)
+                await self._image(build_id).check(read_data=read_data)
             except Corrupt as error:
                 damage[build_id] = error
         return damage
@@ -59,16 +58,13 @@ class StoredBuilds:
         return {build_id.decode(): binary_id.decode() for build_id, binary_id in stored.items()}
 
     async def _put(self, build: Runsc) -> None:
-        if not await self._repository.has_image(name := _name(build.build_id)):
-            await self._repository.put_image(name, await asyncio.to_thread(runsc_cache.archive_of, build))
+        if not await (image := self._image(build.build_id)).exists():
+            await image.put(await asyncio.to_thread(runsc_cache.archive_of, build))
         await self._redis.hset(keys.RUNSC_BUILDS, build.build_id, build.binary_id)
 
     async def _fetch(self, build_id: str) -> Runsc:
-        with tempfile.TemporaryDirectory(dir=cache_dir()) as scratch:
-            archive = Path(scratch) / "archive"
-            await self._repository.get_image(_name(build_id), archive)
+        async with self._image(build_id).downloaded(cache_dir()) as archive:
             return await asyncio.to_thread(runsc_cache.keep_archived, build_id, archive)
 
-
-def _name(build_id: str) -> str:
-    return f"runsc:{build_id}"
+    def _image(self, build_id: str) -> StoredImage:
+        return self._repository.image(f"runsc:{build_id}")

@@ -23,7 +23,3 @@ def require_known(found: int) -> None:
         raise Incompatible(
             f"the records have version {found}, and this release reads up to {VERSION}: upgrade"
         )
-
-
-async def stamp(redis: Redis) -> None:
-    await redis.set(keys.VERSION, VERSION, nx=True)

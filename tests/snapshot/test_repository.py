@@ -62,8 +62,8 @@ async def test_format_1_still_opens(redis, tmp_path):
     assert stat.S_ISCHR((layer.upper / "hard").lstat().st_mode)
     assert os.getxattr(layer.upper / "folder", "user.overlay.opaque") == b"y"
     assert (layer.upper / os.fsdecode(b"\xff")).read_bytes() == bytes(1 << 20) + b"own"
-    await repository.get_image("sha256:0", tmp_path / "image")
-    assert (tmp_path / "image").read_bytes() == b"archive"
+    async with repository.image("sha256:0").downloaded(tmp_path) as archive:
+        assert archive.read_bytes() == b"archive"
 
 
 async def test_a_wrong_key_or_store_or_a_newer_format_is_refused(rig, redis, tmp_path):
@@ -98,20 +98,20 @@ async def test_the_store_holds_no_plain_text(rig):
 
 @pytest.mark.parametrize("store", ["directory", "s3"], indirect=True)
 async def test_images_come_back_whole_or_not_at_all(rig, tmp_path):
-    archive, copy = tmp_path / "archive", tmp_path / "copy"
+    archive, scratch, image = tmp_path / "archive", tmp_path / "scratch", rig.repository.image("sha256:ab")
     archive.write_bytes(random.Random(0).randbytes(9 << 20))
-    assert not await rig.repository.has_image("sha256:ab")
-    await rig.repository.put_image("sha256:ab", archive)
+    assert not await image.exists()
+    await image.put(archive)
     await rig.collect(thorough=True)
-    assert await rig.repository.has_image("sha256:ab")
-    await rig.repository.get_image("sha256:ab", copy)
-    assert copy.read_bytes() == archive.read_bytes()
-    copy.unlink()
+    assert await image.exists()
+    async with image.downloaded(scratch) as copy:
+        assert copy.read_bytes() == archive.read_bytes()
     _, first, second, _ = sorted(found.key for found in rig.store.list("images"))
     rig.store.put(first, rig.store.get(second))
     with pytest.raises(Corrupt):
-        await rig.repository.get_image("sha256:ab", copy)
-    assert list(tmp_path.glob("*copy*")) == []
+        async with image.downloaded(scratch):
+            pass
+    assert list(scratch.iterdir()) == []
 
 
 @pytest.mark.parametrize("store", ["directory", "s3"], indirect=True)

@@ -118,15 +118,12 @@ class Backups:
         raise Unavailable("new records kept appearing while the backup began; try again")
 
     async def _describe(self, name: str, created_at: float) -> pb.Backup:
-        return pb.Backup(
-            name=name, created_at=created_at, snapshots=await self._redis.hlen(keys.backup_pins(name))
-        )
+        snapshots = await self._redis.hlen(keys.backup_pins(name))
+        return pb.Backup(name=name, created_at=created_at, snapshots=snapshots)
 
     async def _remove(self, name: str) -> bool:
-        removed, _ = (
-            await self._redis.pipeline().hdel(keys.BACKUPS, name).unlink(keys.backup_pins(name)).execute()
-        )
-        return bool(removed)
+        transaction = self._redis.pipeline().hdel(keys.BACKUPS, name).unlink(keys.backup_pins(name))
+        return bool((await transaction.execute())[0])
 
     async def _tidy(self, name: str, copies: Sequence[bytes], complete: bool) -> None:
         if not complete:

@@ -20,7 +20,7 @@ async def restore_records(path: Path, redis: Redis, store: ObjectStore, key: byt
     with path.open("rb") as file:
         backup = Reader(file, key)
         version.require_known(backup.head.version)
-        if not await Repository.exists(store):
+        if not await Repository.binding_of(store):
             raise SetupError(f"{store.url} is not a store: give the one that the backup was made on")
         if not await _claim(redis):
             raise SetupError(
