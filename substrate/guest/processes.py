@@ -174,8 +174,6 @@ class Processes:
         for name in finished[: max(0, len(finished) - KEPT_FINISHED)]:
             for output in self._background.pop(name).outputs:
                 output.discard()
-        if request["id"] in self._background:
-            raise _already_started(request)
         self._background[request["id"]] = self._start(request, foreground=False)
 
     async def read(self, stream: Stream, request: Request) -> None:
@@ -185,8 +183,8 @@ class Processes:
         await self._find(request).take_input(stream)
 
     def _start(self, request: Request, *, foreground: bool) -> Process:
-        if request["id"] in self._used_ids:
-            raise _already_started(request)
+        if request["id"] in self._used_ids or (not foreground and request["id"] in self._background):
+            raise Reset(f"a process with the id {request['id']!r} was already started", "AlreadyExists")
         process = Process(request, self._context, foreground=foreground)
         self._used_ids[request["id"]] = None
         if len(self._used_ids) > REMEMBERED_IDS:
@@ -204,10 +202,6 @@ async def _until_ended(pids: set[int]) -> None:
     deadline = loop.now() + DYING_SECONDS
     while loop.now() < deadline and any(entry.pid in pids for entry in lineage.live_processes()):
         await loop.sleep(DYING_POLL_SECONDS)
-
-
-def _already_started(request: Request) -> Reset:
-    return Reset(f"a process with the id {request['id']!r} was already started", "AlreadyExists")
 
 
 async def _until_reset(process: Process, stream: Stream) -> None:

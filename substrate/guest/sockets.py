@@ -6,6 +6,7 @@ import errno
 import os
 import socket
 import struct
+from functools import partial
 
 from . import descriptors, loop, raw, time_wait
 from .channel import Channel, Request, Stream
@@ -112,16 +113,12 @@ async def _accept(channel: Channel, listener: socket.socket, request: Request) -
             except OSError:
                 await loop.sleep(0.01)
                 continue
-            _forward(channel, sock, request)
+            sock.setblocking(False)
+            if not channel.open(request, partial(_relay_outward, sock)):
+                abort(sock)
 
 
-def _forward(channel: Channel, sock: socket.socket, request: Request) -> None:
-    sock.setblocking(False)
-    if not channel.open(request, lambda stream, _: _relay_outward(stream, sock)):
-        abort(sock)
-
-
-async def _relay_outward(stream: Stream, sock: socket.socket) -> None:
+async def _relay_outward(sock: socket.socket, stream: Stream, _: Request) -> None:
     with sock.dup() as kept:
         await relay(stream, sock)
         await time_wait.clear(kept)

@@ -59,14 +59,8 @@ _READ_WRITE, _PRIVATE_ANONYMOUS = 3, 0x22
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.ptrace.argtypes = [ctypes.c_ulong] * 4
 _Vector = ctypes.c_ulong * 2  # iovec
-_libc.process_vm_writev.argtypes = [
-    ctypes.c_int,
-    _Vector,
-    ctypes.c_ulong,
-    _Vector,
-    ctypes.c_ulong,
-    ctypes.c_ulong,
-]
+_Count = ctypes.c_ulong
+_libc.process_vm_writev.argtypes = [ctypes.c_int, _Vector, _Count, _Vector, _Count, ctypes.c_ulong]
 
 
 class Thread:

@@ -55,20 +55,15 @@ def write(tree: Tree, config: Config, archive: Path) -> str:
             header.size = len(content)
             tar.addfile(header, io.BytesIO(content))
             first_names: dict[Node, str] = {}
-            _add(tar, ROOTFS, tree.root, first_names)
-            for path, node in tree.walk():
-                _add(tar, f"{ROOTFS}/{path}", node, first_names)
+            for path, node in tree.root.walk(ROOTFS):
+                _add(tar, path, node, first_names)
     return output.hash.hexdigest()
 
 
 def _add(tar: tarfile.TarFile, name: str, node: Node, first_names: dict[Node, str]) -> None:
     member = tarfile.TarInfo(name)
-    member.mode, member.uid, member.gid, member.mtime = (
-        stat.S_IMODE(node.mode),
-        node.uid,
-        node.gid,
-        node.mtime,
-    )
+    member.mode, member.mtime = stat.S_IMODE(node.mode), node.mtime
+    member.uid, member.gid = node.uid, node.gid
     if node.source is None:
         member.type, member.linkname = tarfile.DIRTYPE if node.is_dir else tarfile.SYMTYPE, node.target
         tar.addfile(member)
@@ -83,13 +78,8 @@ def _add(tar: tarfile.TarFile, name: str, node: Node, first_names: dict[Node, st
 
 
 def digest_of(archive: Path, limits: Limits) -> str:
-    digest, size = hashlib.sha256(), 0
     with zstandard.open(archive, "rb") as content:
-        while chunk := content.read(CHUNK_BYTES):
-            digest.update(chunk)
-            size += len(chunk)
-            limits.check(size)
-    return digest.hexdigest()
+        return limits.digest(content)
 
 
 def unpack(archive: Path, folder: Path, limits: Limits) -> None:

@@ -121,7 +121,7 @@ class ImageCache:
         def download(scratch: Path) -> tuple[Tree, Config]:
             announce(report, f"Pulling {reference.repository}@{manifest[:19]}")
             Registry(reference, report).download(manifest, scratch / "layout", self._limits)
-            layout = oci.open_folder(scratch / "layout")
+            layout = oci.Layout(lambda name: (scratch / "layout" / name).open("rb"))
             return layout.flatten(layout.entries()[0].digest, scratch, self._limits)
 
         # With the repository in the key, knowing a private image's digest is not enough to get it.

@@ -91,14 +91,13 @@ def runtime_command(mount: str) -> list[str]:
     It takes no library from the root that it runs in, and needs no environment variable.
     """
     _, loader = _machine()
-    libraries = f"{mount}/usr/lib"
-    return [
-        f"{libraries}/{loader}",
-        "--inhibit-cache",
-        "--library-path",
-        libraries,
-        f"{mount}/usr/bin/{PYTHON}",
-    ]
+    usr = f"{mount}/usr"
+    return [f"{usr}/lib/{loader}", "--inhibit-cache", "--library-path", f"{usr}/lib", f"{usr}/bin/{PYTHON}"]
+
+
+def compile_command(root: Path) -> list[str]:
+    """The start of a command that compiles Python files for the default image, whose tree is at `root`."""
+    return [*runtime_command(str(root)), "-I", "-S", "-B", "-m", "compileall", "-q"]
 
 
 def build(scratch: Path) -> Tree:
@@ -135,11 +134,8 @@ def _machine() -> tuple[str, str]:
 def _strip(usr: Path) -> None:
     """Remove debugging data, which is three quarters of these files."""
     strip = next(usr.glob("bin/*-conda-*-strip"))
-    for path in (
-        usr / "bin" / PYTHON,
-        *usr.glob("lib/lib*.so.*"),
-        *usr.glob(f"lib/{PYTHON}/lib-dynload/*.so"),
-    ):
+    libraries = [*usr.glob("lib/lib*.so.*"), *usr.glob(f"lib/{PYTHON}/lib-dynload/*.so")]
+    for path in (usr / "bin" / PYTHON, *libraries):
         if not path.is_symlink() and path.name.startswith((PYTHON, "libstdc++", "libg", "libquadmath", "_")):
             stripped = path.with_name("stripped")
             _run([strip, "--strip-unneeded", "-o", stripped, path])
@@ -179,19 +175,8 @@ def _prune(usr: Path) -> None:
 
 def _compile_python(root: Path) -> None:
     """Bytecode that is valid whatever the files' times, and wherever the image is mounted."""
-    options = ["-q", "-f", "--invalidation-mode", "unchecked-hash", "-s", str(root), "-p", "/"]
-    _run(
-        [
-            *runtime_command(str(root)),
-            "-I",
-            "-S",
-            "-B",
-            "-m",
-            "compileall",
-            *options,
-            root / "usr/lib" / PYTHON,
-        ]
-    )
+    options = ["-f", "--invalidation-mode", "unchecked-hash", "-s", str(root), "-p", "/"]
+    _run([*compile_command(root), *options, root / "usr/lib" / PYTHON])
 
 
 def _node(path: Path) -> Node:

@@ -1,6 +1,7 @@
 """An unpacked image, and safe ways to look inside it."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,18 +14,13 @@ MAX_ACCOUNTS_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Image:
-    digest: str
-    """The SHA-256 of the archive's content, in hex."""
-    rootfs: Path
-    """The unpacked tree. Nothing may write to it."""
-    archive: Path
-    """The one file from which `ImageCache.adopt` rebuilds this image."""
+    digest: str  # The SHA-256 of the archive's content, in hex.
+    rootfs: Path  # The unpacked tree. Nothing may write to it.
+    archive: Path  # The one file from which `ImageCache.adopt` rebuilds this image.
     env: dict[str, str] = field(hash=False)
-    user: str
-    """As the image gives it: `name`, `uid`, either with `:group`, or empty for root."""
+    user: str  # As the image gives it: `name`, `uid`, either with `:group`, or empty for root.
     cwd: str
-    command: tuple[str, ...] | None = None
-    """ENTRYPOINT and then CMD, or None if the archive does not say."""
+    command: tuple[str, ...] | None = None  # ENTRYPOINT and then CMD, or None if the archive does not say.
 
 
 def image_folder(image: Image, path: str) -> Path | None:
@@ -64,19 +60,15 @@ def extra_groups(image: Image) -> list[int]:
     """The groups of the image's USER, by Docker's rules: none from /etc/group if USER names a group."""
     uid, gid, _ = resolve_user(image)
     user, _, group = image.user.partition(":")
-    if user and _as_id(user) is None:
-        name = user
-    else:
-        name = next((row[0] for row in _table(image, "/etc/passwd") if row[2:] and _as_id(row[2]) == uid), "")
+    names = (row[0] for row in _table(image, "/etc/passwd") if row[2:] and _as_id(row[2]) == uid)
+    name = user if user and _as_id(user) is None else next(names, "")
     rows = _table(image, "/etc/group") if name and not group else []
     listed = {_as_id(row[2]) for row in rows if row[3:] and name in row[3].split(",")}
     return sorted({gid, *(found for found in listed if found is not None)})
 
 
 def _as_id(text: str) -> int | None:
-    return (
-        int(text) if text.isascii() and text.isdigit() and len(text) <= 10 and int(text) <= MAX_ID else None
-    )
+    return int(text) if re.fullmatch("[0-9]{1,10}", text) and int(text) <= MAX_ID else None
 
 
 def _table(image: Image, path: str) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """Bounds on an image, and a tar reader that holds hostile input to them."""
 
+import hashlib
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,6 +29,14 @@ class Limits:
             raise ImageError(f"it is larger than the limit of {self.size / (1 << 30):g} GiB")
         if entries > self.entries:
             raise ImageError(f"it has more than the limit of {self.entries:,} files")
+
+    def digest(self, stream: Readable) -> str:
+        """The SHA-256 of a stream, which may be far larger than the file that it is decompressed from."""
+        digest, size = hashlib.sha256(), 0
+        while chunk := stream.read(CHUNK_BYTES):
+            digest.update(chunk)
+            self.check(size := size + len(chunk))
+        return digest.hexdigest()
 
 
 class TarReader:

@@ -10,8 +10,9 @@ import stat
 import tarfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 import msgspec
 import zstandard
@@ -82,9 +83,7 @@ def descend(digest: str, read: Callable[[str], bytes]) -> tuple[str, Manifest]:
 
 
 def for_this_machine(entries: list[Descriptor]) -> list[Descriptor]:
-    if fitting := [
-        entry for entry in entries if not entry.platform or str(entry.platform) == platform_name()
-    ]:
+    if fitting := [each for each in entries if not each.platform or str(each.platform) == platform_name()]:
         return fitting
     offered = sorted({str(entry.platform) for entry in entries})
     raise ImageError(f"it has no build for {platform_name()}, only {offered}")
@@ -119,17 +118,10 @@ class Layout:
     def _blob(self, digest: str) -> Iterator[IO[bytes]]:
         algorithm, _, expected = checked_digest(digest).partition(":")
         with self._open(f"blobs/{algorithm}/{expected}") as blob:
-            actual = hashlib.new(algorithm)
-            while chunk := blob.read(CHUNK_BYTES):
-                actual.update(chunk)
-            if actual.hexdigest() != expected:
+            if hashlib.file_digest(cast(BufferedReader, blob), algorithm).hexdigest() != expected:
                 raise ImageError(f"its blob {digest} is damaged")
             blob.seek(0)
             yield blob
-
-
-def open_folder(folder: Path) -> Layout:
-    return Layout(lambda name: (folder / name).open("rb"))
 
 
 def merge(

@@ -27,6 +27,7 @@ DOCKER_HUB_LOGIN = "https://index.docker.io/v1/"
 STALL_SECONDS = 60
 MAX_REFERENCE_LENGTH = 512
 
+_COPY = ("copy", "--quiet", "--remove-signatures", "--dest-oci-accept-uncompressed-layers", "--retry-times=2")
 _REFUSED = r"unauthorized|authentication required|denied|invalid username|forbidden|(status|code):? 40[13]\b"
 _NOT_FOUND = r"manifest unknown|name unknown|not found|(status|code):? 404\b"
 _HOST = r"(?:[A-Za-z0-9](?:[A-Za-z0-9.-]*[A-Za-z0-9])?|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?"
@@ -62,12 +63,8 @@ def parse_reference(text: str) -> Reference:
     host, slash, rest = text.removeprefix("docker://").partition("/")
     if not (slash and ("." in host or ":" in host or host == "localhost")):
         host, rest = DOCKER_HUB, host + slash + rest
-    found = (
-        len(text) <= MAX_REFERENCE_LENGTH
-        and re.fullmatch(_HOST, host)
-        and re.fullmatch(_REST, rest, re.ASCII)
-    )
-    if not found:
+    is_plausible = len(text) <= MAX_REFERENCE_LENGTH and re.fullmatch(_HOST, host)
+    if not (found := is_plausible and re.fullmatch(_REST, rest, re.ASCII)):
         raise InvalidArgument(
             f"{text[:100]!r} is not an image reference. Write [HOST/]NAME[:TAG][@sha256:HEX] "
             "with NAME in lower case, such as python:3.12, or docker-archive:/path/file.tar."
@@ -83,8 +80,8 @@ class Registry:
     """The repository that `reference` names."""
 
     def __init__(self, reference: Reference, report: Report | None) -> None:
-        self._reference = reference
-        self._report = report
+        self._reference, self._report = reference, report
+        self._verify = "false" if reference.is_loopback else "true"  # Without it, plain HTTP works too.
 
     def resolve_tag(self, patience: float = STALL_SECONDS) -> str:
         return "sha256:" + hashlib.sha256(self._manifest(f":{self._reference.tag}", patience)).hexdigest()
@@ -93,26 +90,15 @@ class Registry:
         """Write this machine's build of the image as an OCI layout in the folder `layout`."""
         digest, manifest = oci.descend(digest, lambda each: self._manifest(f"@{each}"))
         limits.check(sum(layer.size for layer in manifest.layers or []))
-        source = f"docker://{self._reference.repository}@{digest}"
-        options = [
-            "--quiet",
-            "--remove-signatures",
-            "--dest-oci-accept-uncompressed-layers",
-            "--retry-times=2",
-        ]
         layout.mkdir()
-        self._skopeo(["copy", *options, self._tls("--src-tls-verify"), source, "oci:."], layout, limits)
+        source = f"docker://{self._reference.repository}@{digest}"
+        self._skopeo([*_COPY, f"--src-tls-verify={self._verify}", source, "oci:."], layout, limits)
 
     def _manifest(self, suffix: str, patience: float = STALL_SECONDS) -> bytes:
         source = f"docker://{self._reference.repository}{suffix}"
         with tempfile.TemporaryDirectory(prefix="ax-pull-") as folder:
-            return self._skopeo(
-                ["inspect", "--raw", self._tls("--tls-verify"), source], Path(folder), Limits(), patience
-            )
-
-    def _tls(self, option: str) -> str:
-        """skopeo's TLS option. Without verification it also falls back to plain HTTP."""
-        return f"{option}={'false' if self._reference.is_loopback else 'true'}"
+            arguments = ["inspect", "--raw", f"--tls-verify={self._verify}", source]
+            return self._skopeo(arguments, Path(folder), Limits(), patience)
 
     def _skopeo(
         self, arguments: list[str], cwd: Path, limits: Limits, patience: float = STALL_SECONDS

@@ -19,7 +19,7 @@ import msgspec
 from substrate.errors import ImageError, InvalidArgument
 from substrate.images import oci
 from substrate.images.archive import Config
-from substrate.images.limits import CHUNK_BYTES, Limits
+from substrate.images.limits import Limits
 from substrate.images.registry import parse_reference
 from substrate.images.tree import Tree
 
@@ -116,11 +116,7 @@ def _from_docker_manifest(open_file: OpenFile, name: str) -> SavedImage:
 def _checked_layer(open_file: OpenFile, path: str, digest: str, limits: Limits) -> Iterator[IO[bytes]]:
     """In Docker's format, a layer's digest is that of its uncompressed content."""
     with open_file(path) as file:
-        content, actual, size = oci.decompressed(file), hashlib.sha256(), 0
-        while chunk := content.read(CHUNK_BYTES):
-            actual.update(chunk)
-            limits.check(size := size + len(chunk))
-        if f"sha256:{actual.hexdigest()}" != digest:
+        if f"sha256:{limits.digest(oci.decompressed(file))}" != digest:
             raise ImageError(f"its layer {path[:200]} is damaged")
         file.seek(0)
         yield file
@@ -130,7 +126,7 @@ def _named(images: Sequence[tuple[Entry, list[str]]], wanted: str) -> list[Entry
     """The images that go by `wanted`, as a whole reference or else as a tag. With no name, all."""
     if not wanted:
         return [entry for entry, _ in images]
-    for matches in (_is_reference, _has_tag):
+    for matches in (_is_reference, lambda name, tag: name.endswith(f":{tag}")):
         if found := [entry for entry, names in images if any(matches(name, wanted) for name in names)]:
             return found
     raise ImageError(f"it has no image tagged {wanted!r}, only {_names(images)}")
@@ -140,10 +136,6 @@ def _is_reference(name: str, wanted: str) -> bool:
     with suppress(InvalidArgument):
         return name == wanted or (":" in name and parse_reference(name) == parse_reference(wanted))
     return False
-
-
-def _has_tag(name: str, wanted: str) -> bool:
-    return name.endswith(f":{wanted}")
 
 
 def _only(ids: set[str], images: Sequence[tuple[Entry, list[str]]]) -> str:

@@ -34,6 +34,12 @@ class Node:
     def is_dir(self) -> bool:
         return stat.S_ISDIR(self.mode)
 
+    def walk(self, path: str) -> Iterator[tuple[str, "Node"]]:
+        """This node and all below it, parents first, in an order that depends on the names alone."""
+        yield path, self
+        for name in sorted(self.children):
+            yield from self.children[name].walk(f"{path}/{name}")
+
 
 @dataclass(frozen=True, slots=True)
 class Change:
@@ -62,10 +68,6 @@ class Tree:
             # Some builders keep their own records in folders with such names.
             if name and f"/{WHITEOUT}" not in f"{folder}/{name}":
                 self._put(folder, name, change)
-
-    def walk(self) -> Iterator[tuple[str, Node]]:
-        """Every path below the root, parents first, in an order that depends on the names alone."""
-        return _walk("", self.root)
 
     def _hide(self, folder: str, name: str, replaced: set[str]) -> None:
         def read_link(parts: Parts) -> str | None:
@@ -133,10 +135,3 @@ class Tree:
 
 def _split(path: str) -> tuple[str, str]:
     return posixpath.split(posixpath.normpath("/" + path.lstrip("/")))
-
-
-def _walk(prefix: str, folder: Node) -> Iterator[tuple[str, Node]]:
-    for name in sorted(folder.children):
-        node = folder.children[name]
-        yield prefix + name, node
-        yield from _walk(f"{prefix}{name}/", node)

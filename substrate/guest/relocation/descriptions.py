@@ -6,7 +6,6 @@ import fcntl
 import os
 import stat
 import struct
-from contextlib import suppress
 
 from . import Refused
 from .holdings import DeletedFile
@@ -82,9 +81,9 @@ def _has_record_lock(description: Description) -> bool:
 def _has_flock(description: Description) -> bool:
     rival = os.open(f"/proc/self/fd/{description.descriptor}", description.flags & os.O_ACCMODE)
     try:
-        with suppress(BlockingIOError):
-            fcntl.flock(rival, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return False
+        fcntl.flock(rival, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return False
+    except BlockingIOError:
         return True
     finally:
         os.close(rival)

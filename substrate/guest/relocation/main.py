@@ -104,28 +104,21 @@ def _swap_descriptors(opened: dict[DeletedFile, list[Description]], cleanup: Exi
         if file.status and stat.S_ISFIFO(file.status.st_mode):
             move_unread_bytes(file, found, cleanup)
         for description in found:
-            with _closing(description.open_alike(file.substitute)) as substitute:
-                for process, number in description.users:
-                    process.replace_descriptor(number, substitute)
+            substitute = description.open_alike(file.substitute)
+            for process, number in description.users:
+                process.replace_descriptor(number, substitute)
+            os.close(substitute)
 
 
 def _swap_the_rest(process: Process) -> None:
     holdings = process.holdings
     for mapping in holdings.mappings:
-        with _closing(os.open(mapping.file.substitute, os.O_RDWR if mapping.shared else os.O_RDONLY)) as file:
-            process.replace_mapping(mapping, file)
+        with open(mapping.file.substitute, "r+b" if mapping.shared else "rb", buffering=0) as file:
+            process.replace_mapping(mapping, file.fileno())
     for held, replace in ((holdings.cwd, process.replace_cwd), (holdings.program, process.replace_program)):
         if held:
-            with _closing(os.open(held.substitute, os.O_RDONLY)) as file:
-                replace(file)
-
-
-@contextmanager
-def _closing(descriptor: int) -> Iterator[int]:
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+            replace(substitute := os.open(held.substitute, os.O_RDONLY))
+            os.close(substitute)
 
 
 @contextmanager

@@ -7,12 +7,15 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from operator import attrgetter
 
 from ..relocator import HIDDEN, remove_copies
 from . import Refused
 from .descriptions import Description
 from .holdings import DeletedFile, names
 from .process import CHUNK, Process
+
+_LIKENESS = attrgetter("st_mode", "st_mtime_ns", "st_size")
 
 
 def find_other_names(files: list[DeletedFile], *, search: bool) -> None:
@@ -43,11 +46,7 @@ def _is_same_file(file: DeletedFile, entry: os.DirEntry[str]) -> bool:
     if entry.inode() == file.inode:
         return True
     ours, theirs = file.status, entry.stat(follow_symlinks=False)
-    if not ours or (ours.st_mode, ours.st_mtime_ns, ours.st_size) != (
-        theirs.st_mode,
-        theirs.st_mtime_ns,
-        theirs.st_size,
-    ):
+    if not ours or _LIKENESS(ours) != _LIKENESS(theirs):
         return False
     with suppress(OSError):  # Change the one, and look at the other.
         os.chmod(file.link, ours.st_mode ^ stat.S_ISVTX)
@@ -143,28 +142,23 @@ def _copy_file(
     mapped = [
         (each, mapping) for each in processes for mapping in each.holdings.mappings if mapping.file is file
     ]
-    with open(path, "xb", buffering=0) as copy:
+    with open(path, "xb") as copy:
         if not file.status:
             # Only the mapped parts can be reached. Shared ones go last, since they show the file as it is.
             for process, mapping in sorted(mapped, key=lambda pair: pair[1].shared):
                 for offset, data in process.read(mapping):
-                    _write_all(copy.fileno(), data, mapping.offset + offset)
+                    copy.seek(mapping.offset + offset)
+                    copy.write(data)
             return
         copy.truncate(file.status.st_size)
         # gVisor can open a deleted file for reading only if someone already has. If not, nobody can read it.
         if mapped or any(description.is_readable for description in descriptions):
             with open(file.link, "rb", buffering=0) as source:
-                offset = 0
                 while data := source.read(CHUNK):
                     if data.count(0) < len(data):
-                        _write_all(copy.fileno(), data, offset)
-                    offset += len(data)
-
-
-def _write_all(descriptor: int, data: bytes, offset: int) -> None:
-    while data:
-        written = os.pwrite(descriptor, data, offset)
-        data, offset = data[written:], offset + written
+                        copy.write(data)
+                    else:
+                        copy.seek(len(data), os.SEEK_CUR)
 
 
 def _delete_beside(folder: str, parent: str) -> None:

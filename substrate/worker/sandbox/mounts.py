@@ -28,7 +28,7 @@ def mount_overlay(target: Path, lowers: Sequence[Path], upper: Path, work: Path)
     work.mkdir(exist_ok=True)
     with ExitStack() as stack:
         # Descriptors, because a path may hold the commas and colons that separate the options.
-        *below, above, scratch = (stack.enter_context(_opened(path)) for path in (*lowers, upper, work))
+        *below, above, scratch = (f"/proc/self/fd/{_open(path, stack)}" for path in (*lowers, upper, work))
         # `volatile` spares the unmount a sync of the whole disk. Durability comes from snapshots.
         options = (
             f"lowerdir={':'.join(below)},upperdir={above},workdir={scratch},userxattr,index=off,volatile"
@@ -39,23 +39,15 @@ def mount_overlay(target: Path, lowers: Sequence[Path], upper: Path, work: Path)
 @contextmanager
 def folder_inside(root: Path, relative: PurePosixPath) -> Iterator[Path]:
     """Make and open a folder in a tree that an actor controls, following no link."""
-    descriptor = os.open(root, os.O_PATH | os.O_DIRECTORY)
-    try:
+    with ExitStack() as stack:
+        folder = _open(root, stack)
         for name in relative.parts:
             with suppress(FileExistsError):
-                os.mkdir(name, 0o755, dir_fd=descriptor)
-            inner = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=descriptor)
-            os.close(descriptor)
-            descriptor = inner
-        yield Path(f"/proc/self/fd/{descriptor}")
-    finally:
-        os.close(descriptor)
+                os.mkdir(name, 0o755, dir_fd=folder)
+            folder = _open(name, stack, os.O_NOFOLLOW, folder)
+        yield Path(f"/proc/self/fd/{folder}")
 
 
-@contextmanager
-def _opened(folder: Path) -> Iterator[str]:
-    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{descriptor}"
-    finally:
-        os.close(descriptor)
+def _open(folder: Path | str, stack: ExitStack, flags: int = 0, parent: int | None = None) -> int:
+    stack.callback(os.close, descriptor := os.open(folder, os.O_PATH | os.O_DIRECTORY | flags, dir_fd=parent))
+    return descriptor

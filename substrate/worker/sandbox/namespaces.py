@@ -33,10 +33,16 @@ def require_namespaces() -> None:
         raise SetupError(explain_refusal(refusal))
 
 
-def complaint_of(command: list[str], cwd: Path) -> str:
+def complaint_of(command: list[str], cwd: Path, seconds: float = 30) -> str:
     """Run a short command in namespaces. Returns why it failed, or nothing."""
-    done = subprocess.run(in_namespaces(command), capture_output=True, text=True, cwd=cwd, timeout=30)
-    return (" ".join(done.stderr.split()) or "it failed") if done.returncode else ""
+    try:
+        done = subprocess.run(
+            in_namespaces(command), input=b"", capture_output=True, cwd=cwd, timeout=seconds
+        )
+    except subprocess.TimeoutExpired:
+        return f"it was not done after {seconds} s"
+    complaint = " ".join(done.stderr.decode(errors="replace").split())[-1500:]
+    return (complaint or "it failed") if done.returncode else ""
 
 
 def explain_refusal(refusal: str) -> str:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import subprocess
 import sys
 import tempfile
 from functools import partial
+from pathlib import Path
 
 from substrate.errors import SetupError
 from substrate.images import Image
@@ -13,7 +13,7 @@ from substrate.provision import Report, runsc_cache
 from substrate.provision.cache import announce
 from substrate.provision.gvisor import Runsc
 from substrate.provision.runsc_choice import choose
-from substrate.worker.sandbox.namespaces import in_namespaces, require_namespaces
+from substrate.worker.sandbox.namespaces import complaint_of, require_namespaces
 
 SELF_TEST_SECONDS = 90
 
@@ -30,18 +30,8 @@ def _require_pass(runtime: Image, report: Report | None, build: Runsc) -> None:
     announce(report, f"Testing runsc {build.version}")
     with tempfile.TemporaryDirectory(prefix="ax-runsc-") as scratch:
         command = [sys.executable, "-P", "-m", "substrate.worker.sandbox.gvisor.self_test"]
-        try:
-            done = subprocess.run(
-                in_namespaces([*command, str(build.path), str(runtime.rootfs), scratch]),
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=SELF_TEST_SECONDS,
-            )
-            cause = (done.stderr.strip()[-1500:] or "it was killed") if done.returncode else ""
-        except subprocess.TimeoutExpired:
-            cause = f"it was not done after {SELF_TEST_SECONDS} s"
+        command += [str(build.path), str(runtime.rootfs), scratch]
+        cause = complaint_of(command, Path(), SELF_TEST_SECONDS)
     if cause:
         raise SetupError(f"runsc {build.version} (build {build.build_id}) failed its self-test: {cause}")
     runsc_cache.record_pass(build)

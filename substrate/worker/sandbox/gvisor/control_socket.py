@@ -6,12 +6,9 @@ gVisor and may change, which is why a build is adopted only after `self_test`.
 
 from __future__ import annotations
 
-import asyncio
 import base64
-import json
-import socket
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +35,7 @@ LOOPBACK = {
 
 
 class SocketContainer(Container):
-    """A container driven by the socket calls that release 20240729 and current ones have in common."""
+    """A container driven by the socket calls of release 20240729, most of which current ones share."""
 
     async def start(self) -> None:
         await self._set_up_loopback()
@@ -61,7 +58,7 @@ class SocketContainer(Container):
         store_ipv6_addresses(self.ipv6_addresses, ram_dir)
 
     async def _set_up_loopback(self) -> None:
-        raise NotImplementedError
+        await self._call("Network.CreateLinksAndRoutes", {"LoopbackLinks": [self._loopback()]})
 
     def _loopback(self, *more: object) -> dict[str, Any]:
         ipv6 = [{"Address": address, "PrefixLen": 128} for address in self.ipv6_addresses]
@@ -77,24 +74,13 @@ class SocketContainer(Container):
     ) -> None:
         verb = method.rpartition(".")[2].lower()
         try:
-            async with asyncio.timeout(deadline):
-                with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
-                    sock.connect(str(self.short_folder / f"runsc-{NAME}.sock"))
-                    socket.send_fds(sock, [json.dumps({"method": method, "arg": argument}).encode()], files)
-                    answer = await _read_answer(sock)
+            problem = await self._ask(method, argument, files, deadline)
         except TimeoutError:
             raise SandboxError(f"runsc {verb} did not finish within {deadline} s") from None
         except OSError as error:
             raise SandboxError(f"runsc {verb} failed: {error}") from None
-        if not answer["success"]:
-            raise parse_error(verb, answer["err"])
-
-
-class DirectContainer(SocketContainer):
-    """The socket calls of release 20240729."""
-
-    async def _set_up_loopback(self) -> None:
-        await self._call("Network.CreateLinksAndRoutes", {"LoopbackLinks": [self._loopback()]})
+        if problem:
+            raise parse_error(verb, problem)
 
 
 class CurrentContainer(SocketContainer):
@@ -116,17 +102,7 @@ class CurrentContainer(SocketContainer):
 
 def container_for(build: Runsc, folder: Path, short_folder: Path) -> Container:
     if build.version == KNOWN_RELEASE:
-        return DirectContainer(build, folder, short_folder)
+        return SocketContainer(build, folder, short_folder)
     if build.version >= "20260714":
         return CurrentContainer(build, folder, short_folder)
     return Container(build, folder, short_folder)
-
-
-async def _read_answer(sock: socket.socket) -> Any:
-    """Read one JSON value. Nothing marks its end, so parse until that succeeds."""
-    received = b""
-    while data := await asyncio.get_running_loop().sock_recv(sock, 1 << 20):
-        received += data
-        with suppress(ValueError):
-            return json.loads(received)
-    raise ConnectionError("the sandbox ended")

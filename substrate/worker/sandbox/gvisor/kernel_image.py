@@ -10,7 +10,8 @@ their first bytes, and a field is parsed only when it is asked for.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from mmap import mmap
@@ -87,7 +88,9 @@ class KernelImage:
         self._types_at = self.objects_at = 0
         if (name_at := data.find(KERNEL.encode())) > 0:
             self.encoding = CHUNKED if data[name_at - 2] == 0 else PLAIN
-            self._types_at = name_at + len(KERNEL) - len(self._type_entry(KERNEL))
+            self._types_at = (
+                name_at - len(self.encoding.numbers(Kind.TYPE, len(KERNEL))) - self.encoding.prefix
+            )
             self._read_types()
 
     def fields(self, type_name: str) -> dict[str, int]:
@@ -100,8 +103,8 @@ class KernelImage:
             self._fields[type_id] = {cursor.text().decode(): index for index in range(cursor.number())}
         return self._fields[type_id]
 
-    def offsets(self, type_name: str) -> Iterator[int]:
-        """Where the structs of a type begin, in order. It must have at least two fields.
+    def structs(self, type_name: str) -> Iterator[Value]:
+        """The structs of a type that has at least two fields. Reading one can raise any of `MALFORMED`.
 
         Those that are elements of an array or a map are left out, but for the first of each.
         """
@@ -109,12 +112,15 @@ class KernelImage:
             opening = self.encoding.numbers(Kind.STRUCT, self.type_ids[type_name], Kind.FIELDS, len(fields))
             at = self.objects_at
             while (at := self.data.find(opening, at)) >= 0:
-                yield at
+                yield _Cursor(self, at).value()
                 at += len(opening)
 
-    def structs(self, type_name: str) -> Iterator[Value]:
-        """The structs of a type. Reading one can raise any of `MALFORMED`."""
-        return (_Cursor(self, at).value() for at in self.offsets(type_name))
+    def matching(self, type_name: str, test: Callable[[Value], object]) -> Iterator[Value]:
+        """The structs that pass `test`. It must read each field used later, to weed out false matches."""
+        for struct in self.structs(type_name):
+            with suppress(*MALFORMED):
+                if test(struct):
+                    yield struct
 
     def entries(self, field: Value) -> Iterator[tuple[Value, Value]]:
         """The keys and values of the map in a struct's field. Only that field may refer to the map."""
@@ -137,9 +143,6 @@ class KernelImage:
         """An edit that adds one to the object count, which precedes the table with its top bit set."""
         start = self._types_at - len(self.encoding.numbers(1 << 63))
         return Edit(start, self._types_at, self.encoding.numbers(_Cursor(self, start).number() + 1))
-
-    def _type_entry(self, name: str) -> bytes:
-        return self.encoding.numbers(Kind.TYPE) + self.encoding.text(name)
 
     def _read_types(self) -> None:
         data, cursor, prefix = self.data, _Cursor(self, self._types_at), self.encoding.prefix

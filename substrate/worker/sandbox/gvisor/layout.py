@@ -57,18 +57,16 @@ class Layout:
             cpus if spec.cpu and cpus < len(os.sched_getaffinity(0)) else None,
         )
 
-    def enclosing(self, layer: str) -> str | None:
-        return next(
-            (other for other in self.layers if PurePosixPath(other) in PurePosixPath(layer).parents), None
-        )
-
     def source(self, layer: str) -> tuple[str, PurePosixPath]:
         """Where a layer is mounted in a slot: a folder of the slot, and the path inside that.
 
         Nested layers nest on the host too. Otherwise attaching the outer one would hide the inner one.
         """
-        outermost = self.enclosing(layer) or layer
+        outermost = next(other for other in self.layers if PurePosixPath(layer).is_relative_to(other))
         return f"layer-{self.layers.index(outermost)}", PurePosixPath(layer).relative_to(outermost)
+
+    def folder(self, slot: Path, layer: str) -> Path:
+        return slot.joinpath(*self.source(layer))
 
     def configuration(self, slot: Path, root: Path, tools: Path) -> dict[str, Any]:
         mounts = [
@@ -77,10 +75,7 @@ class Layout:
             _mount("/tmp", "tmpfs", "tmpfs", "mode=1777"),
             _mount("/dev/shm", "tmpfs", "tmpfs", "mode=1777"),
             _mount(TOOLS, "bind", tools, "rbind", "ro"),
-            *(
-                _mount(at, "bind", slot.joinpath(*self.source(at)), "rbind", "rslave", "rw")
-                for at in self.layers
-            ),
+            *(_mount(at, "bind", self.folder(slot, at), "rbind", "rslave", "rw") for at in self.layers),
         ]
         cpus = self.cpus or len(os.sched_getaffinity(0))
         limits = {"RLIMIT_NPROC": MAX_PROCESSES, "RLIMIT_NOFILE": MAX_OPEN_FILES}

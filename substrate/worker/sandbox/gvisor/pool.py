@@ -62,8 +62,7 @@ class GvisorClass:
         try:
             if spec.cpu and self._cpu_limits:
                 sandbox.limit_cpu(self._cpu_limits, spec.cpu)
-            sandbox.make_local({address for address, _ in ipv6_literals(spec)})
-            await sandbox.run(checkout)
+            await sandbox.run(checkout, {address for address, _ in ipv6_literals(spec)})
         except BaseException:
             await sandbox.destroy()
             raise

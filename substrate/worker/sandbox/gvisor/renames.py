@@ -14,6 +14,7 @@ import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -141,15 +142,11 @@ class Renames:
         return 0
 
     def _copy_up(self, call: Call, name: bytes) -> None:
-        held: dict[tuple[int, int], list[int]] = {}
+        held = cache(self._held_folders)
 
         def on_folder(old: os.stat_result, new: int) -> None:
             self.has_rebuilt = True
-            if not held:
-                held.update(self._held_folders())
-            self._swaps += [
-                _Swap(number, old, os.dup(new)) for number in held.get((old.st_dev, old.st_ino), ())
-            ]
+            self._swaps += [_Swap(number, old, os.dup(new)) for number in held()[old.st_dev, old.st_ino]]
 
         parent = os.open(f"/proc/{self._pid}/fd/{call.arguments[0]}", os.O_PATH | os.O_DIRECTORY)
         try:
@@ -158,7 +155,7 @@ class Renames:
         finally:
             os.close(parent)
 
-    def _held_folders(self) -> dict[tuple[int, int], list[int]]:
+    def _held_folders(self) -> defaultdict[tuple[int, int], list[int]]:
         held = defaultdict(list)
         for number in map(int, os.listdir(f"/proc/{self._pid}/fd")):
             if (status := self._status_of(number)) and stat.S_ISDIR(status.st_mode):

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 import os
 import select
 import socket
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from substrate.provision.gvisor import Runsc
 from substrate.system import syscalls
 from substrate.worker.sandbox import SandboxError
-from substrate.worker.sandbox.gvisor.addresses import add_outside_addresses
+from substrate.worker.sandbox.gvisor.addresses import OUTSIDE_LINK
 from substrate.worker.sandbox.gvisor.shown_limits import create_with_limits
+
+log = logging.getLogger(__name__)
 
 FLAGS = ("--network=none", "--ignore-cgroups", "--overlay2=root:memory", "--net-raw")
 # The command line tool does little; more threads only make it start slower.
@@ -55,7 +60,7 @@ class Container:
     """One runsc container. All its state is in `folder`, so removing that replaces `runsc delete`."""
 
     def __init__(self, build: Runsc, folder: Path, short_folder: Path) -> None:
-        self.build, self._folder, self.short_folder = build, folder, short_folder
+        self._build, self._folder, self._short_folder = build, folder, short_folder
         self.ipv6_addresses: list[str] = []  # To make local at the start. The command line cannot.
 
     async def create(self, channel: socket.socket, errors: int) -> int:
@@ -67,10 +72,15 @@ class Container:
         return int(pid_file.read_text())
 
     async def add_outside_addresses(self) -> None:
+        """Add them by an internal call of runsc. If it refuses, only host names reach the outside."""
         try:
-            await asyncio.to_thread(add_outside_addresses, self.short_folder / f"runsc-{NAME}.sock")
+            problem = await self._ask("Network.CreateLinksAndRoutes", {"LoopbackLinks": [OUTSIDE_LINK]})
+        except FileNotFoundError as error:
+            problem = repr(error)
         except OSError as error:
             raise SandboxError(f"the new sandbox does not answer: {error}") from None
+        if problem:
+            log.warning("address literals will not work in this sandbox: %s", problem)
 
     async def start(self) -> None:
         await self._run("start")
@@ -88,15 +98,29 @@ class Container:
         """Write the RAM image. Requires `pause`. Without --leave-running, a failure kills the sandbox."""
         await self._run("checkpoint", "--leave-running", "--compression=none", "--image-path", ram_dir)
 
+    async def _ask(
+        self, method: str, argument: object, files: Sequence[int] = (), deadline: float = COMMAND_SECONDS
+    ) -> Any:
+        """Make a call on the sandbox's control socket. Returns the text of its error, if it fails."""
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
+            sock.connect(str(self._short_folder / f"runsc-{NAME}.sock"))
+            socket.send_fds(sock, [json.dumps({"method": method, "arg": argument}).encode()], files)
+            received = b""
+            async with asyncio.timeout(deadline):
+                while data := await asyncio.get_running_loop().sock_recv(sock, 1 << 20):
+                    with suppress(ValueError):  # Nothing marks the answer's end.
+                        return json.loads(received := received + data)["err"]
+        raise ConnectionError("the sandbox ended")
+
     async def _run(self, verb: str, *arguments: str | Path, stdio: tuple[int, int] | None = None) -> None:
-        log = self._folder / f"{verb}.log"
-        options: list[str | Path] = ["--root", self.short_folder, "--log", log, "--log-format=json"]
-        options += flags_for(self.build.version)
+        log_file = self._folder / f"{verb}.log"
+        options: list[str | Path] = ["--root", self._short_folder, "--log", log_file, "--log-format=json"]
+        options += flags_for(self._build.version)
         channel, errors = stdio or (subprocess.DEVNULL, subprocess.DEVNULL)
         deadline = TRANSFER_SECONDS if verb in ("checkpoint", "restore") else COMMAND_SECONDS
         if verb == "create":
             options.append("--ignore-cgroups=false")  # It finds only those of `create_with_limits`.
-        call = partial(_call, [self.build.path, *options, verb, *arguments, NAME], channel, errors, deadline)
+        call = partial(_call, [self._build.path, *options, verb, *arguments, NAME], channel, errors, deadline)
         try:
             # A thread and `subprocess`, because uvloop's own way forks the whole worker.
             status = await asyncio.to_thread(
@@ -105,8 +129,8 @@ class Container:
         except TimeoutError:
             raise SandboxError(f"runsc {verb} did not finish within {deadline} s") from None
         if status:
-            raise parse_error(verb, _last_error(log) or f"exit status {status}")
-        log.unlink(missing_ok=True)
+            raise parse_error(verb, _last_error(log_file) or f"exit status {status}")
+        log_file.unlink(missing_ok=True)
 
 
 def _call(command: list[str | Path], channel: int, errors: int, deadline: float) -> int:
@@ -121,12 +145,10 @@ def _call(command: list[str | Path], channel: int, errors: int, deadline: float)
         return process.wait()
 
 
-def _last_error(log: Path) -> str:
-    try:
-        message: str = json.loads(log.read_bytes().splitlines()[-1])["msg"]
-    except (OSError, ValueError, LookupError):
-        return ""
-    return message
+def _last_error(log_file: Path) -> str:
+    with suppress(OSError, ValueError, LookupError):
+        return str(json.loads(log_file.read_bytes().splitlines()[-1])["msg"])
+    return ""
 
 
 def find_memory_file(pid: int) -> str | None:

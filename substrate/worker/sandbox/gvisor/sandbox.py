@@ -16,13 +16,12 @@ from snapshot import Checkout
 from substrate.images import Image, image_folder
 from substrate.worker.sandbox import HoldsDeletedFiles, SandboxError, Unsaveable, mounts
 from substrate.worker.sandbox.admission import Admission, image_bytes
-from substrate.worker.sandbox.cgroups import CpuLimits
+from substrate.worker.sandbox.cgroups import CpuLimits, lower_priority
 from substrate.worker.sandbox.gvisor import defects, deleted_files
 from substrate.worker.sandbox.gvisor.kernel_memory import KernelMemory
 from substrate.worker.sandbox.gvisor.layout import Layout
 from substrate.worker.sandbox.gvisor.renames import Renames, inherits_folders
 from substrate.worker.sandbox.gvisor.runsc import Container, DeletedFilesError, find_memory_file
-from substrate.worker.sandbox.priority import lower_priority
 from substrate.worker.sandbox.process_tree import (
     ProcessTree,
     deleted_bytes,
@@ -43,8 +42,7 @@ class GvisorSandbox:
         self, container: Container, slot: Path, layout: Layout, image: Image, admission: Admission
     ) -> None:
         self.layout, self._admission = layout, admission
-        self._slot, self._image = slot, image
-        self._container = container
+        self._container, self._slot, self._image = container, slot, image
         self._processes: ProcessTree | None = None
         self._memory_file: str | None = None
         self._kernel_memory = KernelMemory(lambda: private_memory(self._tree.root))
@@ -59,11 +57,10 @@ class GvisorSandbox:
         self._slot.mkdir()
         self.on_destroy(lambda: shutil.rmtree(self._slot))
         for layer in self.layout.layers:
-            self._slot.joinpath(*self.layout.source(layer)).mkdir(parents=True, exist_ok=True)
+            self.layout.folder(self._slot, layer).mkdir(parents=True, exist_ok=True)
         (self._slot / "empty").mkdir()
-        (self._slot / "config.json").write_text(
-            json.dumps(self.layout.configuration(self._slot, root, tools))
-        )
+        configuration = self.layout.configuration(self._slot, root, tools)
+        (self._slot / "config.json").write_text(json.dumps(configuration))
         self.channel, guests_end = socket.socketpair()
         self.on_destroy(self.channel.close)
         self._errors, errors = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -89,11 +86,9 @@ class GvisorSandbox:
         self.on_destroy(limits.confine(self._tree.members(), cores).rmdir)
         self._confined = True
 
-    def make_local(self, ipv6_addresses: set[str]) -> None:
-        """Make these addresses local, so that the guest can listen on them. Call it before `run`."""
+    async def run(self, checkout: Checkout, ipv6_addresses: set[str]) -> None:
+        """Boot or restore it. The addresses become local, so that the guest can listen on them."""
         self._container.ipv6_addresses = sorted(ipv6_addresses)
-
-    async def run(self, checkout: Checkout) -> None:
         self._started_ns = time.time_ns()
         for path in self.layout.layers:
             self._attach(path, checkout)
@@ -199,9 +194,7 @@ class GvisorSandbox:
         return HoldsDeletedFiles(remedy, self._checkpoint)
 
     async def _watch_renames(self) -> None:
-        devices = {
-            self._slot.joinpath(*self.layout.source(path)).stat().st_dev for path in self.layout.layers
-        }
+        devices = {self.layout.folder(self._slot, path).stat().st_dev for path in self.layout.layers}
         renames = Renames(self._tree.root, devices, lambda: self.kill() if self._processes else None)
         self._renames = renames
         self._cleanup.push_async_callback(renames.close)

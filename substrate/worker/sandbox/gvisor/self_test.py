@@ -98,9 +98,7 @@ def _expect(channel: socket.socket, word: bytes, expected: bytes, when: str) -> 
     except OSError as error:
         raise SandboxError(f"{when}, the sandbox does not answer: {error}") from None
     if answer != expected:
-        raise SandboxError(
-            f"{when}, the sandbox answers {answer!r}" if answer else f"{when}, the sandbox ended"
-        )
+        raise SandboxError(f"{when}, the sandbox {f'answers {answer!r}' if answer else 'ended'}")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from substrate import guest
 from substrate.images import Image, runtime_command
+from substrate.images.default import compile_command
 from substrate.worker.sandbox import mounts
 from substrate.worker.sandbox.gvisor.layout import TOOLS
 
@@ -21,8 +22,8 @@ def assemble_tools(folder: Path, runtime: Image) -> None:
         Path(guest.__file__).parent, folder / "guest", ignore=shutil.ignore_patterns("__pycache__")
     )
     # Compiling in each sandbox would cost time, and leave garbage in its RAM.
-    compiler = [*runtime_command(str(runtime.rootfs)), "-I", "-S", "-B", "-m", "compileall", "-q"]
-    subprocess.run([*compiler, "-d", f"{TOOLS}/guest", folder / "guest"], check=True, env={}, umask=0o022)
+    command = [*compile_command(runtime.rootfs), "-d", f"{TOOLS}/guest", str(folder / "guest")]
+    subprocess.run(command, check=True, env={}, umask=0o022)
     git_settings = {
         "GIT_EXEC_PATH": f"{TOOLS}/git-core",
         "GIT_TEMPLATE_DIR": f"{RUNTIME}/usr/share/git-core/templates",

@@ -19,10 +19,10 @@ from substrate.model.specs import WORKSPACE, memory_limit
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.system import syscalls
 from substrate.system.background import Background
+from substrate.system.singleflight import SingleFlight
 from substrate.worker.sandbox import Sandbox, SandboxError
 from substrate.worker.sandbox.admission import Admission, image_bytes
-from substrate.worker.sandbox.cgroups import CpuLimits
-from substrate.worker.sandbox.priority import lower_priority
+from substrate.worker.sandbox.cgroups import CpuLimits, lower_priority
 from substrate.worker.sandbox.process_tree import ProcessTree, machine_is_busy
 from substrate.worker.sandbox.python.handshake import Output, handshake, socket_pair
 from substrate.worker.sandbox.python.sandbox import PythonSandbox
@@ -92,7 +92,7 @@ class PythonClass:
         self._folder, self._private = folder, private
         self._admission, self._cgroups = admission, cgroups
         self._templates: dict[Key, Template] = {}  # The least recently used comes first.
-        self._starting: dict[Key, asyncio.Task[None]] = {}
+        self._starting = SingleFlight[None]()
         self._background = Background()
         self._background.keep_running(self._retire_idle)
 
@@ -119,9 +119,7 @@ class PythonClass:
                     self._templates[key] = template
                     return template
                 template.retire()
-            if key not in self._starting:
-                self._starting[key] = asyncio.create_task(self._start_template(key))
-            await asyncio.shield(self._starting[key])
+            await self._starting.join(key, lambda: self._start_template(key))
 
     async def _start_template(self, key: Key) -> None:
         requests, theirs = socket_pair(socket.SOCK_SEQPACKET)
@@ -138,8 +136,6 @@ class PythonClass:
         except BaseException:
             requests.close()
             raise
-        finally:
-            del self._starting[key]
         if len(self._templates) > MAX_TEMPLATES:
             self._templates.pop(next(iter(self._templates))).retire()
 

@@ -21,12 +21,7 @@ def one_in_use(image: KernelImage, restored: Collection[str]) -> IPv6Address | N
         with suppress(*MALFORMED):
             if (local := socket["LocalAddress"])["length"].number == 16:
                 address = IPv6Address(local["addr"].octets)
-                if not (
-                    address.is_unspecified
-                    or address.is_loopback
-                    or address.is_multicast
-                    or address.ipv4_mapped
-                    or str(address) in restored
-                ):
+                is_own = address.is_unspecified or address.is_loopback or address.is_multicast
+                if not (is_own or address.ipv4_mapped or str(address) in restored):
                     return address
     return None

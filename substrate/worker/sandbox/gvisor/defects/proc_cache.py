@@ -7,18 +7,14 @@ by tens of megabytes.
 
 from __future__ import annotations
 
-from contextlib import suppress
-
-from substrate.worker.sandbox.gvisor.kernel_image import CHUNKED, MALFORMED, Edit, KernelImage, Kind
+from substrate.worker.sandbox.gvisor.kernel_image import CHUNKED, Edit, KernelImage, Kind
 
 FILESYSTEM = "pkg/sentry/fsimpl/kernfs.Filesystem"
 DEFAULT_ENTRIES, OUR_ENTRIES = 1000, 16
 
 
 def repairs(image: KernelImage) -> list[Edit]:
-    edits = []
-    for filesystem in image.structs(FILESYSTEM) if image.encoding == CHUNKED else ():
-        with suppress(*MALFORMED):
-            if (limit := filesystem["MaxCachedDentries"]).number == DEFAULT_ENTRIES:
-                edits.append(limit.replaced(Kind.UINT, OUR_ENTRIES))
-    return edits
+    if image.encoding != CHUNKED:
+        return []
+    found = image.matching(FILESYSTEM, lambda it: it["MaxCachedDentries"].number == DEFAULT_ENTRIES)
+    return [filesystem["MaxCachedDentries"].replaced(Kind.UINT, OUR_ENTRIES) for filesystem in found]

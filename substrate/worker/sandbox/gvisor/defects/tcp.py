@@ -5,10 +5,7 @@ They pass by themselves, as a rule within milliseconds. Only the image can tell:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-
-from substrate.worker.sandbox.gvisor.kernel_image import CHUNKED, MALFORMED, KernelImage, Value
+from substrate.worker.sandbox.gvisor.kernel_image import CHUNKED, KernelImage, Value
 
 ENDPOINT, SENDER, RECEIVER, QUEUE = (
     f"pkg/tcpip/transport/tcp.{name}" for name in ("Endpoint", "sender", "receiver", "segmentQueue")
@@ -19,7 +16,7 @@ RECEIVING = (ESTABLISHED, FIN_WAIT1, FIN_WAIT2)
 
 def problem(image: KernelImage) -> str | None:
     if image.encoding == CHUNKED:  # Release 20240729. The later ones that we accept restore both of these.
-        if any(_matching(image, ENDPOINT, lambda endpoint: endpoint["state"].number in (SYN_SENT, SYN_RECV))):
+        if any(image.matching(ENDPOINT, lambda endpoint: endpoint["state"].number in (SYN_SENT, SYN_RECV))):
             return "a process is still opening a TCP connection"  # The restore would deadlock.
         if _has_queued_segment(image):
             return "a TCP segment is still being delivered"  # Nothing would take it off the queue.
@@ -29,12 +26,9 @@ def problem(image: KernelImage) -> str | None:
 
 
 def _has_queued_segment(image: KernelImage) -> bool:
-    owners = {queue["ep"].target for queue in _matching(image, QUEUE, _is_filled)}
-    return bool(owners) and any(
-        _matching(
-            image, ENDPOINT, lambda each: each.object_id in owners and each["state"].number in RECEIVING
-        )
-    )
+    owners = {queue["ep"].target for queue in image.matching(QUEUE, _is_filled)}
+    waiting = image.matching(ENDPOINT, lambda it: it.object_id in owners and it["state"].number in RECEIVING)
+    return bool(owners) and any(waiting)
 
 
 def _is_filled(queue: Value) -> bool:
@@ -43,13 +37,11 @@ def _is_filled(queue: Value) -> bool:
 
 def _awaits_retransmission(image: KernelImage) -> bool:
     """Whether a connection would stall after a restore. Both ends of each are in the sandbox."""
-    senders = {sender["ep"].target: sender for sender in _matching(image, SENDER, _needs_timer)}
+    senders = {sender["ep"].target: sender for sender in image.matching(SENDER, _needs_timer)}
     if not senders:
         return False
-    peers = {_ports(each)[::-1]: each for each in _matching(image, ENDPOINT, _would_stay_silent)}
-    received = {
-        each["ep"].target: _next_expected(each) for each in _matching(image, RECEIVER, _next_expected)
-    }
+    peers = {_ports(each)[::-1]: each for each in image.matching(ENDPOINT, _would_stay_silent)}
+    received = {each["ep"].target: _next_expected(each) for each in image.matching(RECEIVER, _next_expected)}
 
     def is_stalled(endpoint: Value) -> bool:
         sender, peer = senders.get(endpoint.object_id), peers.get(_ports(endpoint))
@@ -59,7 +51,7 @@ def _awaits_retransmission(image: KernelImage) -> bool:
         all_arrived = received.get(peer.object_id, 0) == sender["TCPSenderState"]["SndNxt"].number
         return not all_arrived or bool(sender["writeNext"].target)
 
-    return any(_matching(image, ENDPOINT, is_stalled))
+    return any(image.matching(ENDPOINT, is_stalled))
 
 
 def _needs_timer(sender: Value) -> bool:
@@ -89,11 +81,3 @@ def _next_expected(receiver: Value) -> int:
 def _ports(endpoint: Value) -> tuple[int, ...]:
     id = endpoint["TransportEndpointInfo"]["ID"]
     return id["LocalPort"].number, id["RemotePort"].number
-
-
-def _matching(image: KernelImage, type_name: str, test: Callable[[Value], object]) -> Iterator[Value]:
-    """The structs that pass `test`. It must read each field used later, to weed out false matches."""
-    for struct in image.structs(type_name):
-        with suppress(*MALFORMED):
-            if test(struct):
-                yield struct

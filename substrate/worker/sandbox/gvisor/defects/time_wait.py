@@ -7,27 +7,17 @@ no network to delay any.
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from substrate.worker.sandbox.gvisor.defects.tcp import ENDPOINT
-from substrate.worker.sandbox.gvisor.kernel_image import CHUNKED, MALFORMED, Edit, KernelImage, Kind
+from substrate.worker.sandbox.gvisor.kernel_image import CHUNKED, Edit, KernelImage, Kind
 
 TIME_WAIT, CLOSE = 6, 7
 PROTOCOL = "pkg/tcpip/transport/tcp.protocol"
 
 
 def repairs(image: KernelImage) -> list[Edit]:
-    edits = []
-    if (
-        image.encoding == CHUNKED
-    ):  # Release 20240729 builds a new network stack, and leaves closed sockets out.
-        for endpoint in image.structs(ENDPOINT):
-            with suppress(*MALFORMED):
-                if endpoint["state"].number == TIME_WAIT and endpoint["closed"].number:
-                    edits.append(endpoint["state"].replaced(Kind.UINT, CLOSE))
-    else:  # Later ones save the stack, with the length of the wait.
-        for protocol in image.structs(PROTOCOL):
-            with suppress(*MALFORMED):
-                if protocol["timeWaitTimeout"].number:
-                    edits.append(protocol["timeWaitTimeout"].replaced(Kind.NIL))
-    return edits
+    if image.encoding == CHUNKED:  # Release 20240729 builds a new stack, and leaves closed sockets out.
+        waiting = image.matching(ENDPOINT, lambda it: it["state"].number == TIME_WAIT and it["closed"].number)
+        return [endpoint["state"].replaced(Kind.UINT, CLOSE) for endpoint in waiting]
+    # Later ones save the stack, with the length of the wait.
+    protocols = image.matching(PROTOCOL, lambda it: it["timeWaitTimeout"].number)
+    return [protocol["timeWaitTimeout"].replaced(Kind.NIL) for protocol in protocols]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import pickle
 import random
@@ -175,9 +176,7 @@ def _summary(error: BaseException) -> str:
 
 
 def _numpy_random() -> Any:
-    import numpy.random
-
-    return numpy.random
+    return importlib.import_module("numpy.random")
 
 
 def _within(seconds: float | None, work: Callable[[], object]) -> object:

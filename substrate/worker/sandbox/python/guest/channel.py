@@ -25,16 +25,14 @@ class _Call:
     unsent: memoryview | None = None
 
 
+@dataclass
 class Channel:
-    def __init__(self, descriptor: int, actor: Actor, state_file: int, on_save: Callable[[], None]) -> None:
-        self._descriptor, self._actor, self._state_file, self._on_save = (
-            descriptor,
-            actor,
-            state_file,
-            on_save,
-        )
-        self._calls: dict[int, _Call] = {}
-        self._outgoing: list[bytes] = []
+    _descriptor: int
+    _actor: Actor
+    _state_file: int
+    _on_save: Callable[[], None]
+    _calls: dict[int, _Call] = field(default_factory=dict)
+    _outgoing: list[bytes] = field(default_factory=list)
 
     def run(self) -> None:
         """Serve frames until the worker closes the channel."""

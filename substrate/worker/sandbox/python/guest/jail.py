@@ -38,14 +38,7 @@ def enter_template(root: str, private: list[str]) -> None:
     kernel.make_root(root)
     # Mounts from an outer user namespace are locked: no capability in the new one makes them writable.
     user, group = os.geteuid(), os.getegid()
-    kernel.unshare(
-        kernel.NEW_USERS
-        | kernel.NEW_MOUNTS
-        | kernel.NEW_PIDS
-        | kernel.NEW_NETWORK
-        | kernel.NEW_IPC
-        | kernel.NEW_HOSTNAME
-    )
+    kernel.unshare(kernel.NEW_EVERYTHING)
     for name, content in (("setgroups", "deny"), ("uid_map", f"0 {user} 1"), ("gid_map", f"0 {group} 1")):
         with open(os.open(name, os.O_WRONLY, dir_fd=own_process), "w") as file:
             file.write(content)

@@ -136,11 +136,9 @@ class _Pickler(pickling.Pickler):
         if kind is MappingProxyType or (type(kind) is type and kind in _DICT_VIEWS):
             return _reduce_dict_view
         if _is_plain(kind):
-            return (
-                _by_default
-                if id(kind) in self._code.positions
-                else _singletons_of(kind, super().reducer_override)
-            )
+            if id(kind) in self._code.positions:
+                return lambda _: NotImplemented
+            return _singletons_of(kind, super().reducer_override)
         self.sure_to_load &= _is_reliable(kind)
         if numpy and issubclass(kind, numpy.ndarray):
             return self._views.reduce_array
@@ -207,10 +205,6 @@ def _refuse(reason: str, value: object) -> Any:
         if value is getattr(sys, f"__{name}__"):
             return getattr, (sys, f"__{name}__")
     raise Refused(value, reason)
-
-
-def _by_default(_: object) -> Any:
-    return NotImplemented
 
 
 def _singletons_of(kind: type, otherwise: Reducer) -> Reducer:

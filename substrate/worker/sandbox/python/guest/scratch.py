@@ -11,16 +11,8 @@ from substrate.worker.sandbox.python.guest import jail
 from substrate.worker.sandbox.python.guest.state import Parts
 
 # Runs `unpack` on the first buffer, ahead of the pickle, whose objects may open those files as they load.
-_UNPACK_FIRST = b"".join(
-    [
-        pickle.GLOBAL,
-        f"{__name__}\nunpack\n".encode(),
-        pickle.NEXT_BUFFER,
-        pickle.TUPLE1,
-        pickle.REDUCE,
-        pickle.POP,
-    ]
-)
+_UNPACK = pickle.GLOBAL + f"{__name__}\nunpack\n".encode()
+_UNPACK_FIRST = _UNPACK + pickle.NEXT_BUFFER + pickle.TUPLE1 + pickle.REDUCE + pickle.POP
 
 
 class Unstorable(Exception):

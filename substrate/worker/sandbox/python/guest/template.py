@@ -43,17 +43,12 @@ def main() -> None:
     os.environ.pop("PYTHONPATH", None)
     os.environ.update(environment)
     sys.argv[:] = [""]
-    requests = _off_stdin(requests)
+    requests, stdin = requests.dup(), requests.detach()
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), stdin)
     template = Template(state.Code(*pickling.load_code(code)), requests)
     requests.send(READY)
     template.run()
-
-
-def _off_stdin(requests: socket.socket) -> socket.socket:
-    moved = requests.dup()
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), requests.detach())
-    return moved
 
 
 class _DummyActor:

@@ -80,12 +80,8 @@ class _Tracer(state.Definitions, pickle._Unpickler):
         return False
 
 
-for _opcodes, _step in (
-    (_CREATING, _Tracer.create),
-    ([pickle.BUILD], _Tracer.build),
-    (_FILLING, _Tracer.fill),
-):
-    _Tracer.dispatch.update({opcode[0]: partial(_step, opcode=opcode) for opcode in _opcodes})
+_STEPS = {_Tracer.create: _CREATING, _Tracer.build: [pickle.BUILD], _Tracer.fill: _FILLING}
+_Tracer.dispatch |= {code[0]: partial(step, opcode=code) for step, codes in _STEPS.items() for code in codes}
 
 
 def unloadable_path(parts: list[bytes | bytearray], code: state.Code) -> str | None:
