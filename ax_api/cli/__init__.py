@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 from ax_api.cli.root import ax
-from ax_api.cli.text import printable_lines
+from ax_api.cli.text import report
 from substrate.errors import Error
 
 
@@ -55,5 +55,5 @@ def _run() -> int:
 
 
 def _fail(message: str) -> int:
-    click.echo(f"Error: {printable_lines(message)}", err=True)
+    report(f"Error: {message}")
     return 1

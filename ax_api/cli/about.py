@@ -42,8 +42,7 @@ def ctx(session: Session) -> None:
         ("Atespace:", session.atespace),
     ]
     try:
-        with session.calls():
-            cluster = session.control.GetCluster(Empty(), timeout=PROBE_TIMEOUT)
+        cluster = session.control.GetCluster(Empty(), timeout=PROBE_TIMEOUT)
     except Error as error:
         rows.append(("Status:", str(error)))
     else:

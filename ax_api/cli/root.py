@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ax_api.cli.session import Session, add_global_flags
+from ax_api.cli.text import did_you_mean
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -28,24 +29,24 @@ SECTIONS = {
         "suspend": ("tasks.lifecycle:suspend", "Store a Task or actor and free its slot"),
         "resume": ("tasks.lifecycle:resume", "Carry on where it was suspended"),
         "fork": ("tasks.lifecycle:fork", "Copy a Task or actor, memory included"),
-        "logs": ("sandbox.logs:logs", "Print what its command wrote"),
+        "logs": ("tasks.follow:logs", "Print what its command wrote"),
         "ssh": ("sandbox.ssh:ssh", "Run a command or a shell in it"),
         "cp": ("sandbox.copy:cp", "Copy files into or out of it"),
         "tunnel": ("sandbox.tunnel:tunnel", "Forward local ports to it"),
     },
     "Cluster": {
-        "up": ("cluster.up:command", "Start a cluster"),
-        "down": ("cluster.down:command", "Suspend everything and stop the cluster"),
+        "up": ("cluster.start:up", "Start a cluster"),
+        "down": ("cluster.down:down", "Suspend everything and stop the cluster"),
         "top": ("top:top", "Watch the slots change hands"),
-        "demo": ("cluster.demo:command", "Run many actors on a few slots, on a throwaway cluster"),
-        "setup": ("cluster.setup:command", "Fetch missing programs and the default image"),
-        "doctor": ("cluster.doctor:command", "Check that this machine can run sandboxes"),
-        "token": ("cluster.token:command", "Create or revoke access tokens"),
-        "drain": ("cluster.drain:command", "Move every actor off a worker"),
-        "check": ("cluster.check:command", "Verify the records and the store"),
-        "gc": ("cluster.gc:command", "Delete stored data that nothing refers to"),
-        "backup": ("cluster.backup:command", "Back up the cluster's records"),
-        "restore": ("cluster.restore:command", "Restore a backup"),
+        "demo": ("cluster.demo:demo", "Run many actors on a few slots, on a throwaway cluster"),
+        "setup": ("cluster.machine:setup", "Fetch missing programs and the default image"),
+        "doctor": ("cluster.machine:doctor", "Check that this machine can run sandboxes"),
+        "token": ("cluster.token:token", "Create or revoke access tokens"),
+        "drain": ("cluster.maintenance:drain", "Move every actor off a worker"),
+        "check": ("cluster.maintenance:check", "Verify the records and the store"),
+        "gc": ("cluster.maintenance:gc", "Delete stored data that nothing refers to"),
+        "backup": ("cluster.maintenance:backup", "Back up the cluster's records"),
+        "restore": ("cluster.start:restore", "Restore a backup"),
     },
     "Other": {
         "ctx": ("about:ctx", "Show which server is used, and whether it answers"),
@@ -70,8 +71,6 @@ class LazyGroup(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in COMMANDS | ALIASES and not ctx.resilient_parsing:
-            from ax_api.cli.suggest import did_you_mean  # Late, to start quickly.
-
             ctx.fail(f"unknown command {args[0]!r}{did_you_mean(args[0], COMMANDS)}")
         return super().resolve_command(ctx, args)
 
@@ -93,7 +92,7 @@ class LazyGroup(click.Group):
         except Exception as error:
             grpc = sys.modules.get("grpc")  # Commands that call no server never import it.
             if grpc and isinstance(error, grpc.RpcError):
-                raise Session.of(ctx).explain(error) from error
+                raise Session.of(ctx).endpoint.translate(error) from error
             raise
 
 

@@ -1,7 +1,8 @@
 """The global flags, and the connection that they describe.
 
-A command takes `@pass_session` and calls `session.control.GetCluster(...)`. The stubs send the token, and a
-call that fails becomes `Error: ...`. gRPC is imported on first use, so that `ax` starts quickly.
+A command takes `@pass_session` and calls `session.control.GetCluster(...)`. The stubs send the token. A call
+with one request and one reply has a deadline, and raises its `substrate.Error`; a stream does that inside
+`session.calls()`. gRPC is imported on first use, so that `ax` starts quickly.
 """
 
 from __future__ import annotations
@@ -11,11 +12,10 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
-from substrate.errors import Error
 from substrate.model.names import check_atespace
 
 if TYPE_CHECKING:
@@ -25,14 +25,12 @@ if TYPE_CHECKING:
     from substrate.client.endpoint import Endpoint
     from substrate.proto.control_pb2_grpc import ControlStub
 
-# Deadlines in seconds: for calls that only touch records, and for those that wait for a sandbox.
+# Deadlines in seconds: the default, for calls that only touch records, and that for a wait for a sandbox.
 QUICK = 15
 SLOW = 300
 CLEAN_UP_SECONDS = 2
 UPSTREAM_NAMESPACE = "ax-system"
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 AnyCommand = TypeVar("AnyCommand", bound=click.Command)
 
 
@@ -42,8 +40,7 @@ class Session:
 
     @staticmethod
     def of(ctx: click.Context) -> Session:
-        session: Session = ctx.meta.setdefault(__name__, Session())
-        return session
+        return ctx.find_root().ensure_object(Session)
 
     @property
     def atespace(self) -> str:
@@ -76,7 +73,14 @@ class Session:
 
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, _interrupt)
-        return cast("grpc.Channel", WithMetadata(self.endpoint.channel(), self.endpoint.metadata))
+        channel: Any = WithMetadata(self.endpoint.channel(), self.endpoint.metadata)
+        plain = channel.unary_unary
+
+        def unary_unary(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+            return self.calls()(functools.partial(plain(*args, **kwargs)))
+
+        channel.unary_unary = unary_unary
+        return cast("grpc.Channel", channel)
 
     @functools.cached_property
     def control(self) -> ControlStub:
@@ -104,10 +108,10 @@ class Session:
         try:
             yield
         except grpc.RpcError as error:
-            raise self.explain(error) from error
+            raise self.endpoint.translate(error) from error
 
-    def explain(self, error: grpc.RpcError) -> Error:
-        return self.endpoint.translate(error)
+
+pass_session = click.make_pass_decorator(Session, ensure=True)
 
 
 def _interrupt(*_: object) -> None:
@@ -115,16 +119,6 @@ def _interrupt(*_: object) -> None:
     signal.signal(signal.SIGALRM, lambda *_: os._exit(128 + signal.SIGINT))
     signal.alarm(CLEAN_UP_SECONDS)
     raise KeyboardInterrupt
-
-
-def pass_session(
-    function: Callable[Concatenate[Session, Arguments], Result],
-) -> Callable[Arguments, Result]:
-    @functools.wraps(function)
-    def with_session(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return function(Session.of(click.get_current_context()), *args, **kwargs)
-
-    return with_session
 
 
 def _remember(ctx: click.Context, flag: click.Parameter, value: str | None) -> None:

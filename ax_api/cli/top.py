@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Sequence
 
 import click
 from rich.columns import Columns
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
-from ax_api.cli.session import QUICK, Session, pass_session
+from ax_api.cli.session import Session, pass_session
 from ax_api.cli.text import printable
 from substrate.errors import Timeout, Unavailable
 from substrate.model.names import DEFAULT_ATESPACE
@@ -30,13 +31,10 @@ _LOOKS = {
 }
 
 
-def slot_grid(workers: pb.WorkerList) -> RenderableType:
+def slot_grid(workers: Sequence[pb.Worker]) -> RenderableType:
     """A row for each worker, with a cell for each slot and the actor that holds it."""
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(no_wrap=True)
-    grid.add_column(no_wrap=True, justify="right")
-    grid.add_column()
-    for worker in sorted(workers.workers, key=lambda worker: worker.name):
+    grid = Table.grid(Column(no_wrap=True), Column(no_wrap=True, justify="right"), Column(), padding=(0, 2))
+    for worker in sorted(workers, key=lambda worker: worker.name):
         cells = [_cell("Frozen" if one.frozen else one.state, _name(one)) for one in worker.residents]
         cells += [_cell("Free", "")] * (worker.slots - len(cells))
         name = Text(printable(worker.name) + (" (draining)" if worker.draining else ""), style="bold")
@@ -56,11 +54,11 @@ def _cell(state: str, name: str) -> Text:
     return Text(f"{mark} {name:{room}}", style=style, no_wrap=True)
 
 
-def frame(cluster: pb.Cluster, workers: pb.WorkerList) -> RenderableType:
+def frame(cluster: pb.Cluster, workers: Sequence[pb.Worker]) -> RenderableType:
     counts = {state: count for state, count in sorted(cluster.actors_by_state.items()) if count}
     by_state = ", ".join(f"{count} {state}" for state, count in counts.items())
-    used = sum(len(worker.residents) for worker in workers.workers)
-    slots = sum(worker.slots for worker in workers.workers)
+    used = sum(len(worker.residents) for worker in workers)
+    slots = sum(worker.slots for worker in workers)
     actors = f"Actors: {sum(counts.values())}" + (f" ({by_state})" if counts else "")
     totals = Text(printable(f"{actors}   Slots: {used}/{slots}   Queued: {cluster.queue_depth}"))
     legend = Text("  ").join(
@@ -88,9 +86,7 @@ def top(session: Session, interval: float) -> None:
     """
 
     def look() -> RenderableType:
-        with session.calls():
-            cluster = session.control.GetCluster(pb.Empty(), timeout=QUICK)
-            return frame(cluster, session.control.ListWorkers(pb.Empty(), timeout=QUICK))
+        return frame(session.control.GetCluster(pb.Empty()), session.control.ListWorkers(pb.Empty()).workers)
 
     if not sys.stdout.isatty():
         Console().print(look())

@@ -5,13 +5,12 @@ from __future__ import annotations
 import asyncio
 import copy
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import Any, TypeVar
 
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import status
-from ax_api.resources.changes import Changes
-from ax_api.resources.records import Key, Records, TaskRecord
+from ax_api.resources.records import Records, TaskRecord, task_key
 
 T = TypeVar("T")
 Test = Callable[[TaskRecord], bool]
@@ -22,13 +21,10 @@ class Superseded(Exception):
 
 
 class Attempt:
-    def __init__(
-        self, record: TaskRecord, records: Records, changes: Changes, busy: asyncio.Semaphore
-    ) -> None:
+    def __init__(self, record: TaskRecord, records: Records, busy: asyncio.Semaphore) -> None:
         self.record = record
-        self.key = Key.of(ax.Task, record.resource.metadata.atespace, record.resource.metadata.name)
+        self.key = task_key(record.resource)
         self._records = records
-        self._changes = changes
         self._busy = busy
         self._saved = record.encode()
 
@@ -45,17 +41,14 @@ class Attempt:
 
     async def wait(self, work: Coroutine[Any, Any, T], despite: Test = lambda _: False) -> T:
         """Await `work`. If the Task changes meanwhile, cancel it, unless `despite` accepts the change."""
-        working, watching = asyncio.create_task(work), asyncio.create_task(self._until_changed(despite))
         try:
-            async with self.idle():
-                await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
-            if working.done():
-                return working.result()
-            watching.result()
-            raise Superseded
-        finally:
-            working.cancel()
-            watching.cancel()
+            async with self.idle(), asyncio.TaskGroup() as group:
+                watching = group.create_task(self._raise_when_changed(despite))
+                result = await work
+                watching.cancel()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return result
 
     @asynccontextmanager
     async def idle(self) -> AsyncIterator[None]:
@@ -69,13 +62,11 @@ class Attempt:
     async def _edit(self, change: Callable[[TaskRecord | None], TaskRecord | None]) -> TaskRecord | None:
         return await self._records.edit(ax.Task, self.key.atespace, self.key.name, change, announce=False)
 
-    async def _until_changed(self, despite: Test) -> None:
-        with self._changes.watch(self.key) as changed:
-            while (stored := await self._records.get(ax.Task, self.key.atespace, self.key.name)) and (
-                self._is_current(stored) or despite(stored)
-            ):
-                await changed.wait()
-                changed.clear()
+    async def _raise_when_changed(self, despite: Test) -> None:
+        async with aclosing(self._records.follow(ax.Task, self.key.atespace, self.key.name)) as states:
+            async for stored in states:
+                if not (stored and (self._is_current(stored) or despite(stored))):
+                    raise Superseded
 
     def _is_same_task(self, stored: TaskRecord | None) -> bool:
         return stored is not None and stored.intent.uid == self.record.intent.uid
@@ -93,9 +84,8 @@ class Attempt:
         merged.ClearField("exit_code")
         if theirs.HasField("exit_code"):
             merged.exit_code = theirs.exit_code
-        if (ready := status.condition(merged, "Ready")) and (
-            their_ready := status.condition(theirs, "Ready")
-        ):
+        ready, their_ready = status.condition(merged, "Ready"), status.condition(theirs, "Ready")
+        if ready and their_ready:
             ready.CopyFrom(their_ready)
         if (rules := status.condition(theirs, "GatewayReady")) and rules.reason == status.RULES_PENDING:
             status.await_rules(merged)

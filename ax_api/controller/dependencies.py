@@ -114,12 +114,8 @@ async def look_up(
 
 
 def _required_secrets(spec: ax.TaskSpec, found: Dependencies) -> Iterator[ax.SecretKeyRef | None]:
-    yield from (
-        variable.value_from.secret_key_ref for variable in spec.env if variable.HasField("value_from")
-    )
+    yield from (one.value_from.secret_key_ref for one in spec.env if one.HasField("value_from"))
     for workspace in found.workspaces.values():
-        yield from (
-            repo.secret_key for repo in workspace.spec.git if repo.repo and repo.HasField("secret_key")
-        )
+        yield from (git.secret_key for git in workspace.spec.git if git.repo and git.HasField("secret_key"))
     if spec.models:
         yield from map(model_secret, found.models)

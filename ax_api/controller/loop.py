@@ -14,13 +14,12 @@ from redis.exceptions import RedisError
 
 from ax_api.controller.attempt import Attempt, Superseded
 from ax_api.controller.dependencies import edit_dependents
-from ax_api.controller.queue import LEASE_SECONDS, WorkQueue
 from ax_api.controller.reconcile import Reconciler, Requeue
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import edits
-from ax_api.resources.changes import Changes
 from ax_api.resources.control import ROLE_LABEL
-from ax_api.resources.records import EVERY_ATESPACE, Key, Records
+from ax_api.resources.queue import LEASE_SECONDS, WorkQueue
+from ax_api.resources.records import EVERY_ATESPACE, Key, Records, task_key
 from ax_api.workspaces.cache import PREPARED, PreparedCache
 from ax_api.workspaces.seeding import WorkspaceSeeder
 from substrate.control.api.extension import Context
@@ -42,22 +41,20 @@ _MAX_ENTRIES = 1000
 
 
 class Controller:
-    def __init__(self, context: Context, records: Records, changes: Changes) -> None:
+    def __init__(self, context: Context, records: Records) -> None:
         self._control = context.control
         self._records = records
-        self._changes = changes
         self._queue = WorkQueue(context.redis)
         self._cache = PreparedCache(context.redis, context.control, self._queue)
         self._seeder = WorkspaceSeeder(context.control, self._cache, context.home)
         self._busy = asyncio.Semaphore(MAX_ACTIVE_ATTEMPTS)
-        self._entries: dict[
-            Key, list[bytes]
-        ] = {}  # For each key in progress, the entries still to be served.
+        self._entries: dict[Key, list[bytes]] = {}  # For each key in progress, those still to be served.
 
     async def run(self) -> None:
         await _retry(self._queue.renew)
         try:
             async with asyncio.TaskGroup() as group:
+                group.create_task(_retry(self._records.listen))
                 group.create_task(_repeat(self._queue.renew, LEASE_SECONDS / 8))
                 group.create_task(_repeat(self._queue.release_due, TICK_SECONDS))
                 group.create_task(_repeat(self._follow_actors, TICK_SECONDS))
@@ -72,13 +69,10 @@ class Controller:
         async for event in self._control.WatchActors(ours):
             key = Key.of(ax.Task, event.actor.atespace, event.actor.name)
             if event.kind == "watching":  # Anything may have happened while nobody watched.
-                tasks = self._records.scan(ax.Task, EVERY_ATESPACE)
-                live = [
-                    each.resource.metadata
-                    async for each in tasks
-                    if not each.resource.status.HasField("exit_code")
-                ]
-                await self._queue.add(Key.of(ax.Task, task.atespace, task.name) for task in live)
+                tasks = (record.resource async for record in self._records.scan(ax.Task, EVERY_ATESPACE))
+                await self._queue.add(
+                    [task_key(t) async for t in tasks if not t.status.HasField("exit_code")]
+                )
             elif event.kind in _FAILURE_EVENTS:
                 await self._queue.add_unless_backing_off(key, _FAILING[1])
             elif event.kind not in _IDLE_EVENTS:
@@ -126,15 +120,12 @@ class Controller:
         if key.kind == PREPARED:
             await self._cache.sweep(key)
         elif key.kind != "task":
-            await self._requeue_dependents(key)
+            await edit_dependents(self._records, key, edits.touch)
+            if key.kind == "workspace" and not await self._records.get(ax.Workspace, key.atespace, key.name):
+                await self._cache.drop_workspace(key.atespace, key.name)
         elif record := await self._records.get(ax.Task, key.atespace, key.name):
-            attempt = Attempt(record, self._records, self._changes, self._busy)
+            attempt = Attempt(record, self._records, self._busy)
             await Reconciler(attempt, self._records, self._control, self._seeder).run()
-
-    async def _requeue_dependents(self, key: Key) -> None:
-        await edit_dependents(self._records, key, edits.touch)
-        if key.kind == "workspace" and not await self._records.get(ax.Workspace, key.atespace, key.name):
-            await self._cache.drop_workspace(key.atespace, key.name)
 
 
 async def _retry(step: Callable[[], Awaitable[None]]) -> None:

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import time
 
-from ax_api.controller import dependencies, observation, probes, translation
+from ax_api.controller import dependencies, observation, translation
 from ax_api.controller.attempt import Attempt
 from ax_api.controller.dependencies import Dependencies
-from ax_api.resources import edits, status
+from ax_api.resources import control, edits, status
 from ax_api.resources.control import BOOT_LABEL, ROLE_LABEL, TASK_LABEL, UID_LABEL, Control, call, if_found
 from ax_api.resources.records import Records, TaskRecord
 from ax_api.resources.validation import binding_path
@@ -38,10 +38,10 @@ def _asks_to_suspend(record: TaskRecord) -> bool:
 class Reconciler:
     """The steps of one attempt to reconcile one Task."""
 
-    def __init__(self, attempt: Attempt, records: Records, control: Control, seeder: WorkspaceSeeder) -> None:
+    def __init__(self, attempt: Attempt, records: Records, stub: Control, seeder: WorkspaceSeeder) -> None:
         self._attempt = attempt
         self._records = records
-        self._control = control
+        self._control = stub
         self._seeder = seeder
         self._task, self._status = attempt.record.resource, attempt.record.resource.status
         self._intent, self._progress = attempt.record.intent, attempt.record.progress
@@ -254,7 +254,7 @@ class Reconciler:
         for folder in sorted(set(seeding.folders) - kept):
             if any(is_within(folder, outer) for outer in kept):
                 async with self._attempt.idle():
-                    taken = await probes.may_exist(self._control, self._ref, folder)
+                    taken = await control.may_exist(self._control, self._ref, folder)
                 if taken:
                     seeding.folders.remove(folder)
                     seeding.seeds.pop(folder, None)
@@ -344,7 +344,7 @@ class Reconciler:
             awaited = self._task.spec.runner == "image" and not progress.runner_ready
             if awaited and actor.state == "Running" and not observation.is_finished(actor):
                 async with self._attempt.idle():
-                    progress.runner_ready = await probes.runner_is_ready(self._control, self._ref)
+                    progress.runner_ready = await control.runner_is_ready(self._control, self._ref)
             observation.observe_phase(self._attempt.record, actor)
             if awaited and not progress.runner_ready and self._status.phase == status.RUNNING:
                 raise Requeue

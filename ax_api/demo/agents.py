@@ -15,12 +15,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import cast
+
+import grpc
 
 from ax_api.demo.fake_provider import Answer, Call, FakeProvider
 from ax_api.proto import ax_pb2 as ax
 from ax_api.proto.ax_pb2_grpc import AXStub
 from substrate.client.blocking import Client
-from substrate.client.endpoint import Endpoint
+from substrate.client.endpoint import Endpoint, WithMetadata
 from substrate.errors import SetupError, Timeout
 from substrate.images import ImageCache, runtime_command
 from substrate.images.default import PYTHON
@@ -100,13 +103,13 @@ def run_agents(
         Client(endpoint, atespace) as client,
         endpoint.channel() as channel,
     ):
-        job = _Job(AXStub(channel), endpoint, atespace)
+        stub = AXStub(cast("grpc.Channel", WithMetadata(channel, endpoint.metadata)))
         client.put_secret("model", {"key": model.key})
-        job.apply_resources(model.url, files, packages.name)
+        _apply_resources(stub, atespace, model.url, files, packages.name)
         began = time.monotonic()
         for name in names:
-            job.apply_task(name, calls)
-        tasks = job.wait(len(names), report)
+            stub.UpdateTask(ax.UpdateTaskRequest(task=_task(atespace, name, calls)))
+        tasks = _wait(stub, atespace, agents, report)
         seconds = time.monotonic() - began
         wrong = [
             f"{task.metadata.name} is {task.status.phase}: {log[-500:]!r} {task.status.conditions}"
@@ -122,49 +125,37 @@ def run_agents(
     return Outcome(seconds, agents * calls * thinking / slots, len(model.calls), tokens, suspends, wrong)
 
 
-class _Job:
-    def __init__(self, stub: AXStub, endpoint: Endpoint, atespace: str) -> None:
-        self._stub, self._token, self._atespace = stub, endpoint.metadata, atespace
+def _apply_resources(stub: AXStub, atespace: str, model_url: str, files_port: int, archive: str) -> None:
+    metadata, key = ax.ObjectMeta(name="agents", atespace=atespace), ax.SecretKeyRef(name="model", key="key")
+    spec = ax.ModelSpec(provider="anthropic", model="fake", base_url=model_url, secret_key=key)
+    stub.UpdateModel(ax.UpdateModelRequest(model=ax.Model(metadata=metadata, spec=spec)))
+    gateway = ax.Gateway(metadata=metadata)
+    gateway.spec.egress.allowlist.hosts.add(host=HOST_LOOPBACK, port=files_port)
+    stub.UpdateGateway(ax.UpdateGatewayRequest(gateway=gateway))
+    workspace, url = ax.Workspace(metadata=metadata), f"http://{HOST_LOOPBACK}:{files_port}/{archive}"
+    workspace.spec.setup.commands.append(f"curl -fsS {url} | tar -x --no-same-owner")
+    stub.UpdateWorkspace(ax.UpdateWorkspaceRequest(workspace=workspace))
 
-    def apply_resources(self, model_url: str, files_port: int, archive: str) -> None:
-        metadata, key = self._named("agents"), ax.SecretKeyRef(name="model", key="key")
-        model = ax.Model(
-            metadata=metadata,
-            spec=ax.ModelSpec(provider="anthropic", model="fake", base_url=model_url, secret_key=key),
-        )
-        self._stub.UpdateModel(ax.UpdateModelRequest(model=model), metadata=self._token)
-        gateway = ax.Gateway(metadata=metadata)
-        gateway.spec.egress.allowlist.hosts.add(host=HOST_LOOPBACK, port=files_port)
-        self._stub.UpdateGateway(ax.UpdateGatewayRequest(gateway=gateway), metadata=self._token)
-        workspace = ax.Workspace(metadata=metadata)
-        workspace.spec.setup.commands.append(
-            f"curl -fsS http://{HOST_LOOPBACK}:{files_port}/{archive} | tar -x --no-same-owner"
-        )
-        self._stub.UpdateWorkspace(ax.UpdateWorkspaceRequest(workspace=workspace), metadata=self._token)
 
-    def apply_task(self, name: str, calls: int) -> None:
-        spec = ax.TaskSpec(command=["python3", "-c", AGENT, name, str(calls)])
-        spec.gateway.name = "agents"
-        spec.workspaces.add(name="agents", path="/workspace")
-        spec.env.add(name="PYTHONPATH", value=PACKAGES)
-        task = ax.Task(metadata=self._named(name), spec=spec)
-        self._stub.UpdateTask(ax.UpdateTaskRequest(task=task), metadata=self._token)
+def _task(atespace: str, name: str, calls: int) -> ax.Task:
+    spec = ax.TaskSpec(command=["python3", "-c", AGENT, name, str(calls)])
+    spec.gateway.name = "agents"
+    spec.workspaces.add(name="agents", path="/workspace")
+    spec.env.add(name="PYTHONPATH", value=PACKAGES)
+    return ax.Task(metadata=ax.ObjectMeta(name=name, atespace=atespace), spec=spec)
 
-    def wait(self, count: int, report: Report | None) -> list[ax.Task]:
-        deadline, shown = time.monotonic() + PATIENCE_SECONDS, ""
-        while time.monotonic() < deadline:
-            request = ax.ListTasksRequest(atespace=self._atespace, limit=count)
-            tasks = list(self._stub.ListTasks(request, metadata=self._token).tasks)
-            phases = Counter(task.status.phase or "Pending" for task in tasks)
-            if phases["Completed"] + phases["Failed"] == count:
-                return tasks
-            if shown != (line := ", ".join(f"{n} {phase}" for phase, n in sorted(phases.items()))):
-                announce(report, shown := line)
-            time.sleep(0.5)
-        raise Timeout(f"the agents did not finish within {PATIENCE_SECONDS} s: {shown}")
 
-    def _named(self, name: str) -> ax.ObjectMeta:
-        return ax.ObjectMeta(name=name, atespace=self._atespace)
+def _wait(stub: AXStub, atespace: str, count: int, report: Report | None) -> list[ax.Task]:
+    deadline, shown = time.monotonic() + PATIENCE_SECONDS, ""
+    while time.monotonic() < deadline:
+        tasks = list(stub.ListTasks(ax.ListTasksRequest(atespace=atespace, limit=count)).tasks)
+        phases = Counter(task.status.phase for task in tasks)
+        if phases["Completed"] + phases["Failed"] == count:
+            return tasks
+        if shown != (line := ", ".join(f"{n} {phase}" for phase, n in sorted(phases.items()))):
+            announce(report, shown := line)
+        time.sleep(0.5)
+    raise Timeout(f"the agents did not finish within {PATIENCE_SECONDS} s: {shown}")
 
 
 def _answer_to(question: str) -> str:

@@ -40,6 +40,11 @@ class Answer:
     status: int = 200  # With any other, `text` is the error's message.
     headers: Mapping[str, str] = field(default_factory=dict)
 
+    def usage(self, prompt: str, completion: str, total: str) -> Json:
+        """The token counts, under a provider's names for them."""
+        counts = {prompt: self.prompt_tokens, completion: self.completion_tokens}
+        return counts | {total: sum(counts.values())}
+
     def words(self) -> Iterator[str]:
         for index, word in enumerate(self.text.split(" ")):
             self.before_word(index)
@@ -183,11 +188,7 @@ def _completion(call: Call, answer: Answer) -> Json:
         "choices": [
             {"index": 0, "message": message, "finish_reason": "tool_calls" if answer.tool else "stop"}
         ],
-        "usage": {
-            "prompt_tokens": answer.prompt_tokens,
-            "completion_tokens": answer.completion_tokens,
-            "total_tokens": answer.prompt_tokens + answer.completion_tokens,
-        },
+        "usage": answer.usage("prompt_tokens", "completion_tokens", "total_tokens"),
     }
 
 
@@ -217,11 +218,7 @@ def _response(call: Call, answer: Answer) -> Json:
         "output": [
             {"type": "message", "id": "msg_1", "role": "assistant", "status": "completed", "content": [text]}
         ],
-        "usage": {
-            "input_tokens": answer.prompt_tokens,
-            "output_tokens": answer.completion_tokens,
-            "total_tokens": answer.prompt_tokens + answer.completion_tokens,
-        },
+        "usage": answer.usage("input_tokens", "output_tokens", "total_tokens"),
     }
 
 
@@ -241,11 +238,7 @@ def _generation(call: Call, answer: Answer) -> Json:
         parts.append({"functionCall": {"name": answer.tool[0], "args": answer.tool[1]}})
     return {
         "candidates": [{"content": {"role": "model", "parts": parts}, "finishReason": "STOP", "index": 0}],
-        "usageMetadata": {
-            "promptTokenCount": answer.prompt_tokens,
-            "candidatesTokenCount": answer.completion_tokens,
-            "totalTokenCount": answer.prompt_tokens + answer.completion_tokens,
-        },
+        "usageMetadata": answer.usage("promptTokenCount", "candidatesTokenCount", "totalTokenCount"),
     }
 
 

@@ -39,7 +39,7 @@ class Outcome:
 
 
 def run_job(
-    client: Client, actors: int, rounds: int, show: Callable[[Outcome, pb.WorkerList], None]
+    client: Client, actors: int, rounds: int, show: Callable[[Outcome, list[pb.Worker]], None]
 ) -> Outcome:
     client.create_template("counter", command=COUNTER, port=COUNTER_PORT, golden=True)
     handles = [client.create(f"counter-{number}", template="counter") for number in range(actors)]
@@ -62,8 +62,8 @@ def run_job(
                 outcome.done += 1
 
     with client.endpoint.channel() as channel:
-        control, metadata = ControlStub(channel), client.endpoint.metadata
-        events = control.WatchActors(pb.ListRequest(atespace=client.atespace), metadata=metadata)
+        watch = pb.ListRequest(atespace=client.atespace)
+        events = ControlStub(channel).WatchActors(watch, metadata=client.endpoint.metadata)
         next(events)
 
         def time_wakes() -> None:
@@ -77,12 +77,12 @@ def run_job(
         try:
             calls = [callers.submit(visit, number) for number in order]
             while wait(calls, REFRESH_SECONDS).not_done:
-                show(outcome, control.ListWorkers(pb.Empty(), metadata=metadata))
+                show(outcome, client.workers())
         finally:
             callers.shutdown(cancel_futures=True)
         for call in calls:
             call.result()
-        show(outcome, control.ListWorkers(pb.Empty(), metadata=metadata))
+        show(outcome, client.workers())
     for handle in handles:
         handle.suspend()
         outcome.held_bytes += handle.info().held_bytes

@@ -12,10 +12,10 @@ from google.protobuf.message import Message
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import status
 from ax_api.resources.records import Intent, R, Record, TaskRecord
+from ax_api.resources.validation import API_VERSION
 from substrate.errors import AlreadyExists
 from substrate.model.names import DEFAULT_ATESPACE
 
-API_VERSION = "ax.io/v1alpha1"
 FORK_SECONDS = 300
 
 

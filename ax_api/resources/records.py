@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -74,6 +74,10 @@ class Key(NamedTuple):
         return NotFound(f'{self.kind} "{self.name}" not found in atespace "{self.atespace}"')
 
 
+def task_key(task: ax.Task) -> Key:
+    return Key.of(ax.Task, task.metadata.atespace, task.metadata.name)
+
+
 class Intent(msgspec.Struct):
     """What users asked of a Task, beyond its spec. Only the API writes this."""
 
@@ -137,10 +141,37 @@ class Records:
     def __init__(self, redis: Redis) -> None:
         self._redis: Any = redis
         self._write = redis.register_script(_WRITE)
+        self._followers: dict[Key, set[asyncio.Event]] = {}
 
     async def get(self, kind: type[R], atespace: str, name: str) -> Record[R] | None:
         key = Key.of(kind, atespace, name)
         return _decode(kind, key, await self._redis.hgetall(keys.api_record(*key)))
+
+    async def follow(self, kind: type[R], atespace: str, name: str) -> AsyncGenerator[Record[R] | None]:
+        """The record now, and whenever it may have changed. `listen` must be running."""
+        key, changed = Key.of(kind, atespace, name), asyncio.Event()
+        self._followers.setdefault(key, set()).add(changed)
+        try:
+            while True:
+                yield await self.get(kind, atespace, name)
+                await changed.wait()
+                changed.clear()
+        finally:
+            self._followers[key].discard(changed)
+            if not self._followers[key]:
+                del self._followers[key]
+
+    async def listen(self) -> None:
+        """Tell this process's followers of changes, over one subscription, until that fails."""
+        async with self._redis.pubsub() as subscription:
+            await subscription.subscribe(keys.API_CHANGES)
+            while True:
+                if message := await subscription.get_message(timeout=1):
+                    # Anything may have changed while there was no subscription.
+                    is_change = message["type"] == "message"
+                    for key in [Key.parse(message["data"])] if is_change else self._followers:
+                        for changed in self._followers.get(key, ()):
+                            changed.set()
 
     async def edit(
         self,
@@ -188,7 +219,7 @@ class Records:
         """The resources' keys, most recently saved first."""
         return [Key.parse(key) for key in await self._redis.zrevrange(_index(kind, atespace), 0, -1)]
 
-    async def scan(self, kind: type[R], atespace: str) -> AsyncIterator[Record[R]]:
+    async def scan(self, kind: type[R], atespace: str) -> AsyncGenerator[Record[R]]:
         names = await self.names(kind, atespace)
         for start in range(0, len(names), _BATCH):
             for record in await self._read(kind, names[start : start + _BATCH]):
@@ -201,7 +232,7 @@ class Records:
             names = await self._redis.zrevrange(_index(kind, atespace), offset, offset + limit - 1)
             return [record.resource for record in await self._read(kind, [Key.parse(key) for key in names])]
         found: list[R] = []
-        async with aclosing(self.scan(kind, atespace)) as records:  # type: ignore[type-var]
+        async with aclosing(self.scan(kind, atespace)) as records:
             async for record in records:
                 if labels.items() <= dict(record.resource.metadata.labels).items():
                     found.append(record.resource)

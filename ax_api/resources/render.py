@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
+import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
@@ -71,3 +74,21 @@ def _free_form(value: Any) -> Any:
     if isinstance(value, list):
         return [_free_form(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def format_one(resource: Message, output: str) -> str:
+    """For `-o yaml` and `-o json`. Both escape control codes, and read back as the same resource."""
+    return (
+        json.dumps(to_dict(resource), indent=2) if output == "json" else to_yaml(resource).removesuffix("\n")
+    )
+
+
+def format_list(resources: Sequence[Message], output: str) -> str:
+    if output == "json":
+        return json.dumps(
+            {"apiVersion": "v1", "kind": "List", "items": list(map(to_dict, resources))}, indent=2
+        )
+    # "..." ends a document whose last text keeps its trailing blank lines.
+    texts = (to_yaml(resource).replace("\n...\n", "\n") for resource in resources)
+    items = "".join("- " + textwrap.indent(text, "  ", lambda line: line != "\n")[2:] for text in texts)
+    return "apiVersion: v1\nkind: List\nitems:" + ("\n" + items.removesuffix("\n") if items else " []")

@@ -17,6 +17,7 @@ from substrate.model.units import parse_cpu, parse_duration, parse_size
 Resource = ax.Task | ax.Workspace | ax.Gateway | ax.Model
 Path = tuple[str | int, ...]
 
+API_VERSION = "ax.io/v1alpha1"
 MAX_RESOURCE_BYTES = 1 << 20
 MAX_BINDINGS = 16
 MAX_HOSTS = 1000
@@ -42,17 +43,7 @@ class Problem(NamedTuple):
 def problems(resource: Resource) -> list[Problem]:
     if (size := resource.ByteSize()) > MAX_RESOURCE_BYTES:
         return [Problem((), f"{size} bytes are too many for one resource: the limit is 1 MiB")]
-    found = list(_metadata(resource.metadata))
-    match resource:
-        case ax.Task():
-            found += _task(resource.spec)
-        case ax.Workspace():
-            found += _workspace(resource.spec)
-        case ax.Gateway():
-            found += _gateway(resource.spec)
-        case ax.Model():
-            found += _model(resource.spec)
-    return found
+    return [*_metadata(resource.metadata), *_SPEC_CHECKS[type(resource)](resource.spec)]
 
 
 def binding_path(binding: ax.WorkspaceRef) -> str:
@@ -272,3 +263,11 @@ def _model(spec: ax.ModelSpec) -> Iterator[Problem]:
         yield from _secret(("spec", "secretKey"), spec.secret_key)
     if spec.base_url:
         yield from _url(("spec", "baseURL"), spec.base_url)
+
+
+_SPEC_CHECKS: dict[type[Resource], Callable[[Any], Iterator[Problem]]] = {
+    ax.Task: _task,
+    ax.Workspace: _workspace,
+    ax.Gateway: _gateway,
+    ax.Model: _model,
+}

@@ -1,8 +1,10 @@
-"""The service `ax.v1alpha1.AX`. It only reads and writes records; controllers do the rest."""
+"""The services `ax.v1alpha1.AX` and `AXExtensions`. They write records, and controllers do the rest."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Mapping
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
 from typing import Any, Protocol, TypeAlias
 
 import grpc
@@ -10,18 +12,20 @@ import grpc
 from ax_api.controller.dependencies import edit_dependents
 from ax_api.controller.translation import image_reference
 from ax_api.proto import ax_pb2 as ax
-from ax_api.proto.ax_pb2_grpc import AXServicer
+from ax_api.proto.ax_pb2_grpc import AXExtensionsServicer, AXServicer
 from ax_api.resources import edits, status
-from ax_api.resources.changes import Changes
 from ax_api.resources.records import EVERY_ATESPACE, Key, R, Record, Records, TaskRecord
 from ax_api.resources.validation import problems
+from ax_api.service.forks import fork
 from substrate.control.api.extension import Context
 from substrate.errors import InvalidArgument
 from substrate.model.names import DEFAULT_ATESPACE
 
 Call: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Listing = ax.ListTasksRequest | ax.ListGatewaysRequest | ax.ListWorkspacesRequest | ax.ListModelsRequest
 
 DEFAULT_PAGE = 50
+MAX_FORKS = 1000
 _MAX_POSITION = 2**31
 _ENDS_A_WATCH = (status.RUNNING, status.COMPLETED, status.FAILED)
 
@@ -31,21 +35,14 @@ class Named(Protocol):
     name: str
 
 
-class Selector(Protocol):
-    atespace: str
-
-    @property
-    def labels(self) -> Mapping[str, str]: ...
-
-
-class AXService(AXServicer):
-    def __init__(self, context: Context, records: Records, changes: Changes) -> None:
+class AXService(AXServicer, AXExtensionsServicer):
+    def __init__(self, context: Context, records: Records) -> None:
         self._authorize = context.authorize
+        self._control = context.control
         self._records = records
-        self._changes = changes
 
     async def GetTask(self, request: ax.GetTaskRequest, context: Call) -> ax.Task:
-        return await self._get(ax.Task, request, context)
+        return (await self._record(ax.Task, request, context)).resource
 
     async def ListTasks(self, request: ax.ListTasksRequest, context: Call) -> ax.ListTasksResponse:
         offset = min(max(request.offset, 0), _MAX_POSITION)
@@ -69,14 +66,20 @@ class AXService(AXServicer):
     async def ResumeTask(self, request: ax.ResumeTaskRequest, context: Call) -> ax.Task:
         return await self._edit_task(request, context, lambda record: edits.resume(record, request.boot))
 
+    async def ForkTask(self, request: ax.ForkTaskRequest, context: Call) -> ax.ListTasksResponse:
+        parent = await self._record(ax.Task, request, context)
+        if not 1 <= request.count <= MAX_FORKS:
+            raise InvalidArgument(f"count must be from 1 to {MAX_FORKS}, not {request.count}")
+        children = await asyncio.shield(fork(self._records, self._control, parent, request.count))
+        return ax.ListTasksResponse(tasks=children)
+
     async def WatchTask(
         self, request: ax.WatchTaskRequest, context: Call
     ) -> AsyncIterator[ax.WatchTaskResponse]:
         atespace = await self._enter(request.atespace, context)
         action, sent = "INITIAL", None
-        with self._changes.watch(Key.of(ax.Task, atespace, request.name)) as changed:
-            while True:
-                record = await self._records.get(ax.Task, atespace, request.name)
+        async with aclosing(self._records.follow(ax.Task, atespace, request.name)) as states:
+            async for record in states:
                 if record and record.resource != sent:
                     sent = record.resource
                     yield ax.WatchTaskResponse(task=sent, action=action)
@@ -88,11 +91,9 @@ class AXService(AXServicer):
                     yield ax.WatchTaskResponse(task=sent, action="DELETED")
                     return
                 action = "MODIFIED"
-                await changed.wait()
-                changed.clear()
 
     async def GetGateway(self, request: ax.GetGatewayRequest, context: Call) -> ax.Gateway:
-        return await self._get(ax.Gateway, request, context)
+        return (await self._record(ax.Gateway, request, context)).resource
 
     async def ListGateways(self, request: ax.ListGatewaysRequest, context: Call) -> ax.ListGatewaysResponse:
         return ax.ListGatewaysResponse(gateways=await self._list(ax.Gateway, request, context))
@@ -110,7 +111,7 @@ class AXService(AXServicer):
         return ax.DeleteGatewayResponse()
 
     async def GetWorkspace(self, request: ax.GetWorkspaceRequest, context: Call) -> ax.Workspace:
-        return await self._get(ax.Workspace, request, context)
+        return (await self._record(ax.Workspace, request, context)).resource
 
     async def ListWorkspaces(
         self, request: ax.ListWorkspacesRequest, context: Call
@@ -127,7 +128,7 @@ class AXService(AXServicer):
         return ax.DeleteWorkspaceResponse()
 
     async def GetModel(self, request: ax.GetModelRequest, context: Call) -> ax.Model:
-        return await self._get(ax.Model, request, context)
+        return (await self._record(ax.Model, request, context)).resource
 
     async def ListModels(self, request: ax.ListModelsRequest, context: Call) -> ax.ListModelsResponse:
         return ax.ListModelsResponse(models=await self._list(ax.Model, request, context))
@@ -148,14 +149,14 @@ class AXService(AXServicer):
         await self._authorize(context, atespace or DEFAULT_ATESPACE)
         return atespace or DEFAULT_ATESPACE
 
-    async def _get(self, kind: type[R], request: Named, context: Call) -> R:
+    async def _record(self, kind: type[R], request: Named, context: Call) -> Record[R]:
         atespace = await self._enter(request.atespace, context)
         if record := await self._records.get(kind, atespace, request.name):
-            return record.resource
+            return record
         raise Key.of(kind, atespace, request.name).not_found()
 
     async def _list(
-        self, kind: type[R], request: Selector, context: Call, offset: int = 0, limit: int = _MAX_POSITION
+        self, kind: type[R], request: Listing, context: Call, offset: int = 0, limit: int = _MAX_POSITION
     ) -> list[R]:
         atespace = await self._enter(request.atespace or EVERY_ATESPACE, context)
         return await self._records.select(kind, atespace, dict(request.labels), offset, limit)

@@ -9,13 +9,14 @@ from __future__ import annotations
 import asyncio
 import secrets
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from ax_api.resources.control import ROLE_LABEL, Control, call, if_found, workspace_label
+from ax_api.resources.queue import WorkQueue
 from ax_api.resources.records import Key, require_readable
 from ax_api.workspaces.execution import LINGER_SECONDS
 from ax_api.workspaces.preparation import Outcome, Preparation, PreparationRequest
@@ -34,17 +35,8 @@ _POLL_SECONDS = 0.2
 _SWEEP_SECONDS = 30
 
 
-class Queue(Protocol):
-    """What the cache needs of the controllers' work queue."""
-
-    async def add_later(self, key: Key, delay: float) -> None: ...
-    async def lock(self, key: Key) -> bool: ...
-    async def unlock(self, key: Key) -> None: ...
-    async def is_locked(self, key: Key) -> bool: ...
-
-
 class PreparedCache:
-    def __init__(self, redis: Redis, control: Control, queue: Queue) -> None:
+    def __init__(self, redis: Redis, control: Control, queue: WorkQueue) -> None:
         self._redis: Any = redis
         self._control = control
         self._queue = queue
@@ -52,9 +44,8 @@ class PreparedCache:
         self._making: set[Key] = set()  # The queue's locks tell controllers apart, not callers within one.
 
     async def get(self, request: PreparationRequest) -> Outcome:
-        return await self._singleflight.join(
-            (request.atespace, request.content, request.circumstances), lambda: self._get(request)
-        )
+        key = request.atespace, request.content, request.circumstances
+        return await self._singleflight.join(key, lambda: self._get(request))
 
     async def close(self) -> None:
         await self._singleflight.close()

@@ -12,6 +12,7 @@ import msgspec
 
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources.validation import binding_path, clean_path, repository_dir, repository_url
+from substrate.model.egress_rules import endpoint
 from substrate.proto import control_pb2 as pb
 
 DEFAULT_SKILLS_PATH = ".agents/skills"
@@ -25,6 +26,10 @@ class Remote(msgspec.Struct, frozen=True):
     url: str
     ref: str = ""  # As written; empty for the default branch.
     secret: tuple[str, str] | None = None
+
+    def route(self) -> pb.GitRoute:
+        secret = pb.SecretKey(name=self.secret[0], key=self.secret[1]) if self.secret else None
+        return pb.GitRoute(url=self.url, secret=secret)
 
 
 class Revision(msgspec.Struct, frozen=True):
@@ -136,11 +141,9 @@ def digest(*facts: object) -> str:
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:32]
 
 
-def egress_rule(host: str, port: int = 0) -> str:
+def egress_rule(host: str, port: int) -> str:
     host = host.lower().removesuffix(".")
-    if not port:
-        return host
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return endpoint(host, port) if port else host
 
 
 def url_rule(url: str) -> str:
@@ -155,7 +158,5 @@ def clone_access(remotes: Iterable[Remote]) -> pb.Access:
         if url_rule(remote.url) not in access.egress:
             access.egress.append(url_rule(remote.url))
         if remote.secret:
-            access.repositories.add(
-                url=remote.url, secret=pb.SecretKey(name=remote.secret[0], key=remote.secret[1])
-            )
+            access.repositories.append(remote.route())
     return access

@@ -110,12 +110,8 @@ class Resolver:
         return pick_revision(remote, done.stdout.decode(errors="replace"))
 
     async def _ask(self, atespace: str, remote: Remote, timeout: float) -> str:
-        secret = pb.SecretKey(name=remote.secret[0], key=remote.secret[1]) if remote.secret else None
-        request = pb.RepositoryRequest(
-            atespace=atespace,
-            repository=pb.GitRoute(url=remote.url, secret=secret),
-            command=ls_refs_command(remote.ref),
-        )
+        command = ls_refs_command(remote.ref)
+        request = pb.RepositoryRequest(atespace=atespace, repository=remote.route(), command=command)
         return as_listing((await call(self._control.ReadRepository(request, timeout=timeout))).data)
 
     async def _list(self, atespace: str, workspace: str, remote: Remote, timeout: float) -> Finished:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ax_api.cli.cluster.up import command as up
+from ax_api.cli.cluster.start import up
 from substrate.cluster.launch import make_settings
 from substrate.provision.programs import conda_program
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 from rich.console import Console, Group
@@ -13,7 +14,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from ax_api.cli.cluster.progress import report
+from ax_api.cli.text import report
 from ax_api.cli.top import slot_grid
 from ax_api.demo.agents import python_packages, run_agents
 from ax_api.demo.job import Outcome, run_job
@@ -29,21 +30,16 @@ CACHE_BYTES_PER_ACTOR = 8 << 20
 AGENTS, SLOTS, CALLS, THINKING_SECONDS = 8, 2, 2, 15  # For --agents.
 
 
-@click.command("demo")
-@click.option("--actors", type=click.IntRange(1, 100_000), default=250, show_default=True, metavar="N")
-@click.option(
-    "--slots", type=click.IntRange(1, 256), default=8, show_default=True, metavar="N", help="In all."
-)
-@click.option(
-    "--rounds",
-    type=click.IntRange(2, 1000),
-    default=2,
-    show_default=True,
-    metavar="N",
-    help="Visits to each actor.",
-)
+def _count(name: str, least: int, most: int, **options: Any) -> Callable[[Any], Any]:
+    return click.option(name, type=click.IntRange(least, most), show_default=True, metavar="N", **options)
+
+
+@click.command()
+@_count("--actors", 1, 100_000, default=250)
+@_count("--slots", 1, 256, default=8, help="In all.")
+@_count("--rounds", 2, 1000, default=2, help="Visits to each actor.")
 @click.option("--agents", is_flag=True, help="Park agents while they wait for their model, instead.")
-def command(actors: int, slots: int, rounds: int, agents: bool) -> None:
+def demo(actors: int, slots: int, rounds: int, agents: bool) -> None:
     """Run many stateful HTTP servers on a few slots of a throwaway cluster, and check every reply.
 
     \b
@@ -74,16 +70,14 @@ def _demo_agents() -> None:
         report(f"{AGENTS} agents make {CALLS} calls each to a local model that takes {THINKING_SECONDS} s")
         endpoint = Endpoint.of_home(cluster.home)
         outcome = run_agents(endpoint, packages, AGENTS, CALLS, THINKING_SECONDS, report=report)
-    for line in outcome.wrong[:10]:
-        click.echo(line)
-    click.echo(
-        f"{AGENTS} agents on {SLOTS} slots: {outcome.calls} model calls, {outcome.tokens} tokens metered"
-    )
-    click.echo(
+    lines = [
+        *outcome.wrong[:10],
+        f"{AGENTS} agents on {SLOTS} slots: {outcome.calls} model calls, {outcome.tokens} tokens metered",
         f"finished in {outcome.seconds:.0f} s, with {outcome.suspends} snapshots; "
-        f"without parking it takes at least {outcome.unparked_seconds:.0f} s"
-    )
-    click.echo(f"wrong transcripts or repeated calls: {len(outcome.wrong)}")
+        f"without parking it takes at least {outcome.unparked_seconds:.0f} s",
+        f"wrong transcripts or repeated calls: {len(outcome.wrong)}",
+    ]
+    click.echo("\n".join(lines))
     if outcome.wrong:
         raise click.exceptions.Exit(1)
 
@@ -95,7 +89,7 @@ class Display(Live):
         super().__init__(console=Console(stderr=True), auto_refresh=False, transient=True)
         self._tenths = 0
 
-    def show(self, outcome: Outcome, workers: pb.WorkerList) -> None:
+    def show(self, outcome: Outcome, workers: Sequence[pb.Worker]) -> None:
         count = f"{outcome.done}/{outcome.planned} replies, {len(outcome.checker.wrong)} wrong"
         if self.console.is_terminal:
             self.update(
@@ -104,10 +98,8 @@ class Display(Live):
             )
         elif (tenths := 10 * outcome.done // outcome.planned) > self._tenths:
             self._tenths = tenths
-            report(
-                f"{count}; in the slots: "
-                + " ".join(each.name for worker in workers.workers for each in worker.residents)
-            )
+            names = " ".join(each.name for worker in workers for each in worker.residents)
+            report(f"{count}; in the slots: {names}")
 
 
 def summary(outcome: Outcome, actors: int, slots: int, stored: int) -> Iterator[str]:

@@ -6,8 +6,8 @@ import os
 
 import click
 
-from ax_api.cli.cluster.progress import report
 from ax_api.cli.session import Session, pass_session
+from ax_api.cli.text import report
 from substrate.client.endpoint import Endpoint, find_home
 from substrate.cluster.home import Home
 from substrate.cluster.stopping import describe, stop_local, stop_through_api
@@ -15,13 +15,13 @@ from substrate.model.units import parse_duration
 from substrate.proto.control_pb2 import ShutdownRequest
 
 
-@click.command("down")
+@click.command()
 @click.option("--force", is_flag=True, help="Stop whatever happens. What cannot be saved is lost, and named.")
 @click.option(
     "--grace", metavar="DURATION", help="For model calls to finish.  [default: 2m; with --force, 0]"
 )
 @pass_session
-def command(session: Session, force: bool, grace: str | None) -> None:
+def down(session: Session, force: bool, grace: str | None) -> None:
     """Suspend everything and stop the cluster. The next `ax up` resumes what was running.
 
     On a joined Ray cluster, this stops only the server, and the actors go on.

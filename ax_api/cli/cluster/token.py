@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import time
-
 import click
 
-from ax_api.cli.session import QUICK, Session, pass_session
-from ax_api.cli.text import NONE, age, table
+from ax_api.cli.session import Session, pass_session
+from ax_api.cli.text import NONE, since, table
 from substrate.proto import control_pb2 as pb
 
 admin_option = click.option("--admin", is_flag=True, help="For the whole cluster, in place of one atespace.")
 
 
-@click.group("token")
-def command() -> None:
+@click.group()
+def token() -> None:
     """Create, list or revoke access tokens. A token is limited to one atespace, unless it is --admin.
 
     \b
@@ -25,7 +23,7 @@ def command() -> None:
     """
 
 
-@command.command()
+@token.command()
 @click.argument("name")
 @admin_option
 @click.option(
@@ -44,10 +42,10 @@ def create(session: Session, name: str, admin: bool, images: tuple[str, ...]) ->
       ax token create ci -a team --image 'ghcr.io/team/*'
     """
     asked = pb.Token(atespace=_scope(session, admin), name=name, images=images)
-    click.echo(session.control.CreateToken(asked, timeout=QUICK).secret)
+    click.echo(session.control.CreateToken(asked).secret)
 
 
-@command.command("list")
+@token.command("list")
 @pass_session
 def list_tokens(session: Session) -> None:
     """List the tokens of every atespace, or of the one that -a names.
@@ -56,15 +54,14 @@ def list_tokens(session: Session) -> None:
     Examples:
       ax token list
     """
-    found = session.control.ListTokens(pb.ListRequest(atespace=session.chosen_atespace or "*"), timeout=QUICK)
+    found = session.control.ListTokens(pb.ListRequest(atespace=session.chosen_atespace or "*"))
     rows = [
-        (token.name, token.atespace, ",".join(token.images) or NONE, age(time.time() - token.created_at))
-        for token in found.tokens
+        (one.name, one.atespace, ",".join(one.images) or NONE, since(one.created_at)) for one in found.tokens
     ]
     click.echo("\n".join(table([("NAME", "ATESPACE", "IMAGES", "AGE"), *rows])))
 
 
-@command.command()
+@token.command()
 @click.argument("name")
 @admin_option
 @pass_session
@@ -75,7 +72,7 @@ def revoke(session: Session, name: str, admin: bool) -> None:
     Examples:
       ax token revoke ci -a team
     """
-    session.control.RevokeToken(pb.Ref(atespace=_scope(session, admin), name=name), timeout=QUICK)
+    session.control.RevokeToken(pb.Ref(atespace=_scope(session, admin), name=name))
     click.echo(f"token/{name} revoked")
 
 

@@ -11,6 +11,7 @@ from ax_api.cli.resources import arguments, kinds
 from ax_api.cli.resources.delete import wait_until_gone
 from ax_api.cli.resources.secrets import put_secret
 from ax_api.cli.session import Session, pass_session
+from ax_api.cli.text import report
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import manifests
 from ax_api.resources.manifests import Document
@@ -32,9 +33,7 @@ ORDER = ("Secret", "Model", "Gateway", "Workspace", "Task")
     flag_value="client",
     help="Only check the files, which needs no cluster. With =server, also say what would change.",
 )
-@click.option(
-    "-o", "--output", type=click.Choice(["yaml", "json"]), help="Print the resources as they were read."
-)
+@click.option("-o", "--output", type=click.Choice(["yaml", "json"]), help="Print the resources as read.")
 @pass_session
 def apply(
     session: Session,
@@ -71,8 +70,7 @@ def apply(
 
 def _apply(session: Session, document: Document, write: bool) -> str:
     try:
-        with session.calls():
-            return _apply_resource(session, document, write)
+        return _apply_resource(session, document, write)
     except Error as error:
         if error.grpc_status in ("UNAVAILABLE", "UNAUTHENTICATED"):  # Not this document's doing.
             raise
@@ -98,7 +96,7 @@ def _apply_resource(session: Session, document: Document, write: bool) -> str:
 
 
 def _print(documents: Sequence[Document], output: str) -> None:
-    from ax_api.cli.resources.formats import format_list, format_one  # Late, to start quickly.
+    from ax_api.resources.render import format_list, format_one  # Late, to start quickly.
 
     resources = [
         pb.SecretInfo(atespace=one.atespace, name=one.name, keys=sorted(one.data))
@@ -129,17 +127,12 @@ def _warn_missing_egress(
         elif (gateway := gateways.get(key)) and _is_closed(gateway):
             names_by_cause[f'Gateway "{key[1]}" allows no hosts'].append(task.metadata.name)
     for cause, names in names_by_cause.items():
-        subject = (
-            f'task "{names[0]}" has'
-            if len(names) == 1
-            else f'task "{names[0]}" and {len(names) - 1} more have'
-        )
-        click.echo(f"Note: {subject} no egress, since {cause}.", err=True)
+        rest = f"and {len(names) - 1} more have" if names[1:] else "has"
+        report(f'Note: task "{names[0]}" {rest} no egress, since {cause}.')
+    bound = {task.spec.gateway.name for task in tasks}
     for one in changed:
-        if isinstance(one, ax.Gateway) and _is_closed(one):
-            name = one.metadata.name
-            if all(task.spec.gateway.name != name for task in tasks):
-                click.echo(f'Note: Gateway "{name}" allows no hosts, so its Tasks have no egress.', err=True)
+        if isinstance(one, ax.Gateway) and _is_closed(one) and one.metadata.name not in bound:
+            report(f'Note: Gateway "{one.metadata.name}" allows no hosts, so its Tasks have no egress.')
 
 
 def _is_closed(gateway: ax.Gateway) -> bool:

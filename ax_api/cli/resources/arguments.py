@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 
 from ax_api.cli.resources.kinds import ACTOR, KINDS, TASK, Kind, find_kind, kind_named
-from ax_api.cli.resources.labels import Selector
 from ax_api.cli.session import Session
 from substrate.errors import NotFound
 
 selector_option = click.option(
-    "-l",
-    "--selector",
-    "selectors",
-    multiple=True,
-    metavar="LABELS",
-    help="Only these labels: team=a,stage!=dev.",
+    "-l", "--selector", "selectors", multiple=True, metavar="LABELS", help="Only these: team=a,stage!=dev."
 )
 all_option = click.option("--all", "everything", is_flag=True, help="Every one in the atespace.")
 recursive_option = click.option(
@@ -26,27 +20,22 @@ recursive_option = click.option(
 )
 
 
-class Named(NamedTuple):
-    kind: Kind | None  # None: the command line does not say.
-    names: list[str]
-
-
-def split(words: Sequence[str], kinds: Sequence[Kind] = KINDS, selecting: bool = False) -> Named:
-    """Split the words into a kind and names. A lone word is a name, unless `selecting`."""
+def split(
+    words: Sequence[str], kinds: Sequence[Kind] = KINDS, selecting: bool = False
+) -> tuple[Kind | None, list[str]]:
+    """The kind that the words name, if any, and the names. A lone word is a name, unless `selecting`."""
     if words and "/" in words[0]:
-        prefixes, _, names = zip(*(word.partition("/") for word in words), strict=True)
-        if not all(names) or len({kind_named(prefix) for prefix in prefixes}) > 1:
+        prefixes, _, rest = zip(*(word.partition("/") for word in words), strict=True)
+        if not all(rest) or len({kind_named(prefix) for prefix in prefixes}) > 1:
             raise click.UsageError("write every one as KIND/NAME, with the same KIND")
-        named = Named(kind_named(prefixes[0]), list(names))
-    elif words and (kind := find_kind(words[0])) and (words[1:] or selecting):
-        named = Named(kind, list(words[1:]))
+        kind, names = kind_named(prefixes[0]), rest
+    elif words and (found := find_kind(words[0])) and (words[1:] or selecting):
+        kind, names = found, tuple(words[1:])
     else:
-        return Named(None, list(words))
-    if named.kind and named.kind not in kinds:
-        raise click.UsageError(
-            f"this works on {' and '.join(f'{k.name}s' for k in kinds)}, not {named.kind.name}s"
-        )
-    return named
+        return None, list(words)
+    if kind not in kinds:
+        raise click.UsageError(f"this works on {' and '.join(f'{k.name}s' for k in kinds)}, not {kind.name}s")
+    return kind, list(names)
 
 
 def split_with_kind(words: Sequence[str]) -> tuple[Kind, list[str]]:
@@ -62,11 +51,7 @@ def chosen_names(
     """The names that a command is to change. It never takes all of them by default."""
     if bool(names) + bool(selectors) + everything != 1:
         raise click.UsageError("give either names, -l or --all")
-    if not names:
-        names = [
-            kind.metadata(one).name
-            for one in kind.select(session, session.atespace, Selector.parse(*selectors))
-        ]
+    names = names or kind.names(session, *selectors)
     if not names:
         click.echo(f'No {kind.name}s match in atespace "{session.atespace}".', err=True)
     return list(dict.fromkeys(names))
@@ -102,9 +87,7 @@ def words_argument(metavar: str, kinds: Sequence[Kind] = KINDS) -> Callable[[Any
         choices = [] if words else [kind.name for kind in kinds]
         if kind := (words and find_kind(words[0])) or (metavar.startswith("[") and TASK):
             try:
-                choices += [
-                    kind.metadata(one).name for one in kind.select(session, session.atespace, Selector())
-                ]
+                choices += kind.names(session)
             except Exception:  # Whatever went wrong, a half-typed line is no place to say so.
                 return []
         return [choice for choice in choices if choice.startswith(start)]

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import click
 
 from ax_api.cli.resources import arguments, kinds
-from ax_api.cli.resources.labels import Selector
 from ax_api.cli.session import SLOW, Session, pass_session
 from ax_api.cli.text import printable
 from ax_api.resources.control import ROLE_LABEL
@@ -81,9 +80,7 @@ def _defined_in(session: Session, files: Sequence[str], recursive: bool) -> list
 
 def _without_owned(session: Session, actors: list[str]) -> list[str]:
     """Leave out the actors that belong to Tasks and Workspaces."""
-    owned = {
-        actor.name for actor in kinds.ACTOR.select(session, session.atespace, Selector.parse(ROLE_LABEL))
-    }
+    owned = set(kinds.ACTOR.names(session, ROLE_LABEL))
     if kept := owned.intersection(actors):
         click.echo(f"Note: keeping the actors of Tasks and Workspaces ({len(kept)}).", err=True)
     return [name for name in actors if name not in owned]
@@ -93,8 +90,7 @@ def _delete(session: Session, target: Target, missing: list[str]) -> bool:
     kind, atespace, name = target
     try:
         kind.get(session, atespace, name)
-        with session.calls():
-            kind.delete(session, atespace, name)
+        kind.delete(session, atespace, name)
     except NotFound as error:
         if kind in _FORGIVING:
             click.echo(f"Note: {printable(str(error))}.", err=True)

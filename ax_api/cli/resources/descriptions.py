@@ -12,8 +12,8 @@ from google.protobuf import json_format
 
 from ax_api.cli.resources import kinds
 from ax_api.cli.resources.labels import format_labels
-from ax_api.cli.resources.tables import phase, since
-from ax_api.cli.text import NONE, age, printable, table
+from ax_api.cli.resources.tables import phase
+from ax_api.cli.text import NONE, age, printable, since, table
 from ax_api.proto import ax_pb2 as ax
 from substrate.model.units import format_size
 from substrate.proto import control_pb2 as pb
@@ -93,35 +93,26 @@ def _gateway(gateway: ax.Gateway) -> Iterator[Field]:
 
 def _workspace(workspace: ax.Workspace) -> Iterator[Field]:
     spec = workspace.spec
-    yield (
-        "Git Repositories",
-        [
-            _details(
-                git.repo,
-                name=git.name,
-                branch=git.branch,
-                dir=git.dir,
-                depth=git.depth,
-                secret=git.secret_key.name,
-            )
-            for git in spec.git
-        ],
-    )
-    yield (
-        "MCP Registries",
-        [_details(one.provider, project=one.project, query=one.query) for one in spec.mcp.registries],
-    )
-    yield (
-        "MCP Servers",
-        [f"{one.name}: {one.endpoint or shlex.join([one.command, *one.args])}" for one in spec.mcp.servers],
-    )
-    yield (
-        "Skill Registries",
-        [_details(one.provider, project=one.project, query=one.query) for one in spec.skills.registries],
-    )
+    yield "Git Repositories", [_repository(git) for git in spec.git]
+    yield "MCP Registries", [_registry(one) for one in spec.mcp.registries]
+    yield "MCP Servers", [_server(one) for one in spec.mcp.servers]
+    yield "Skill Registries", [_registry(one) for one in spec.skills.registries]
     yield "Skills Path", spec.skills.path
     yield "Files", [f"{file.path} ({format_size(len(file.content.encode()))})" for file in spec.files]
     yield "Setup Commands", list(spec.setup.commands)
+
+
+def _repository(git: ax.GitRepo) -> str:
+    secret = git.secret_key.name
+    return _details(git.repo, name=git.name, branch=git.branch, dir=git.dir, depth=git.depth, secret=secret)
+
+
+def _registry(registry: ax.MCPRegistry | ax.SkillRegistry) -> str:
+    return _details(registry.provider, project=registry.project, query=registry.query)
+
+
+def _server(server: ax.MCPServer) -> str:
+    return f"{server.name}: {server.endpoint or shlex.join([server.command, *server.args])}"
 
 
 def _model(model: ax.Model) -> Iterator[Field]:

@@ -4,26 +4,32 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import click
 
 from ax_api.cli.resources.labels import Selector
-from ax_api.cli.session import QUICK, SLOW, Session
-from ax_api.cli.suggest import did_you_mean
+from ax_api.cli.session import SLOW, Session
+from ax_api.cli.text import did_you_mean
 from ax_api.proto import ax_pb2 as ax
-from substrate.errors import NotFound
+from substrate.errors import InvalidArgument, NotFound
 from substrate.proto import control_pb2 as pb
 
 ALL_ATESPACES = "*"
 PAGE_SIZE = 500
 
 
+@dataclass(frozen=True)
 class Kind(ABC):
     suffix = ""
 
-    def __init__(self, title: str, has_labels: bool = True) -> None:
-        self.title, self.name, self.has_labels = title, title.lower(), has_labels
+    title: str
+    has_labels: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.title.lower()
 
     def ref(self, name: str) -> str:
         return f"{self.name}{self.suffix}/{name}"
@@ -34,10 +40,6 @@ class Kind(ABC):
 
     def labels(self, resource: Any) -> Mapping[str, str]:
         return self.metadata(resource).labels if self.has_labels else {}
-
-    def get(self, session: Session, atespace: str, name: str) -> Any:
-        with session.calls():
-            return self._get(session, atespace, name)
 
     def find(self, session: Session, atespace: str, name: str) -> Any | None:
         try:
@@ -56,11 +58,16 @@ class Kind(ABC):
                 found[getattr(metadata, "atespace", ""), metadata.name] = resource
         return [found[key] for key in sorted(found)]
 
+    def names(self, session: Session, *selectors: str) -> list[str]:
+        """The names in the session's atespace that match."""
+        found = self.select(session, session.atespace, Selector.parse(*selectors))
+        return [self.metadata(one).name for one in found]
+
     @abstractmethod
     def delete(self, session: Session, atespace: str, name: str) -> None: ...
 
     @abstractmethod
-    def _get(self, session: Session, atespace: str, name: str) -> Any: ...
+    def get(self, session: Session, atespace: str, name: str) -> Any: ...
 
     @abstractmethod
     def _list(self, session: Session, atespace: str, labels: dict[str, str]) -> Iterator[Any]: ...
@@ -78,7 +85,7 @@ class AxKind(Kind):
     def delete(self, session: Session, atespace: str, name: str) -> None:
         self._call(session, f"Delete{self.title}", atespace=atespace, name=name)
 
-    def _get(self, session: Session, atespace: str, name: str) -> Any:
+    def get(self, session: Session, atespace: str, name: str) -> Any:
         return self._call(session, f"Get{self.title}", atespace=atespace, name=name)
 
     def _list(self, session: Session, atespace: str, labels: dict[str, str]) -> Iterator[Any]:
@@ -86,21 +93,19 @@ class AxKind(Kind):
         yield from getattr(reply, f"{self.name}s")
 
     def _call(self, session: Session, method: str, **fields: Any) -> Any:
-        return getattr(session.ax, method)(getattr(ax, f"{method}Request")(**fields), timeout=QUICK)
+        return getattr(session.ax, method)(getattr(ax, f"{method}Request")(**fields))
 
 
 class _Tasks(AxKind):
     def _list(self, session: Session, atespace: str, labels: dict[str, str]) -> Iterator[Any]:
-        import grpc  # Late, to start quickly.
-
         offset, limit = 0, PAGE_SIZE
         while True:
             try:
                 page = self._call(
                     session, "ListTasks", atespace=atespace, labels=labels, limit=limit, offset=offset
                 )
-            except grpc.RpcError as error:
-                if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED or limit == 1:
+            except InvalidArgument:
+                if limit == 1:
                     raise
                 limit //= 2  # These Tasks are too large for so many to fit in a message.
                 continue
@@ -111,49 +116,47 @@ class _Tasks(AxKind):
 
 
 class _ControlKind(Kind):
-    def __init__(self, title: str, message: str, has_labels: bool = True) -> None:
-        super().__init__(title, has_labels)
-        self._message = message
-
     def delete(self, session: Session, atespace: str, name: str) -> None:
         getattr(session.control, f"Delete{self._message}")(pb.Ref(atespace=atespace, name=name), timeout=SLOW)
 
-    def _get(self, session: Session, atespace: str, name: str) -> Any:
-        return getattr(session.control, f"Get{self._message}")(
-            pb.Ref(atespace=atespace, name=name), timeout=QUICK
-        )
+    def get(self, session: Session, atespace: str, name: str) -> Any:
+        return getattr(session.control, f"Get{self._message}")(pb.Ref(atespace=atespace, name=name))
 
     def _list(self, session: Session, atespace: str, labels: dict[str, str]) -> Iterator[Any]:
         request = pb.ListRequest(atespace=atespace, labels=labels, page_size=PAGE_SIZE)
         while True:
-            page = getattr(session.control, f"List{self._message}s")(request, timeout=QUICK)
+            page = getattr(session.control, f"List{self._message}s")(request)
             yield from getattr(page, f"{self._message.lower()}s")
             request.page_token = getattr(page, "next_page_token", "")
             if not request.page_token:
                 return
+
+    @property
+    def _message(self) -> str:
+        return self.title.replace("ActorTemplate", "Template")
 
 
 class _Workers(Kind):
     def delete(self, session: Session, atespace: str, name: str) -> None:
         raise click.UsageError("workers cannot be deleted; `ax drain` empties one")
 
-    def _get(self, session: Session, atespace: str, name: str) -> Any:
+    def get(self, session: Session, atespace: str, name: str) -> Any:
         for worker in self._list(session, atespace, {}):
             if worker.name == name:
                 return worker
         raise NotFound(f'worker "{name}" not found')
 
     def _list(self, session: Session, atespace: str, labels: dict[str, str]) -> Iterator[Any]:
-        yield from session.control.ListWorkers(pb.Empty(), timeout=QUICK).workers
+        yield from session.control.ListWorkers(pb.Empty()).workers
 
 
 TASK = _Tasks("Task")
 WORKSPACE = AxKind("Workspace")
 GATEWAY = AxKind("Gateway")
 MODEL = AxKind("Model")
-SECRET = _ControlKind("Secret", "Secret", has_labels=False)
-ACTOR = _ControlKind("Actor", "Actor")
-TEMPLATE = _ControlKind("ActorTemplate", "Template")
+SECRET = _ControlKind("Secret", has_labels=False)
+ACTOR = _ControlKind("Actor")
+TEMPLATE = _ControlKind("ActorTemplate")
 WORKER = _Workers("Worker", has_labels=False)
 KINDS = (TASK, WORKSPACE, GATEWAY, MODEL, SECRET, ACTOR, TEMPLATE, WORKER)
 

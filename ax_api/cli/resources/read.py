@@ -11,7 +11,7 @@ from ax_api.cli.resources import arguments
 from ax_api.cli.resources.kinds import ACTOR, ALL_ATESPACES, Kind
 from ax_api.cli.resources.labels import Selector
 from ax_api.cli.resources.tables import resource_table
-from ax_api.cli.session import QUICK, Session, pass_session
+from ax_api.cli.session import Session, pass_session
 from substrate.proto import control_pb2 as pb
 
 _all_atespaces = click.option("-A", "--all-atespaces", is_flag=True, help="List every atespace.")
@@ -54,7 +54,7 @@ def get(
     elif output == "name":
         lines = [kind.ref(kind.metadata(resource).name) for resource in resources]
     else:
-        from ax_api.cli.resources.formats import format_list, format_one  # Late, to start quickly.
+        from ax_api.resources.render import format_list, format_one  # Late, to start quickly.
 
         lines = [format_one(resources[0], output) if len(names) == 1 else format_list(resources, output)]
     if lines:
@@ -77,7 +77,7 @@ def describe(session: Session, words: Sequence[str], selectors: Sequence[str], a
     """
     from ax_api.cli.resources.descriptions import description  # Late, to start quickly.
 
-    if len(words) == 1 and not arguments.split(words, selecting=True).kind:
+    if len(words) == 1 and not arguments.split(words, selecting=True)[0]:
         kind, found = arguments.task_or_actor(session, None, words[0])
         resources = [found]
     else:
@@ -92,7 +92,7 @@ def describe(session: Session, words: Sequence[str], selectors: Sequence[str], a
             if resource is None:
                 continue
             ref = pb.Ref(atespace=resource.atespace, name=resource.name)
-            events = session.control.ListEvents(ref, timeout=QUICK).events
+            events = session.control.ListEvents(ref).events
         click.echo("\n" * bool(index) + "\n".join(description(kind, resource, events)))
 
 

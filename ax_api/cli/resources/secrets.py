@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from ax_api.cli.resources.kinds import SECRET
-from ax_api.cli.session import QUICK, Session, pass_session
+from ax_api.cli.session import Session, pass_session
 from ax_api.resources.manifests.secrets import MAX_SECRET_BYTES, check_key
 from substrate.errors import AlreadyExists, InvalidArgument
 from substrate.model.names import check_name
@@ -73,7 +73,7 @@ def secret(
 def put_secret(session: Session, new: pb.Secret, stored: pb.SecretInfo | None) -> str:
     """Store a secret, and return what changed. Only the server can compare the values."""
     request = pb.Secret(atespace=new.atespace, name=new.name, data=new.data, replace=stored is not None)
-    reply = session.control.PutSecret(request, timeout=QUICK)
+    reply = session.control.PutSecret(request)
     return "created" if stored is None else "unchanged" if reply == stored else "configured"
 
 

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ax_api.cli.resources import kinds
 from ax_api.cli.resources.labels import format_labels
-from ax_api.cli.text import NONE, age, table
+from ax_api.cli.text import NONE, since, table
 from substrate.model.units import format_size
 
 Columns = dict[str, Callable[[Any], object]]
-
-
-def since(unix_time: float) -> str:
-    return age(time.time() - unix_time) if unix_time else "<unknown>"
 
 
 def phase(task: Any) -> str:

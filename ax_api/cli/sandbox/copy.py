@@ -12,17 +12,17 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 import click
 import grpc
 
 from ax_api.cli.resources.tables import phase
-from ax_api.cli.sandbox.output import output_to
 from ax_api.cli.sandbox.target import Target
 from ax_api.cli.session import Session, pass_session
-from ax_api.cli.text import printable
+from ax_api.cli.text import output_to, printable, report
 from substrate.client.extract import extract, open_stream
+from substrate.client.link import sending
 from substrate.errors import ConnectionLost, InvalidArgument, Missing, NotFound, PermissionDenied
 from substrate.proto import control_pb2 as pb
 
@@ -62,11 +62,10 @@ def cp(session: Session, words: Sequence[str]) -> None:
         target.require_awake()
     file = pb.FileRequest(actor=target.actor, path=remote[2] or ".")
     try:
-        with session.calls():
-            if remote_source:
-                _download(session, file, destination)
-            else:
-                _upload(session, source, file)
+        if remote_source:
+            _download(session, file, destination)
+        else:
+            _upload(session, source, file)
     except (Missing, InvalidArgument, PermissionDenied) as error:
         if not isinstance(error.__cause__, grpc.RpcError):
             raise
@@ -91,19 +90,16 @@ def _download(session: Session, file: pb.FileRequest, destination: str) -> None:
         with (
             nullcontext(sys.stdout) if destination == "-" else path.open("w") as stream,
             output_to(stream) as write,
+            session.calls(),
         ):
             for chunk in session.control.ReadFile(file):
                 write(chunk.data)
         return
-    if path.is_dir() or destination.endswith("/"):
-        path = path.resolve() / _last_name(file.path)
-    else:
-        path = path.resolve()
+    inside = path.is_dir() or destination.endswith("/")
+    path = path.resolve() / (_last_name(file.path) if inside else "")
     with _remote_archive(session, file) as archive:
         for name in extract(archive, path):
-            click.echo(
-                f"Note: left out {printable(name)}, a special file or a link out of the copy.", err=True
-            )
+            report(f"Note: left out {printable(name)}, a special file or a link out of the copy.")
 
 
 @contextmanager
@@ -152,21 +148,14 @@ def _upload(session: Session, source: str, file: pb.FileRequest) -> None:
 
 
 def _send(session: Session, file: pb.FileRequest, content: IO[bytes]) -> None:
-    failure: OSError | None = None
-
     def messages() -> Iterator[pb.WriteFileRequest]:
-        nonlocal failure
         yield pb.WriteFileRequest(file=file)
         try:
             while data := os.read(content.fileno(), CHUNK_SIZE):
                 yield pb.WriteFileRequest(data=data)
-        except OSError as error:
-            failure = error  # Without `last`, the server discards what it got.
-        else:
-            yield pb.WriteFileRequest(last=True)
+        except OSError as error:  # Without `last`, the server discards what it got.
+            raise InvalidArgument(f"cannot read the source: {error.strerror}") from None
+        yield pb.WriteFileRequest(last=True)
 
-    try:
-        session.control.WriteFile(messages())
-    finally:
-        if failure:
-            raise InvalidArgument(f"cannot read the source: {failure.strerror}")
+    with sending(messages()) as requests, session.calls():
+        session.control.WriteFile(cast("Iterator[pb.WriteFileRequest]", requests))

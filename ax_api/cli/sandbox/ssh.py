@@ -16,9 +16,9 @@ import click
 
 from ax_api.cli.resources.arguments import words_argument
 from ax_api.cli.resources.kinds import ACTOR, TASK, find_kind
-from ax_api.cli.sandbox.output import output_to
 from ax_api.cli.sandbox.target import Target
 from ax_api.cli.session import Session, pass_session
+from ax_api.cli.text import output_to
 from substrate.errors import ConnectionLost
 from substrate.proto import control_pb2 as pb
 

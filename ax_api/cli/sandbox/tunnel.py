@@ -19,11 +19,10 @@ import click
 
 from ax_api.cli.resources.arguments import words_argument
 from ax_api.cli.resources.kinds import ACTOR, GATEWAY, TASK, find_kind
-from ax_api.cli.resources.tables import since
 from ax_api.cli.sandbox import tunnel_records
 from ax_api.cli.sandbox.target import Target
 from ax_api.cli.session import Session, pass_session
-from ax_api.cli.text import printable, table
+from ax_api.cli.text import printable, since, table
 from substrate.errors import Error, InvalidArgument, NotFound, Timeout
 from substrate.proto import control_pb2 as pb
 
@@ -153,17 +152,8 @@ def _list() -> None:
     rows: list[Sequence[object]] = [("CONTEXT", "LOCAL PORT", "REMOTE SERVICE", "PID", "STATUS", "CREATED")]
     for path, one in tunnel_records.records().items():
         state = "Active" if tunnel_records.is_active(path) else "Stale"
-        rows += [
-            (
-                one.server,
-                local,
-                f"{one.atespace}/{one.name}:{remote}",
-                one.pid,
-                state,
-                f"{since(one.created_at)} ago",
-            )
-            for local, remote in one.ports
-        ]
+        actor, created = f"{one.atespace}/{one.name}", f"{since(one.created_at)} ago"
+        rows += [(one.server, local, f"{actor}:{port}", one.pid, state, created) for local, port in one.ports]
     click.echo("\n".join(table(rows, gap=2)))
 
 

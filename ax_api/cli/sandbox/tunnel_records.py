@@ -7,7 +7,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,19 +47,15 @@ def registered(record: Record) -> Iterator[None]:
 def records() -> dict[Path, Record]:
     found = {}
     for path in sorted(_folder().glob("*.tunnel")):
-        try:
+        with suppress(FileNotFoundError, ValueError):  # It has just ended, or a power cut left it empty.
             found[path] = Record(**json.loads(path.read_bytes()))
-        except (FileNotFoundError, ValueError):  # It has just ended, or a power cut left it empty.
-            continue
     return found
 
 
 def is_active(path: Path) -> bool:
     try:
-        with path.open() as file:
+        with suppress(FileNotFoundError), path.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    except FileNotFoundError:
-        pass
     return False

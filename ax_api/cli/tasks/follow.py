@@ -1,21 +1,24 @@
-"""`ax watch` and `ax wait`."""
+"""`ax watch`, `ax wait` and `ax logs`."""
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Sequence
 
 import click
 
 from ax_api.cli.resources import arguments
-from ax_api.cli.resources.kinds import TASK
+from ax_api.cli.resources.kinds import ACTOR, TASK
 from ax_api.cli.resources.tables import phase
+from ax_api.cli.sandbox.target import Target
 from ax_api.cli.session import Session, pass_session
 from ax_api.cli.tasks import status
-from ax_api.cli.text import printable
+from ax_api.cli.text import output_to, printable
 from ax_api.proto import ax_pb2 as ax
 from substrate.errors import NotFound
 from substrate.model.units import parse_duration
+from substrate.proto import control_pb2 as pb
 
 GOALS = ("Ready", "Completed", "Running", "Suspended", "Failed", "WorkspaceReady", "GatewayReady")
 _LONGEST_WAIT = 365 * 86400
@@ -101,4 +104,29 @@ def wait(
 def reached(task: ax.Task, goal: str) -> bool:
     # A short Task can be over before the wait begins, and a script must not depend on which came first.
     passed = phase(task) == "Completed" and goal in ("Ready", "Running")
-    return passed or phase(task) == goal or status.holds(task, goal)
+    holds = any((one.type, one.status) == (goal, "True") for one in task.status.conditions)
+    return passed or phase(task) == goal or holds
+
+
+@click.command()
+@arguments.words_argument("[task|actor] NAME", (TASK, ACTOR))
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the command ends.")
+@pass_session
+def logs(session: Session, words: Sequence[str], follow: bool) -> None:
+    """Print what a Task's or actor's command wrote, without waking it.
+
+    A terminal gets no control codes; a pipe gets the exact bytes.
+
+    \b
+    Examples:
+      ax logs hello
+      ax logs -f actor c1
+    """
+    target = Target.find(session, words)
+    if follow and target.task:
+        started = (task for task in status.states(session, target.actor.name) if phase(task) != "Pending")
+        target = target._replace(task=next(started))
+    target.require_sandbox()
+    with output_to(sys.stdout) as write:
+        for chunk in session.control.ReadLogs(pb.LogsRequest(actor=target.actor, follow=follow)):
+            write(chunk.data)

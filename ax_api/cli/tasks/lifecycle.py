@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import click
 
 from ax_api.cli.resources import arguments
 from ax_api.cli.resources.kinds import ACTOR, TASK, Kind
 from ax_api.cli.resources.tables import phase
-from ax_api.cli.session import QUICK, SLOW, Session, pass_session
+from ax_api.cli.session import SLOW, Session, pass_session
 from ax_api.cli.tasks import status
 from ax_api.cli.text import printable
 from ax_api.proto import ax_pb2 as ax
@@ -26,9 +27,7 @@ _no_wait = click.option("--no-wait", is_flag=True, help="For a Task, return once
 @arguments.all_option
 @_no_wait
 @pass_session
-def suspend(
-    session: Session, words: Sequence[str], selectors: Sequence[str], everything: bool, no_wait: bool
-) -> None:
+def suspend(session: Session, /, no_wait: bool, **chosen: Any) -> None:
     """Store a Task's or actor's processes and files, and free its slot.
 
     It stays suspended until it is resumed or a request reaches it. If the suspend fails, it keeps running.
@@ -44,15 +43,13 @@ def suspend(
         if kind is ACTOR:
             session.control.SuspendActor(store, timeout=SLOW)
             return
-        task = session.ax.SuspendTask(
-            ax.SuspendTaskRequest(atespace=session.atespace, name=name), timeout=QUICK
-        )
+        task = session.ax.SuspendTask(ax.SuspendTaskRequest(atespace=session.atespace, name=name))
         if not no_wait and phase(task) == "Running":
             # The controller asks for the same, but answers a failure by trying again. This call reports it.
             session.control.SuspendActor(store, timeout=SLOW)
             _wait_to_leave_phase(session, task, "Running")
 
-    _for_each(session, words, selectors, everything, act, "suspended")
+    _for_each(session, act, "suspended", **chosen)
 
 
 @click.command()
@@ -63,15 +60,7 @@ def suspend(
 @arguments.all_option
 @_no_wait
 @pass_session
-def resume(
-    session: Session,
-    words: Sequence[str],
-    boot: bool,
-    worker: str,
-    selectors: Sequence[str],
-    everything: bool,
-    no_wait: bool,
-) -> None:
+def resume(session: Session, /, boot: bool, worker: str, no_wait: bool, **chosen: Any) -> None:
     """Wake a Task or actor, with its processes and files as they were.
 
     \b
@@ -88,13 +77,13 @@ def resume(
             session.control.ResumeActor(wake, timeout=SLOW)
         if kind is TASK:
             request = ax.ResumeTaskRequest(atespace=session.atespace, name=name, boot=boot and not worker)
-            task = session.ax.ResumeTask(request, timeout=QUICK)
+            task = session.ax.ResumeTask(request)
             if task.status.HasField("exit_code"):
                 click.echo(f"Note: {printable(status.summary(task))}. It does not run again.", err=True)
             elif not no_wait:
                 _wait_to_leave_phase(session, task, "Suspended")
 
-    _for_each(session, words, selectors, everything, act, "resumed")
+    _for_each(session, act, "resumed", **chosen)
 
 
 @click.command()
@@ -128,26 +117,23 @@ def _ref(session: Session, name: str) -> pb.Ref:
 
 def _for_each(
     session: Session,
+    act: Callable[[Kind, str], None],
+    outcome: str,
     words: Sequence[str],
     selectors: Sequence[str],
     everything: bool,
-    act: Callable[[Kind, str], None],
-    outcome: str,
 ) -> None:
     """Look up every name, then act on each. One that fails then does not stop the others."""
     said, names = arguments.split(words, (TASK, ACTOR), selecting=bool(selectors) or everything)
     if names and not (selectors or everything):
         targets = [(arguments.task_or_actor(session, said, name)[0], name) for name in names]
     else:
-        kind = said or TASK
-        targets = [
-            (kind, name) for name in arguments.chosen_names(session, kind, names, selectors, everything)
-        ]
+        names = arguments.chosen_names(session, said or TASK, names, selectors, everything)
+        targets = [(said or TASK, name) for name in names]
     failures = []
     for kind, name in targets:
         try:
-            with session.calls():
-                act(kind, name)
+            act(kind, name)
             click.echo(f"{kind.ref(name)} {outcome}")
         except Error as error:
             failures.append(f"{kind.ref(name)}: {error}")

@@ -8,19 +8,14 @@ from ax_api.cli.resources.kinds import TASK
 from ax_api.cli.resources.tables import phase
 from ax_api.cli.session import Session
 from ax_api.proto import ax_pb2 as ax
+from ax_api.resources.status import condition
 from substrate.errors import NotFound, Timeout, Unavailable
-
-
-def holds(task: ax.Task, condition: str) -> bool:
-    return any(one.type == condition and one.status == "True" for one in task.status.conditions)
 
 
 def reason(task: ax.Task) -> str:
     """Why the Task is not Ready, if its status says."""
-    for one in task.status.conditions:
-        if one.type == "Ready" and one.status != "True":
-            return one.message or one.reason
-    return ""
+    ready = condition(task.status, "Ready")
+    return ready.message or ready.reason if ready and ready.status != "True" else ""
 
 
 def summary(task: ax.Task) -> str:

@@ -9,14 +9,13 @@ from typing import NamedTuple
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import validation
 from ax_api.resources.manifests import alternative_forms, nodes
-from ax_api.resources.manifests.fields import Filler, as_mapping, as_text, unknown_key
+from ax_api.resources.manifests.fields import Filler, as_mapping, as_text, only_keys, unknown_key
 from ax_api.resources.manifests.nodes import Fault, Mapping, Node, Scalar, Sequence
 from ax_api.resources.manifests.secrets import decode_secret
 from substrate.errors import InvalidArgument
 from substrate.model.names import DEFAULT_ATESPACE
 from substrate.proto.control_pb2 import Secret
 
-API_VERSION = "ax.io/v1alpha1"
 MAX_ERRORS = 20
 
 _TYPES: dict[str, type[validation.Resource]] = {
@@ -77,9 +76,7 @@ def _flatten(documents: list[Node]) -> Iterator[Node]:
         elif (
             isinstance(node, Mapping) and isinstance(kind := node.get("kind"), Scalar) and kind.text == "List"
         ):
-            valid = ("apiVersion", "kind", "metadata", "items")
-            for key in node.entries.keys() - valid:
-                raise unknown_key(node.entries[key].line, (), key, valid)
+            only_keys(node, (), ("apiVersion", "kind", "metadata", "items"))
             yield from _flatten([node.get("items") or Sequence(node.line, [])])
         else:
             yield node
@@ -112,7 +109,7 @@ def _resource(node: Node) -> validation.Resource | Secret:
     ]
     if faults:
         raise ExceptionGroup(kind, faults)
-    resource.kind, resource.api_version = kind, resource.api_version or API_VERSION
+    resource.kind, resource.api_version = kind, resource.api_version or validation.API_VERSION
     return resource
 
 

@@ -50,6 +50,12 @@ def unknown_key(line: int, path: Path, key: str, valid: Collection[str], elsewhe
     return fault(line, path, f"unknown key {key[:80]!r}; {advice}")
 
 
+def only_keys(mapping: Mapping, path: Path, valid: Collection[str]) -> None:
+    for key, (line, _) in mapping.entries.items():
+        if key not in valid:
+            raise unknown_key(line, path, key, valid)
+
+
 def as_text(node: Node, path: Path) -> str:
     if not isinstance(node, Scalar):
         raise fault(node.line, path, "must be text; put quotes around text that has ': ', '[' or '{' in it")

@@ -107,17 +107,11 @@ def _yaml_string(json_string: re.Match[str]) -> str:
     return '"' + escaped.replace('"', r"\"") + '"'
 
 
-class _Anchored(NamedTuple):
-    node: Node
-    values: int
-    characters: int
-
-
 class _Composer:
     """Builds nodes from libyaml's events, charging each alias for all that it stands for."""
 
     def __init__(self) -> None:
-        self._anchors: dict[str, _Anchored] = {}
+        self._anchors: dict[str, tuple[Node, int, int]] = {}  # With its values and characters.
         self._values = self._characters = 0
 
     def documents(self, data: bytes, first_line: int) -> Iterator[Node]:
@@ -163,9 +157,7 @@ class _Composer:
         else:
             node = _mapping(line, self._children(depth))
         if event.anchor:
-            self._anchors[event.anchor] = _Anchored(
-                node, self._values - values, self._characters - characters
-            )
+            self._anchors[event.anchor] = node, self._values - values, self._characters - characters
         return node
 
     def _children(self, depth: int) -> Iterator[Node]:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import base64
 import re
-from collections.abc import Collection
 
-from ax_api.resources.manifests.fields import as_mapping, as_text, fault, unknown_key
+from ax_api.resources.manifests.fields import as_mapping, as_text, fault, only_keys
 from ax_api.resources.manifests.nodes import Mapping, is_null
-from ax_api.resources.validation import Path
 from substrate.errors import InvalidArgument
 from substrate.model.names import check_name
 from substrate.proto.control_pb2 import Secret
@@ -16,17 +14,8 @@ from substrate.proto.control_pb2 import Secret
 MAX_SECRET_BYTES = 1 << 20
 
 _KEYS = ("apiVersion", "kind", "metadata", "type", "data", "stringData")
-# Beyond the first three, these are what kubectl prints. They mean nothing here.
-_METADATA = (
-    "name",
-    "atespace",
-    "namespace",
-    "labels",
-    "annotations",
-    "creationTimestamp",
-    "resourceVersion",
-    "uid",
-)
+# These are what kubectl prints. They mean nothing here.
+_IGNORED = ("labels", "annotations", "creationTimestamp", "resourceVersion", "uid")
 
 
 def check_key(key: str) -> str:
@@ -36,9 +25,9 @@ def check_key(key: str) -> str:
 
 
 def decode_secret(document: Mapping) -> Secret:
-    _only(document, (), _KEYS)
+    only_keys(document, (), _KEYS)
     metadata = _section(document, "metadata")
-    _only(metadata, ("metadata",), _METADATA)
+    only_keys(metadata, ("metadata",), ("name", "atespace", "namespace", *_IGNORED))
     secret = Secret(
         name=_name(metadata, "name"), atespace=_name(metadata, "atespace") or _name(metadata, "namespace")
     )
@@ -61,12 +50,6 @@ def decode_secret(document: Mapping) -> Secret:
 
 def _section(document: Mapping, key: str) -> Mapping:
     return as_mapping(document.get(key) or Mapping(document.line, {}), (key,))
-
-
-def _only(mapping: Mapping, path: Path, valid: Collection[str]) -> None:
-    for key, (line, _) in mapping.entries.items():
-        if key not in valid:
-            raise unknown_key(line, path, key, valid)
 
 
 def _name(metadata: Mapping, key: str) -> str:

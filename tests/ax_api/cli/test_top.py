@@ -11,7 +11,7 @@ def test_the_grid_has_a_cell_for_each_slot():
     ]
     console = Console(width=100)
     with console.capture() as capture:
-        console.print(slot_grid(pb.WorkerList(workers=[{"name": "w0", "slots": 3, "residents": residents}])))
+        console.print(slot_grid([pb.Worker(name="w0", slots=3, residents=residents)]))
     assert capture.get().split() == ["w0", "2/3", "=", r"[bold]\x1b", "+", "…-long-name-17", "."]
 
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from redis.asyncio import Redis
 
-from ax_api.controller.queue import WorkQueue
+from ax_api.resources.queue import WorkQueue
 from ax_api.resources.records import Key
 from substrate.storage import keys
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ax_api.cli.resources.formats import format_list, format_one
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources.manifests import ManifestError, decode
 from ax_api.resources.manifests.nodes import MAX_BYTES
+from ax_api.resources.render import format_list, format_one
 
 TASK = """\
 apiVersion: ax.io/v1alpha1

@@ -1,4 +1,4 @@
-from ax_api.cli.sandbox.output import TerminalSanitizer
+from ax_api.cli.text import TerminalSanitizer
 
 
 def test_control_codes_are_spelled_out_and_colours_dropped():

@@ -1,14 +1,15 @@
-"""`ax up`."""
+"""`ax up` and `ax restore`, which both take a cluster's settings."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
 
-from ax_api.cli.cluster.progress import report
+from ax_api.cli.text import report
 from substrate.client.endpoint import find_home
 from substrate.cluster.launch import launch, make_settings
 from substrate.model.settings import Settings
@@ -29,7 +30,7 @@ def setting(name: str, metavar: str, text: str, default: str = "", kind: type = 
     )
 
 
-@click.command("up")
+@click.command()
 @click.option("-d", "--detach", is_flag=True, help="Return once the cluster serves, and leave it running.")
 @setting("workers", "N", "Workers on each node.", kind=int)
 @setting("slots", "N", "Slots in each worker.", kind=int)
@@ -62,7 +63,7 @@ def setting(name: str, metavar: str, text: str, default: str = "", kind: type = 
     envvar="AX_PYTHON_ACTORS",
     help="Run Python objects, without gVisor.  [default: on if embedded and on loopback]",
 )
-def command(detach: bool, **given: Any) -> None:
+def up(detach: bool, **given: Any) -> None:
     """Start a cluster. Each option is also a variable: --router-listen is AX_ROUTER_LISTEN.
 
     AX_HOME remembers --store, --redis and --key-file, and refuses those of another cluster.
@@ -84,3 +85,33 @@ def command(detach: bool, **given: Any) -> None:
 
 def announce(addresses: Mapping[str, str], advice: str) -> None:
     click.echo(f"The cluster is up. API: {addresses['api']}, router: {addresses['router']}. {advice}")
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@setting("store", "URL", "The store that the backup was made on, or a copy.", "AX_HOME/store")
+@setting("redis", "URL", "An empty Redis.", "a private one")
+@setting("key-file", "FILE", "The key of the cluster that was backed up.", "AX_HOME/key")
+@setting("instance-role", "", "Let boto3 ask the cloud's metadata address for a role.", kind=bool)
+def restore(file: Path, **given: object) -> None:
+    """Put a backup's records into an empty Redis, for the next `ax up`.
+
+    An option that is left out is the one that AX_HOME remembers. Those that are given are remembered.
+
+    The cluster that was backed up must be stopped for good: two sets of records cannot share a store.
+
+    \b
+    Examples:
+      ax restore monday.axbackup
+      ax restore monday.axbackup --redis redis://db:6379 --store s3://my-bucket/ax --key-file ax.key
+    """
+    from substrate.cluster import restoring  # Late, to start quickly.
+
+    name = restoring.restore(make_settings(home=find_home(), **given), file, report)
+    click.echo(
+        f"Restored backup {name}. Next:\n"
+        "  ax up           to start on those records\n"
+        "  ax check        to see that the store still has every snapshot\n"
+        "  ax token list   tokens that were revoked after the backup are valid again\n"
+        "  ax gc --adopt   to delete what was stored after the backup. Until then nothing is collected"
+    )
