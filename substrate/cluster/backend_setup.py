@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import msgspec
 from redis.asyncio import Redis
 
 from snapshot import ObjectStore, Repository, WrongKey, open_store
-from substrate.cluster.home import Home, read_key
+from substrate.cluster.home import Home, read_key, write_durably
 from substrate.cluster.remembered import FILE, Remembered
 from substrate.errors import SetupError
 from substrate.model.settings import Settings
@@ -24,8 +26,7 @@ async def open_backend(
 ) -> tuple[Backend, Redis, Repository]:
     """Open the store and Redis, and if that works, have the home remember them."""
     if earlier := Remembered.read(settings.home):
-        earlier.export_endpoint(settings)
-        await require_same_store(settings, earlier)
+        await use_same_store(settings, earlier)
         await _require_same_redis(settings, earlier, redis_url)
         if settings.key_file:
             with _advising("If the key has moved, give --key-file"):
@@ -47,10 +48,12 @@ async def open_backend(
 async def remember(settings: Settings, store: ObjectStore) -> None:
     now = Remembered.of(settings, await Repository.binding_of(store) or "")
     if now != Remembered.read(settings.home):
-        now.write(settings.home)
+        write_durably(Path(settings.home, FILE), msgspec.json.format(msgspec.json.encode(now)).decode())
 
 
-async def require_same_store(settings: Settings, earlier: Remembered) -> None:
+async def use_same_store(settings: Settings, earlier: Remembered) -> None:
+    """Use the S3 endpoint that the home remembers, and refuse the store of another cluster."""
+    earlier.export_endpoint(settings)
     if not _is_other_store(settings, earlier):
         return
     store = await asyncio.to_thread(open_store, settings.store_url, instance_role=settings.instance_role)
@@ -63,7 +66,7 @@ async def _open(settings: Settings, redis_url: str) -> tuple[Backend, Redis, Rep
     home = Home(Path(settings.home))
     key_file = Path(settings.key_file or home.key_file)
     if new_key := not settings.key_file and not key_file.exists():
-        home.make_key()
+        write_durably(key_file, secrets.token_hex(32))
     backend = Backend(redis_url, settings.store_url, read_key(key_file), settings.instance_role)
     try:
         return backend, *await backend.open()

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from substrate.errors import SetupError
 
@@ -65,8 +65,20 @@ class Home:
             raise SetupError(f"{file} is empty: delete it to get a new token")
         return token
 
-    def make_key(self) -> None:
-        write_durably(self.key_file, secrets.token_hex(32))
+
+def lock_folder(folder: Path, program: str) -> BaseFileLock:
+    """Make a private folder for Redis or Ray, and return its lock, acquired."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
+        return FileLock(folder / "owner.lock", thread_local=False).acquire(blocking=False).lock
+    except Timeout:
+        raise SetupError(
+            f"a running cluster already uses the {program} in {folder}. "
+            "Stop it with `ax down`, or choose another AX_HOME."
+        ) from None
+    except OSError as error:
+        raise SetupError(f"cannot keep {program}'s data in {folder}: {error.strerror}") from None
 
 
 def read_key(file: Path) -> bytes:

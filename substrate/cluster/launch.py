@@ -17,8 +17,7 @@ from typing import Any, Self
 from substrate import errors
 from substrate.cluster.home import Home
 from substrate.cluster.remembered import with_remembered
-from substrate.cluster.settings_check import checked
-from substrate.cluster.stopping import describe, stop_local
+from substrate.cluster.stopping import describe, read_answer, stop_local
 from substrate.model.settings import Settings
 from substrate.model.units import parse_duration, parse_size
 from substrate.proto.control_pb2 import ShutdownReport, ShutdownRequest
@@ -28,12 +27,16 @@ log = logging.getLogger(__name__)
 
 ANY_PORTS = dict.fromkeys(("listen", "router_listen", "metrics_listen"), "127.0.0.1:0")
 STALE_SECONDS = 90
+
+
+def _absolute(path: str | Path) -> str:
+    return str(path) if not path or "://" in str(path) else str(Path(path).expanduser().absolute())
+
+
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    "memory": parse_size,
-    "cache_size": parse_size,
-    "disk_limit": parse_size,
-    "idle_timeout": parse_duration,
-    "checkpoint_every": parse_duration,
+    **dict.fromkeys(("home", "store", "tls_cert", "tls_key", "key_file", "secrets_dir"), _absolute),
+    **dict.fromkeys(("memory", "cache_size", "disk_limit"), parse_size),
+    **dict.fromkeys(("idle_timeout", "checkpoint_every"), parse_duration),
 }
 
 
@@ -47,15 +50,13 @@ def make_settings(**given: Any) -> Settings:
     """Build checked settings. Sizes and durations may have units, and the home supplies what it remembers."""
     if unknown := given.keys() - {field.name for field in fields(Settings)}:
         raise errors.InvalidArgument(f"a cluster has no setting {min(unknown)!r}")
-    plain: dict[str, Any] = {
-        name: str(value) if isinstance(value, Path) else value
-        for name, value in given.items()
-        if value is not None
-    }
-    settings = Settings(
-        **{name: _PARSERS[name](value) if name in _PARSERS else value for name, value in plain.items()}
-    )
-    return checked(with_remembered(settings))
+    values = {name: value for name, value in given.items() if value is not None}
+    values |= {name: parse(values[name]) for name, parse in _PARSERS.items() if name in values}
+    settings = with_remembered(Settings(**values))
+    settings.validate()
+    if settings.secrets_dir and not Path(settings.secrets_dir).is_dir():
+        raise errors.InvalidArgument(f"--secrets-dir {settings.secrets_dir} is not a folder")
+    return settings
 
 
 def launch(settings: Settings, report: Callable[[str], None] = lambda _: None, *, detached: bool) -> Launched:
@@ -75,13 +76,8 @@ def launch(settings: Settings, report: Callable[[str], None] = lambda _: None, *
     try:
         process.stdin.write(json.dumps({"settings": asdict(settings), "detached": detached}).encode() + b"\n")
         process.stdin.flush()
-        for line in process.stdout:
-            message = json.loads(line)
-            if "ready" in message:
-                return Launched(process, message["ready"])
-            if "error" in message:
-                raise errors.by_name(message["kind"])(message["error"])
-            report(message["progress"])
+        if addresses := read_answer(process.stdout, "ready", report):
+            return Launched(process, addresses)
         last_line = crashes.read_text(errors="replace").strip().rpartition("\n")[2]
         raise errors.SetupError(f"the server ended while it was starting: {last_line} (see {crashes})")
     except BaseException:

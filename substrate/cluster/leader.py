@@ -10,27 +10,28 @@ from typing import Any, cast
 
 from redis.asyncio import Redis
 
-from scheduler import Policy, RedisRecords
+from scheduler import Event, Policy, RedisRecords
 from snapshot import Repository
-from substrate.cluster.shutdown import Shutdown
 from substrate.control.actors.actors import Actors
 from substrate.control.actors.events import Events
 from substrate.control.actors.exit_handler import ExitHandler
 from substrate.control.actors.metadata import Metadata
+from substrate.control.actors.open_calls import OpenCalls
 from substrate.control.actors.templates import ActorFactory
 from substrate.control.api.methods.actors import ActorMethods
 from substrate.control.api.methods.base import Methods
-from substrate.control.api.methods.cluster import ClusterMethods
+from substrate.control.api.methods.cluster import ClusterMethods, Stopper
 from substrate.control.api.methods.files import FileMethods
 from substrate.control.api.methods.processes import ProcessMethods
 from substrate.control.api.methods.python_actors import PythonActorMethods
 from substrate.control.api.methods.resources import ResourceMethods
 from substrate.control.api.methods.store import StoreMethods
-from substrate.control.api.methods.tokens import TokenMethods
 from substrate.control.auth.guard import Guard
 from substrate.control.maintenance.checking import Check
 from substrate.control.maintenance.collecting import Collection
-from substrate.control.metrics.exporter import Metrics
+from substrate.control.metrics.gauges import read_gauges
+from substrate.control.metrics.held_bytes import HeldBytes
+from substrate.control.metrics.operations import Operations
 from substrate.control.reopening import ReopeningScheduler
 from substrate.control.streams.sessions import Sessions
 from substrate.control.workers.attacher import SessionAttacher
@@ -41,6 +42,7 @@ from substrate.control.workers.log_followers import LogFollowers
 from substrate.control.workers.python_calls import PythonCalls
 from substrate.model.egress_rules import endpoint
 from substrate.model.settings import Settings
+from substrate.net.session import Service
 from substrate.proxy.outbound import own_ports
 from substrate.proxy.outbound.dialer import Dialer
 from substrate.proxy.outbound.kept_calls import KeptCalls
@@ -55,14 +57,15 @@ from substrate.system.background import Background
 class _LateFleet:
     """Forwards to the fleet, which cannot be built before the scheduler that needs it."""
 
-    fleet: Fleet
+    def __init__(self, fleet: Callable[[], Fleet]) -> None:
+        self._fleet = fleet
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.fleet, name)
+        return getattr(self._fleet(), name)
 
 
 class Leader:
-    """What the server starts, serves and stops in each term. No part gets a reference to it."""
+    """What the server starts, serves and stops in each term."""
 
     def __init__(
         self,
@@ -74,8 +77,9 @@ class Leader:
         images: StoredImages,
         default_image: str,
         *,
-        metrics: Metrics,
-        shutdown: Shutdown,
+        operations: Operations,
+        on_event: Callable[[Event], None],
+        shutdown: Stopper,
         router_port: int,
         ray_hosts: Callable[[], list[str]],
     ) -> None:
@@ -84,20 +88,18 @@ class Leader:
             checkpoint_every=settings.checkpoint_every,
             queue_limit=settings.queue_limit,
         )
-        events, late = Events(), _LateFleet()
+        events, late = Events(), _LateFleet(lambda: fleet)
         scheduler = ReopeningScheduler(RedisRecords(redis), cast(Fleet, late), policy, events)
         secrets = Secrets(redis, key, settings.secrets_dir)
 
         exit_handler = ExitHandler(scheduler, events)
-        sessions = Sessions(scheduler, exit_handler.on_exit)
-        links = WorkerLinks(key, scheduler, sessions, metrics.operations.timing)
+        sessions = Sessions(scheduler, exit_handler.on_exit, lambda: services)
+        links = WorkerLinks(key, scheduler, sessions, operations.timing)
         attacher, booter = SessionAttacher(scheduler, sessions, links), Booter(images, secrets, scheduler)
         python_calls, followers = PythonCalls(enabled=settings.runs_python_actors), LogFollowers()
-        late.fleet = Fleet(
-            scheduler, links, sessions, booter, python_calls, followers, metrics.operations.failure
-        )
-        actors = Actors(scheduler, attacher, events)
-        events.listeners += [sessions.on_event, exit_handler.on_event]
+        fleet: Fleet = Fleet(scheduler, links, sessions, booter, python_calls, followers, operations.failure)
+        actors = Actors(scheduler, attacher, open_calls := OpenCalls(scheduler))
+        events.listeners += [open_calls.on_event, sessions.on_event, exit_handler.on_event]
 
         def nodes() -> list[str]:
             workers = [view.info.address for view in scheduler.workers()]
@@ -107,29 +109,28 @@ class Leader:
         dialer = Dialer(settings.allow_loopback, own.includes, urllib.request.getproxies())
         ledger, kept = Ledger(redis), KeptCalls(redis, key)
         egress = Egress(scheduler, events, actors.mark_reached, secrets, ledger, dialer, sessions, kept)
-        sessions.services |= {"metadata": Metadata(scheduler).serve, **egress.services}
-        events.listeners += [shutdown.on_event, metrics.operations.event]
+        services: dict[str, Service] = {"metadata": Metadata(scheduler).serve, **egress.services}
+        events.listeners += [on_event, operations.event]
 
         factory, backups = ActorFactory(redis, scheduler, images, secrets, default_image), Backups(redis, key)
         collection = Collection(redis, scheduler, repository, backups, factory.release_stray_goldens)
         new_check = partial(Check, scheduler, repository, redis, factory, backups, collection)
-        stop, progress = shutdown.stop, lambda: shutdown.progress
+        shared = guard, actors, scheduler
         self.api_methods: list[Methods] = [
-            ActorMethods(guard, actors, scheduler, factory, sessions, egress, events),
-            ClusterMethods(
-                guard, actors, scheduler, settings, images, default_image, router_port, stop, progress
-            ),
-            FileMethods(guard, actors, scheduler, repository, links, followers),
-            ProcessMethods(guard, actors),
-            PythonActorMethods(guard, actors, scheduler, sessions, python_calls),
-            ResourceMethods(guard, actors, factory, secrets, dialer),
-            StoreMethods(guard, actors, collection, backups, links, new_check),
-            TokenMethods(guard, actors),
+            ActorMethods(*shared, factory, sessions, egress, events),
+            ClusterMethods(*shared, settings, images, default_image, router_port, shutdown),
+            FileMethods(*shared, repository, links, followers),
+            ProcessMethods(*shared),
+            PythonActorMethods(*shared, sessions, python_calls),
+            ResourceMethods(*shared, factory, secrets, dialer),
+            StoreMethods(*shared, collection, backups, links, new_check),
         ]
+        held = HeldBytes(redis)
+        self.read_gauges = partial(read_gauges, scheduler, egress, held)
         self.scheduler, self.sessions, self.links = scheduler, sessions, links
         self.actors, self.egress = actors, egress
         self._guard, self._exit_handler = guard, exit_handler
-        self._loops = (links.run, attacher.run, collection.run)
+        self._loops = (links.run, attacher.run, collection.run, held.run)
         self._background = Background()
 
     async def start(self, address: str) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import hmac
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -17,14 +17,12 @@ import msgspec
 
 from scheduler import Policy, RedisRecords, Unavailable
 from substrate.cluster.listeners import Listeners
-from substrate.control.api.port import OPENING_SECONDS, ApiPort, relay_to
+from substrate.control.api.port import OPENING_SECONDS, ApiPort, Handler, relay_to
 from substrate.errors import ConnectionLost, SetupError
 from substrate.net.tls import cluster_tls
 from substrate.proxy.inbound.pending import PendingConnections, listen
 
 LEADER_POLL_SECONDS = 0.25
-
-Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
 class Peer(msgspec.Struct, frozen=True):
@@ -70,9 +68,7 @@ class LeaderForwarder:
             for api_port, api, router, tls in entries:
                 cleanup.push_async_callback(api_port.close)
                 await api_port.listen(api, tls, handshakes)
-                protocol = partial(
-                    _stream_protocol, partial(self._route, may_relay=api_port is self._api_port)
-                )
+                protocol = partial(self._router_protocol, may_relay=api_port is self._api_port)
                 cleanup.callback(await listen(router, protocol, tls, handshakes))
             yield
 
@@ -117,7 +113,7 @@ class LeaderForwarder:
         if leader != self.leader:
             self.leader = leader
             tls = cluster_tls(self._key, dialled=True)
-            self._api_port.forward_to = (leader.host, leader.api_port, tls) if leader else None
+            self._api_port.forward_to((leader.host, leader.api_port, tls) if leader else None)
             for writer in self._relayed:  # A leader that was cut off would never close them.
                 writer.transport.abort()
             self._announce()
@@ -126,8 +122,11 @@ class LeaderForwarder:
         self._changed.set()
         self._changed.clear()
 
+    def _router_protocol(self, *, may_relay: bool) -> asyncio.Protocol:
+        return asyncio.StreamReaderProtocol(asyncio.StreamReader(), partial(self._route, may_relay))
+
     async def _route(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, may_relay: bool
+        self, may_relay: bool, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         """Serve a connection here or relay it to the leader. During an election it waits."""
         self._waiting.add(writer, writer.transport.abort)
@@ -148,10 +147,6 @@ class LeaderForwarder:
                 self._relayed.discard(writer)
         else:
             writer.transport.abort()
-
-
-def _stream_protocol(handle: Handler) -> asyncio.Protocol:
-    return asyncio.StreamReaderProtocol(asyncio.StreamReader(), handle)
 
 
 def _peer(published: str | None) -> Peer | None:

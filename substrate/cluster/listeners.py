@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
 from substrate.errors import SetupError
+from substrate.model.egress_rules import endpoint
 from substrate.model.settings import Settings, is_loopback, split_address
 
 
@@ -26,8 +27,7 @@ class Listeners:
         self.peers: tuple[socket.socket, socket.socket] | None = None  # API and router, for other servers.
         if not settings.embedded:
             host = settings.advertise.strip().strip("[]") or _own_host(f"//{settings.ray}", settings.redis)
-            address = f"[{host}]:0" if ":" in host else f"{host}:0"
-            api, router = (cleanup.enter_context(_bind(address, "--advertise")) for _ in range(2))
+            api, router = (cleanup.enter_context(_bind(endpoint(host, 0), "--advertise")) for _ in range(2))
             self.peer_host, self.peers = api.getsockname()[0], (api, router)
             if ipaddress.ip_address(self.peer_host).is_unspecified:
                 raise SetupError(f"--advertise needs an address that other servers can reach, not {host}")
@@ -40,8 +40,7 @@ class Listeners:
 
 def _address(sock: socket.socket) -> str:
     host, port = sock.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return endpoint({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
 
 
 def _own_host(*urls: str) -> str:

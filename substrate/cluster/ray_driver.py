@@ -25,7 +25,7 @@ from filelock import FileLock, Timeout
 from substrate.cluster import driver_protocol
 from substrate.cluster.ray_runtime import STOP_SECONDS, RayRuntime
 from substrate.errors import Error
-from substrate.system.background import Background
+from substrate.system.background import Background, until_one_ends
 from substrate.system.json_logging import log_as_json
 from substrate.worker.supervisor import Supervisor
 
@@ -48,14 +48,10 @@ class WorkerReconciler:
         identity = config["backend"]["store_url"].rstrip("/") + config["backend"]["key"]
         self._namespace = "ax-" + hashlib.sha256(identity.encode()).hexdigest()[:12]
         self._config: dict[str, Any] = config | {"cluster": self._namespace}
-        self._wanted: dict[str, asyncio.Task[None]] = {}
+        self.wanted: dict[str, asyncio.Task[None]] = {}
         self._unwanted: dict[str, asyncio.Task[None]] = {}
         self._emptied: dict[str, asyncio.Event] = {}
-        self._background = Background()
-
-    @property
-    def names(self) -> set[str]:
-        return set(self._wanted)
+        self.background = Background()
 
     def reconcile(self, nodes: list[Node], named: list[dict[str, str]]) -> None:
         wanted = {
@@ -63,22 +59,18 @@ class WorkerReconciler:
             for node in nodes
             for index in range(self._config["workers_on_node"])
         }
-        for name in self._wanted.keys() - wanted.keys():
-            self._wanted.pop(name).cancel()
-        for name in wanted.keys() - self._wanted.keys():
-            self._wanted[name] = self._background.keep_running(partial(self._keep, name, wanted[name]))
+        for name in self.wanted.keys() - wanted.keys():
+            self.wanted.pop(name).cancel()
+        for name in wanted.keys() - self.wanted.keys():
+            self.wanted[name] = self.background.keep_running(partial(self._keep, name, wanted[name]))
         self._unwanted = {name: task for name, task in self._unwanted.items() if not task.done()}
         existing = {actor["name"] for actor in named if actor["namespace"] == self._namespace}
         for name in existing - wanted.keys() - self._unwanted.keys():
-            self._unwanted[name] = self._background.start(self._retire(name))
+            self._unwanted[name] = self.background.start(self._retire(name))
 
     def emptied(self, name: str) -> None:
         if waiting := self._emptied.pop(name, None):
             waiting.set()
-
-    def stop(self) -> None:
-        for task in (*self._wanted.values(), *self._unwanted.values()):
-            task.cancel()
 
     def grow(self, more: int, nodes: list[Node]) -> None:
         """Ask Ray's autoscaler for more nodes. Zero withdraws the cluster's one request, if it is ours."""
@@ -145,12 +137,12 @@ class Driver:
         self._background = Background()
 
     async def run(self) -> None:
-        tasks = [asyncio.create_task(self._read_commands()), asyncio.create_task(self._follow_nodes())]
-        watching = self._background.keep_running(self._watch_ray_processes) if self._private else None
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        if watching:
-            watching.cancel()
-        done.pop().result()
+        if self._private:
+            self._background.keep_running(self._watch_ray_processes)
+        try:
+            await until_one_ends(self._read_commands(), self._follow_nodes())
+        finally:
+            await self._background.cancel()
 
     async def _read_commands(self) -> None:
         lines = asyncio.StreamReader(limit=1 << 24)
@@ -161,11 +153,12 @@ class Driver:
         async for line in lines:
             match decoder.decode(line):
                 case driver_protocol.Keep(config):
-                    if self._reconciler:
-                        self._reconciler.stop()
+                    earlier = self._reconciler
                     self._reconciler = (
                         WorkerReconciler(config, self._send, private=self._private) if config else None
                     )
+                    if earlier:
+                        await earlier.background.cancel()
                     self._growth = None if self._private else 0  # An earlier leader may have asked.
                 case driver_protocol.Grow(nodes):
                     self._growth = nodes
@@ -190,7 +183,7 @@ class Driver:
                         await asyncio.to_thread(reconciler.grow, growth, nodes)
                         self._growth = None if self._growth == growth else self._growth
                 self._send(
-                    driver_protocol.Nodes(len(nodes), reconciler.names if reconciler else set(), hosts)
+                    driver_protocol.Nodes(len(nodes), set(reconciler.wanted if reconciler else ()), hosts)
                 )
             except (ray.exceptions.RayError, OSError) as error:  # Its head may come back.
                 log.warning("Ray does not answer: %s", error)

@@ -15,8 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from filelock import FileLock, Timeout
-
+from substrate.cluster.home import lock_folder
 from substrate.errors import Error, InvalidArgument, SetupError
 from substrate.provision import cache_dir
 from substrate.system.socket_paths import short_folder
@@ -67,13 +66,11 @@ class RayRuntime:
 
     def start(self) -> None:
         """Return once this process can create Ray actors. A failure leaves nothing running."""
-        if (ray := sys.modules.get("ray")) and ray.is_initialized():
-            raise SetupError("this process is already a Ray driver, and can be so only once at a time")
         with contextlib.ExitStack() as cleanup:
             try:
                 if self._address:
                     _require_reachable(self._address)
-                    cleanup.enter_context(_environment(DRIVER_SETTINGS))
+                    cleanup.enter_context(_environment(os.environ | DRIVER_SETTINGS))
                     cleanup.enter_context(_driver(self._address))
                 else:
                     self._start_private(cleanup)
@@ -89,23 +86,13 @@ class RayRuntime:
         self._cleanup.close()
 
     def _start_private(self, cleanup: contextlib.ExitStack) -> None:
-        self._directory.mkdir(parents=True, exist_ok=True)
-        self._directory.chmod(0o700)
-        try:
-            cleanup.enter_context(
-                FileLock(self._directory / "owner.lock", thread_local=False, blocking=False)
-            )
-        except Timeout:
-            raise SetupError(
-                f"a running cluster already uses the Ray in {self._directory}. "
-                "Stop it with `ax down`, or choose another AX_HOME."
-            ) from None
+        cleanup.callback(lock_folder(self._directory, "Ray").release)
         token = self._directory / "token"
         token.touch(0o600)
         token.write_text(secrets.token_hex(32))
         # The user's own RAY_ variables describe some other cluster.
-        foreign = dict.fromkeys(name for name in os.environ if name.startswith("RAY_"))
-        settings = {**foreign, **DRIVER_SETTINGS, **PRIVATE_SETTINGS, "RAY_AUTH_TOKEN_PATH": str(token)}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+        settings = inherited | DRIVER_SETTINGS | PRIVATE_SETTINGS | {"RAY_AUTH_TOKEN_PATH": str(token)}
         cleanup.enter_context(_environment(settings))
         head = cleanup.enter_context(_head(self._directory))
         import ray  # noqa: F401  # It is slow, so let it overlap with the head's start.
@@ -188,20 +175,18 @@ def _driver(address: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _environment(settings: Mapping[str, str | None]) -> Iterator[None]:
-    def apply(values: Mapping[str, str | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    def replace(values: Mapping[str, str]) -> None:
+        for name in os.environ.keys() - values.keys():
+            del os.environ[name]
+        os.environ.update(values)
 
-    before = {name: os.environ.get(name) for name in settings}
-    apply(settings)
+    before = dict(os.environ)
+    replace(variables)
     try:
         yield
     finally:
-        apply(before)
+        replace(before)
 
 
 def _require_reachable(address: str) -> None:

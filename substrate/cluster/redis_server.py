@@ -8,8 +8,8 @@ from urllib.parse import quote
 
 import psutil
 import redis
-from filelock import FileLock, Timeout
 
+from substrate.cluster.home import lock_folder
 from substrate.errors import SetupError
 from substrate.provision import Report
 from substrate.provision.programs import redis_server
@@ -27,7 +27,7 @@ class RedisServer:
     def __init__(self, directory: Path, report: Report | None = None) -> None:
         self._directory = directory.resolve()
         self._report = report
-        self._lock = FileLock(self._directory / "owner.lock", thread_local=False)
+        self._cleanup = contextlib.ExitStack()
         self._process: ChildProcess | None = None
 
     @property
@@ -42,19 +42,9 @@ class RedisServer:
 
     def start(self) -> None:
         """Return once Redis has loaded its data and answers."""
+        self._cleanup.callback(lock_folder(self._directory, "Redis").release)
         try:
-            self._directory.mkdir(parents=True, exist_ok=True)
-            self._directory.chmod(0o700)
-            self._lock.acquire(blocking=False)
-        except Timeout:
-            raise SetupError(
-                f"a running cluster already uses the Redis in {self._directory}. "
-                "Stop it with `ax down`, or choose another AX_HOME."
-            ) from None
-        except OSError as error:
-            raise SetupError(f"cannot keep Redis's data in {self._directory}: {error.strerror}") from None
-        try:
-            self._launch()
+            self.launch()
         except BaseException:
             self.stop()
             raise
@@ -63,18 +53,12 @@ class RedisServer:
     def running(self) -> bool:
         return self._process is not None and self._process.running()
 
-    def restart(self) -> None:
-        """Start it again after it has died. Raises SetupError or OSError, and may then be tried again."""
+    def launch(self) -> None:
+        """Start the process, in place of any that has died. May raise SetupError or OSError."""
         if self._process:
             self._process.stop(grace=0)
             self._process = None
-        self._launch()
-
-    def disk_problem(self) -> str:
-        return disk_problem(self._directory)
-
-    def _launch(self) -> None:
-        if problem := self.disk_problem():
+        if problem := disk_problem(self._directory):
             raise SetupError(problem)
         self._end_leftovers()
         command: list[str | Path] = [redis_server(self._report), *self._options()]
@@ -87,7 +71,7 @@ class RedisServer:
             self._process = None
             if (folder := self._socket().parent) != self._directory:
                 shutil.rmtree(folder)
-        self._lock.release(force=True)
+        self._cleanup.close()
 
     def _socket(self) -> Path:
         beside_data = self._directory / "redis.sock"

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from substrate.cluster.home import Home, write_durably
+import msgspec
+
+from substrate.cluster.home import Home
 from substrate.errors import SetupError
 from substrate.model.settings import Settings
 
@@ -15,8 +16,7 @@ FILE = "backend.json"
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")  # In boto3's order.
 
 
-@dataclass(frozen=True)
-class Remembered:
+class Remembered(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The file's content. Empty means the default. Paths inside the home are relative, so it can move."""
 
     binding: str  # The id that the store and Redis share. It is the same wherever they are moved to.
@@ -40,33 +40,17 @@ class Remembered:
 
     @classmethod
     def read(cls, home: str) -> Remembered | None:
-        file = Path(home).expanduser() / FILE
+        file = Path(home) / FILE
         try:
-            found = cls(**json.loads(file.read_text(encoding="utf-8-sig")))
-            if any(type(value) is not type(getattr(cls(""), name)) for name, value in asdict(found).items()):
-                raise ValueError("a value has the wrong type")
+            return msgspec.json.decode(file.read_text(encoding="utf-8-sig"), type=cls)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
             raise SetupError(f"cannot read {file}: {error.strerror}") from None
-        except (TypeError, ValueError) as error:
+        except (msgspec.DecodeError, UnicodeError) as error:
             raise SetupError(
                 f"{file} is damaged ({error}): delete it, and give --store, --redis and --key-file once more"
             ) from None
-        return found
-
-    def write(self, home: str) -> None:
-        write_durably(Path(home) / FILE, json.dumps(asdict(self), indent=2))
-
-    def fill_in(self, settings: Settings) -> Settings:
-        """`settings`, with remembered values in place of those not given."""
-        return replace(
-            settings,
-            store=settings.store or _absolute(self.store, settings.home),
-            instance_role=settings.instance_role or (self.instance_role and not settings.store),
-            redis=settings.redis or self.redis,
-            key_file=settings.key_file or _absolute(self.key_file, settings.home),
-        )
 
     def export_endpoint(self, settings: Settings) -> None:
         """Set AWS_ENDPOINT_URL for us and our workers. Without it the store's URL means a bucket at AWS."""
@@ -76,8 +60,15 @@ class Remembered:
 
 
 def with_remembered(settings: Settings) -> Settings:
-    remembered = Remembered.read(settings.home)
-    return remembered.fill_in(settings) if remembered else settings
+    """`settings`, with remembered values in place of those not given."""
+    earlier = Remembered.read(settings.home) or Remembered("")
+    return replace(
+        settings,
+        store=settings.store or _absolute(earlier.store, settings.home),
+        instance_role=settings.instance_role or (earlier.instance_role and not settings.store),
+        redis=settings.redis or earlier.redis,
+        key_file=settings.key_file or _absolute(earlier.key_file, settings.home),
+    )
 
 
 def require_known_backend(settings: Settings) -> None:
@@ -100,4 +91,4 @@ def _relative(path: str, home: str) -> str:
 
 
 def _absolute(path: str, home: str) -> str:
-    return path if not path or "://" in path else str(Path(home).expanduser() / path)
+    return path if not path or "://" in path else str(Path(home) / path)

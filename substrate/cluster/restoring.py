@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from snapshot import open_store
-from substrate.cluster.backend_setup import remember, require_same_store
+from substrate.cluster.backend_setup import remember, use_same_store
 from substrate.cluster.home import Home, read_key
-from substrate.cluster.redis_server import RedisServer
+from substrate.cluster.redis_watcher import private_redis
 from substrate.cluster.remembered import Remembered
 from substrate.errors import SetupError
 from substrate.model.error_mapping import as_user_error
@@ -29,11 +29,7 @@ def restore(settings: Settings, file: Path, report: Report) -> str:
     key = read_key(Path(settings.key_file or home.key_file))
     with ExitStack() as cleanup:
         cleanup.enter_context(home.claimed())
-        if not (redis_url := settings.redis):
-            redis = RedisServer(home.path / "redis", report)
-            redis.start()
-            cleanup.callback(redis.stop)
-            redis_url = redis.url
+        redis_url = settings.redis or cleanup.enter_context(private_redis(home.path / "redis", report)).url
         try:
             return asyncio.run(_restore(settings, file, redis_url, key))
         except Exception as error:
@@ -42,8 +38,7 @@ def restore(settings: Settings, file: Path, report: Report) -> str:
 
 async def _restore(settings: Settings, file: Path, redis_url: str, key: bytes) -> str:
     if earlier := Remembered.read(settings.home):
-        earlier.export_endpoint(settings)
-        await require_same_store(settings, earlier)
+        await use_same_store(settings, earlier)
     store = open_store(settings.store_url, instance_role=settings.instance_role)
     async with await connect_redis(redis_url) as redis:
         name = await restore_records(file, redis, store, key)

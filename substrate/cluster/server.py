@@ -7,11 +7,10 @@ import logging
 import resource
 import shutil
 import socket
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import uvloop
 from redis.exceptions import RedisError
@@ -23,11 +22,9 @@ from substrate.cluster.home import Home, write_durably
 from substrate.cluster.leader import Leader
 from substrate.cluster.leader_forwarder import LeaderForwarder
 from substrate.cluster.listeners import Listeners
-from substrate.cluster.redis_server import RedisServer
-from substrate.cluster.redis_watcher import restarting
+from substrate.cluster.redis_watcher import private_redis
 from substrate.cluster.remembered import require_known_backend
-from substrate.cluster.settings_check import checked
-from substrate.cluster.shutdown import Shutdown, Term
+from substrate.cluster.shutdown import Shutdown
 from substrate.cluster.shutdown_requests import shutdown_socket, taking_requests
 from substrate.cluster.workers import Workers, worker_config
 from substrate.control.api.server import serving_api
@@ -40,7 +37,7 @@ from substrate.model.settings import Settings
 from substrate.provision import Report
 from substrate.proxy.inbound.router import Router
 from substrate.storage.images import StoredImages
-from substrate.system.background import Background
+from substrate.system.background import Background, until_one_ends
 from substrate.system.gc_tuning import collect_less_often
 from substrate.system.json_logging import log_as_json
 from substrate.system.socket_paths import short_folder
@@ -62,7 +59,6 @@ class Addresses:
 
 def run(settings: Settings, report: Report, on_ready: Callable[[Addresses], None]) -> None:
     """Serve until asked to stop, by the API or by a signal. Raises an `Error` if it cannot start."""
-    settings = checked(settings)
     home = Home(Path(settings.home))
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -75,13 +71,7 @@ def run(settings: Settings, report: Report, on_ready: Callable[[Addresses], None
         default_image = ImageCache().default(report)
         if settings.embedded:  # Otherwise each worker adopts one, and this machine may allow no sandbox.
             adopt_runsc(default_image, report)
-        redis_url = settings.redis
-        if not redis_url:
-            redis = RedisServer(home.path / "redis", report)
-            redis.start()
-            cleanup.callback(redis.stop)
-            cleanup.enter_context(restarting(redis, report))
-            redis_url = redis.url
+        redis_url = settings.redis or cleanup.enter_context(private_redis(home.path / "redis", report)).url
         collect_less_often()
         try:
             uvloop.run(Server(settings, home, listeners, report).serve(redis_url, requests, on_ready))
@@ -99,24 +89,14 @@ async def _term_after_term(serve_one_term: Callable[[], Awaitable[None]]) -> Non
             await asyncio.sleep(RETRY_SECONDS)
 
 
-async def _until_one_ends(*jobs: Coroutine[Any, Any, None]) -> None:
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-
-
 class Server:
     def __init__(self, settings: Settings, home: Home, listeners: Listeners, report: Report) -> None:
         self._settings, self._home, self._listeners, self._report = settings, home, listeners, report
-        self._shutdown = Shutdown(embedded=settings.embedded)
+        self._shutdown = Shutdown(lambda: self._latest_leader, embedded=settings.embedded)
         self._stopping = self._shutdown.decided
         self._background = Background()
         self._leader: Leader | None = None  # While we lead.
+        self._latest_leader: Leader | None = None
 
     async def serve(
         self, redis_url: str, requests: socket.socket, on_ready: Callable[[Addresses], None]
@@ -126,7 +106,7 @@ class Server:
             stopping = asyncio.create_task(self._stopping.wait())
             await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
             stopping.cancel()
-            if not self._shutdown.term:  # It may be in the middle of a slow start.
+            if not self._latest_leader:  # It may be in the middle of a slow start.
                 serving.cancel()
             await asyncio.wait([serving])
         if not serving.cancelled():
@@ -135,7 +115,7 @@ class Server:
     async def _serve(self, redis_url: str, on_ready: Callable[[Addresses], None]) -> None:
         settings, listeners = self._settings, self._listeners
         async with AsyncExitStack() as cleanup:
-            metrics = Metrics()
+            metrics = Metrics(lambda: self._leader.read_gauges() if self._leader else ())
             await cleanup.enter_async_context(metrics.serving(listeners.metrics))
             backend, redis, repository = await open_backend(settings, redis_url, self._report)
             cleanup.push_async_callback(redis.aclose)
@@ -161,13 +141,13 @@ class Server:
                         repository,
                         images,
                         default_image,
-                        metrics=metrics,
+                        operations=metrics.operations,
+                        on_event=self._shutdown.on_event,
                         shutdown=self._shutdown,
                         router_port=listeners.router.getsockname()[1],
                         ray_hosts=lambda: workers.hosts,
                     )
                     term.push_async_callback(leader.stop)
-                    await term.enter_async_context(metrics.observing(leader.scheduler, leader.egress, redis))
                     following = self._background.start(forwarder.follow(RedisRecords(redis)))
                     try:
                         await leader.start(forwarder.address)
@@ -176,22 +156,12 @@ class Server:
                         await asyncio.wait([following])
                     config = worker_config(settings, backend, default_image)
                     await term.enter_async_context(workers.managed(config, leader.scheduler))
-                    await term.enter_async_context(
-                        serving_api(
-                            leader.api_methods,
-                            settings,
-                            guard,
-                            redis,
-                            metrics.calls,
-                            api,
-                            forwarder.authenticated,
-                        )
-                    )
+                    parts = settings, guard, redis, metrics.operations, api, forwarder.authenticated
+                    await term.enter_async_context(serving_api(leader.api_methods, *parts))
                     router = Router(leader.actors, guard)
                     term.push_async_callback(router.close)
                     term.enter_context(forwarder.leading(router.handle, self._is_healthy))
-                    self._leader = leader
-                    self._shutdown.term = Term(leader.scheduler, leader.sessions, leader.egress)
+                    self._leader = self._latest_leader = leader
                     term.callback(setattr, self, "_leader", None)
                     log.info("this server leads the cluster")
                     await leader.scheduler.deposed()
@@ -205,7 +175,7 @@ class Server:
                 await self._stopping.wait()
 
             cleanup.push_async_callback(self._background.cancel)
-            await _until_one_ends(workers.run(), _term_after_term(serve_one_term), announce_and_wait())
+            await until_one_ends(workers.run(), _term_after_term(serve_one_term), announce_and_wait())
 
     def _is_healthy(self) -> bool:
         if not (leader := self._leader) or not leader.scheduler.available or self._stopping.is_set():

@@ -16,13 +16,11 @@ from dataclasses import dataclass, field
 from redis.exceptions import RedisError
 
 from scheduler import Event, SchedulerError, State
-from substrate.cluster.stall import FORCED_PATIENCE, PATIENCE, Stall
+from substrate.cluster.leader import Leader
 from substrate.control.actors.events import lost_work
-from substrate.control.reopening import ReopeningScheduler
-from substrate.control.streams.sessions import Sessions
 from substrate.errors import SuspendFailed, Unavailable
 from substrate.proto import control_pb2 as pb
-from substrate.proxy.outbound.service import Egress
+from substrate.system.background import Background
 
 log = logging.getLogger(__name__)
 
@@ -31,15 +29,24 @@ STORE_SECONDS = HANDOVER_SECONDS = 20
 WAKE_AFTER_SECONDS = 3  # By then this server has gone.
 POLL_SECONDS = 0.05
 MAX_NAMED_FAILURES = 10
+PATIENCE, FORCED_PATIENCE = 300, 20  # Seconds in which no actor leaves its worker.
+SLOWEST_SAVE = 10 << 20  # Bytes a second. A large actor gets the time that this takes, too.
 
 
-@dataclass(frozen=True)
-class Term:
-    """The parts of a leader that a shutdown works on."""
+class Stall:
+    """Tells a shutdown that is slow from one that is stuck."""
 
-    scheduler: ReopeningScheduler
-    sessions: Sessions
-    egress: Egress
+    def __init__(self, now: float) -> None:
+        self.seconds = 0.0  # Since an actor last left.
+        self._since, self._fewest, self._save_seconds = now, math.inf, 0.0
+
+    def observe(self, now: float, residents: int, memory: int) -> None:
+        if residents < self._fewest:
+            self._since, self._fewest = now, residents
+        self.seconds, self._save_seconds = now - self._since, memory / max(residents, 1) / SLOWEST_SAVE
+
+    def exceeds(self, patience: float) -> bool:
+        return self.seconds > patience + self._save_seconds
 
 
 @dataclass
@@ -52,18 +59,22 @@ class Attempt:
 
 
 class Shutdown:
-    def __init__(self, *, embedded: bool) -> None:
+    def __init__(self, latest_leader: Callable[[], Leader | None], *, embedded: bool) -> None:
         self.decided = asyncio.Event()  # The server must now stop.
         self.parking = asyncio.Lock()  # For whoever suspends every actor.
         self.progress = ""
-        self.term: Term | None = None  # Of the latest term in which this server led.
+        self._latest_leader = latest_leader  # Of the last term in which this server led.
         self._embedded = embedded  # The workers end with the server.
-        self._attempt = Attempt()
+        self._attempt, self._background = Attempt(), Background()
         self._task: asyncio.Task[pb.ShutdownReport] | None = None
 
     @property
     def under_way(self) -> bool:
         return self.decided.is_set() or (self._task is not None and not self._task.done())
+
+    @property
+    def has_records(self) -> bool:
+        return (leader := self._latest_leader()) is not None and leader.scheduler.available
 
     def on_event(self, event: Event) -> None:
         """Record the rollbacks and failed saves that happen during a shutdown, for its report."""
@@ -78,7 +89,7 @@ class Shutdown:
         """Shut down, or raise an `Error` and stay up. A second request joins the first, and can hurry it."""
         if not self._task or not self.under_way:
             self._attempt = Attempt()
-            self._task = asyncio.create_task(self._run(self._attempt))
+            self._task = self._background.start(self._run(self._attempt), awaited=True)
         grace = request.grace if request.HasField("grace") else 0 if request.force else GRACE_SECONDS
         self._attempt.force |= request.force
         self._attempt.calls_deadline = min(self._attempt.calls_deadline, time.monotonic() + grace)
@@ -87,7 +98,7 @@ class Shutdown:
     async def stop_with_progress(
         self, request: pb.ShutdownRequest, tell: Callable[[str], None], every: float
     ) -> pb.ShutdownReport:
-        stopping = asyncio.create_task(self.stop(request))
+        stopping = self._background.start(self.stop(request), awaited=True)
         await asyncio.wait([stopping], timeout=POLL_SECONDS)
         while not stopping.done():
             tell(self.progress)
@@ -105,10 +116,10 @@ class Shutdown:
                 raise
             log.exception("the forced shutdown could not suspend the actors")
         report = pb.ShutdownReport(embedded=self._embedded)
-        if term := self.term:
-            term.scheduler.stay_closed()
+        if leader := self._latest_leader():
+            leader.scheduler.stay_closed()
             self.progress = "Storing model calls"
-            report.cut_calls.extend(await self._cut_and_keep_calls(term))
+            report.cut_calls.extend(await self._cut_and_keep_calls(leader))
             report.lost.extend(f"{actor}: {why}" for actor, why in sorted(attempt.lost.items()))
         for line in (*report.cut_calls, *report.lost):
             log.warning("cut or lost in the shutdown: %s", line)
@@ -118,21 +129,21 @@ class Shutdown:
 
     def _reopen(self) -> None:
         self.progress = ""
-        if term := self.term:
-            term.egress.calls.set_open(True)
-            term.scheduler.reopen()
+        if leader := self._latest_leader():
+            leader.egress.calls.set_open(True)
+            leader.scheduler.reopen()
 
     async def _empty_workers(self, attempt: Attempt) -> None:
         """Wait for model calls and suspend the actors. A forced shutdown retries when Redis is back."""
         redis_deadline = math.inf
-        while term := self.term:
-            term.egress.calls.set_open(False)
+        while leader := self._latest_leader():
+            leader.egress.calls.set_open(False)
             try:
-                await self._wait_for_calls(term, attempt)
+                await self._wait_for_calls(leader, attempt)
                 if not self._embedded:
-                    await self._park_callers(term, attempt)
+                    await self._park_callers(leader, attempt)
                     return
-                if not (failures := await self._suspend_all(term, attempt)):
+                if not (failures := await self._suspend_all(leader, attempt)):
                     return
                 if not attempt.force:
                     raise SuspendFailed(f"the cluster stays up, because {_summary(failures)}")
@@ -149,11 +160,11 @@ class Shutdown:
                     ) from None
                 redis_deadline = min(redis_deadline, time.monotonic() + FORCED_PATIENCE)
                 if not await self._leads_again(redis_deadline):
-                    attempt.lost |= dict.fromkeys(_residents(term), "it could not be saved without Redis")
+                    attempt.lost |= dict.fromkeys(_residents(leader), "it could not be saved without Redis")
                     return
 
-    async def _wait_for_calls(self, term: Term, attempt: Attempt) -> None:
-        calls = term.egress.calls
+    async def _wait_for_calls(self, leader: Leader, attempt: Attempt) -> None:
+        calls = leader.egress.calls
         while True:
             attempt.callers.update(call.actor for call in calls.streams)
             if not calls.in_flight or (left := attempt.calls_deadline - time.monotonic()) <= 0:
@@ -161,9 +172,9 @@ class Shutdown:
             self.progress = f"Waiting up to {math.ceil(left)} s for model calls: {len(calls.in_flight)} left"
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _park_callers(self, term: Term, attempt: Attempt) -> None:
+    async def _park_callers(self, leader: Leader, attempt: Attempt) -> None:
         """Park the actors that call models: on a joined cluster their next calls would find no server."""
-        scheduler = term.scheduler
+        scheduler = leader.scheduler
         running = {each.id for worker in scheduler.workers() for each in worker.residents} & attempt.callers
         scheduler.ignores_data = True
         self.progress = f"Suspending the actors that call models: {len(running)}"
@@ -174,29 +185,28 @@ class Shutdown:
                 alarms = (scheduler.set_alarm(id, time.time() + WAKE_AFTER_SECONDS) for id in running)
                 await asyncio.gather(*alarms, return_exceptions=True)
 
-    async def _suspend_all(self, term: Term, attempt: Attempt) -> dict[str, str]:
+    async def _suspend_all(self, leader: Leader, attempt: Attempt) -> dict[str, str]:
         """Suspend every actor, for as long as that makes progress. Returns the failures, by actor."""
 
         async def park() -> dict[str, str]:
             async with self.parking:
-                while not (failures := await term.scheduler.park_all()) and _residents(term):
+                while not (failures := await leader.scheduler.park_all()) and _residents(leader):
                     await asyncio.sleep(POLL_SECONDS)
-            if failures and not term.scheduler.available:
+            if failures and not leader.scheduler.available:
                 raise SchedulerError(failures[0][1])
             return {str(actor): why for actor, why in failures}
 
-        parking, stall = asyncio.create_task(park()), Stall(time.monotonic())
-        total = len(_residents(term))
+        parking, stall = self._background.start(park(), awaited=True), Stall(time.monotonic())
+        total = len(_residents(leader))
         try:
             while not parking.done():
-                left = len(_residents(term))
+                left = len(_residents(leader))
                 self.progress = f"Suspending actors: {max(total - left, 0)} of {total}"
-                stall.observe(
-                    time.monotonic(), left, sum(each.memory_used for each in term.scheduler.workers())
-                )
+                memory = sum(each.memory_used for each in leader.scheduler.workers())
+                stall.observe(time.monotonic(), left, memory)
                 if stall.exceeds(FORCED_PATIENCE if attempt.force else PATIENCE):
                     why = f"it was not saved, and no other actor was for {stall.seconds:.0f} s"
-                    return dict.fromkeys(_residents(term), why)
+                    return dict.fromkeys(_residents(leader), why)
                 await asyncio.wait([parking], timeout=5 * POLL_SECONDS)
             return parking.result()
         finally:
@@ -206,41 +216,41 @@ class Shutdown:
         self.progress = "Waiting for Redis"
         while time.monotonic() < deadline:
             await asyncio.sleep(10 * POLL_SECONDS)
-            if self.term and self.term.scheduler.available:
+            if self.has_records:
                 return True
         return False
 
-    async def _cut_and_keep_calls(self, term: Term) -> list[str]:
+    async def _cut_and_keep_calls(self, leader: Leader) -> list[str]:
         """Cut the model calls in flight and store the rest. Returns a line for each that gets no reply."""
-        calls, sessions = term.egress.calls, term.sessions.by_actor
+        calls, sessions = leader.egress.calls, leader.sessions.by_actor
         cut = [(call.actor, f'a call to Model "{call.model}"') for call in calls.in_flight if call.cut()]
         # An actor that is still on a worker which ends with us goes back to before its calls.
         kept = [id for id, session in sessions.items() if not (self._embedded and session.activation_id)]
         try:
-            async with asyncio.timeout(STORE_SECONDS if term.scheduler.available else 1):
+            async with asyncio.timeout(STORE_SECONDS if leader.scheduler.available else 1):
                 while calls.in_flight:
                     await asyncio.sleep(POLL_SECONDS)
-                await term.egress.ledger.save()
-                await term.egress.keep_calls([id for id in kept if id in sessions])
+                await leader.egress.ledger.save()
+                await leader.egress.keep_calls([id for id in kept if id in sessions])
         except (RedisError, OSError):
             named = {actor for actor, _ in cut}
             waiting = {call.actor for call in calls.streams} & set(kept) - named
             cut += [(actor, "a model call, which could not be stored in Redis") for actor in waiting]
-        names = await asyncio.gather(*(_name(term, actor) for actor, _ in cut))
+        names = await asyncio.gather(*(_name(leader, actor) for actor, _ in cut))
         return sorted(f"{name}: {what}" for name, (_, what) in zip(names, cut, strict=True))
 
 
-def _residents(term: Term) -> list[str]:
+def _residents(leader: Leader) -> list[str]:
     """The names of the resident actors whose state is not committed."""
-    residents = (each for worker in term.scheduler.workers() for each in worker.residents)
+    residents = (each for worker in leader.scheduler.workers() for each in worker.residents)
     committed = (State.SUSPENDED, State.DELETING)
     return [f"{each.atespace}/{each.name}" for each in residents if each.state not in committed]
 
 
-async def _name(term: Term, actor: str) -> str:
+async def _name(leader: Leader, actor: str) -> str:
     with suppress(SchedulerError, TimeoutError):
         async with asyncio.timeout(2):
-            return str(await term.scheduler.get_by_id(actor))
+            return str(await leader.scheduler.get_by_id(actor))
     return f"the actor with the id {actor}"
 
 

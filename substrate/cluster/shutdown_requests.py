@@ -19,7 +19,7 @@ import psutil
 from google.protobuf import json_format
 
 from substrate.cluster.shutdown import Shutdown
-from substrate.cluster.stopping import Throttle, describe, kill_all, socket_path
+from substrate.cluster.stopping import Throttle, describe, signal_all, socket_path
 from substrate.errors import Error, Unavailable
 from substrate.proto import control_pb2 as pb
 from substrate.provision import Report
@@ -54,9 +54,7 @@ async def taking_requests(shutdown: Shutdown, listener: socket.socket, report: R
     async def stop_on_signal() -> None:
         nonlocal refused
         try:
-            request = pb.ShutdownRequest(
-                force=refused and not (shutdown.term and shutdown.term.scheduler.available)
-            )
+            request = pb.ShutdownRequest(force=refused and not shutdown.has_records)
             outcome = await shutdown.stop_with_progress(request, Throttle(report), HEARTBEAT_SECONDS)
         except Error as error:
             refused = isinstance(error, Unavailable)
@@ -112,5 +110,5 @@ async def taking_requests(shutdown: Shutdown, listener: socket.socket, report: R
 
 def _exit_now() -> None:
     """Kill our children and exit, when the clean-up hangs. All that could be stored already is."""
-    kill_all(psutil.Process().children(recursive=True))
+    signal_all(psutil.Process().children(recursive=True), signal.SIGKILL)
     os._exit(0)

@@ -8,9 +8,10 @@ import signal
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import grpc
 import psutil
@@ -21,14 +22,13 @@ from substrate.client.endpoint import Endpoint
 from substrate.cluster.home import Home
 from substrate.proto import control_pb2 as pb
 from substrate.proto import control_pb2_grpc
+from substrate.provision import Report
 from substrate.system.socket_paths import short_folder
 
 SILENCE_SECONDS, FORCED_SILENCE_SECONDS = 60, 20  # A server that works reports twice a second.
 EXIT_SECONDS, FORCED_EXIT_SECONDS = 90, 15
 PROGRESS_SECONDS = 2
 POLL_SECONDS = 0.05
-
-Report = Callable[[str], None]
 
 
 class Throttle:
@@ -48,6 +48,17 @@ class Throttle:
 def describe(report: pb.ShutdownReport) -> Iterator[str]:
     yield from (f"Cut: {line}" for line in report.cut_calls)
     yield from (f"Lost unsaved work: {line}" for line in report.lost)
+
+
+def read_answer(lines: Iterable[bytes], key: str, progress: Report) -> Any:
+    """Pass on a server's progress, and return its answer or raise its error. None if it gave neither."""
+    for message in map(json.loads, lines):
+        if key in message:
+            return message[key]
+        if "error" in message:
+            raise errors.by_name(message["kind"])(message["error"])
+        progress(message["progress"])
+    return None
 
 
 def socket_path(home: Path, *, embedded: bool) -> Path:
@@ -97,7 +108,7 @@ def stop_local(home: Home, request: pb.ShutdownRequest, report: Report) -> pb.Sh
         pid = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
         tree = _process_tree(pid)
         if request.force:  # One that was stopped, by Ctrl-Z for one, can still save its actors.
-            _signal_all(tree, signal.SIGCONT)
+            signal_all(tree, signal.SIGCONT)
         connection.settimeout(FORCED_SILENCE_SECONDS if request.force else SILENCE_SECONDS)
         try:
             outcome = _ask(connection, request, Throttle(report), embedded=embedded)
@@ -108,7 +119,7 @@ def stop_local(home: Home, request: pb.ShutdownRequest, report: Report) -> pb.Sh
                     "`ax down --force` ends it"
                 ) from None
             outcome = _unknown_outcome("did not answer, and was killed", embedded=embedded)
-            kill_all(tree := [*tree, *_process_tree(pid)])
+            signal_all(tree := [*tree, *_process_tree(pid)], signal.SIGKILL)
     if not tree:
         _wait_until_free(home)
         return outcome
@@ -119,10 +130,6 @@ def stop_local(home: Home, request: pb.ShutdownRequest, report: Report) -> pb.Sh
     return outcome
 
 
-def kill_all(processes: Iterable[psutil.Process]) -> None:
-    _signal_all(processes, signal.SIGKILL)
-
-
 def _ask(
     connection: socket.socket, request: pb.ShutdownRequest, progress: Report, *, embedded: bool
 ) -> pb.ShutdownReport:
@@ -130,14 +137,8 @@ def _ask(
     with suppress(ConnectionError), connection.makefile("rb") as lines:
         if heard := bool(lines.readline()):
             connection.sendall(json_format.MessageToJson(request, indent=None).encode() + b"\n")
-        for message in map(json.loads, lines):
-            if "report" in message:
-                return json_format.ParseDict(
-                    message["report"], pb.ShutdownReport(), ignore_unknown_fields=True
-                )
-            if "error" in message:
-                raise errors.by_name(message["kind"])(message["error"])
-            progress(message["progress"])
+        if (report := read_answer(lines, "report", progress)) is not None:
+            return json_format.ParseDict(report, pb.ShutdownReport(), ignore_unknown_fields=True)
     if not heard:  # It was on its way out already.
         return pb.ShutdownReport(embedded=embedded)
     return _unknown_outcome("ended before it could report", embedded=embedded)
@@ -156,7 +157,7 @@ def _wait_then_kill(tree: list[psutil.Process], seconds: float) -> None:
     server = tree[0]
     tree = tree + (_process_tree(server.pid) if server.is_running() else [])
     _wait_for_end([server], seconds)
-    kill_all(tree)
+    signal_all(tree, signal.SIGKILL)
     if left := _wait_for_end(tree, EXIT_SECONDS):
         raise errors.Timeout(f"the server has stopped, but its process {left[0].pid} cannot be killed")
 
@@ -170,7 +171,7 @@ def _process_tree(pid: int) -> list[psutil.Process]:
     return []
 
 
-def _signal_all(processes: Iterable[psutil.Process], number: int) -> None:
+def signal_all(processes: Iterable[psutil.Process], number: int) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
             process.send_signal(number)  # psutil checks that the id has not been reused.

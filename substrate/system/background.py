@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
@@ -18,10 +19,11 @@ class Background:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+    def start(self, work: Coroutine[Any, Any, Result], *, awaited: bool = False) -> asyncio.Task[Result]:
+        """With `awaited`, a failure is not logged: it is for whoever still awaits the task."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._finished)
+        task.add_done_callback(partial(self._finished, awaited))
         return task
 
     def keep_running(self, loop: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
@@ -43,7 +45,18 @@ class Background:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _finished(self, task: asyncio.Task[Any]) -> None:
+    def _finished(self, awaited: bool, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
+        if not task.cancelled() and (error := task.exception()) and not awaited:
             log.error("%s failed", task.get_coro(), exc_info=error)
+
+
+async def until_one_ends(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Run the jobs until one returns or raises, and then cancel the others."""
+    background = Background()
+    try:
+        tasks = [background.start(job, awaited=True) for job in jobs]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        await background.cancel()

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any, Generic, TypeVar
 
 from substrate.system.background import Background
 
 T = TypeVar("T")
-Work = Callable[[], Awaitable[T]]
+Work = Callable[[], Coroutine[Any, Any, T]]
 
 
 class SingleFlight(Generic[T]):
@@ -18,8 +18,8 @@ class SingleFlight(Generic[T]):
 
     def __init__(self, linger: float | None = None) -> None:
         self._linger = linger
-        self._joinable: dict[Hashable, asyncio.Task[T | Exception]] = {}
-        self._latest: dict[Hashable, asyncio.Task[T | Exception]] = {}
+        self._joinable: dict[Hashable, asyncio.Task[T]] = {}
+        self._latest: dict[Hashable, asyncio.Task[T]] = {}
         self._waiters: Counter[object] = Counter()
         self._background = Background()
 
@@ -28,9 +28,7 @@ class SingleFlight(Generic[T]):
         task = self._joinable.get(key) or self._start(key, work)
         self._waiters[task] += 1
         try:
-            if isinstance(result := await asyncio.shield(task), Exception):
-                raise result
-            return result
+            return await asyncio.shield(task)
         finally:
             self._waiters[task] -= 1
             if not self._waiters[task]:
@@ -53,23 +51,17 @@ class SingleFlight(Generic[T]):
     async def close(self) -> None:
         await self._background.cancel()
 
-    def _start(self, key: Hashable, work: Work[T]) -> asyncio.Task[T | Exception]:
-        async def run() -> T | Exception:
-            try:
-                return await work()
-            except Exception as error:  # The waiters report it, so `Background` must not log it.
-                return error
-
+    def _start(self, key: Hashable, work: Work[T]) -> asyncio.Task[T]:
         def forget(task: object) -> None:
             for table in (self._joinable, self._latest):
                 if table.get(key) is task:
                     del table[key]
 
-        task = self._joinable[key] = self._latest[key] = self._background.start(run())
+        task = self._joinable[key] = self._latest[key] = self._background.start(work(), awaited=True)
         task.add_done_callback(forget)
         return task
 
-    def _cancel_if_unwanted(self, key: Hashable, task: asyncio.Task[T | Exception]) -> None:
+    def _cancel_if_unwanted(self, key: Hashable, task: asyncio.Task[T]) -> None:
         if task not in self._waiters:
             if self._joinable.get(key) is task:
                 del self._joinable[key]

@@ -11,7 +11,7 @@ import pytest
 
 from substrate.cluster import stopping
 from substrate.cluster.home import Home
-from substrate.cluster.stall import FORCED_PATIENCE, Stall
+from substrate.cluster.shutdown import FORCED_PATIENCE, Stall
 from substrate.errors import SuspendFailed, Timeout
 from substrate.proto.control_pb2 import Empty, ShutdownRequest
 from tests.substrate.proxy.outbound.rig import PATIENCE, Rig

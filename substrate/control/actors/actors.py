@@ -5,14 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import scheduler
 from scheduler import Actor, Grant, Scheduler, State
 from substrate import errors
 from substrate.control.actors.changes import Changes
-from substrate.control.actors.events import Events
 from substrate.control.actors.open_calls import OpenCall, OpenCalls
 from substrate.control.workers.attacher import SessionAttacher
 from substrate.model import actor_status, specs
@@ -26,24 +24,17 @@ from substrate.system.background import Background
 # A new stream keeps its actor in the slot this long. Parking costs more than waiting for a quick reply.
 PIN_SECONDS = 2.0
 WAKE_TO_TERMINATE_SECONDS = 60
+PAGE = 500
 ONLY_METHODS = (
     "is a Python object: it has no commands, ports or file transfers. Use its methods, with `.call`"
 )
 
 
-@dataclass(frozen=True)
-class Opened:
-    stream: Stream
-    grant: Grant
-
-
 class Actors:
-    def __init__(self, scheduler: Scheduler, attacher: SessionAttacher, events: Events) -> None:
-        self._scheduler, self._attacher = scheduler, attacher
+    def __init__(self, scheduler: Scheduler, attacher: SessionAttacher, open_calls: OpenCalls) -> None:
+        self._scheduler, self._attacher, self._open_calls = scheduler, attacher, open_calls
         self._background = Background()
         self.changes = Changes(scheduler)
-        self._open_calls = OpenCalls(scheduler)
-        events.listeners.append(self._open_calls.on_event)
 
     async def find(self, ref: pb.Ref) -> Actor:
         atespace, name = check_atespace(ref.atespace), check_name(ref.name)
@@ -62,7 +53,7 @@ class Actors:
         pin: bool,
         seen_rollbacks: int | None = None,
         keep_suspended: bool = False,
-    ) -> AsyncIterator[Opened]:
+    ) -> AsyncIterator[tuple[Stream, Grant]]:
         """Wake the actor and open a stream to its guest. `pin` keeps it in its slot throughout."""
         if actor.kind == specs.PYTHON and request["op"] != "call":
             raise errors.InvalidArgument(f"actor {actor} {ONLY_METHODS}")
@@ -78,7 +69,7 @@ class Actors:
             tracked = request["op"] not in ("connect", "call")
             try:
                 with self._open_calls.track(actor.id, call) if tracked else nullcontext():
-                    yield Opened(stream, grant)
+                    yield stream, grant
             except errors.RolledBack as error:
                 error.rollbacks = grant.rollbacks + 1
                 raise
@@ -92,10 +83,9 @@ class Actors:
     ) -> AsyncIterator[Connection]:
         try:
             actor = await self.find(pb.Ref(atespace=atespace, name=name, id=id))
-            async with self.open(
-                actor, connect_request(actor, port), pin=False, seen_rollbacks=seen_rollbacks
-            ) as opened:
-                yield Connection(opened.stream, opened.grant.tier, opened.grant.rollbacks)
+            request = connect_request(actor, port)
+            async with self.open(actor, request, pin=False, seen_rollbacks=seen_rollbacks) as (stream, grant):
+                yield Connection(stream, grant.tier, grant.rollbacks)
         except scheduler.SchedulerError as error:
             raise as_user_error(error) or error from None
 
@@ -152,6 +142,14 @@ class Actors:
         if suspended and unfinished and pb.ActorSpec.FromString(actor.spec).job:
             with suppress(scheduler.SchedulerError):
                 await self._scheduler.resume(actor.id, timeout=WAKE_TO_TERMINATE_SECONDS)
+
+
+async def pages(source: Scheduler, scope: str | None, labels: dict[str, str]) -> AsyncIterator[list[Actor]]:
+    actors, token = await source.list(scope, labels, "", PAGE)
+    yield actors
+    while token:
+        actors, token = await source.list(scope, labels, token, PAGE)
+        yield actors
 
 
 def connect_request(actor: Actor, port: int) -> dict[str, Any]:

@@ -49,9 +49,9 @@ class Metadata:
 
         async def answer(request: HttpRequest) -> HttpResponse:
             try:
-                if (request.method, request.path) != ("POST", f"{PREFIX}/suspend"):
-                    return await self._answer(await self._scheduler.get_by_id(session.actor), request)
                 actor = await self._scheduler.get_by_id(session.actor)
+                if (request.method, request.path) != ("POST", f"{PREFIX}/suspend"):
+                    return await self._answer(actor, request)
                 if request.body.strip() not in (b"", b"{}"):
                     await self._scheduler.set_alarm(actor.id, at := alarm_time(request.body, time.time()))
                     actor = replace(actor, alarms=(*actor.alarms, at))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from secrets import token_hex
 
 import msgspec
@@ -65,13 +66,13 @@ class ActorFactory:
         if request.template and stored.golden and specs.boots_alike(template.spec, spec):
             current = stored.golden.secrets == await self._secrets.fingerprint(atespace, spec.secret_env)
             golden = stored.golden if current else None
-        return await self._scheduler.create(_new_actor(atespace, name, spec, labels, ttl, golden))
+        return await self._scheduler.create(new_actor(atespace, name, spec, labels, ttl, golden))
 
-    async def complete(self, atespace: str, spec: pb.ActorSpec, pinned: tuple[str, ...] = ()) -> None:
-        """Check the spec and name its images by digest. The actor already has the seeds in `pinned`."""
+    async def complete(self, atespace: str, spec: pb.ActorSpec, has_seeds: tuple[str, ...] = ()) -> None:
+        """Check the spec and name its images by digest. The seeds in `has_seeds` are not checked."""
         specs.normalize(spec)
         for path, seed in spec.seeds.items():
-            if seed.id in pinned:
+            if seed.id in has_seeds:
                 continue
             source = await self._scheduler.get(atespace, seed.actor.name)
             if all(kept.snapshot != seed.id for kept in source.checkpoints):
@@ -148,7 +149,7 @@ class ActorFactory:
         name = make_up_name(f"golden-{template.name}")
         secrets = await self._secrets.fingerprint(template.atespace, template.spec.secret_env)
         actor = await self._scheduler.create(
-            _new_actor(template.atespace, name, template.spec, {}, GOLDEN_TTL, None)
+            new_actor(template.atespace, name, template.spec, {}, GOLDEN_TTL, None)
         )
         try:
             await self._scheduler.resume(actor.id)
@@ -179,8 +180,8 @@ def _as_asked(stored: StoredTemplate) -> pb.ActorSpec:
     return spec
 
 
-def _new_actor(
-    atespace: str, name: str, spec: pb.ActorSpec, labels: dict[str, str], ttl: float, golden: Golden | None
+def new_actor(
+    atespace: str, name: str, spec: pb.ActorSpec, labels: Mapping[str, str], ttl: float, golden: Golden | None
 ) -> NewActor:
     return NewActor(
         atespace,

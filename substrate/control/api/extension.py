@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -16,7 +15,7 @@ from substrate.control.auth.tenancy import Caller
 if TYPE_CHECKING:
     from substrate.proto.control_pb2_grpc import ControlAsyncStub
 
-ENTRY_POINT_GROUP = "ax_substrate.extensions"
+ENTRY_POINTS = "ax_substrate.extensions"  # Each takes a `Context` and returns an `Extension`.
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,3 @@ class Extension(Protocol):
 
     async def run(self) -> None:
         """Background work, cancelled when the server stops."""
-
-
-def load_extensions(context: Context) -> list[Extension]:
-    return [point.load()(context) for point in entry_points(group=ENTRY_POINT_GROUP)]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import logging
+import time
 from collections.abc import AsyncIterable, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -15,7 +17,7 @@ from google.protobuf.message import Message
 from substrate import errors
 from substrate.control.auth.audit import AuditLog, is_change, subject_of
 from substrate.control.auth.guard import Context, Guard
-from substrate.control.metrics.calls import Behaviour, CallMeter
+from substrate.control.metrics.operations import Operations
 from substrate.model.error_mapping import as_user_error
 
 log = logging.getLogger(__name__)
@@ -24,12 +26,9 @@ MAX_DETAILS = 1500  # Clients refuse large trailers, and a character can take ni
 # gRPC's own services need no token. They tell only that the server is up, and what the .proto files say.
 OPEN_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
-_SHAPES: dict[str, Callable[..., Any]] = {
-    "unary_unary": grpc.unary_unary_rpc_method_handler,
-    "unary_stream": grpc.unary_stream_rpc_method_handler,
-    "stream_unary": grpc.stream_unary_rpc_method_handler,
-    "stream_stream": grpc.stream_stream_rpc_method_handler,
-}
+_SHAPES = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
+
+Behaviour = Callable[[Any, Context], Awaitable[Any]]
 
 
 @dataclass
@@ -38,7 +37,7 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
 
     guard: Guard
     audit: AuditLog
-    meter: CallMeter
+    operations: Operations
     on_authenticated: Callable[[str], None]  # Gets the peer of each call with a valid token.
     outage_cause: Callable[[], str]
     _wrapped: dict[str, Any] = field(default_factory=dict)
@@ -55,38 +54,64 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
             shape = next(shape for shape in _SHAPES if getattr(handler, shape))
             method, behaviour = path.rpartition("/")[2], _awaitable(getattr(handler, shape))
             if not path.startswith(OPEN_SERVICES):
-                behaviour = self._revocable(behaviour)
-                if is_change(method):
-                    behaviour = self._audited(method, behaviour, handler.request_streaming)
-            behaviour = _with_status(path, behaviour, self.outage_cause)
-            behaviour = self.meter.measure(path, behaviour, unary=shape == "unary_unary")
-            wrapped = _SHAPES[shape](behaviour, handler.request_deserializer, handler.response_serializer)
-            self._wrapped[path] = wrapped
+                behaviour = self._authenticated(method, behaviour, handler.request_streaming)
+            self._wrapped[path] = getattr(grpc, f"{shape}_rpc_method_handler")(
+                self._with_status(path, behaviour, timed=shape == "unary_unary"),
+                handler.request_deserializer,
+                handler.response_serializer,
+            )
         return self._wrapped[path]
 
-    def _revocable(self, behaviour: Behaviour) -> Behaviour:
-        async def call(request: Any, context: Context) -> Any:
-            caller = self.guard.caller_of(context)
-            self.on_authenticated(context.peer())
-            async with self.guard.until_revoked(caller):
-                return await behaviour(request, context)
+    def _authenticated(self, method: str, behaviour: Behaviour, streamed: bool) -> Behaviour:
+        audited = is_change(method)
 
-        return call
-
-    def _audited(self, method: str, behaviour: Behaviour, streamed: bool) -> Behaviour:
         async def call(request: Any, context: Context) -> Any:
             caller = self.guard.caller_of(context)  # First, so that no tokenless call floods the log.
+            self.on_authenticated(context.peer())
             request, reply, outcome = _KeepingFirst(request) if streamed else request, None, "Cancelled"
             try:
-                reply, outcome = await behaviour(request, context), "ok"
+                async with self.guard.until_revoked(caller):
+                    reply, outcome = await behaviour(request, context), "ok"
                 return reply
             except Exception as error:
                 outcome = type(as_user_error(error) or error).__name__
                 raise
             finally:
-                self.audit.record(caller, method, request.first if streamed else request, reply, outcome)
+                if audited:
+                    self.audit.record(caller, method, request.first if streamed else request, reply, outcome)
 
         return call
+
+    def _with_status(self, path: str, behaviour: Behaviour, *, timed: bool) -> Behaviour:
+        name = path.rpartition(".")[2]
+        succeeded = self.operations.calls.labels(name, "OK")
+        seconds = self.operations.call_seconds.labels(name) if timed else None
+
+        async def call(request: Any, context: Context) -> Any:
+            began, outcome = time.perf_counter(), succeeded
+            try:
+                return await behaviour(request, context)
+            except (asyncio.CancelledError, Exception) as error:
+                if isinstance(error, asyncio.CancelledError | grpc.aio.BaseError) or context.cancelled():
+                    outcome = self.operations.calls.labels(name, _code(context, error).name)
+                    raise
+                known = as_user_error(error) or _unexpected(path, request, error)
+                outcome = self.operations.calls.labels(name, known.grpc_status)
+                await self._abort(context, known)
+            finally:
+                outcome.inc()
+                if seconds:
+                    seconds.observe(time.perf_counter() - began)
+
+        return call
+
+    async def _abort(self, context: Context, error: errors.Error) -> None:
+        if isinstance(error, errors.Unavailable) and (cause := self.outage_cause()):
+            error = type(error)(f"{cause} ({error})")
+        trailers = [(errors.ERROR_KEY, type(error).__name__)]
+        if isinstance(error, errors.RolledBack) and error.rollbacks is not None:
+            trailers.append((errors.ROLLBACKS_KEY, str(error.rollbacks)))
+        await context.abort(grpc.StatusCode[error.grpc_status], str(error)[:MAX_DETAILS], tuple(trailers))
 
 
 class _KeepingFirst:
@@ -113,28 +138,14 @@ def _awaitable(behaviour: Callable[..., Any]) -> Behaviour:
     return streaming if inspect.isasyncgenfunction(behaviour) else behaviour
 
 
-def _with_status(path: str, behaviour: Behaviour, outage_cause: Callable[[], str]) -> Behaviour:
-    async def call(request: Any, context: Context) -> Any:
-        try:
-            return await behaviour(request, context)
-        except Exception as error:
-            await _abort(path, request, context, error, outage_cause)
-
-    return call
+def _unexpected(method: str, request: Any, error: BaseException) -> errors.Error:
+    subject = subject_of(request) if isinstance(request, Message) else {}
+    log.exception("a call failed", extra={"actor": "/".join(subject.values()), "operation": method})
+    return errors.Error(f"the server failed ({type(error).__name__}); its log has the details")
 
 
-async def _abort(
-    method: str, request: Any, context: Context, error: Exception, outage_cause: Callable[[], str]
-) -> None:
-    if isinstance(error, grpc.aio.BaseError) or context.cancelled():
-        raise error
-    if not (known := as_user_error(error)):
-        subject = subject_of(request) if isinstance(request, Message) else {}
-        log.exception("a call failed", extra={"actor": "/".join(subject.values()), "operation": method})
-        known = errors.Error(f"the server failed ({type(error).__name__}); its log has the details")
-    if isinstance(known, errors.Unavailable) and (cause := outage_cause()):
-        known = type(known)(f"{cause} ({known})")
-    trailers = [(errors.ERROR_KEY, type(known).__name__)]
-    if isinstance(known, errors.RolledBack) and known.rollbacks is not None:
-        trailers.append((errors.ROLLBACKS_KEY, str(known.rollbacks)))
-    await context.abort(grpc.StatusCode[known.grpc_status], str(known)[:MAX_DETAILS], tuple(trailers))
+def _code(context: Any, error: BaseException) -> grpc.StatusCode:
+    if isinstance(code := context.code(), grpc.StatusCode):
+        return code
+    cancelled = isinstance(error, asyncio.CancelledError) or context.cancelled()
+    return grpc.StatusCode.CANCELLED if cancelled else grpc.StatusCode.UNKNOWN

@@ -18,32 +18,29 @@ from substrate.proxy.inbound.pending import PendingConnections, listen
 from substrate.system.background import Background
 
 Address = tuple[str, int, ssl.SSLContext | None]
+Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 OPENING_SECONDS = 10.0  # For a client to say what it wants, and for the next hop to accept.
 MAX_CONNECTIONS = 16_384  # Of clients that have shown a token.
 _MAX_HEAD_BYTES = 16 * 1024
+_CLOSE = ("connection", "close")
 
 
 class ApiPort:
     def __init__(self, grpc_socket: Path, healthy: Callable[[], bool]) -> None:
         self._grpc_socket = grpc_socket
         self._healthy = healthy
-        self._forward_to: Address | None = None
+        self._leader: Address | None = None
         self._stops: list[Callable[[], object]] = []
         self._clients: set[_Client] = set()
         self._pending = PendingConnections(1 / 16)  # A relayed connection takes three file descriptors.
         self._by_grpc_peer: dict[str, _Client] = {}
         self._background = Background()
 
-    @property
-    def forward_to(self) -> Address | None:
-        """Set the leader to relay to, if any. A change drops gRPC connections, which then reconnect."""
-        return self._forward_to
-
-    @forward_to.setter
     def forward_to(self, address: Address | None) -> None:
-        moved = (address and address[:2]) != (self._forward_to and self._forward_to[:2])
-        self._forward_to = address
+        """Set the leader to relay to, if any. A change drops gRPC connections, which then reconnect."""
+        moved = (address and address[:2]) != (self._leader and self._leader[:2])
+        self._leader = address
         for client in list(self._clients):
             if moved and client.dialing:
                 client.abort()
@@ -71,9 +68,11 @@ class ApiPort:
         await asyncio.sleep(0)  # Transports close their sockets in the loop's next iteration.
 
     async def _dial(self, client: _Client, end: _End) -> None:
+        if len(self._clients) - len(self._pending) >= MAX_CONNECTIONS:
+            raise ConnectionRefusedError("there are too many connections")
         loop = asyncio.get_running_loop()
-        if self._forward_to:
-            host, port, context = self._forward_to
+        if self._leader:
+            host, port, context = self._leader
             await loop.create_connection(lambda: end, host, port, ssl=context)
             self._pending.discard(client)  # The leader checks the token, and bounds those without one.
             return
@@ -92,9 +91,9 @@ class ApiPort:
     def _answer(self, request: h11.Request) -> tuple[HTTPStatus, bytes]:
         if request.method not in (b"GET", b"HEAD") or request.target.partition(b"?")[0] != b"/healthz":
             return HTTPStatus.NOT_FOUND, b"not found: this port serves gRPC and GET /healthz\n"
-        return (
-            (HTTPStatus.OK, b"ok\n") if self._healthy() else (HTTPStatus.SERVICE_UNAVAILABLE, b"not ready\n")
-        )
+        if not self._healthy():
+            return HTTPStatus.SERVICE_UNAVAILABLE, b"not ready\n"
+        return HTTPStatus.OK, b"ok\n"
 
 
 class _End(asyncio.Protocol):
@@ -176,9 +175,6 @@ class _Client(_End):
                 self.dialing = self._port._background.start(self._relay())
 
     async def _relay(self) -> None:
-        if len(self._port._clients) - len(self._port._pending) >= MAX_CONNECTIONS:
-            self.abort()
-            return
         end = _End(self)
         try:
             await self._port._dial(self, end)
@@ -208,11 +204,7 @@ class _Client(_End):
             self._reply(http, *self._port._answer(request), head_only=request.method == b"HEAD")
 
     def _reply(self, http: h11.Connection, status: HTTPStatus, body: bytes, head_only: bool) -> None:
-        headers = [
-            ("content-type", "text/plain"),
-            ("content-length", str(len(body))),
-            ("connection", "close"),
-        ]
+        headers = [("content-type", "text/plain"), ("content-length", str(len(body))), _CLOSE]
         head = http.send(h11.Response(status_code=status.value, headers=headers, reason=status.phrase))
         self.transport.write(head + (b"" if head_only else http.send(h11.Data(data=body))))
         http.send(h11.EndOfMessage())
@@ -222,9 +214,7 @@ class _Client(_End):
             self.transport.close()
 
 
-def relay_to(
-    host: str, port: int, ssl_context: ssl.SSLContext | None = None
-) -> Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]:
+def relay_to(host: str, port: int, ssl_context: ssl.SSLContext | None = None) -> Handler:
     """A replacement for `Router.handle` that passes the whole connection on, with half-closes and resets."""
 
     async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

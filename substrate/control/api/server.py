@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from importlib.metadata import entry_points
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -14,19 +15,16 @@ from grpc_reflection.v1alpha import reflection
 from redis.asyncio import Redis
 
 from substrate.client.endpoint import MAX_MESSAGE_BYTES, WithMetadata, bearer
-from substrate.control.api.extension import Context, load_extensions
+from substrate.control.api.extension import ENTRY_POINTS, Context, Extension
 from substrate.control.api.interceptor import CallInterceptor
 from substrate.control.api.methods.base import Methods
 from substrate.control.auth.audit import AuditLog
 from substrate.control.auth.guard import Guard
-from substrate.control.metrics.calls import CallMeter
+from substrate.control.metrics.operations import Operations
 from substrate.model.settings import Settings
 from substrate.proto import control_pb2, control_pb2_grpc
 from substrate.storage.free_space import disk_problem
 from substrate.system.background import Background
-
-if TYPE_CHECKING:
-    from substrate.proto.control_pb2_grpc import ControlAsyncStub
 
 CONTROL = control_pb2.DESCRIPTOR.services_by_name["Control"]
 STOP_GRACE_SECONDS = 0.5
@@ -47,7 +45,7 @@ async def serving_api(
     settings: Settings,
     guard: Guard,
     redis: Redis,
-    meter: CallMeter,
+    operations: Operations,
     socket_path: Path,
     on_authenticated: Callable[[str], None],
 ) -> AsyncIterator[None]:
@@ -58,7 +56,7 @@ async def serving_api(
         return "" if settings.redis else disk_problem(home / "redis")
 
     audit = AuditLog(home / "logs" / "audit.log")
-    interceptors = [CallInterceptor(guard, audit, meter, on_authenticated, outage_cause)]
+    interceptors = [CallInterceptor(guard, audit, operations, on_authenticated, outage_cause)]
     server = grpc.aio.server(interceptors=interceptors, options=OPTIONS + SERVER_OPTIONS)
     server.add_insecure_port(f"unix:{socket_path}")
     names = CONTROL.methods_by_name
@@ -67,8 +65,9 @@ async def serving_api(
     background = Background()
     async with grpc.aio.insecure_channel(f"unix:{socket_path}", OPTIONS) as channel:
         as_controller: Any = WithMetadata(channel, bearer(guard.controllers_token))
-        control = cast("ControlAsyncStub", control_pb2_grpc.ControlStub(as_controller))
-        extensions = load_extensions(Context(redis, control, guard.authorize_call, home))
+        control: Any = control_pb2_grpc.ControlStub(as_controller)
+        context = Context(redis, control, guard.authorize_call, home)
+        extensions: list[Extension] = [point.load()(context) for point in entry_points(group=ENTRY_POINTS)]
         services = [CONTROL.full_name]
         for extension in extensions:
             services += extension.add_services(server)

@@ -10,13 +10,12 @@ from redis.asyncio import Redis
 
 from scheduler import Scheduler
 from snapshot import Corrupt, Repository
+from substrate.control.actors.actors import pages
 from substrate.control.actors.templates import ActorFactory
 from substrate.control.maintenance.collecting import Collection
 from substrate.proto import control_pb2 as pb
 from substrate.storage.backups.pins import Backups
 from substrate.storage.runsc_builds import StoredBuilds
-
-PAGE = 1000
 
 
 @dataclass
@@ -36,55 +35,39 @@ class Check:
     _images: dict[str, Corrupt | None] = field(default_factory=dict)
 
     async def run(self) -> AsyncIterator[pb.Damage]:
-        for part in (self._actors(), self._templates_and_pins(), self._backups(), self._runsc_builds()):
-            async for damage in part:
+        async for found in self._steps():
+            for damage in found:
                 yield damage
         self.summary.snapshots, self.summary.images = len(self._seen), len(self._images)
         # The catalog is marked only once a collection has looked.
         marked = (await self.repository.catalog.state()).outdated
         self.summary.outdated = marked or await self.repository.is_newer_than_records()
 
-    async def _actors(self) -> AsyncIterator[pb.Damage]:
-        after = ""
-        while True:
-            actors, after = await self.scheduler.list(None, None, after, PAGE)
+    async def _steps(self) -> AsyncIterator[list[pb.Damage]]:
+        async for actors in pages(self.scheduler, None, {}):
             self.summary.actors += len(actors)
             users = defaultdict(list)
             for actor in actors:
                 for snapshot in {*actor.references()} - {actor.pending}:
                     users[snapshot].append(f"actor {actor}")
-                for damage in await self._images_of(pb.ActorSpec.FromString(actor.spec), f"actor {actor}"):
-                    yield damage
-            for damage in await self._snapshots(users):
-                yield damage
-            if not after:
-                return
-
-    async def _templates_and_pins(self) -> AsyncIterator[pb.Damage]:
+                yield await self._images_of(pb.ActorSpec.FromString(actor.spec), f"actor {actor}")
+            yield await self._snapshots(users)
         for template in await self.factory.list_templates(None):
-            for damage in await self._images_of(
-                template.spec, f"template {template.atespace}/{template.name}"
-            ):
-                yield damage
-        templates, users = await self.factory.golden_holders(), defaultdict(list)
-        for holder, snapshot in (await self.scheduler.pins()).items():
-            users[snapshot].append(
-                f"template {templates[holder]}" if holder in templates else f"pin {holder}"
-            )
-        for damage in await self._snapshots(users):
-            yield damage
-
-    async def _backups(self) -> AsyncIterator[pb.Damage]:
+            yield await self._images_of(template.spec, f"template {template.atespace}/{template.name}")
+        yield await self._pins()
         for backup in await self.backups.list():
             async for snapshots in self.backups.snapshots(backup.name):
-                for damage in await self._snapshots({each: [f"backup {backup.name}"] for each in snapshots}):
-                    if damage.object:  # A backup also names saves that were under way, and may have failed.
-                        yield damage
+                found = await self._snapshots({each: [f"backup {backup.name}"] for each in snapshots})
+                # A backup also names saves that were under way, and may have failed.
+                yield [damage for damage in found if damage.object]
+        for build, fault in (await StoredBuilds(self.redis, self.repository).check(self.read_data)).items():
+            yield [pb.Damage(object=fault.object, problem=fault.problem, affects=f"runsc build {build}")]
 
-    async def _runsc_builds(self) -> AsyncIterator[pb.Damage]:
-        builds = StoredBuilds(self.redis, self.repository)
-        for build_id, fault in (await builds.check(self.read_data)).items():
-            yield pb.Damage(object=fault.object, problem=fault.problem, affects=f"runsc build {build_id}")
+    async def _pins(self) -> list[pb.Damage]:
+        goldens, users = await self.factory.golden_holders(), defaultdict(list)
+        for holder, snapshot in (await self.scheduler.pins()).items():
+            users[snapshot].append(f"template {goldens[holder]}" if holder in goldens else f"pin {holder}")
+        return await self._snapshots(users)
 
     async def _snapshots(self, users: Mapping[str, list[str]]) -> list[pb.Damage]:
         unknown = [snapshot for snapshot in users if snapshot not in self._intact]

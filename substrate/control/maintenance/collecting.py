@@ -6,6 +6,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 from redis.asyncio import Redis
@@ -33,19 +34,14 @@ def is_thorough_due(last: Pass, now: Pass) -> bool:
     return now.registrations != last.registrations and abs(now.at - last.at) >= THOROUGH_SECONDS
 
 
+@dataclass
 class Collection:
-    def __init__(
-        self,
-        redis: Redis,
-        scheduler: Scheduler,
-        repository: Repository,
-        backups: Backups,
-        release_strays: Callable[[], Awaitable[None]],
-    ) -> None:
-        """`release_strays` drops pins that have no owner. It is called before each thorough pass."""
-        self._redis, self._scheduler, self._repository, self._backups = redis, scheduler, repository, backups
-        self._one_at_a_time = asyncio.Lock()
-        self._release_strays = release_strays
+    redis: Redis
+    scheduler: Scheduler
+    repository: Repository
+    backups: Backups
+    release_strays: Callable[[], Awaitable[None]]  # Unpins snapshots with no owner, before a thorough pass.
+    _one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def run(self) -> None:
         refused = None
@@ -61,30 +57,30 @@ class Collection:
             refused = report.refused
 
     async def collect_as_due(self) -> CollectReport:
-        if not (stored := await self._redis.get(keys.LAST_COLLECTION)):
-            await self._redis.set(keys.LAST_COLLECTION, stored := msgspec.json.encode(Pass(time.time(), 0)))
+        if not (stored := await self.redis.get(keys.LAST_COLLECTION)):
+            await self.redis.set(keys.LAST_COLLECTION, stored := msgspec.json.encode(Pass(time.time(), 0)))
         last = msgspec.json.decode(stored, type=Pass)
         return await self.collect(thorough=is_thorough_due(last, await self._now()))
 
     async def collect(self, *, thorough: bool, grace: float = 0, adopt: bool = False) -> CollectReport:
         async with self._one_at_a_time:
             if adopt:
-                await self._repository.adopt()
+                await self.repository.adopt()
             began = await self._now() if thorough else None
             if thorough:
-                await self._release_strays()
-            while released := await self._scheduler.released(RELEASED_BATCH):
-                await self._repository.forget(list(set(released) - await self._backups.holding(released)))
-                await self._scheduler.acknowledge_released(released)
-            report = await self._repository.collect(self.referenced, thorough=thorough, grace=grace)
+                await self.release_strays()
+            while released := await self.scheduler.released(RELEASED_BATCH):
+                await self.repository.forget(list(set(released) - await self.backups.holding(released)))
+                await self.scheduler.acknowledge_released(released)
+            report = await self.repository.collect(self.referenced, thorough=thorough, grace=grace)
             if began and not grace:
-                await self._redis.set(keys.LAST_COLLECTION, msgspec.json.encode(began))
+                await self.redis.set(keys.LAST_COLLECTION, msgspec.json.encode(began))
             return report
 
     async def referenced(self, snapshots: Sequence[str]) -> set[str]:
         """Those still in use. The scheduler is asked first: no later backup can name what it released."""
-        live = await self._scheduler.referenced(snapshots)
-        return live | await self._backups.holding([each for each in snapshots if each not in live])
+        live = await self.scheduler.referenced(snapshots)
+        return live | await self.backups.holding([each for each in snapshots if each not in live])
 
     async def _now(self) -> Pass:
-        return Pass(time.time(), (await self._repository.catalog.state()).registrations)
+        return Pass(time.time(), (await self.repository.catalog.state()).registrations)

@@ -8,6 +8,7 @@ from itertools import product
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from scheduler import Scheduler, WorkerView
+from substrate.control.metrics.held_bytes import HeldBytes
 from substrate.model.providers import PROVIDERS
 from substrate.proxy.outbound.service import Egress
 
@@ -18,7 +19,7 @@ _WORKER_GAUGES: list[tuple[str, str, Callable[[WorkerView], float]]] = [
 ]
 
 
-def read_gauges(scheduler: Scheduler, egress: Egress, held_bytes: int | None) -> Iterator[Metric]:
+def read_gauges(scheduler: Scheduler, egress: Egress, held: HeldBytes) -> Iterator[Metric]:
     stats, workers = scheduler.stats(), scheduler.workers()
     frozen = sum(resident.frozen for view in workers for resident in view.residents)
     yield _gauges("ax_actors", "Actors by state.", "state", {s.value: n for s, n in stats.states.items()})
@@ -36,8 +37,8 @@ def read_gauges(scheduler: Scheduler, egress: Egress, held_bytes: int | None) ->
     if stats.slots:
         actors = sum(stats.states.values())
         yield GaugeMetricFamily("ax_oversubscription", "Actors for each slot.", actors / stats.slots)
-    if held_bytes is not None:
-        yield GaugeMetricFamily("ax_held_bytes", "Snapshot data in the store.", held_bytes)
+    if held.total is not None:
+        yield GaugeMetricFamily("ax_held_bytes", "Snapshot data in the store.", held.total)
     yield CounterMetricFamily("ax_late_turns", "Timer wakes that came late.", stats.late_timer_wakes)
 
     conditions = dict.fromkeys(("ready", "draining", "silent"), 0)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from redis.asyncio import Redis
@@ -30,11 +29,10 @@ class HeldBytes:
         self._sum_page = redis.register_script(_SUM_PAGE)
         self._counted: list[object] = []
 
-    async def run(self, wanted: Callable[[], object]) -> None:
+    async def run(self) -> None:
         while True:
             with suppress(RedisError, OSError):  # The scheduler reports an outage.
-                if wanted():
-                    await self.refresh()
+                await self.refresh()
             await asyncio.sleep(PERIOD_SECONDS)
 
     async def refresh(self) -> None:

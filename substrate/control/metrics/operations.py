@@ -1,4 +1,4 @@
-"""Counts and times what happens to actors."""
+"""Counts and times what happens to actors, and gRPC calls."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ BUCKETS = (
     *(0.0005, 0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.02, 0.03, 0.05, 0.075),
     *(0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2, 3, 5, 7.5, 10, 15, 30, 120),
 )
+RPC_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 CLASSES = ("gvisor", PYTHON)
 TIERS = ("cached", "stored", "new")
 KINDS = (
@@ -38,6 +39,14 @@ class Operations:
         def histogram(name: str, text: str, *labels: str) -> Histogram:
             return Histogram(name, text, labels, registry=registry, buckets=BUCKETS)
 
+        self.calls = Counter("ax_grpc_calls", "Calls that have ended.", ("method", "code"), registry=registry)
+        self.call_seconds = Histogram(
+            "ax_grpc_seconds",
+            "How long unary calls took.",
+            ["method"],
+            registry=registry,
+            buckets=RPC_BUCKETS,
+        )
         self._events = counter("ax_actor_events", "What happened to actors.", kind=KINDS)
         self._wakes = counter("ax_wakes", "Wakes, by where from.", sandbox_class=CLASSES, tier=TIERS)
         self._uploaded = counter("ax_uploaded_bytes", "Sent to the store by saves.", sandbox_class=CLASSES)

@@ -21,12 +21,15 @@ log = logging.getLogger(__name__)
 
 STATE_LOSS_EVENTS = ("rolled-back", "rebooted", "wake-failed")
 
+Services = Callable[[], Mapping[str, Service]]  # By the `op` of the request that opens a stream.
+
 
 class Sessions:
-    def __init__(self, scheduler: Scheduler, on_exit: Callable[[Session], None]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, on_exit: Callable[[Session], None], services: Services = dict
+    ) -> None:
         """`on_exit` is called when a guest reports that its actor's command has ended."""
-        self._scheduler, self._on_exit = scheduler, on_exit
-        self.services: dict[str, Service] = {}  # By the `op` of the request that opens a stream.
+        self._scheduler, self._on_exit, self._services = scheduler, on_exit, services
         self.by_actor: dict[str, Session] = {}
         self._background = Background()
         self._backoffs: dict[str, WakeBackoff] = {}
@@ -110,7 +113,7 @@ class Sessions:
         await self._background.cancel()
 
     def opened(self, session: Session, stream: Stream, request: dict[str, Any]) -> None:
-        if service := self.services.get(str(request.get("op"))):
+        if service := self._services().get(str(request.get("op"))):
             self._background.start(self._serve(service, session, stream, request))
         else:
             stream.reset("there is no such service")

@@ -4,14 +4,11 @@ import sys
 
 ON_A_SMALL_DISK = """
 import contextlib, os, pathlib, sys, time, redis
-from substrate.cluster.redis_server import RedisServer
-from substrate.cluster.redis_watcher import restarting
+from substrate.cluster.redis_watcher import private_redis
 from tests.support.programs import eventually
 
 disk, reports = pathlib.Path(sys.argv[1]), []
-server = RedisServer(disk / "redis")
-server.start()
-with restarting(server, reports.append):
+with private_redis(disk / "redis", reports.append) as server:
     client, first = redis.Redis.from_url(server.url), server.pid
     client.set("key", "kept")
     with contextlib.suppress(OSError):
@@ -28,7 +25,6 @@ with restarting(server, reports.append):
             return client.set("other", "1") and client.get("key") == b"kept"
 
     eventually(is_back)
-server.stop()
 print(*reports, sep="\\n")
 """
 

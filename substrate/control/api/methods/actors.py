@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 
 import scheduler
-from scheduler import Actor, Scheduler
+from scheduler import Actor
+from substrate.control.actors.actors import PAGE, pages
 from substrate.control.actors.events import Events
 from substrate.control.actors.templates import ActorFactory, make_up_name
 from substrate.control.api.methods.base import Context, Methods, seen_rollbacks
@@ -23,20 +24,19 @@ from substrate.model.names import check_labels, check_name
 from substrate.proto import control_pb2 as pb
 from substrate.proxy.outbound.service import Egress
 
-DEFAULT_PAGE, MAX_PAGE = 500, 2000
+MAX_PAGE = 2000
 MAX_FORKS = 10_000
 
 
 @dataclass
 class ActorMethods(Methods):
-    scheduler: Scheduler
     factory: ActorFactory
     sessions: Sessions
     egress: Egress
     events: Events
 
     async def CreateActor(self, request: pb.CreateActorRequest, context: Context) -> pb.Actor:
-        atespace = await self.allowed_atespace(context, request.atespace)
+        atespace = self.allowed_atespace(context, request.atespace)
         self.guard.caller_of(context).vet(request.spec)
         return show_actor(await self.factory.create_actor(atespace, request), (), with_spec=True)
 
@@ -44,8 +44,8 @@ class ActorMethods(Methods):
         return await self._show_now(await self.allowed_actor(context, request))
 
     async def ListActors(self, request: pb.ListRequest, context: Context) -> pb.ActorList:
-        scope = await self.allowed_scope(context, request.atespace)
-        limit = min(request.page_size, MAX_PAGE) if request.page_size > 0 else DEFAULT_PAGE
+        scope = self.allowed_scope(context, request.atespace)
+        limit = min(request.page_size, MAX_PAGE) if request.page_size > 0 else PAGE
         actors, token = await self.scheduler.list(scope, dict(request.labels), request.page_token, limit)
         workers = self.scheduler.workers()
         return pb.ActorList(actors=[show_actor(actor, workers) for actor in actors], next_page_token=token)
@@ -61,7 +61,7 @@ class ActorMethods(Methods):
             raise InvalidArgument(f"actor {actor} is a Python object: only its labels can change")
         if restart:  # It may pull an image, which must hold up no other request.
             _merge_access(request.restart_with, request)
-            await self.factory.complete(actor.atespace, request.restart_with, pinned=actor.pins)
+            await self.factory.complete(actor.atespace, request.restart_with, has_seeds=actor.pins)
             # Restarted as it is, an actor keeps its folder and command, whatever its image says.
             if _inherited_parts(request.restart_with) != _inherited_parts(old_spec):
                 await self.factory.inherit_from_image(request.restart_with)
@@ -78,7 +78,9 @@ class ActorMethods(Methods):
             await self.actors.restart(actor, _with_token_account(request.restart_with, actor))
         elif request.HasField("access"):
             _merge_access(spec := pb.ActorSpec.FromString(actor.spec), request)
-            await self.factory.complete(actor.atespace, _with_token_account(spec, actor), pinned=actor.pins)
+            await self.factory.complete(
+                actor.atespace, _with_token_account(spec, actor), has_seeds=actor.pins
+            )
         changed = spec.SerializeToString(deterministic=True) if spec else None
         self.egress.apply(await self.scheduler.update(actor.id, spec=changed, labels=labels))
         if spec and (session := self.sessions.by_actor.get(actor.id)):
@@ -102,7 +104,7 @@ class ActorMethods(Methods):
         return pb.Empty()
 
     async def DeleteActors(self, request: pb.ListRequest, context: Context) -> pb.Count:
-        scope = await self.allowed_scope(context, request.atespace)
+        scope = self.allowed_scope(context, request.atespace)
         if not request.labels:
             raise InvalidArgument("deleting several actors needs at least one label")
         return pb.Count(count=await asyncio.shield(self._delete_all(scope, dict(request.labels))))
@@ -144,7 +146,7 @@ class ActorMethods(Methods):
         return pb.ActorList(actors=[show_actor(child, ()) for child in children])
 
     async def WatchActors(self, request: pb.ListRequest, context: Context) -> AsyncIterator[pb.Event]:
-        scope, labels = await self.allowed_scope(context, request.atespace), dict(request.labels)
+        scope, labels = self.allowed_scope(context, request.atespace), dict(request.labels)
         watch = self.events.watch(
             lambda actor: scope in (None, actor.atespace) and labels.items() <= actor.labels.items()
         )
@@ -166,9 +168,7 @@ class ActorMethods(Methods):
 
     async def ListEvents(self, request: pb.Ref, context: Context) -> pb.EventList:
         history = self.events.history(await self.allowed_actor(context, request))
-        return pb.EventList(
-            events=[pb.Event(time=past.time, kind=past.kind, detail=past.detail) for past in history]
-        )
+        return pb.EventList(events=[pb.Event(**past._asdict()) for past in history])
 
     async def _record_token_account(self, actor: Actor) -> None:
         spec = _with_token_account(pb.ActorSpec.FromString(actor.spec), actor)
@@ -186,13 +186,10 @@ class ActorMethods(Methods):
             with suppress(scheduler.NotFound):
                 await self.actors.delete(actor)
 
-        count, token = 0, ""
-        while True:
-            actors, token = await self.scheduler.list(scope, labels, token, DEFAULT_PAGE)
-            await asyncio.gather(*map(delete, actors))
-            count += len(actors)
-            if not token:
-                return count
+        count = 0
+        async for actors in pages(self.scheduler, scope, labels):
+            count += len(await asyncio.gather(*map(delete, actors)))
+        return count
 
 
 def _inherited_parts(spec: pb.ActorSpec) -> tuple[object, ...]:

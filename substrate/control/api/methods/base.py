@@ -7,18 +7,17 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import grpc
-
-from scheduler import Actor
+from scheduler import Actor, Scheduler
 from substrate import errors
 from substrate.control.actors.actors import Actors
+from substrate.control.auth.guard import Context as Context
 from substrate.control.auth.guard import Guard
+from substrate.control.auth.tenancy import WHOLE_CLUSTER
 from substrate.model.names import check_atespace
 from substrate.net.session import Stream
 from substrate.proto import control_pb2 as pb
 from substrate.system.background import Background
 
-Context = grpc.aio.ServicerContext[Any, Any]
 Message = TypeVar("Message")
 _feeders = Background()
 
@@ -27,20 +26,24 @@ _feeders = Background()
 class Methods:
     guard: Guard
     actors: Actors
+    scheduler: Scheduler
 
-    async def allowed_atespace(self, context: Context, atespace: str) -> str:
-        await self.guard.authorize_call(context, atespace := check_atespace(atespace))
+    def require_administrator(self, context: Context) -> None:
+        self.guard.caller_of(context).require_atespace(WHOLE_CLUSTER)
+
+    def allowed_atespace(self, context: Context, atespace: str) -> str:
+        self.guard.caller_of(context).require_atespace(atespace := check_atespace(atespace))
         return atespace
 
-    async def allowed_scope(self, context: Context, atespace: str) -> str | None:
+    def allowed_scope(self, context: Context, atespace: str) -> str | None:
         """The atespace that a list covers, or None for "*", which means all of them."""
-        if atespace != "*":
-            return await self.allowed_atespace(context, atespace)
-        await self.guard.authorize_call(context, "*")
+        if atespace != WHOLE_CLUSTER:
+            return self.allowed_atespace(context, atespace)
+        self.require_administrator(context)
         return None
 
     async def allowed_actor(self, context: Context, ref: pb.Ref) -> Actor:
-        await self.allowed_atespace(context, ref.atespace)
+        self.allowed_atespace(context, ref.atespace)
         return await self.actors.find(ref)
 
     @asynccontextmanager
@@ -49,9 +52,9 @@ class Methods:
     ) -> AsyncIterator[Stream]:
         async with self.actors.open(
             actor, request, pin=pin, seen_rollbacks=seen_rollbacks(ref), keep_suspended=ref.keep_suspended
-        ) as opened:
-            context.set_trailing_metadata(((errors.ROLLBACKS_KEY, str(opened.grant.rollbacks)),))
-            yield opened.stream
+        ) as (stream, grant):
+            context.set_trailing_metadata(((errors.ROLLBACKS_KEY, str(grant.rollbacks)),))
+            yield stream
 
 
 def seen_rollbacks(ref: pb.Ref) -> int | None:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from importlib.metadata import version
+from typing import Protocol
 
-from scheduler import Scheduler
 from substrate.control.api.methods.base import Context, Methods
 from substrate.control.api.methods.views import show_worker
 from substrate.control.workers.boot import all_workers_offer
@@ -19,15 +18,19 @@ from substrate.storage.images import StoredImages
 VERSION = version("ax-substrate")
 
 
+class Stopper(Protocol):
+    progress: str
+
+    async def stop(self, request: pb.ShutdownRequest) -> pb.ShutdownReport: ...
+
+
 @dataclass
 class ClusterMethods(Methods):
-    scheduler: Scheduler
     settings: Settings
     images: StoredImages
     default_image: str
     router_port: int
-    shut_down: Callable[[pb.ShutdownRequest], Awaitable[pb.ShutdownReport]]
-    shutdown_progress: Callable[[], str]
+    shutdown: Stopper
 
     async def GetCluster(self, request: pb.Empty, context: Context) -> pb.Cluster:
         caller = self.guard.caller_of(context)
@@ -43,13 +46,13 @@ class ClusterMethods(Methods):
             cluster.store, cluster.pid = self.settings.store_url, os.getpid()
             cluster.actors_by_state.update({state.value: count for state, count in stats.states.items()})
             cluster.queue_depth = stats.queue_depth
-            cluster.shutdown_progress = self.shutdown_progress()
+            cluster.shutdown_progress = self.shutdown.progress
         return cluster
 
     async def Shutdown(self, request: pb.ShutdownRequest, context: Context) -> pb.ShutdownReport:
-        await self.guard.authorize_call(context, "*")
+        self.require_administrator(context)
         check_seconds(request.grace, "grace")
-        return await self.shut_down(request)
+        return await self.shutdown.stop(request)
 
     async def ListWorkers(self, request: pb.Empty, context: Context) -> pb.WorkerList:
         caller = self.guard.caller_of(context)
@@ -59,7 +62,7 @@ class ClusterMethods(Methods):
         return pb.WorkerList(workers=workers)
 
     async def DrainWorker(self, request: pb.WorkerRef, context: Context) -> pb.Empty:
-        await self.guard.authorize_call(context, "*")
+        self.require_administrator(context)
         await self.scheduler.drain(request.name)
         return pb.Empty()
 

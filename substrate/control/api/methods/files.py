@@ -11,7 +11,7 @@ from typing import Any
 
 import scheduler
 import snapshot
-from scheduler import ActivationId, Actor, Scheduler, State
+from scheduler import ActivationId, Actor, State
 from snapshot import Repository
 from snapshot.stored_files import NotStored, StoredFiles
 from substrate.control.actors import stored_reads
@@ -34,7 +34,6 @@ FOLLOW_SECONDS = 0.2
 
 @dataclass
 class FileMethods(Methods):
-    scheduler: Scheduler
     repository: Repository
     links: WorkerLinks
     log_followers: LogFollowers

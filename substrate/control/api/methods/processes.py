@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import nullcontext, suppress
 
 from substrate.control.actors.actors import connect_request
 from substrate.control.api.methods.base import Context, Methods, feeding, first_of
@@ -45,7 +45,7 @@ class ProcessMethods(Methods):
         read = {"op": "output", "id": request.process.id, "offsets": offsets, "follow": request.follow}
         seconds = check_seconds(request.hold_seconds, "hold_seconds")
         async with self.stream_into(context, actor, ref, read, pin=bool(seconds)) as stream:
-            with _ending_after(seconds, stream):
+            with suppress(Timeout), feeding(stream, _time_out(seconds, stream)) if seconds else nullcontext():
                 async for output in read_output(stream, until_exit=request.follow):
                     yield output
 
@@ -73,26 +73,13 @@ class ProcessMethods(Methods):
                     yield pb.Chunk(data=data)
 
 
-@contextmanager
-def _ending_after(seconds: float | None, stream: Stream) -> Iterator[None]:
-    """End the body quietly after `seconds` in which the actor ran. Saves and suspends do not count."""
-    loop, began = asyncio.get_running_loop(), stream.running_time()
-    timer: asyncio.TimerHandle | None
-
-    def end_if_due(seconds: float) -> None:
-        nonlocal timer
-        if (left := began + seconds - stream.running_time()) > 0:
-            timer = loop.call_later(max(left, 0.05), end_if_due, seconds)
-        else:
-            stream.fail(Timeout())
-
-    timer = loop.call_later(seconds, end_if_due, seconds) if seconds else None
-    try:
-        with suppress(Timeout):
-            yield
-    finally:
-        if timer:
-            timer.cancel()
+async def _time_out(seconds: float, stream: Stream) -> None:
+    """Raise Timeout after `seconds` in which the actor ran. Saves and suspends do not count."""
+    deadline = stream.running_time() + seconds
+    await asyncio.sleep(seconds)
+    while (left := deadline - stream.running_time()) > 0:
+        await asyncio.sleep(max(left, 0.05))
+    raise Timeout()
 
 
 async def _pass_input(requests: AsyncIterator[pb.ExecInput], stream: Stream) -> None:

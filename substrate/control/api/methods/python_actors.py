@@ -7,17 +7,19 @@ import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 import scheduler
-from scheduler import Actor, Grant, NewActor, Scheduler
+from scheduler import Actor, Grant, NewActor
 from substrate import errors
 from substrate.client.calls import MAX_VALUE_BYTES
-from substrate.control.actors.templates import make_up_name
+from substrate.control.actors.templates import make_up_name, new_actor
 from substrate.control.api.methods.base import Context, Methods, seen_rollbacks
 from substrate.control.api.methods.views import show_actor
 from substrate.control.streams.sessions import Sessions
 from substrate.control.workers.python_calls import PythonCalls
 from substrate.model import actor_status, specs
-from substrate.model.names import check_labels, check_name
+from substrate.model.names import check_name
 from substrate.net.session import Stream
 from substrate.proto import control_pb2 as pb
 from substrate.proxy.outbound.connection import spec_of
@@ -32,7 +34,6 @@ MAX_METHOD_LENGTH = 1000
 
 @dataclass
 class PythonActorMethods(Methods):
-    scheduler: Scheduler
     sessions: Sessions
     python_calls: PythonCalls
     _locks: weakref.WeakValueDictionary[str, asyncio.Lock] = field(
@@ -41,10 +42,10 @@ class PythonActorMethods(Methods):
     _background: Background = field(default_factory=Background)
 
     async def Spawn(self, request: pb.SpawnRequest, context: Context) -> pb.SpawnResponse:
-        atespace = await self.allowed_atespace(context, request.atespace)
+        atespace = self.allowed_atespace(context, request.atespace)
         self.guard.caller_of(context).require_python_actors()
         self.python_calls.require_enabled()
-        creating = asyncio.create_task(self.scheduler.create(_new_actor(atespace, request)))
+        creating = self._background.start(self.scheduler.create(_new_object(atespace, request)), awaited=True)
         constructor = pb.CallRequest(arguments=request.arguments, timeout=request.timeout, durable=True)
         built = False
         try:
@@ -80,18 +81,9 @@ class PythonActorMethods(Methods):
         """Run a call after the actor's earlier ones. Once it has begun, it goes on if its caller leaves."""
         specs.check_seconds(request.timeout, "timeout")
         begun = asyncio.Event()
-
-        async def run() -> pb.CallResult | Exception:
-            try:
-                return await self._run(actor, request, begun)
-            except Exception as error:  # For the caller, if it is still there, and not for the log.
-                return error
-
-        running = self._background.start(run())
+        running = self._background.start(self._run(actor, request, begun), awaited=True)
         try:
-            if isinstance(outcome := await asyncio.shield(running), Exception):
-                raise outcome
-            return outcome
+            return await asyncio.shield(running)
         finally:
             if not begun.is_set():
                 running.cancel()
@@ -108,13 +100,13 @@ class PythonActorMethods(Methods):
         }
         async with (
             self._locks.setdefault(actor.id, asyncio.Lock()),
-            self.actors.open(actor, guest_request, pin=True, seen_rollbacks=seen) as opened,
+            self.actors.open(actor, guest_request, pin=True, seen_rollbacks=seen) as (stream, grant),
         ):
             begun.set()
             with self.python_calls.track(actor.id):
-                result = await self._exchange(opened.stream, opened.grant, request)
+                result = await self._exchange(stream, grant, request)
             if request.durable and (request.method or not result.traceback):
-                await self._store(actor, opened.grant)
+                await self._store(actor, grant)
             return result
 
     async def _exchange(self, stream: Stream, grant: Grant, request: pb.CallRequest) -> pb.CallResult:
@@ -152,7 +144,7 @@ def _result(reply: bytearray) -> pb.CallResult:
     return pb.CallResult(value=bytes(reply[:start]), traceback=reply[start:-5].decode(errors="replace"))
 
 
-def _new_actor(atespace: str, request: pb.SpawnRequest) -> NewActor:
+def _new_object(atespace: str, request: pb.SpawnRequest) -> NewActor:
     spec = pb.ActorSpec(env=request.env, memory=request.memory)
     specs.normalize(spec)
     spec.sandbox_class = specs.PYTHON
@@ -162,13 +154,6 @@ def _new_actor(atespace: str, request: pb.SpawnRequest) -> NewActor:
             "the class and the global variables that it uses are over the limit of 2 MiB: "
             "pass large data in `args`"
         )
-    return NewActor(
-        atespace,
-        check_name(request.name or make_up_name("object")),
-        spec.SerializeToString(deterministic=True),
-        specs.memory_request(spec),
-        labels=check_labels(request.labels),
-        ttl=specs.check_seconds(request.ttl, "ttl"),
-        kind=specs.PYTHON,
-        annotations={actor_status.SEED: str(request.seed)} if request.HasField("seed") else {},
-    )
+    name = check_name(request.name or make_up_name("object"))
+    seed = {actor_status.SEED: str(request.seed)} if request.HasField("seed") else {}
+    return replace(new_actor(atespace, name, spec, request.labels, request.ttl, None), annotations=seed)

@@ -1,4 +1,4 @@
-"""The methods for templates, secrets and repositories."""
+"""The methods for templates, secrets, tokens and repositories."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from substrate.control.actors.templates import ActorFactory
 from substrate.control.api.methods.base import Context, Methods
+from substrate.control.auth.tenancy import WHOLE_CLUSTER
 from substrate.errors import ConnectionLost
-from substrate.model.names import check_name
+from substrate.model.names import check_atespace, check_name
 from substrate.model.urls import Url
 from substrate.proto import control_pb2 as pb
 from substrate.proxy.outbound.dialer import Dialer
@@ -27,40 +28,52 @@ class ResourceMethods(Methods):
     dialer: Dialer
 
     async def CreateTemplate(self, request: pb.Template, context: Context) -> pb.Template:
-        request.atespace = await self.allowed_atespace(context, request.atespace)
+        request.atespace = self.allowed_atespace(context, request.atespace)
         self.guard.caller_of(context).vet(request.spec)
         return await asyncio.shield(self.factory.create_template(request))
 
     async def GetTemplate(self, request: pb.Ref, context: Context) -> pb.Template:
-        return await self.factory.get_template(*await self._allowed_name(context, request))
+        return await self.factory.get_template(*self._allowed_name(context, request))
 
     async def ListTemplates(self, request: pb.ListRequest, context: Context) -> pb.TemplateList:
-        templates = await self.factory.list_templates(await self.allowed_scope(context, request.atespace))
+        templates = await self.factory.list_templates(self.allowed_scope(context, request.atespace))
         wanted = dict(request.labels).items()
         return pb.TemplateList(templates=[each for each in templates if wanted <= dict(each.labels).items()])
 
     async def DeleteTemplate(self, request: pb.Ref, context: Context) -> pb.Empty:
-        await asyncio.shield(self.factory.delete_template(*await self._allowed_name(context, request)))
+        await asyncio.shield(self.factory.delete_template(*self._allowed_name(context, request)))
         return pb.Empty()
 
     async def PutSecret(self, request: pb.Secret, context: Context) -> pb.SecretInfo:
-        atespace, name = await self._allowed_name(context, request)
+        atespace, name = self._allowed_name(context, request)
         return await self.secrets.put(atespace, name, request.data, replace=request.replace)
 
     async def GetSecret(self, request: pb.Ref, context: Context) -> pb.SecretInfo:
-        return await self.secrets.info(*await self._allowed_name(context, request))
+        return await self.secrets.info(*self._allowed_name(context, request))
 
     async def ListSecrets(self, request: pb.ListRequest, context: Context) -> pb.SecretList:
-        return pb.SecretList(
-            secrets=await self.secrets.list(await self.allowed_scope(context, request.atespace))
-        )
+        return pb.SecretList(secrets=await self.secrets.list(self.allowed_scope(context, request.atespace)))
 
     async def DeleteSecret(self, request: pb.Ref, context: Context) -> pb.Empty:
-        await self.secrets.delete(*await self._allowed_name(context, request))
+        await self.secrets.delete(*self._allowed_name(context, request))
+        return pb.Empty()
+
+    async def CreateToken(self, request: pb.Token, context: Context) -> pb.Token:
+        self.require_administrator(context)
+        return await asyncio.shield(self.guard.tokens.create(*_token_name(request), request.images))
+
+    async def ListTokens(self, request: pb.ListRequest, context: Context) -> pb.TokenList:
+        self.require_administrator(context)
+        scope = self.allowed_scope(context, request.atespace)
+        return pb.TokenList(tokens=await self.guard.tokens.list(scope))
+
+    async def RevokeToken(self, request: pb.Ref, context: Context) -> pb.Empty:
+        self.require_administrator(context)
+        await asyncio.shield(self.guard.tokens.revoke(*_token_name(request)))
         return pb.Empty()
 
     async def ReadRepository(self, request: pb.RepositoryRequest, context: Context) -> pb.Chunk:
-        atespace, route = await self.allowed_atespace(context, request.atespace), request.repository
+        atespace, route = self.allowed_atespace(context, request.atespace), request.repository
         url, headers, body = Url.parse(route.url), list(_GIT_HEADERS), bytearray()
         if route.secret.name:
             headers.append(login_header(route.url, await self.secrets.text(atespace, route.secret)))
@@ -74,5 +87,10 @@ class ResourceMethods(Methods):
                     raise ConnectionLost(f"the reply of {url.authority} is over the limit of 1 MiB")
         return pb.Chunk(data=bytes(body))
 
-    async def _allowed_name(self, context: Context, request: pb.Ref | pb.Secret) -> tuple[str, str]:
-        return await self.allowed_atespace(context, request.atespace), check_name(request.name)
+    def _allowed_name(self, context: Context, request: pb.Ref | pb.Secret) -> tuple[str, str]:
+        return self.allowed_atespace(context, request.atespace), check_name(request.name)
+
+
+def _token_name(request: pb.Token | pb.Ref) -> tuple[str, str]:
+    atespace = request.atespace if request.atespace == WHOLE_CLUSTER else check_atespace(request.atespace)
+    return atespace, check_name(request.name)

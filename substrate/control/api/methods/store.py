@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from snapshot import CollectReport
 from substrate.control.api.methods.base import Context, Methods
-from substrate.control.auth.tenancy import WHOLE_CLUSTER
 from substrate.control.maintenance import checking
 from substrate.control.maintenance.collecting import Collection
 from substrate.control.workers.links import WorkerLinks
@@ -28,21 +27,21 @@ class StoreMethods(Methods):
     new_check: Callable[[bool], checking.Check]  # Takes `read_data`.
 
     async def Collect(self, request: pb.CollectRequest, context: Context) -> pb.Collected:
-        await self.guard.authorize_call(context, WHOLE_CLUSTER)
+        self.require_administrator(context)
         grace = check_seconds(request.grace, "grace") or 0
         report = await self.collection.collect(thorough=True, grace=grace, adopt=request.adopt)
         await self.links.prune_caches()
         return _shown(report)
 
     async def Check(self, request: pb.CheckRequest, context: Context) -> AsyncIterator[pb.CheckResult]:
-        await self.guard.authorize_call(context, WHOLE_CLUSTER)
+        self.require_administrator(context)
         check = self.new_check(request.read_data)
         async for damage in check.run():
             yield pb.CheckResult(damage=damage)
         yield pb.CheckResult(summary=check.summary)
 
     async def CreateBackup(self, request: pb.Empty, context: Context) -> AsyncIterator[pb.BackupPiece]:
-        await self.guard.authorize_call(context, WHOLE_CLUSTER)
+        self.require_administrator(context)
         async with self.backups.taking() as (backup, file), aclosing(file):
             yield pb.BackupPiece(backup=backup)
             async for data in file:
@@ -50,11 +49,11 @@ class StoreMethods(Methods):
                     yield pb.BackupPiece(data=data[start : start + CHUNK_BYTES])
 
     async def ListBackups(self, request: pb.Empty, context: Context) -> pb.BackupList:
-        await self.guard.authorize_call(context, WHOLE_CLUSTER)
+        self.require_administrator(context)
         return pb.BackupList(backups=await self.backups.list())
 
     async def DropBackup(self, request: pb.Backup, context: Context) -> pb.Collected:
-        await self.guard.authorize_call(context, WHOLE_CLUSTER)
+        self.require_administrator(context)
         await self.backups.drop(request.name)
         return _shown(await asyncio.shield(self.collection.collect(thorough=True)))
 

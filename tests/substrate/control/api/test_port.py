@@ -51,7 +51,7 @@ async def grpc_servers(tmp_path):
 async def test_healthz_is_answered_locally(start):
     healthy = True
     front, port = await start("a", lambda: healthy)
-    front.forward_to = ("127.0.0.1", (await start("b"))[1], None)
+    front.forward_to(("127.0.0.1", (await start("b"))[1], None))
     async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
         reply = await client.get("/healthz?probe=1")
         assert (reply.status_code, reply.text) == (200, "ok\n")
@@ -69,7 +69,7 @@ async def test_grpc_follows_the_leader(start, grpc_servers):
         sign = channel.unary_unary("/T/Sign")
         assert await sign(bytes(3 << 20)) == bytes(3 << 20) + b"a"
         for address, name in [(("127.0.0.1", leader, None), b"b"), (None, b"a")]:
-            front.forward_to = address
+            front.forward_to(address)
             await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
             assert await sign(b"", wait_for_ready=True) == name
 
@@ -109,7 +109,8 @@ async def test_idle_clients_with_no_token_give_way(start, tmp_path, monkeypatch,
     leader, port = await start("a")
     if through_follower:
         follower, follower_port = await start("b")
-        follower.forward_to, port = ("127.0.0.1", port, None), follower_port
+        follower.forward_to(("127.0.0.1", port, None))
+        port = follower_port
 
     async def sign_in(request, context):
         leader.authenticated(context.peer())
