@@ -14,7 +14,7 @@ from substrate.errors import SetupError
 from substrate.provision import Report
 from substrate.provision.programs import redis_server
 from substrate.storage.free_space import disk_problem
-from substrate.system.child_process import ChildProcess
+from substrate.system.child_process import ChildProcess, wait_for_end
 from substrate.system.socket_paths import MAX_SOCKET_PATH, short_folder
 
 START_SECONDS = 120
@@ -101,13 +101,8 @@ class RedisServer:
             with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
                 if process.name() == "redis-server" and process.cwd() == str(self._directory):
                     process.kill()
-                    deadline = time.monotonic() + STOP_SECONDS
-                    while process.status() != psutil.STATUS_ZOMBIE:
-                        if time.monotonic() > deadline:
-                            raise SetupError(
-                                f"an earlier Redis (pid {process.pid}) in {self._directory} will not exit"
-                            )
-                        time.sleep(0.01)
+                    if wait_for_end([process], STOP_SECONDS):
+                        raise SetupError(f"an earlier Redis (pid {process.pid}) in {self._directory} runs on")
 
     def _await_ready(self, process: ChildProcess) -> None:
         deadline = time.monotonic() + START_SECONDS

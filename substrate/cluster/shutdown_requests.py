@@ -19,11 +19,12 @@ import psutil
 from google.protobuf import json_format
 
 from substrate.cluster.shutdown import Shutdown
-from substrate.cluster.stopping import Throttle, describe, signal_all, socket_path
+from substrate.cluster.stopping import Throttle, describe, socket_path
 from substrate.errors import Error, Unavailable
 from substrate.proto import control_pb2 as pb
 from substrate.provision import Report
 from substrate.system.background import Background
+from substrate.system.child_process import signal_all
 
 HEARTBEAT_SECONDS = 0.5
 EXIT_SECONDS = 75  # From the decision to stop. Ray gets 40 of them, and Redis 10.

@@ -23,6 +23,7 @@ from substrate.cluster.home import Home
 from substrate.proto import control_pb2 as pb
 from substrate.proto import control_pb2_grpc
 from substrate.provision import Report
+from substrate.system.child_process import signal_all, wait_for_end
 from substrate.system.socket_paths import short_folder
 
 SILENCE_SECONDS, FORCED_SILENCE_SECONDS = 60, 20  # A server that works reports twice a second.
@@ -156,9 +157,9 @@ def _wait_then_kill(tree: list[psutil.Process], seconds: float) -> None:
     """Give the server this long to end, and then kill whatever is left."""
     server = tree[0]
     tree = tree + (_process_tree(server.pid) if server.is_running() else [])
-    _wait_for_end([server], seconds)
+    wait_for_end([server], seconds)
     signal_all(tree, signal.SIGKILL)
-    if left := _wait_for_end(tree, EXIT_SECONDS):
+    if left := wait_for_end(tree, EXIT_SECONDS):
         raise errors.Timeout(f"the server has stopped, but its process {left[0].pid} cannot be killed")
 
 
@@ -169,29 +170,6 @@ def _process_tree(pid: int) -> list[psutil.Process]:
             server = psutil.Process(pid)
             return [server, *server.children(recursive=True)]
     return []
-
-
-def signal_all(processes: Iterable[psutil.Process], number: int) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-            process.send_signal(number)  # psutil checks that the id has not been reused.
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        # A killed process shows as a zombie while its other threads still hold its files and locks.
-        return process.is_running() and (
-            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-        )
-    return False
-
-
-def _wait_for_end(processes: list[psutil.Process], seconds: float) -> list[psutil.Process]:
-    """Wait for the processes to end, and return those that have not."""
-    deadline = time.monotonic() + seconds
-    while (processes := list(filter(_is_alive, processes))) and time.monotonic() < deadline:
-        time.sleep(POLL_SECONDS)
-    return processes
 
 
 def _wait_until_free(home: Home) -> None:

@@ -83,13 +83,11 @@ class Workers:
                 self.failure or f"the Ray driver ended; see {self._home / 'logs' / 'ray-driver.log'}"
             )
             await asyncio.to_thread(self.stop)
-            while True:
-                await asyncio.sleep(RESTART_SECONDS)
-                try:
-                    self._driver = self._start_driver()
-                    break
-                except OSError as error:
-                    log.warning("cannot start the Ray driver: %s", error)
+            await asyncio.sleep(RESTART_SECONDS)
+            try:
+                self._driver = self._start_driver()
+            except OSError as error:  # The old driver's output has ended, so this is tried again.
+                log.warning("cannot start the Ray driver: %s", error)
             self._send(self._keep)
 
     @asynccontextmanager

@@ -26,6 +26,10 @@ SANDBOX_CLASSES = ("gvisor",)
 PYTHON = "python"  # The class of actors that are spawned, not created from a spec.
 STATE_LOSS_POLICIES = ("", "resume", "stop", "stop-if-reached")
 RESERVED_FOLDERS = ("/.ax", "/dev", "/proc", "/sys")
+BOOT_FIELDS = (  # They shape a RAM image. The number of CPUs is part of one.
+    *("image_digest", "command", "env", "secret_env", "cwd", "job"),
+    *("port", "metadata_port", "persist", "seeds", "cpu"),
+)
 
 # Offered by workers that can do these things.
 CPU_LIMITS, IMAGE_USERS = "cpu-limits", "image-users"
@@ -78,20 +82,7 @@ def overlay(template: ActorSpec, overrides: ActorSpec) -> ActorSpec:
 
 def boots_alike(first: ActorSpec, second: ActorSpec) -> bool:
     """Whether a RAM image taken under one spec is valid under the other."""
-    fields = (
-        "image_digest",
-        "command",
-        "env",
-        "secret_env",
-        "cwd",
-        "port",
-        "persist",
-        "seeds",
-        "metadata_port",
-        "job",
-        "cpu",  # The number of CPUs is part of a RAM image.
-    )
-    alike = all(getattr(first, field) == getattr(second, field) for field in fields)
+    alike = all(getattr(first, field) == getattr(second, field) for field in BOOT_FIELDS)
     return alike and access.variables(first) == access.variables(second)
 
 

@@ -1,11 +1,14 @@
-"""Child processes that ignore the terminal's Ctrl-C but end with their parent, even if it is killed."""
+"""Starts processes that ignore the terminal's Ctrl-C but end with their parent, and ends processes."""
 
 import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+
+import psutil
 
 # A watcher in the server's process group waits for the end of a pipe that only we hold. The kernel's
 # parent-death signal will not do: it fires when the starting *thread* ends, and reaches one process.
@@ -57,3 +60,26 @@ class ChildProcess:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self._process.communicate()
+
+
+def signal_all(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            process.send_signal(number)  # psutil checks that the id has not been reused.
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        # A killed process shows as a zombie while its other threads still hold its files and locks.
+        return process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
+    return False
+
+
+def wait_for_end(processes: list[psutil.Process], seconds: float) -> list[psutil.Process]:
+    """Wait for the processes to end, and return those that have not."""
+    deadline = time.monotonic() + seconds
+    while (processes := list(filter(_is_alive, processes))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return processes

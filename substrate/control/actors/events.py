@@ -6,11 +6,11 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict, deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from scheduler import Actor, Event
-from substrate.errors import Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,9 @@ class Events:
     def history(self, actor: Actor) -> list[PastEvent]:
         return list(self._history.get(actor.id, ()))
 
-    async def watch(self, wanted: Callable[[Actor], bool]) -> AsyncGenerator[Event | None]:
-        """Yield None once the watch is in place, and then the events of the wanted actors."""
+    @contextmanager
+    def watching(self, wanted: Callable[[Actor], bool]) -> Iterator[asyncio.Queue[Event]]:
+        """A queue of the wanted actors' events. Once it holds over MAX_UNREAD, it gets no more."""
         unread: asyncio.Queue[Event] = asyncio.Queue()
 
         def listen(event: Event) -> None:
@@ -59,10 +60,7 @@ class Events:
 
         self.listeners.append(listen)
         try:
-            yield None
-            while unread.qsize() <= MAX_UNREAD:
-                yield await unread.get()
-            raise Unavailable("the watch fell too far behind; start it again")
+            yield unread
         finally:
             self.listeners.remove(listen)
 

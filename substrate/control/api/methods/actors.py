@@ -5,19 +5,19 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 
 import scheduler
 from scheduler import Actor
 from substrate.control.actors.actors import PAGE, pages
-from substrate.control.actors.events import Events
+from substrate.control.actors.events import MAX_UNREAD, Events
 from substrate.control.actors.templates import ActorFactory, make_up_name
 from substrate.control.api.methods.base import Context, Methods, seen_rollbacks
 from substrate.control.api.methods.views import show_actor
 from substrate.control.streams.sessions import Sessions
-from substrate.errors import InvalidArgument
+from substrate.errors import InvalidArgument, Unavailable
 from substrate.model import actor_status, specs
 from substrate.model.access import rules_request
 from substrate.model.names import check_labels, check_name
@@ -147,24 +147,18 @@ class ActorMethods(Methods):
 
     async def WatchActors(self, request: pb.ListRequest, context: Context) -> AsyncIterator[pb.Event]:
         scope, labels = self.allowed_scope(context, request.atespace), dict(request.labels)
-        watch = self.events.watch(
+        with self.events.watching(
             lambda actor: scope in (None, actor.atespace) and labels.items() <= actor.labels.items()
-        )
-        async with aclosing(watch) as events:
-            async for event in events:
-                if event is None:
-                    yield pb.Event(time=time.time(), kind="watching")
-                else:
-                    usage = await self.egress.ledger.usage(event.actor.id)
-                    actor = show_actor(event.actor, self.scheduler.workers(), usage=usage)
-                    yield pb.Event(
-                        time=time.time(),
-                        kind=event.kind,
-                        actor=actor,
-                        detail=event.detail,
-                        tier=event.tier,
-                        seconds=event.seconds,
-                    )
+        ) as unread:
+            yield pb.Event(time=time.time(), kind="watching")
+            while unread.qsize() <= MAX_UNREAD:
+                event = await unread.get()
+                usage = await self.egress.ledger.usage(event.actor.id)
+                shown = pb.Event(kind=event.kind, detail=event.detail, tier=event.tier, seconds=event.seconds)
+                shown.time = time.time()
+                shown.actor.CopyFrom(show_actor(event.actor, self.scheduler.workers(), usage=usage))
+                yield shown
+        raise Unavailable("the watch fell too far behind; start it again")
 
     async def ListEvents(self, request: pb.Ref, context: Context) -> pb.EventList:
         history = self.events.history(await self.allowed_actor(context, request))
