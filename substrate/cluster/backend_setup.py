@@ -20,6 +20,8 @@ from substrate.provision import Report
 from substrate.storage.backend import Backend, connect_redis, redis_address
 from substrate.storage.catalog import RedisCatalog
 
+LAST_RESORT = "For another cluster, choose another AX_HOME, or delete %s"
+
 
 async def open_backend(
     settings: Settings, redis_url: str, report: Report
@@ -122,7 +124,7 @@ def _other_store(settings: Settings, earlier: Remembered, problem: str) -> Setup
     return SetupError(
         f"the cluster in {settings.home} has its store in {shown(earlier)}, and "
         f"{shown(Remembered.of(settings, ''))} {problem}. Leave out --store, AX_STORE and AWS_ENDPOINT_URL "
-        f"to use its own. To move the store, first copy all of it. {_last_resort(settings)}"
+        f"to use its own. To move the store, first copy all of it. {LAST_RESORT % Path(settings.home, FILE)}"
     )
 
 
@@ -131,12 +133,8 @@ def _other_redis(settings: Settings, earlier: Remembered, problem: str) -> Setup
     return SetupError(
         f"the cluster in {settings.home} has its records in {own}, and the Redis at "
         f"{redis_address(settings.redis)} {problem}. Leave out --redis and AX_REDIS to use its own. To move "
-        f"the records, use `ax backup` and `ax restore`. {_last_resort(settings)}"
+        f"the records, use `ax backup` and `ax restore`. {LAST_RESORT % Path(settings.home, FILE)}"
     )
-
-
-def _last_resort(settings: Settings) -> str:
-    return f"For another cluster, choose another AX_HOME, or delete {Path(settings.home, FILE)}"
 
 
 @contextmanager

@@ -125,17 +125,14 @@ class ThrowawayCluster:
 
     def _stop(self, *, keep: bool) -> None:
         """Stop the server, even if an actor cannot be saved: it cannot outlive this process."""
-        assert self.process.stdin
-        try:
-            if self.process.poll() is None:
-                outcome = self._ask_to_stop(force=not keep)
-                if keep and outcome.lost:
-                    raise errors.SuspendFailed("the cluster is down. " + ". ".join(describe(outcome)))
-                for line in describe(outcome) if keep else ():
-                    log.warning("%s", line)
-        finally:
-            self.process.stdin.close()
-            self.process.wait()
+        with self.process:  # Leaving closes its input, which ends it, and waits for it.
+            if self.process.poll() is not None:
+                return
+            outcome = self._ask_to_stop(force=not keep)
+        if keep and outcome.lost:
+            raise errors.SuspendFailed("the cluster is down. " + ". ".join(describe(outcome)))
+        for line in describe(outcome) if keep else ():
+            log.warning("%s", line)
 
     def _ask_to_stop(self, *, force: bool) -> ShutdownReport:
         if not force:

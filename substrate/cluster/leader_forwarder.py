@@ -91,7 +91,7 @@ class LeaderForwarder:
             while True:
                 try:
                     async with asyncio.timeout(Policy().leader_lease):
-                        self._set_leader(_peer(await records.leader()))
+                        self._set_leader(await records.leader())
                         if self.leader and not self.started:
                             self.leader_has_workers = bool(await records.registrations())
                 except (Unavailable, TimeoutError):  # The leader may still serve actors that are running.
@@ -107,8 +107,11 @@ class LeaderForwarder:
                 "would be refused when this one takes over: copy the file `token` from its AX_HOME"
             )
 
-    def _set_leader(self, leader: Peer | None) -> None:
-        leader = leader if self._own and leader != self._own else None
+    def _set_leader(self, address: str | None) -> None:
+        leader = None
+        if self._own and address != self.address:
+            with suppress(msgspec.DecodeError):  # There is none, or it is embedded and takes no relays.
+                leader = msgspec.json.decode(address or "", type=Peer)
         self._healthy = lambda: leader is not None
         if leader != self.leader:
             self.leader = leader
@@ -147,11 +150,3 @@ class LeaderForwarder:
                 self._relayed.discard(writer)
         else:
             writer.transport.abort()
-
-
-def _peer(published: str | None) -> Peer | None:
-    """Decode a leader's address. None if there is no leader, or it is embedded and takes no relays."""
-    try:
-        return msgspec.json.decode(published or "", type=Peer)
-    except msgspec.DecodeError:
-        return None

@@ -211,12 +211,6 @@ def _hosts_workers(node: Node) -> bool:
     return bool(node["Alive"] and node["Resources"].get("CPU"))
 
 
-def _wait_for_earlier_driver(folder: Path) -> None:
-    """Wait for the driver of a killed server, which may still be ending its Ray."""
-    with suppress(Timeout), FileLock(folder / "owner.lock", timeout=STOP_SECONDS):
-        pass
-
-
 def main() -> None:
     reports = os.dup(1)
     os.dup2(2, 1)  # Ray prints to stdout.
@@ -225,13 +219,15 @@ def main() -> None:
         with suppress(BrokenPipeError):
             os.write(reports, msgspec.json.encode(report) + b"\n")
 
-    log_as_json(Path(sys.argv[1]).with_name("logs") / "ray-driver.log")
-    runtime = RayRuntime(Path(sys.argv[1]), sys.argv[2] or None)
+    folder, address = Path(sys.argv[1]), sys.argv[2]
+    log_as_json(folder.with_name("logs") / "ray-driver.log")
+    runtime = RayRuntime(folder, address)
     try:
-        if not sys.argv[2]:
-            _wait_for_earlier_driver(Path(sys.argv[1]))
+        if not address:  # The driver of a killed server may still be ending its Ray.
+            with suppress(Timeout), FileLock(folder / "owner.lock", timeout=STOP_SECONDS):
+                pass
         runtime.start()
-        asyncio.new_event_loop().run_until_complete(Driver(send, private=not sys.argv[2]).run())
+        asyncio.new_event_loop().run_until_complete(Driver(send, private=not address).run())
     except Error as error:
         send(driver_protocol.Ended("Ray", "", str(error)))
     except Exception:

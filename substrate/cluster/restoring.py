@@ -27,8 +27,7 @@ def restore(settings: Settings, file: Path, report: Report) -> str:
             f"a backup needs the key that it was made with: put it in {home.key_file}, or give --key-file"
         )
     key = read_key(Path(settings.key_file or home.key_file))
-    with ExitStack() as cleanup:
-        cleanup.enter_context(home.claimed())
+    with home.claimed(), ExitStack() as cleanup:
         redis_url = settings.redis or cleanup.enter_context(private_redis(home.path / "redis", report)).url
         try:
             return asyncio.run(_restore(settings, file, redis_url, key))

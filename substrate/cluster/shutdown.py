@@ -111,7 +111,10 @@ class Shutdown:
             await self._empty_workers(attempt)
         except Exception as error:
             if not attempt.force:
-                self._reopen()
+                self.progress = ""
+                if leader := self._latest_leader():
+                    leader.egress.calls.set_open(True)
+                    leader.scheduler.reopen()
                 log.error("%s", error)
                 raise
             log.exception("the forced shutdown could not suspend the actors")
@@ -126,12 +129,6 @@ class Shutdown:
         self.progress = "Stopping"
         self.decided.set()
         return report
-
-    def _reopen(self) -> None:
-        self.progress = ""
-        if leader := self._latest_leader():
-            leader.egress.calls.set_open(True)
-            leader.scheduler.reopen()
 
     async def _empty_workers(self, attempt: Attempt) -> None:
         """Wait for model calls and suspend the actors. A forced shutdown retries when Redis is back."""

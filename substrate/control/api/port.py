@@ -46,14 +46,10 @@ class ApiPort:
                 client.abort()
 
     async def listen(
-        self,
-        sock: socket.socket,
-        ssl_context: ssl.SSLContext | None = None,
-        handshakes: PendingConnections | None = None,
+        self, sock: socket.socket, tls: ssl.SSLContext | None, handshakes: PendingConnections
     ) -> None:
         """Serve on a bound socket, which is ours from now on."""
-        pending = self._pending if handshakes is None else handshakes
-        self._stops.append(await listen(sock, lambda: _Client(self), ssl_context, pending))
+        self._stops.append(await listen(sock, lambda: _Client(self), tls, handshakes))
 
     def authenticated(self, grpc_peer: str) -> None:
         """Mark the connection of this `context.peer()` as authenticated, so that it is kept open."""

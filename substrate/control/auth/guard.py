@@ -46,9 +46,8 @@ class Guard:
         return caller
 
     def caller_of(self, context: Context) -> Caller:
-        header = next(
-            (value for key, value in context.invocation_metadata() or () if key == "authorization"), ""
-        )
+        metadata = context.invocation_metadata() or ()
+        header = next((value for key, value in metadata if key == "authorization"), "")
         if self._no_auth and not header:  # Never for the router, which a browser's page could reach.
             return ANONYMOUS
         scheme, _, token = str(header).partition(" ")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from scheduler import ActivationId, Event, Scheduler
 from substrate import errors
-from substrate.control.streams.wake_backoff import WakeBackoff
 from substrate.guest import frames
 from substrate.guest.frames import ProtocolError
 from substrate.model import limits
@@ -20,8 +20,25 @@ from substrate.system.background import Background
 log = logging.getLogger(__name__)
 
 STATE_LOSS_EVENTS = ("rolled-back", "rebooted", "wake-failed")
+FIRST_PAUSE, LONGEST_PAUSE = 2.0, 16.0
 
 Services = Callable[[], Mapping[str, Service]]  # By the `op` of the request that opens a stream.
+
+
+@dataclass
+class WakeBackoff:
+    """How long data may wait for a parked actor, so that a reply that trickles in costs few wakes."""
+
+    wakes: int = 0  # Those that data has caused since the actor last sent anything.
+    woken_at: float = 0.0
+
+    def next_wake(self, now: float) -> float:
+        """Seconds until the next wake: none at first, then more each time. A long silence resets it."""
+        if now - self.woken_at > 2 * LONGEST_PAUSE:
+            self.wakes = 0
+        pause = min(FIRST_PAUSE * 2 ** min(self.wakes - 1, 16), LONGEST_PAUSE) if self.wakes else 0
+        self.wakes, self.woken_at = self.wakes + 1, now + pause
+        return pause
 
 
 class Sessions:

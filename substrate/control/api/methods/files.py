@@ -144,7 +144,10 @@ class FileMethods(Methods):
                 return piece.offset, piece.data
         while stored := (await self.scheduler.get_by_id(actor.id)).snapshot:
             try:
-                return await self._read_stored_log(stored, offset)
+                if not (found := log_files.locate((await self.repository.describe(stored)).logs, offset)):
+                    break
+                name, start = found
+                return int(name) + start, await anext(self.repository.read_log(stored, name, start), b"")
             except snapshot.Corrupt:
                 if (await self.scheduler.get_by_id(actor.id)).snapshot == stored:
                     raise  # Otherwise it was only superseded and collected while we read.
@@ -153,12 +156,6 @@ class FileMethods(Methods):
     async def _stored_log_end(self, actor: Actor) -> int:
         sizes = (await self.repository.describe(actor.snapshot)).logs if actor.snapshot else {}
         return max((int(name) + size for name, size in sizes.items()), default=0)
-
-    async def _read_stored_log(self, stored: str, offset: int) -> tuple[int, bytes]:
-        if not (found := log_files.locate((await self.repository.describe(stored)).logs, offset)):
-            return offset, b""
-        name, position = found
-        return int(name) + position, await anext(self.repository.read_log(stored, name, position), b"")
 
 
 def _request(file: pb.FileRequest, *, writing: bool) -> dict[str, Any]:

@@ -21,7 +21,7 @@ async def start(tmp_path):
         fronts.append(front := ApiPort(tmp_path / name, healthy))
         sock = socket.create_server(("127.0.0.1", 0))
         port = sock.getsockname()[1]
-        await front.listen(sock, None)
+        await front.listen(sock, None, pending.PendingConnections(1))
         return front, port
 
     yield start

@@ -5,7 +5,7 @@ import msgspec
 import pytest
 from redis.asyncio import Redis
 
-from substrate.control.streams.wake_backoff import LONGEST_PAUSE, WakeBackoff
+from substrate.control.streams.sessions import LONGEST_PAUSE, WakeBackoff
 from substrate.errors import Incompatible, NoCapacity, Unavailable
 from substrate.model.egress_rules import Refused
 from substrate.proxy.outbound import ledger as ledger_module
