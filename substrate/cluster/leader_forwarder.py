@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import hmac
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -17,14 +17,12 @@ import msgspec
 
 from scheduler import Policy, RedisRecords, Unavailable
 from substrate.cluster.listeners import Listeners
-from substrate.control.api.port import OPENING_SECONDS, ApiPort, relay_to
+from substrate.control.api.port import OPENING_SECONDS, ApiPort, Handler, relay_to
 from substrate.errors import ConnectionLost, SetupError
 from substrate.net.tls import cluster_tls
 from substrate.proxy.inbound.pending import PendingConnections, listen
 
 LEADER_POLL_SECONDS = 0.25
-
-Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
 class Peer(msgspec.Struct, frozen=True):
@@ -70,9 +68,7 @@ class LeaderForwarder:
             for api_port, api, router, tls in entries:
                 cleanup.push_async_callback(api_port.close)
                 await api_port.listen(api, tls, handshakes)
-                protocol = partial(
-                    _stream_protocol, partial(self._route, may_relay=api_port is self._api_port)
-                )
+                protocol = partial(self._router_protocol, may_relay=api_port is self._api_port)
                 cleanup.callback(await listen(router, protocol, tls, handshakes))
             yield
 
@@ -95,7 +91,7 @@ class LeaderForwarder:
             while True:
                 try:
                     async with asyncio.timeout(Policy().leader_lease):
-                        self._set_leader(_peer(await records.leader()))
+                        self._set_leader(await records.leader())
                         if self.leader and not self.started:
                             self.leader_has_workers = bool(await records.registrations())
                 except (Unavailable, TimeoutError):  # The leader may still serve actors that are running.
@@ -111,13 +107,16 @@ class LeaderForwarder:
                 "would be refused when this one takes over: copy the file `token` from its AX_HOME"
             )
 
-    def _set_leader(self, leader: Peer | None) -> None:
-        leader = leader if self._own and leader != self._own else None
+    def _set_leader(self, address: str | None) -> None:
+        leader = None
+        if self._own and address != self.address:
+            with suppress(msgspec.DecodeError):  # There is none, or it is embedded and takes no relays.
+                leader = msgspec.json.decode(address or "", type=Peer)
         self._healthy = lambda: leader is not None
         if leader != self.leader:
             self.leader = leader
             tls = cluster_tls(self._key, dialled=True)
-            self._api_port.forward_to = (leader.host, leader.api_port, tls) if leader else None
+            self._api_port.forward_to((leader.host, leader.api_port, tls) if leader else None)
             for writer in self._relayed:  # A leader that was cut off would never close them.
                 writer.transport.abort()
             self._announce()
@@ -126,8 +125,11 @@ class LeaderForwarder:
         self._changed.set()
         self._changed.clear()
 
+    def _router_protocol(self, *, may_relay: bool) -> asyncio.Protocol:
+        return asyncio.StreamReaderProtocol(asyncio.StreamReader(), partial(self._route, may_relay))
+
     async def _route(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, may_relay: bool
+        self, may_relay: bool, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         """Serve a connection here or relay it to the leader. During an election it waits."""
         self._waiting.add(writer, writer.transport.abort)
@@ -148,15 +150,3 @@ class LeaderForwarder:
                 self._relayed.discard(writer)
         else:
             writer.transport.abort()
-
-
-def _stream_protocol(handle: Handler) -> asyncio.Protocol:
-    return asyncio.StreamReaderProtocol(asyncio.StreamReader(), handle)
-
-
-def _peer(published: str | None) -> Peer | None:
-    """Decode a leader's address. None if there is no leader, or it is embedded and takes no relays."""
-    try:
-        return msgspec.json.decode(published or "", type=Peer)
-    except msgspec.DecodeError:
-        return None

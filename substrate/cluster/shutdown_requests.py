@@ -19,11 +19,12 @@ import psutil
 from google.protobuf import json_format
 
 from substrate.cluster.shutdown import Shutdown
-from substrate.cluster.stopping import Throttle, describe, kill_all, socket_path
+from substrate.cluster.stopping import Throttle, describe, socket_path
 from substrate.errors import Error, Unavailable
 from substrate.proto import control_pb2 as pb
 from substrate.provision import Report
 from substrate.system.background import Background
+from substrate.system.child_process import signal_all
 
 HEARTBEAT_SECONDS = 0.5
 EXIT_SECONDS = 75  # From the decision to stop. Ray gets 40 of them, and Redis 10.
@@ -54,9 +55,7 @@ async def taking_requests(shutdown: Shutdown, listener: socket.socket, report: R
     async def stop_on_signal() -> None:
         nonlocal refused
         try:
-            request = pb.ShutdownRequest(
-                force=refused and not (shutdown.term and shutdown.term.scheduler.available)
-            )
+            request = pb.ShutdownRequest(force=refused and not shutdown.has_records)
             outcome = await shutdown.stop_with_progress(request, Throttle(report), HEARTBEAT_SECONDS)
         except Error as error:
             refused = isinstance(error, Unavailable)
@@ -112,5 +111,5 @@ async def taking_requests(shutdown: Shutdown, listener: socket.socket, report: R
 
 def _exit_now() -> None:
     """Kill our children and exit, when the clean-up hangs. All that could be stored already is."""
-    kill_all(psutil.Process().children(recursive=True))
+    signal_all(psutil.Process().children(recursive=True), signal.SIGKILL)
     os._exit(0)

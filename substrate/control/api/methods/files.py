@@ -11,7 +11,7 @@ from typing import Any
 
 import scheduler
 import snapshot
-from scheduler import ActivationId, Actor, Scheduler, State
+from scheduler import ActivationId, Actor, State
 from snapshot import Repository
 from snapshot.stored_files import NotStored, StoredFiles
 from substrate.control.actors import stored_reads
@@ -34,7 +34,6 @@ FOLLOW_SECONDS = 0.2
 
 @dataclass
 class FileMethods(Methods):
-    scheduler: Scheduler
     repository: Repository
     links: WorkerLinks
     log_followers: LogFollowers
@@ -145,7 +144,10 @@ class FileMethods(Methods):
                 return piece.offset, piece.data
         while stored := (await self.scheduler.get_by_id(actor.id)).snapshot:
             try:
-                return await self._read_stored_log(stored, offset)
+                if not (found := log_files.locate((await self.repository.describe(stored)).logs, offset)):
+                    break
+                name, start = found
+                return int(name) + start, await anext(self.repository.read_log(stored, name, start), b"")
             except snapshot.Corrupt:
                 if (await self.scheduler.get_by_id(actor.id)).snapshot == stored:
                     raise  # Otherwise it was only superseded and collected while we read.
@@ -154,12 +156,6 @@ class FileMethods(Methods):
     async def _stored_log_end(self, actor: Actor) -> int:
         sizes = (await self.repository.describe(actor.snapshot)).logs if actor.snapshot else {}
         return max((int(name) + size for name, size in sizes.items()), default=0)
-
-    async def _read_stored_log(self, stored: str, offset: int) -> tuple[int, bytes]:
-        if not (found := log_files.locate((await self.repository.describe(stored)).logs, offset)):
-            return offset, b""
-        name, position = found
-        return int(name) + position, await anext(self.repository.read_log(stored, name, position), b"")
 
 
 def _request(file: pb.FileRequest, *, writing: bool) -> dict[str, Any]:
