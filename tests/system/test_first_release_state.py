@@ -1,6 +1,5 @@
 """What the first release stored wakes whole. A RAM image is tied to its CPU, so that release runs here."""
 
-import configparser
 import json
 import os
 import random
@@ -8,19 +7,15 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tomllib
 from pathlib import Path
 
 import pytest
 
 import substrate
+from bench.released import PACKAGES, REPOSITORY, export
 from substrate.provision import cache_dir
 from substrate.provision.runsc_download import debian_build
 from tests.support.cluster import Cluster
-
-FIRST_RELEASE = "70e1f07"
-PACKAGES = ("ax_api", "scheduler", "snapshot", "substrate")
-REPOSITORY = Path(__file__).parents[2]
 
 
 def use_new_account(account, patch):
@@ -33,26 +28,13 @@ def use_new_account(account, patch):
     return site
 
 
-def install_first_release(site):
-    """With its own entry points, which hide those of the installed package."""
-    command = ["git", "archive", FIRST_RELEASE, "pyproject.toml", *PACKAGES]
-    subprocess.run(["tar", "-xC", site], input=subprocess.check_output(command, cwd=REPOSITORY), check=True)
-    project = tomllib.loads((site / "pyproject.toml").read_text())["project"]
-    (metadata := site / "ax_substrate-0.dist-info").mkdir()
-    (metadata / "METADATA").write_text(f"Name: {project['name']}\nVersion: 0\n")
-    entry_points = configparser.ConfigParser()
-    entry_points.read_dict(project["entry-points"])
-    with (metadata / "entry_points.txt").open("w") as file:
-        entry_points.write(file)
-
-
 @pytest.fixture(scope="module")
 def upgraded(tmp_path_factory):
     """A client of today's code on the first release's home, and what that release reported."""
     folder = tmp_path_factory.mktemp("upgrade")
     with pytest.MonkeyPatch.context() as patch:
         site = use_new_account(folder / "old", patch)
-        install_first_release(site)
+        export(site)
         writer = [sys.executable, "-P", Path(__file__).with_name("first_release_writer.py"), folder / "home"]
         environment = os.environ | {"AX_RUNSC": str(debian_build(None).path)}
         written = json.loads(subprocess.check_output(writer, env=environment, cwd=folder, timeout=300))
