@@ -31,7 +31,7 @@ def connect(
 
 
 @asynccontextmanager
-async def local(workers: int = 2, slots: int = 4, **settings: Any) -> AsyncIterator[Client]:
+async def local(workers: int = 2, slots: int = 0, **settings: Any) -> AsyncIterator[Client]:
     """A client of a private cluster, which is thrown away at the end with all its actors."""
     # Imported late, so that `import substrate.aio` stays quick.
     from substrate.cluster.launch import ThrowawayCluster

@@ -102,7 +102,7 @@ class Leader:
         events.listeners += [open_calls.on_event, sessions.on_event, exit_handler.on_event]
 
         def nodes() -> list[str]:
-            workers = [view.info.address for view in scheduler.workers()]
+            workers = [worker.address for worker in scheduler.worker_infos()]
             return [settings.ray, *workers, *(endpoint(host, 0) for host in ray_hosts())]
 
         own = own_ports.OwnPorts(own_ports.services(settings, os.environ), nodes)

@@ -11,7 +11,7 @@ from substrate.client.endpoint import Endpoint
 
 
 @contextmanager
-def local(workers: int = 2, slots: int = 4, **settings: Any) -> Iterator[Client]:
+def local(workers: int = 2, slots: int = 0, **settings: Any) -> Iterator[Client]:
     """A client of a private cluster, which is thrown away at the end with all its actors."""
     # Imported late, so that `from substrate import local` stays quick.
     from substrate.cluster.launch import ThrowawayCluster

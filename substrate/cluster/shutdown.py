@@ -199,7 +199,7 @@ class Shutdown:
             while not parking.done():
                 left = len(_residents(leader))
                 self.progress = f"Suspending actors: {max(total - left, 0)} of {total}"
-                memory = sum(each.memory_used for each in leader.scheduler.workers())
+                memory = leader.scheduler.stats().memory_used
                 stall.observe(time.monotonic(), left, memory)
                 if stall.exceeds(FORCED_PATIENCE if attempt.force else PATIENCE):
                     why = f"it was not saved, and no other actor was for {stall.seconds:.0f} s"

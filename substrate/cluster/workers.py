@@ -17,7 +17,7 @@ import msgspec
 from scheduler import NotFound, Scheduler, SchedulerError
 from snapshot import Limits
 from substrate.cluster import driver_protocol
-from substrate.cluster.autoscaling import Growth
+from substrate.cluster.autoscaling import Growth, residents_on_node
 from substrate.model.settings import Settings
 from substrate.provision import cache_dir
 from substrate.provision.programs import runsc
@@ -47,7 +47,8 @@ def worker_config(settings: Settings, backend: Backend, default_image: str) -> W
     return WorkerConfig(
         name="",
         backend=backend,
-        slots=settings.slots,
+        slots=settings.slots or 4,
+        max_residents=settings.max_residents,
         memory=settings.memory,
         workers_on_node=settings.workers,
         cache_bytes=settings.cache_size,
@@ -96,8 +97,7 @@ class Workers:
         self._scheduler, self._keep = scheduler, driver_protocol.Keep(msgspec.to_builtins(config))
         self._send(self._keep)
         if self._ray_address:
-            growth = Growth(config.slots * config.workers_on_node)
-            self._background.keep_running(lambda: self._follow_queue(scheduler, growth))
+            self._background.keep_running(lambda: self._follow_queue(scheduler, config))
         try:
             yield
         finally:
@@ -143,8 +143,8 @@ class Workers:
                         while await scheduler.park_all():
                             await asyncio.sleep(RESTART_SECONDS)
                 self._driver.kill()
-                for view in scheduler.workers():
-                    scheduler.worker_lost(view.info.id)
+                for worker in scheduler.worker_infos():
+                    scheduler.worker_lost(worker.id)
             finally:
                 scheduler.reopen()
 
@@ -163,15 +163,18 @@ class Workers:
                     await asyncio.sleep(DRAIN_RETRY_SECONDS)
             self._send(driver_protocol.Retire(name))
             while name in self._wanted and all(
-                view.draining for view in scheduler.workers() if view.info.name == name
+                view.draining for view in scheduler.workers(residents=False) if view.info.name == name
             ):
                 await asyncio.sleep(QUEUE_POLL_SECONDS)
 
-    async def _follow_queue(self, scheduler: Scheduler, growth: Growth) -> None:
+    async def _follow_queue(self, scheduler: Scheduler, config: WorkerConfig) -> None:
+        growth, cap = Growth(), config.max_residents * config.workers_on_node
         while True:
             await asyncio.sleep(QUEUE_POLL_SECONDS)
-            now, stats = asyncio.get_running_loop().time(), scheduler.stats()
-            more = growth.observe(now, stats.queue_depth, stats.oldest_wait, self.nodes or 0)
+            now, stats, nodes = asyncio.get_running_loop().time(), scheduler.stats(), self.nodes or 0
+            mean = stats.memory_used / max(stats.residents, 1)
+            on_node = residents_on_node(cap, stats.memory / max(nodes, 1), mean)
+            more = growth.observe(now, stats.queue_depth, stats.oldest_wait, nodes, on_node)
             if more is not None:
                 log.info("asking Ray's autoscaler for %d more nodes", more)
                 self._send(driver_protocol.Grow(more))

@@ -9,14 +9,15 @@ from urllib.parse import urlsplit
 
 from substrate.errors import InvalidArgument
 
-MAX_WORKERS, MAX_SLOTS = 256, 4096
+MAX_WORKERS, MAX_SLOTS, MAX_RESIDENTS = 256, 4096, 65_536
 
 
 @dataclass(frozen=True)
 class Settings:
     home: str
     workers: int = 2  # On each node.
-    slots: int = 4  # In each worker.
+    slots: int = 0  # How many actors each worker lets run at once. 0: it decides, by its node's cores.
+    max_residents: int = 4096  # How many it keeps in memory, running or frozen.
     memory: int = 0  # For each worker's sandboxes. 0: 70% of the node's, shared among its workers.
     store: str = ""
     redis: str = ""
@@ -58,10 +59,13 @@ class Settings:
 
     def validate(self) -> None:
         """Raise InvalidArgument for a value out of range, or for options that cannot go together."""
-        if not 1 <= self.workers <= MAX_WORKERS or not 1 <= self.slots <= MAX_SLOTS:
-            raise InvalidArgument(
-                f"a node has 1 to {MAX_WORKERS} workers, and each has 1 to {MAX_SLOTS} slots"
-            )
+        for flag, value, least, most in (
+            ("--workers", self.workers, 1, MAX_WORKERS),
+            ("--slots", self.slots, 0, MAX_SLOTS),
+            ("--max-residents", self.max_residents, 1, MAX_RESIDENTS),
+        ):
+            if not (isinstance(value, int) and least <= value <= most):
+                raise InvalidArgument(f"{flag} must be a whole number from {least} to {most}, not {value!r}")
         for field in ("idle_timeout", "checkpoint_every", "queue_limit", "disk_limit", "file_limit"):
             if not getattr(self, field) > 0:
                 raise InvalidArgument(f"--{field.replace('_', '-')} must be above 0")

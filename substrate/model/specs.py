@@ -20,6 +20,7 @@ DEFAULT_MEMORY_REQUEST = 32 << 20
 MAX_SPEC_BYTES = 2 << 20
 MAX_LAYERS = 32
 MAX_START_SECONDS = 500
+MAX_PRIORITY = 1000
 MAX_ARGUMENT_BYTES = (128 << 10) - 1  # Linux's limit for one argument or variable.
 MAX_ESCAPED_BYTES = 3 << 20  # They reach the guest as JSON, in one frame.
 SANDBOX_CLASSES = ("gvisor",)
@@ -107,6 +108,7 @@ def normalize(spec: ActorSpec) -> None:
         raise InvalidArgument(f"start_timeout is at most {MAX_START_SECONDS} seconds")
     check_port(max(spec.metadata_port, 0))
     _check_resources(spec)
+    check_priority(spec.priority)
     access.check(spec.access)
     if spec.cwd:
         spec.cwd = posixpath.normpath(posixpath.join(WORKSPACE, spec.cwd))
@@ -140,6 +142,11 @@ def check_process(command: list[str], env: dict[str, str], cwd: str) -> None:
 def check_port(port: int) -> None:
     if not 0 <= port <= 65535:
         raise InvalidArgument(f"{port} is not a port: use 1 to 65535")
+
+
+def check_priority(priority: int) -> None:
+    if abs(priority) > MAX_PRIORITY:
+        raise InvalidArgument(f"a priority is from -{MAX_PRIORITY} to {MAX_PRIORITY}, not {priority}")
 
 
 def check_seconds(seconds: float, what: str) -> float | None:

@@ -188,6 +188,46 @@ class Cluster(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class CallsByTierEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ActorsByTierEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     ROUTER_PORT_FIELD_NUMBER: _builtins.int
     EMBEDDED_FIELD_NUMBER: _builtins.int
@@ -198,6 +238,8 @@ class Cluster(_message.Message):
     CPU_LIMITS_FIELD_NUMBER: _builtins.int
     IMAGE_USERS_FIELD_NUMBER: _builtins.int
     SHUTDOWN_PROGRESS_FIELD_NUMBER: _builtins.int
+    CALLS_BY_TIER_FIELD_NUMBER: _builtins.int
+    ACTORS_BY_TIER_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     router_port: _builtins.int
     embedded: _builtins.bool
@@ -212,6 +254,16 @@ class Cluster(_message.Message):
     """Empty unless a shutdown is under way."""
     @_builtins.property
     def actors_by_state(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def calls_by_tier(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Calls and connections since this server took the lead, by where they found their actor:
+        running, frozen, cached, stored or new.
+        """
+
+    @_builtins.property
+    def actors_by_tier(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """running, frozen, or stored for all that are not resident."""
+
     def __init__(
         self,
         *,
@@ -225,10 +277,12 @@ class Cluster(_message.Message):
         cpu_limits: _builtins.bool = ...,
         image_users: _builtins.bool = ...,
         shutdown_progress: _builtins.str = ...,
+        calls_by_tier: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        actors_by_tier: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors_by_state", b"actors_by_state", "cpu_limits", b"cpu_limits", "embedded", b"embedded", "image_users", b"image_users", "pid", b"pid", "queue_depth", b"queue_depth", "router_port", b"router_port", "shutdown_progress", b"shutdown_progress", "store", b"store", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors_by_state", b"actors_by_state", "actors_by_tier", b"actors_by_tier", "calls_by_tier", b"calls_by_tier", "cpu_limits", b"cpu_limits", "embedded", b"embedded", "image_users", b"image_users", "pid", b"pid", "queue_depth", b"queue_depth", "router_port", b"router_port", "shutdown_progress", b"shutdown_progress", "store", b"store", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -322,15 +376,39 @@ class Worker(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     RESIDENTS_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
+    FROZEN_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_FIELD_NUMBER: _builtins.int
+    MAX_RESIDENTS_FIELD_NUMBER: _builtins.int
+    MEMORY_CAPACITY_FIELD_NUMBER: _builtins.int
+    OLDEST_UNSAVED_FIELD_NUMBER: _builtins.int
+    WAITING_FOR_SLOT_FIELD_NUMBER: _builtins.int
+    WAITING_FOR_SAVE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     node: _builtins.str
     pid: _builtins.int
     slots: _builtins.int
+    """How many of its residents may run at once."""
     memory: _builtins.int
     address: _builtins.str
     draining: _builtins.bool
+    running: _builtins.int
+    frozen: _builtins.int
+    memory_used: _builtins.int
+    max_residents: _builtins.int
+    memory_capacity: _builtins.int
+    """What it may fill now: less than `memory` while other programs need the node's. A limited token gets `memory`."""
+    oldest_unsaved: _builtins.float
+    """The rest are left out for a limited token.
+    The age in seconds of the oldest work that no snapshot holds.
+    """
+    waiting_for_slot: _builtins.int
+    waiting_for_save: _builtins.int
+    """Residents that may run only once another has been saved."""
     @_builtins.property
-    def residents(self) -> _containers.RepeatedCompositeFieldContainer[Global___Resident]: ...
+    def residents(self) -> _containers.RepeatedCompositeFieldContainer[Global___Resident]:
+        """For a limited token, this and the next three cover only its own atespace."""
+
     def __init__(
         self,
         *,
@@ -342,10 +420,18 @@ class Worker(_message.Message):
         address: _builtins.str = ...,
         draining: _builtins.bool = ...,
         residents: _abc.Iterable[Global___Resident] | None = ...,
+        running: _builtins.int = ...,
+        frozen: _builtins.int = ...,
+        memory_used: _builtins.int = ...,
+        max_residents: _builtins.int = ...,
+        memory_capacity: _builtins.int = ...,
+        oldest_unsaved: _builtins.float = ...,
+        waiting_for_slot: _builtins.int = ...,
+        waiting_for_save: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "draining", b"draining", "memory", b"memory", "name", b"name", "node", b"node", "pid", b"pid", "residents", b"residents", "slots", b"slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "draining", b"draining", "frozen", b"frozen", "max_residents", b"max_residents", "memory", b"memory", "memory_capacity", b"memory_capacity", "memory_used", b"memory_used", "name", b"name", "node", b"node", "oldest_unsaved", b"oldest_unsaved", "pid", b"pid", "residents", b"residents", "running", b"running", "slots", b"slots", "waiting_for_save", b"waiting_for_save", "waiting_for_slot", b"waiting_for_slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -359,10 +445,21 @@ class Resident(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     FROZEN_FIELD_NUMBER: _builtins.int
+    RESIDENT_MEMORY_FIELD_NUMBER: _builtins.int
+    CPU_FIELD_NUMBER: _builtins.int
+    CPU_SECONDS_FIELD_NUMBER: _builtins.int
+    UNSAVED_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     atespace: _builtins.str
     name: _builtins.str
     state: _builtins.str
     frozen: _builtins.bool
+    resident_memory: _builtins.int
+    """These are as in Actor."""
+    cpu: _builtins.float
+    cpu_seconds: _builtins.float
+    unsaved: _builtins.bool
+    priority: _builtins.int
     def __init__(
         self,
         *,
@@ -370,10 +467,15 @@ class Resident(_message.Message):
         name: _builtins.str = ...,
         state: _builtins.str = ...,
         frozen: _builtins.bool = ...,
+        resident_memory: _builtins.int = ...,
+        cpu: _builtins.float = ...,
+        cpu_seconds: _builtins.float = ...,
+        unsaved: _builtins.bool = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["atespace", b"atespace", "frozen", b"frozen", "name", b"name", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["atespace", b"atespace", "cpu", b"cpu", "cpu_seconds", b"cpu_seconds", "frozen", b"frozen", "name", b"name", "priority", b"priority", "resident_memory", b"resident_memory", "state", b"state", "unsaved", b"unsaved"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -763,7 +865,7 @@ class ActorSpec(_message.Message):
     start_timeout: _builtins.float
     """How long a server may take to listen. Default: 30."""
     priority: _builtins.int
-    """Higher runs first and leaves memory last, within its atespace's share."""
+    """Higher runs first and leaves memory last, within its atespace's share. From -1000 to 1000."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -1002,6 +1104,12 @@ class Actor(_message.Message):
     SANDBOX_CLASS_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     STOPPED_BY_STATE_LOSS_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
+    RESIDENT_MEMORY_FIELD_NUMBER: _builtins.int
+    CPU_FIELD_NUMBER: _builtins.int
+    CPU_SECONDS_FIELD_NUMBER: _builtins.int
+    UNSAVED_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     UNSAVEABLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
@@ -1027,6 +1135,19 @@ class Actor(_message.Message):
     sandbox_class: _builtins.str
     stopped_by_state_loss: _builtins.bool
     """Stopped by `on_state_loss`."""
+    tier: _builtins.str
+    """running, frozen, stored, or new if it has no snapshot yet. Only a wake shows whether a node's cache has it."""
+    resident_memory: _builtins.int
+    """These four are from its worker's last report, and zero unless it is resident.
+    With its sandbox's own.
+    """
+    cpu: _builtins.float
+    """The cores that it has used lately."""
+    cpu_seconds: _builtins.float
+    """Since its last wake."""
+    unsaved: _builtins.bool
+    """It has run since its last snapshot."""
+    priority: _builtins.int
     waiting: _builtins.str
     """Why it is not running yet, while something waits for it. Left out of lists."""
     unsaveable: _builtins.str
@@ -1065,12 +1186,18 @@ class Actor(_message.Message):
         sandbox_class: _builtins.str = ...,
         usage: Global___Usage | None = ...,
         stopped_by_state_loss: _builtins.bool = ...,
+        tier: _builtins.str = ...,
+        resident_memory: _builtins.int = ...,
+        cpu: _builtins.float = ...,
+        cpu_seconds: _builtins.float = ...,
+        unsaved: _builtins.bool = ...,
+        priority: _builtins.int = ...,
         waiting: _builtins.str = ...,
         unsaveable: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "spec", b"spec", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "atespace", b"atespace", "created_at", b"created_at", "exit_code", b"exit_code", "expires_at", b"expires_at", "explicitly_suspended", b"explicitly_suspended", "generation", b"generation", "held_bytes", b"held_bytes", "id", b"id", "incarnation", b"incarnation", "labels", b"labels", "last_error", b"last_error", "name", b"name", "rollbacks", b"rollbacks", "sandbox_class", b"sandbox_class", "spec", b"spec", "state", b"state", "stopped_by_state_loss", b"stopped_by_state_loss", "unsaveable", b"unsaveable", "uploaded_bytes", b"uploaded_bytes", "usage", b"usage", "waiting", b"waiting", "worker", b"worker", "worker_address", b"worker_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "atespace", b"atespace", "cpu", b"cpu", "cpu_seconds", b"cpu_seconds", "created_at", b"created_at", "exit_code", b"exit_code", "expires_at", b"expires_at", "explicitly_suspended", b"explicitly_suspended", "generation", b"generation", "held_bytes", b"held_bytes", "id", b"id", "incarnation", b"incarnation", "labels", b"labels", "last_error", b"last_error", "name", b"name", "priority", b"priority", "resident_memory", b"resident_memory", "rollbacks", b"rollbacks", "sandbox_class", b"sandbox_class", "spec", b"spec", "state", b"state", "stopped_by_state_loss", b"stopped_by_state_loss", "tier", b"tier", "unsaveable", b"unsaveable", "unsaved", b"unsaved", "uploaded_bytes", b"uploaded_bytes", "usage", b"usage", "waiting", b"waiting", "worker", b"worker", "worker_address", b"worker_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -1216,6 +1343,9 @@ class UpdateActorRequest(_message.Message):
     ACCESS_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     RESTART_WITH_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    priority: _builtins.int
+    """Restarts nothing. It counts for evictions and wakes at once, and for slots from the actor's next wake."""
     @_builtins.property
     def actor(self) -> Global___Ref: ...
     @_builtins.property
@@ -1235,12 +1365,15 @@ class UpdateActorRequest(_message.Message):
         access: Global___Access | None = ...,
         labels: Global___Labels | None = ...,
         restart_with: Global___ActorSpec | None = ...,
+        priority: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "actor", b"actor", "labels", b"labels", "restart_with", b"restart_with"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "access", b"access", "actor", b"actor", "labels", b"labels", "priority", b"priority", "restart_with", b"restart_with"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "actor", b"actor", "labels", b"labels", "restart_with", b"restart_with"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "access", b"access", "actor", b"actor", "labels", b"labels", "priority", b"priority", "restart_with", b"restart_with"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
+    _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
 
 Global___UpdateActorRequest: _TypeAlias = UpdateActorRequest  # noqa: Y015
 
@@ -1251,7 +1384,7 @@ class SuspendRequest(_message.Message):
     ACTOR_FIELD_NUMBER: _builtins.int
     PARK_FIELD_NUMBER: _builtins.int
     park: _builtins.bool
-    """Only free the slot: timer wakes, alarms and held connections still wake the actor."""
+    """Only free its memory: timer wakes, alarms and held connections still wake the actor."""
     @_builtins.property
     def actor(self) -> Global___Ref: ...
     def __init__(
@@ -1422,7 +1555,7 @@ class Event(_message.Message):
     """
     detail: _builtins.str
     tier: _builtins.str
-    """For a wake: its tier, and how long it took once it had a slot."""
+    """For a wake: its tier, and how long it took once it had room on a worker."""
     seconds: _builtins.float
     @_builtins.property
     def actor(self) -> Global___Actor:
@@ -1956,6 +2089,7 @@ class SpawnRequest(_message.Message):
     TTL_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     atespace: _builtins.str
     name: _builtins.str
     """Made up if empty."""
@@ -1967,6 +2101,7 @@ class SpawnRequest(_message.Message):
     """For `random` and numpy's global generator. Default: a fresh one."""
     timeout: _builtins.float
     """For the constructor."""
+    priority: _builtins.int
     @_builtins.property
     def python(self) -> Global___PythonClass: ...
     @_builtins.property
@@ -1986,10 +2121,11 @@ class SpawnRequest(_message.Message):
         ttl: _builtins.float = ...,
         seed: _builtins.int | None = ...,
         timeout: _builtins.float = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "python", b"python", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "arguments", b"arguments", "atespace", b"atespace", "env", b"env", "labels", b"labels", "memory", b"memory", "name", b"name", "python", b"python", "seed", b"seed", "timeout", b"timeout", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "arguments", b"arguments", "atespace", b"atespace", "env", b"env", "labels", b"labels", "memory", b"memory", "name", b"name", "priority", b"priority", "python", b"python", "seed", b"seed", "timeout", b"timeout", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015

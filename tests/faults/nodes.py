@@ -85,6 +85,7 @@ class Node:
             "listen": f"127.0.0.1:{site.api_port}",
             "router_listen": f"127.0.0.1:{site.router_port}",
         } | settings
+        settings.setdefault("max_residents", settings["slots"])
         environ = {f"AX_{name.upper()}": str(value) for name, value in settings.items()}
         if (
             self is site.other

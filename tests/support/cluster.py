@@ -20,6 +20,8 @@ class Cluster:
     def __init__(self, home, **settings):
         self.home = home
         self.settings = {"workers": 2, "slots": 2, "allow_loopback": True} | settings
+        # So that a few actors are enough to make the scheduler park some.
+        self.settings.setdefault("max_residents", self.settings["slots"] or None)
 
     def __enter__(self):
         self._running = ThrowawayCluster(home=self.home, **self.settings).__enter__()

@@ -132,7 +132,8 @@ def test_a_missing_or_old_runsc_is_named(home, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--slots", "0"], "slots"),
+        (["--slots", "-1"], "--slots"),
+        (["--max-residents", "0"], "--max-residents"),
         (["--memory", "lots"], "'lots' is not a size"),
         (["--listen", "8080"], "HOST:PORT"),
         (["--listen", "0.0.0.0:0"], "--tls-cert"),

@@ -25,6 +25,7 @@ from substrate.system.background import Background
 PIN_SECONDS = 2.0
 WAKE_TO_TERMINATE_SECONDS = 60
 PAGE = 500
+TIERS = ("running", "frozen", "cached", "stored", "new")
 ONLY_METHODS = (
     "is a Python object: it has no commands, ports or file transfers. Use its methods, with `.call`"
 )
@@ -35,6 +36,7 @@ class Actors:
         self._scheduler, self._attacher, self._open_calls = scheduler, attacher, open_calls
         self._background = Background()
         self.changes = Changes(scheduler)
+        self.calls_by_tier = dict.fromkeys(TIERS, 0)  # Where each call found its actor.
 
     async def find(self, ref: pb.Ref) -> Actor:
         atespace, name = check_atespace(ref.atespace), check_name(ref.name)
@@ -59,6 +61,7 @@ class Actors:
             raise errors.InvalidArgument(f"actor {actor} {ONLY_METHODS}")
         async with AsyncExitStack() as acquired:
             grant = await acquired.enter_async_context(self._scheduler.acquire(actor.id))
+            self.calls_by_tier[grant.tier] += 1
             actor_status.require_seen(await self._scheduler.get_by_id(actor.id), seen_rollbacks)
             stream = (await self._attacher.session(grant.activation_id, grant.incarnation)).open(request)
             unpin = asyncio.get_running_loop().call_later(
@@ -110,6 +113,7 @@ class Actors:
                 pins=specs.seed_snapshots(spec),
                 annotations=actor_status.new_run(actor),
                 pause=paused,
+                priority=spec.priority,
             )
         except scheduler.SuspendFailed as error:
             retry = "suspend it again, then retry" if paused else "retry"

@@ -194,5 +194,6 @@ def new_actor(
         needs=golden.needs if golden else frozenset(),
         pins=specs.seed_snapshots(spec),
         kind=spec.sandbox_class,
+        priority=spec.priority,
         needs_timer_wakes=golden.needs_timer_wakes if golden else specs.runs_unprompted(spec),
     )

@@ -7,7 +7,7 @@ from itertools import product
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from scheduler import Scheduler, WorkerView
+from scheduler import Scheduler, Stats, WorkerView
 from substrate.control.metrics.held_bytes import HeldBytes
 from substrate.model.providers import PROVIDERS
 from substrate.proxy.outbound.service import Egress
@@ -53,6 +53,11 @@ def read_gauges(scheduler: Scheduler, egress: Egress, held: HeldBytes) -> Iterat
     for labels in product(PROVIDERS, ("prompt", "completion")):
         tokens.add_metric(labels, egress.tokens[labels])
     yield tokens
+
+
+def actors_by_tier(stats: Stats) -> dict[str, int]:
+    stored = max(sum(stats.states.values()) - stats.residents, 0)
+    return {"running": stats.residents - stats.frozen, "frozen": stats.frozen, "stored": stored}
 
 
 def _gauges(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:

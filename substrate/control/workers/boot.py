@@ -28,7 +28,7 @@ TRUST_VARIABLES = (
 
 
 def all_workers_offer(scheduler: Scheduler, feature: str) -> bool:
-    return all(feature in view.info.offers for view in scheduler.workers())
+    return all(feature in worker.offers for worker in scheduler.worker_infos())
 
 
 class Booter:

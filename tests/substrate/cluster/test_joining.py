@@ -1,6 +1,12 @@
 import pytest
 
-from substrate.cluster.autoscaling import ASK_AGAIN_SECONDS, CALM_SECONDS, LONG_SECONDS, Growth
+from substrate.cluster.autoscaling import (
+    ASK_AGAIN_SECONDS,
+    CALM_SECONDS,
+    LONG_SECONDS,
+    Growth,
+    residents_on_node,
+)
 from substrate.cluster.home import Home
 from substrate.errors import InvalidArgument
 from substrate.model.settings import Settings
@@ -32,8 +38,8 @@ def test_servers_with_the_same_key_make_the_same_token(tmp_path_factory):
 
 def requests(queue, nodes=4):
     """By second, for a queue given as (waiting, oldest wait) in each."""
-    growth = Growth(slots_on_node=8)
-    answers = {now: growth.observe(now, *sample, nodes) for now, sample in enumerate(queue)}
+    growth = Growth()
+    answers = {now: growth.observe(now, *sample, nodes, 8) for now, sample in enumerate(queue)}
     return {now: more for now, more in answers.items() if more is not None}
 
 
@@ -48,3 +54,9 @@ def test_bursts_and_queues_that_move_ask_for_nothing():
 def test_a_step_at_most_doubles_the_cluster_and_starts_an_empty_one():
     assert requests([(999, 9)] * 70) == {LONG_SECONDS: 4, LONG_SECONDS + ASK_AGAIN_SECONDS: 4}
     assert requests([(999, 9)] * 10, nodes=0) == {LONG_SECONDS: 1}
+
+
+def test_a_node_holds_what_its_memory_and_its_cap_allow():
+    assert residents_on_node(8192, 16 << 30, 64 << 20) == 256
+    assert residents_on_node(4, 16 << 30, 64 << 20) == residents_on_node(4, 0, 0) == 4
+    assert residents_on_node(8192, 1 << 30, 2 << 30) == 1

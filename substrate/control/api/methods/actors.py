@@ -38,7 +38,7 @@ class ActorMethods(Methods):
     async def CreateActor(self, request: pb.CreateActorRequest, context: Context) -> pb.Actor:
         atespace = self.allowed_atespace(context, request.atespace)
         self.guard.caller_of(context).vet(request.spec)
-        return show_actor(await self.factory.create_actor(atespace, request), (), with_spec=True)
+        return show_actor(await self.factory.create_actor(atespace, request), self.scheduler, with_spec=True)
 
     async def GetActor(self, request: pb.Ref, context: Context) -> pb.Actor:
         return await self._show_now(await self.allowed_actor(context, request))
@@ -47,20 +47,23 @@ class ActorMethods(Methods):
         scope = self.allowed_scope(context, request.atespace)
         limit = min(request.page_size, MAX_PAGE) if request.page_size > 0 else PAGE
         actors, token = await self.scheduler.list(scope, dict(request.labels), request.page_token, limit)
-        workers = self.scheduler.workers()
-        return pb.ActorList(actors=[show_actor(actor, workers) for actor in actors], next_page_token=token)
+        shown = [show_actor(actor, self.scheduler) for actor in actors]
+        return pb.ActorList(actors=shown, next_page_token=token)
 
     async def UpdateActor(self, request: pb.UpdateActorRequest, context: Context) -> pb.Actor:
         actor = await self.allowed_actor(context, request.actor)
         check_labels(request.labels.labels)
+        specs.check_priority(request.priority)
         restart = request.HasField("restart_with")
         if restart:
             old_spec = pb.ActorSpec.FromString(actor.spec)
             self.guard.caller_of(context).vet(request.restart_with, old_spec.image_digest)
         if actor.kind == specs.PYTHON and (restart or request.HasField("access")):
-            raise InvalidArgument(f"actor {actor} is a Python object: only its labels can change")
+            raise InvalidArgument(
+                f"actor {actor} is a Python object: only its labels and priority can change"
+            )
         if restart:  # It may pull an image, which must hold up no other request.
-            _merge_access(request.restart_with, request)
+            _merge_changes(request.restart_with, request)
             await self.factory.complete(actor.atespace, request.restart_with, has_seeds=actor.pins)
             # Restarted as it is, an actor keeps its folder and command, whatever its image says.
             if _inherited_parts(request.restart_with) != _inherited_parts(old_spec):
@@ -76,14 +79,18 @@ class ActorMethods(Methods):
             )
         if request.HasField("restart_with"):
             await self.actors.restart(actor, _with_token_account(request.restart_with, actor))
-        elif request.HasField("access"):
-            _merge_access(spec := pb.ActorSpec.FromString(actor.spec), request)
+        elif request.HasField("access") or request.HasField("priority"):
+            _merge_changes(spec := pb.ActorSpec.FromString(actor.spec), request)
+        if spec and request.HasField("access"):
             await self.factory.complete(
                 actor.atespace, _with_token_account(spec, actor), has_seeds=actor.pins
             )
         changed = spec.SerializeToString(deterministic=True) if spec else None
-        self.egress.apply(await self.scheduler.update(actor.id, spec=changed, labels=labels))
-        if spec and (session := self.sessions.by_actor.get(actor.id)):
+        priority = spec.priority if spec else None
+        self.egress.apply(
+            await self.scheduler.update(actor.id, spec=changed, labels=labels, priority=priority)
+        )
+        if spec and request.HasField("access") and (session := self.sessions.by_actor.get(actor.id)):
             session.open(rules_request(spec)).write_eof()
 
     async def SuspendActor(self, request: pb.SuspendRequest, context: Context) -> pb.Actor:
@@ -143,7 +150,7 @@ class ActorMethods(Methods):
             await self.actors.changes.apply(actor.id, self._record_token_account)
         annotations = [{actor_status.SEED: str(seed)} for seed in seeds]
         children = await self.scheduler.fork(actor.id, names, labels=labels, ttl=ttl, annotations=annotations)
-        return pb.ActorList(actors=[show_actor(child, ()) for child in children])
+        return pb.ActorList(actors=[show_actor(child, self.scheduler) for child in children])
 
     async def WatchActors(self, request: pb.ListRequest, context: Context) -> AsyncIterator[pb.Event]:
         scope, labels = self.allowed_scope(context, request.atespace), dict(request.labels)
@@ -156,7 +163,7 @@ class ActorMethods(Methods):
                 usage = await self.egress.ledger.usage(event.actor.id)
                 shown = pb.Event(kind=event.kind, detail=event.detail, tier=event.tier, seconds=event.seconds)
                 shown.time = time.time()
-                shown.actor.CopyFrom(show_actor(event.actor, self.scheduler.workers(), usage=usage))
+                shown.actor.CopyFrom(show_actor(event.actor, self.scheduler, usage=usage))
                 yield shown
         raise Unavailable("the watch fell too far behind; start it again")
 
@@ -170,8 +177,8 @@ class ActorMethods(Methods):
 
     async def _show_now(self, actor: Actor) -> pb.Actor:
         actor = await self.scheduler.get_by_id(actor.id)
-        workers = self.scheduler.workers() if actor.worker else ()
-        shown = show_actor(actor, workers, with_spec=True, usage=await self.egress.ledger.usage(actor.id))
+        usage = await self.egress.ledger.usage(actor.id)
+        shown = show_actor(actor, self.scheduler, with_spec=True, usage=usage)
         shown.waiting = self.scheduler.why_waiting(actor.id)
         return shown
 
@@ -190,7 +197,9 @@ def _inherited_parts(spec: pb.ActorSpec) -> tuple[object, ...]:
     return spec.image_digest, spec.cwd, list(spec.command)
 
 
-def _merge_access(spec: pb.ActorSpec, request: pb.UpdateActorRequest) -> None:
+def _merge_changes(spec: pb.ActorSpec, request: pb.UpdateActorRequest) -> None:
+    if request.HasField("priority"):
+        spec.priority = request.priority
     if request.HasField("access"):
         account = request.access.token_account or spec.access.token_account
         spec.access.CopyFrom(request.access)

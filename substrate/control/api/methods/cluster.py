@@ -9,6 +9,7 @@ from typing import Protocol
 
 from substrate.control.api.methods.base import Context, Methods
 from substrate.control.api.methods.views import show_worker
+from substrate.control.metrics.gauges import actors_by_tier
 from substrate.control.workers.boot import all_workers_offer
 from substrate.model.settings import Settings
 from substrate.model.specs import CPU_LIMITS, IMAGE_USERS, check_seconds
@@ -45,6 +46,8 @@ class ClusterMethods(Methods):
             stats = self.scheduler.stats()
             cluster.store, cluster.pid = self.settings.store_url, os.getpid()
             cluster.actors_by_state.update({state.value: count for state, count in stats.states.items()})
+            cluster.actors_by_tier.update(actors_by_tier(stats))
+            cluster.calls_by_tier.update(self.actors.calls_by_tier)
             cluster.queue_depth = stats.queue_depth
             cluster.shutdown_progress = self.shutdown.progress
         return cluster
@@ -56,10 +59,8 @@ class ClusterMethods(Methods):
 
     async def ListWorkers(self, request: pb.Empty, context: Context) -> pb.WorkerList:
         caller = self.guard.caller_of(context)
-        workers = [show_worker(view) for view in self.scheduler.workers()]
-        if caller.is_limited:
-            workers = [_seen_from(caller.atespace, worker) for worker in workers]
-        return pb.WorkerList(workers=workers)
+        atespace = caller.atespace if caller.is_limited else None
+        return pb.WorkerList(workers=[show_worker(view, atespace) for view in self.scheduler.workers()])
 
     async def DrainWorker(self, request: pb.WorkerRef, context: Context) -> pb.Empty:
         self.require_administrator(context)
@@ -72,10 +73,3 @@ class ClusterMethods(Methods):
             self.images.add(request.reference) if request.reference else self.images.get(self.default_image)
         )
         return pb.Image(digest=image.digest, user=image.user)
-
-
-def _seen_from(atespace: str, worker: pb.Worker) -> pb.Worker:
-    own = [resident for resident in worker.residents if resident.atespace == atespace]
-    return pb.Worker(
-        name=worker.name, slots=worker.slots, memory=worker.memory, draining=worker.draining, residents=own
-    )

@@ -51,7 +51,7 @@ class PythonActorMethods(Methods):
         try:
             actor = await asyncio.shield(creating)
             result = await self._call(actor, constructor)
-            shown = show_actor(await self.scheduler.get_by_id(actor.id), ())
+            shown = show_actor(await self.scheduler.get_by_id(actor.id), self.scheduler)
             built = not result.traceback
             return pb.SpawnResponse(actor=shown, result=result)
         finally:
@@ -145,7 +145,7 @@ def _result(reply: bytearray) -> pb.CallResult:
 
 
 def _new_object(atespace: str, request: pb.SpawnRequest) -> NewActor:
-    spec = pb.ActorSpec(env=request.env, memory=request.memory)
+    spec = pb.ActorSpec(env=request.env, memory=request.memory, priority=request.priority)
     specs.normalize(spec)
     spec.sandbox_class = specs.PYTHON
     spec.python.CopyFrom(request.python)

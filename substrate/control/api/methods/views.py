@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-from scheduler import Actor, State, WorkerView
+from scheduler import Actor, Scheduler, State, Usage, WorkerView
+from scheduler.views import ResidentView
 from substrate.model import actor_status
 from substrate.proto import control_pb2 as pb
 
 
 def show_actor(
-    actor: Actor, workers: Iterable[WorkerView], *, with_spec: bool = False, usage: pb.Usage | None = None
+    actor: Actor, scheduler: Scheduler, *, with_spec: bool = False, usage: pb.Usage | None = None
 ) -> pb.Actor:
-    worker = next((view.info for view in workers if view.info.id == actor.worker), None)
+    worker = scheduler.worker_info(actor.worker) if actor.worker else None
+    used = scheduler.usage(actor.id) if actor.worker else None
     spec = pb.ActorSpec.FromString(actor.spec) if with_spec or actor.rollbacks else None
     if spec is not None and spec.HasField("python"):
         spec.python.ClearField("code")
@@ -40,21 +40,53 @@ def show_actor(
         usage=usage,
         stopped_by_state_loss=stopped,
         unsaveable=actor.unsaveable if actor.state in (State.RUNNING, State.SUSPENDING) else "",
+        tier=_tier(actor, used),
+        resident_memory=used.memory if used else 0,
+        cpu=used.cpu if used else 0,
+        cpu_seconds=used.cpu_seconds if used else 0,
+        unsaved=actor.state in (State.RUNNING, State.SUSPENDING) and not (used and used.clean),
+        priority=actor.priority,
     )
 
 
-def show_worker(view: WorkerView) -> pb.Worker:
-    info = view.info
-    return pb.Worker(
+def _tier(actor: Actor, used: Usage | None) -> str:
+    if actor.worker:
+        return "frozen" if used and used.frozen else "running"
+    return "stored" if actor.snapshot else "new"
+
+
+def show_worker(view: WorkerView, atespace: str | None) -> pb.Worker:
+    """With an `atespace`, it tells nothing of the node, or of the actors of any other."""
+    info, residents = view.info, [each for each in view.residents if atespace in (None, each.atespace)]
+    frozen = sum(each.frozen for each in residents)
+    worker = pb.Worker(
         name=info.name,
-        node=info.node,
-        pid=info.pid,
         slots=info.slots,
+        max_residents=info.max_residents or info.slots,
         memory=info.memory,
-        address=info.address,
+        memory_capacity=info.memory,
         draining=view.draining,
-        residents=[
-            pb.Resident(atespace=each.atespace, name=each.name, state=each.state.value, frozen=each.frozen)
-            for each in view.residents
-        ],
+        residents=map(_show_resident, residents),
+        running=len(residents) - frozen,
+        frozen=frozen,
+        memory_used=sum(each.memory for each in residents),
+    )
+    if atespace is None:
+        worker.node, worker.pid, worker.address = info.node, info.pid, info.address
+        worker.memory_capacity, worker.oldest_unsaved = view.memory, view.oldest_unsaved
+        worker.waiting_for_slot, worker.waiting_for_save = view.waiting_for_slot, view.waiting_for_save
+    return worker
+
+
+def _show_resident(resident: ResidentView) -> pb.Resident:
+    return pb.Resident(
+        atespace=resident.atespace,
+        name=resident.name,
+        state=resident.state.value,
+        frozen=resident.frozen,
+        resident_memory=resident.memory,
+        cpu=resident.cpu,
+        cpu_seconds=resident.cpu_seconds,
+        unsaved=not resident.clean,
+        priority=resident.priority,
     )
