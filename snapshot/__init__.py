@@ -6,14 +6,17 @@ from snapshot.content.scan import Limits
 from snapshot.errors import Corrupt, NewerFormat, SnapshotError, StoreError, TooLarge, WrongCatalog, WrongKey
 from snapshot.local.checkout import Checkout, Layer
 from snapshot.local.snapshots import Snapshots
-from snapshot.maintenance.collection import CollectReport
+from snapshot.maintenance.checking import check
+from snapshot.maintenance.collection import Collector, CollectReport
 from snapshot.repository import Repository
 from snapshot.stores import ObjectStore, open_store
+from snapshot.transfer.images import StoredImage
 
 __all__ = [
     "CatalogState",
     "Checkout",
     "CollectReport",
+    "Collector",
     "Corrupt",
     "Layer",
     "Limits",
@@ -25,9 +28,11 @@ __all__ = [
     "SnapshotError",
     "Snapshots",
     "StoreError",
+    "StoredImage",
     "TooLarge",
     "WrongCatalog",
     "WrongKey",
+    "check",
     "copy_up_folder",
     "open_store",
 ]

@@ -1,102 +1,101 @@
-"""`Repository`: an opened store with its catalog and key. It reads, checks and collects snapshots."""
+"""`Repository`: an opened store, which its header ties to one key and one catalog."""
 
-import os
-from collections.abc import AsyncIterator, Sequence
+import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from snapshot.catalog import Catalog, Location
-from snapshot.errors import Corrupt
-from snapshot.format import header
-from snapshot.format.keys import Keys
-from snapshot.format.records import decode_listing
-from snapshot.maintenance.checking import Check, Damage
-from snapshot.maintenance.collection import Collector, CollectReport, Referenced
-from snapshot.stores import ObjectStore
-from snapshot.transfer.images import StoredImage
-from snapshot.transfer.publisher import Publisher
-from snapshot.transfer.reader import Reader
+import msgspec
 
-_LOG_BATCH = 1 << 20
+from snapshot.catalog import Catalog
+from snapshot.errors import Corrupt, NewerFormat, WrongCatalog, WrongKey
+from snapshot.format import packs
+from snapshot.format.keys import Keys
+from snapshot.format.records import FORMAT
+from snapshot.stores import ObjectStore
+from snapshot.threads import TRANSFER, in_thread
+
+_KEY = "header.json"
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class _Header(_Versioned):
+    id: str
+    key_check: str
+
+    @property
+    def binding(self) -> str:
+        return f"{self.id}:{self.key_check}"
 
 
 @dataclass(frozen=True)
-class SnapshotInfo:
-    meta: bytes
-    has_ram: bool
-    layers: list[str]
-    logs: dict[str, int]
-
-
 class Repository:
-    """An opened store with its catalog and key. Workers and servers each open their own."""
-
-    def __init__(self, store: ObjectStore, catalog: Catalog, keys: Keys, binding: str) -> None:
-        self.store = store
-        self.catalog = catalog
-        self.publisher = Publisher(store, catalog, keys, binding)
-        self.keys = keys
-        self._collector = Collector(store, catalog, keys, binding)
+    store: ObjectStore
+    catalog: Catalog
+    keys: Keys
+    binding: str  # the id that ties the store to its catalog, wherever either is moved
 
     @classmethod
     async def open(cls, store: ObjectStore, catalog: Catalog, key: bytes) -> "Repository":
         """Create or check the store's header. Raises WrongKey, NewerFormat or WrongCatalog."""
         keys = Keys(key)
-        return cls(store, catalog, keys, await header.bind(store, catalog, keys))
+        # The catalog is read first: whoever registered a pack had written the header before.
+        state = await catalog.state()
+        if (header := await _read_header(store)) is None:
+            if state.registrations:
+                raise WrongCatalog(
+                    f"the records describe snapshots, but the store {store.url} has no {_KEY}; "
+                    "give the store that they were written to"
+                )
+            if await _holds_packs(store) and await _read_header(store) is None:
+                raise Corrupt(f"the store {store.url} holds snapshots but has lost its header", _KEY)
+            # The catalog picks one id among processes that start together.
+            proposal = secrets.token_hex(16)
+            binding = await catalog.bind(f"{proposal}:{keys.check(proposal)}")
+            header = _Header(FORMAT, *binding.split(":"))
+            _check_key(store, header, keys)
+            await in_thread(TRANSFER, store.put, _KEY, msgspec.json.encode(header))
+            return cls(store, catalog, keys, binding)
+
+        _check_key(store, header, keys)
+        if state.binding is None and await _holds_packs(store) and (await catalog.state()).binding is None:
+            raise WrongCatalog(
+                f"the store {store.url} holds snapshots, but the records are empty; "
+                "restore the records from a backup, or give a new store"
+            )
+        if await catalog.bind(header.binding) != header.binding:
+            raise WrongCatalog(f"the records belong to another store than {store.url}")
+        return cls(store, catalog, keys, header.binding)
 
     @staticmethod
     async def binding_of(store: ObjectStore) -> str | None:
-        """The id that ties the store to its catalog, wherever either is moved. None if it has no header."""
-        return await header.binding_of(store)
+        return header.binding if (header := await _read_header(store)) else None
 
-    def reader(self) -> Reader:
-        return Reader(self.store, self.keys)
-
-    async def locate(self, snapshot_id: str) -> Location:
-        location = await self.catalog.locate(snapshot_id)
-        if location is None:
-            raise Corrupt(f"the records have no snapshot {snapshot_id}")
-        return location
-
-    async def describe(self, snapshot_id: str) -> SnapshotInfo:
-        manifest = await self.reader().manifest(snapshot_id, await self.locate(snapshot_id))
-        logs = {os.fsdecode(name): size for name, size in manifest.log_sizes.items()}
-        return SnapshotInfo(manifest.meta, manifest.ram is not None, list(manifest.layers), logs)
-
-    async def read_log(self, snapshot_id: str, name: str, offset: int = 0) -> AsyncIterator[bytes]:
-        """A log's bytes from `offset`. A log that the snapshot lacks is empty."""
-        reader = self.reader()
-        logs = (await reader.manifest(snapshot_id, await self.locate(snapshot_id), read_ahead=True)).logs
-        nodes = decode_listing(await reader.chunks(logs.space, logs.own))
-        chunks = {node.name: node.chunks for node in nodes if node.depth == 0}.get(os.fsencode(name), ())
-        async for batch in reader.stream(logs.space, chunks, _LOG_BATCH, max(offset, 0)):
-            yield b"".join(batch)
-
-    def image(self, digest: str) -> StoredImage:
-        return StoredImage(self.store, self.keys, digest)
-
-    async def check_image(self, digest: str, *, read_data: bool) -> None:
-        """Raises Corrupt for the first object that is missing or cut off, or with `read_data` altered."""
-        await self.image(digest).check(read_data=read_data)
-
-    async def forget(self, snapshot_ids: Sequence[str]) -> None:
+    async def forget(self, snapshots: Sequence[str]) -> None:
         """Drop snapshots that nothing refers to any more, published or not."""
-        await self.catalog.forget(snapshot_ids)
+        await self.catalog.forget(snapshots)
 
-    async def collect(self, referenced: Referenced, *, thorough: bool, grace: float = 0) -> CollectReport:
-        """Delete unused packs and shrink half-dead ones, once they have been so for `grace` seconds.
 
-        `thorough` also forgets the snapshots that `referenced` leaves out, and sweeps abandoned uploads.
-        """
-        return await self._collector.collect(referenced, thorough, grace)
+async def _holds_packs(store: ObjectStore) -> bool:
+    return await in_thread(TRANSFER, any, store.list(packs.FOLDER))
 
-    async def is_newer_than_records(self) -> bool:
-        """Whether the store holds a pack that the catalog never heard of. Changes nothing."""
-        return await self._collector.is_newer_than_records()
 
-    async def adopt(self) -> None:
-        """Accept outdated records as the truth. Collection then deletes what only newer records knew."""
-        await self._collector.adopt()
+async def _read_header(store: ObjectStore) -> _Header | None:
+    if (data := await in_thread(TRANSFER, store.get, _KEY)) is None:
+        return None
+    try:
+        version = msgspec.json.decode(data, type=_Versioned).format
+        if version > FORMAT:
+            raise NewerFormat(
+                f"the store {store.url} has format {version} and this release reads up to {FORMAT}; upgrade"
+            )
+        return msgspec.json.decode(data, type=_Header)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Corrupt(f"the header of the store {store.url} cannot be parsed: {error}", _KEY) from error
 
-    async def check(self, snapshot_ids: Sequence[str], *, read_data: bool) -> list[Damage]:
-        """Read each manifest and the end of each pack, or with `read_data` everything that they need."""
-        return await Check(self.store, self.catalog, self.keys, read_data).run(snapshot_ids)
+
+def _check_key(store: ObjectStore, header: _Header, keys: Keys) -> None:
+    if header.key_check != keys.check(header.id):
+        raise WrongKey(f"the store {store.url} was written with another encryption key")

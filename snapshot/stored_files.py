@@ -1,4 +1,4 @@
-"""Reads a snapshot's files straight from the store. No path is ever looked up on the local disk."""
+"""Reads a snapshot's files and logs straight from the store. No path is ever looked up on the local disk."""
 
 import errno
 import os
@@ -14,6 +14,7 @@ from snapshot.threads import DISK, in_thread
 from snapshot.transfer.reader import Reader
 
 _BATCH_BYTES = 4 << 20
+_LOG_BATCH_BYTES = 1 << 20
 _MAX_LINKS = 40  # As in Linux.
 _FOLDER = Attributes(stat.S_IFDIR | 0o755, 0, 0, 0)
 
@@ -47,8 +48,8 @@ class StoredFiles:
 
     @classmethod
     async def open(cls, repository: Repository, snapshot: str) -> "StoredFiles":
-        reader, root = repository.reader(), _folder(None)
-        manifest = await reader.manifest(snapshot, await repository.locate(snapshot), read_ahead=True)
+        reader, root = Reader(repository), _folder(None)
+        manifest = await reader.manifest(snapshot)
         for mount, layer in sorted(manifest.layers.items()):  # An inner layer covers what an outer has there.
             listings = [await reader.chunks(layer.space, tree) for tree in (layer.own, *layer.sealed)]
             *parents, name = os.fsencode(mount).strip(b"/").split(b"/")
@@ -91,6 +92,21 @@ class StoredFiles:
             async for batch in self._reader.stream(space or Space(), chunks, _BATCH_BYTES):
                 for piece in batch:
                     yield piece
+
+
+async def log_sizes(repository: Repository, snapshot: str) -> dict[str, int]:
+    manifest = await Reader(repository).manifest(snapshot, read_ahead=False)
+    return {os.fsdecode(name): size for name, size in manifest.log_sizes.items()}
+
+
+async def read_log(repository: Repository, snapshot: str, name: str, offset: int) -> AsyncGenerator[bytes]:
+    """A log's bytes from `offset`. A log that the snapshot lacks is empty."""
+    reader = Reader(repository)
+    logs = (await reader.manifest(snapshot)).logs
+    nodes = decode_listing(await reader.chunks(logs.space, logs.own))
+    chunks = {node.name: node.chunks for node in nodes if node.depth == 0}.get(os.fsencode(name), ())
+    async for batch in reader.stream(logs.space, chunks, _LOG_BATCH_BYTES, max(offset, 0)):
+        yield b"".join(batch)
 
 
 def _merge(layer: StoredLayer, listings: list[list[bytes]]) -> Entry:

@@ -5,6 +5,7 @@ A fingerprint only proposes a page. A page is reused only after a comparison of 
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import wait
 from functools import cached_property
 
 import numpy as np
@@ -74,9 +75,8 @@ class PageMatch:
         segments = range(0, new.count, _SEGMENT)
         if len(segments) > 1:
             jobs = [COMPUTE.submit(self._match_segment, start) for start in segments]
-            for failure in [job.exception() for job in jobs]:
-                if failure:
-                    raise failure
+            for job in wait(jobs).done:
+                job.result()
         elif segments:
             self._match_segment(0)
 

@@ -50,7 +50,7 @@ class Checkout:
         self._resources = resources
         self._files = files
         self._pending: tuple[State, Path | None] | None = None
-        self._new_ram_dirs: list[Path] = []
+        self._new_ram_dirs: set[Path] = set()
         self._closed = False
 
     def new_ram_dir(self) -> Path:
@@ -59,7 +59,7 @@ class Checkout:
         path = self._files.directory / f"ram-{secrets.token_hex(6)}"
         with local_errors("make room for a RAM image"):
             self._resources.cache.make(path)
-        self._new_ram_dirs.append(path)
+        self._new_ram_dirs.add(path)
         return path
 
     async def save(
@@ -88,7 +88,7 @@ class Checkout:
     async def _save(
         self, snapshot: str, atespace: str, ram_dir: Path | None, meta: bytes, may_skip: bool, reuse: bool
     ) -> SaveStats:
-        files, publisher = self._files, self._resources.repository.publisher
+        files, publisher = self._files, self._resources.publisher
         upload, save = Upload(publisher, snapshot), Save(self._resources, files, self.ram_dir, reuse)
 
         def write() -> tuple[State, Draft] | None:
@@ -133,7 +133,7 @@ class Checkout:
         if self.ram_dir and self.ram_dir != ram_dir and self.ram_dir.parent == files.directory:
             cache = self._resources.cache
             (cache.recycle if files.parent.is_small else cache.discard)(self.ram_dir)
-        self._new_ram_dirs = [path for path in self._new_ram_dirs if path != ram_dir]
+        self._new_ram_dirs -= {ram_dir}
         self._drop_new_ram_dirs()
         self.ram_dir, self.meta = ram_dir, state.manifest.meta
         files.parent, files.sources = state, [state.manifest.snapshot]
@@ -175,7 +175,6 @@ class Checkout:
         cache.add(name, self._files.directory, msgspec.msgpack.encode(entry), entry.disk_bytes)
 
     def _drop_new_ram_dirs(self, keep: Path | None = None) -> None:
-        for path in self._new_ram_dirs:
-            if path != keep:
-                self._resources.cache.discard(path)
-        self._new_ram_dirs = [path for path in self._new_ram_dirs if path == keep]
+        for path in self._new_ram_dirs - {keep}:
+            self._resources.cache.discard(path)
+        self._new_ram_dirs &= {keep}

@@ -26,6 +26,7 @@ from snapshot.local.state import (
     upper_folder,
 )
 from snapshot.threads import DISK, in_thread
+from snapshot.transfer.reader import Reader
 
 _SMALL_RECORD = 4 << 10  # It lists few files, so checking them is not worth a thread.
 
@@ -42,7 +43,7 @@ class CheckoutBuilder:
         self._resources = resources
         self._cache = resources.cache
         self._items = items
-        self._reader = resources.repository.reader()
+        self._reader = Reader(resources.repository)
         self._directories: list[Path] = []
         self._pinned: list[SharedItem] = []
 
@@ -150,7 +151,7 @@ class CheckoutBuilder:
         return None
 
     async def _download(self, snapshot: str) -> tuple[Path, State]:
-        manifest = await self._fetch_manifest(snapshot)
+        manifest = await self._reader.manifest(snapshot)
         directory = self._new_directory()
         logs = await restore_tree(self._reader, manifest.logs.space, manifest.logs.own, directory / LOGS)
         state = State(manifest, logs)
@@ -170,7 +171,7 @@ class CheckoutBuilder:
             if taken := await self._take(snapshot):
                 manifest, logs = taken[1].manifest, await self._make_shared(*taken, path)
             else:
-                manifest = await self._fetch_manifest(snapshot)
+                manifest = await self._reader.manifest(snapshot)
                 logs = await restore_tree(self._reader, manifest.logs.space, manifest.logs.own, path)
             return logs.summary, _Description(manifest, logs.listing)
 
@@ -199,10 +200,6 @@ class CheckoutBuilder:
     async def _obtain(self, name: str, build: Build) -> SharedItem:
         self._pinned.append(await self._items.obtain(name, build))
         return self._pinned[-1]
-
-    async def _fetch_manifest(self, snapshot: str) -> Manifest:
-        location = await self._resources.repository.locate(snapshot)
-        return await self._reader.manifest(snapshot, location, read_ahead=True)
 
     async def _fetch_ram(self, ram: Ram, path: Path) -> Built:
         state = await restore_ram(self._reader, ram, path)

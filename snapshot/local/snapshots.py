@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from types import MappingProxyType
 
 from snapshot.content.change_detection import mmap_updates_mtime
 from snapshot.content.scan import Limits
@@ -16,8 +15,7 @@ from snapshot.local.shared_items import SharedItems
 from snapshot.local.state import NodeResources, local_errors
 from snapshot.repository import Repository
 from snapshot.threads import CLEANUP, in_thread
-
-_NO_SEEDS: Mapping[str, str] = MappingProxyType({})
+from snapshot.transfer.publisher import Publisher
 
 
 class Snapshots:
@@ -35,7 +33,8 @@ class Snapshots:
         self.limits = limits or Limits()
         with local_errors("open the snapshot cache"):
             cache = Cache(cache_dir, cache_bytes, owner)
-            self._resources = NodeResources(repository, cache, self.limits, mmap_updates_mtime(cache.work))
+            trust_stamps = mmap_updates_mtime(cache.work)
+        self._resources = NodeResources(repository, Publisher(repository), cache, self.limits, trust_stamps)
         self._items = SharedItems(cache)
         self._pruner = Pruner(cache, repository.catalog)
         self._anchor = os.open(cache_dir, os.O_PATH)  # Someone may delete the folder.
@@ -47,17 +46,17 @@ class Snapshots:
         shared: bool,
         ram: bool = True,
         layers: Sequence[str] = (),
-        seeds: Mapping[str, str] = _NO_SEEDS,
+        seeds: Mapping[str, str] | None = None,
     ) -> Checkout:
         """Restore a snapshot. `shared`: others start from it too. `layers` and `seeds` add mounts."""
         with self._builder() as builder:
             files = await (builder.shared if shared else builder.private)(snapshot_id, ram)
-            return await builder.finish(files, layers, seeds)
+            return await builder.finish(files, layers, seeds or {})
 
-    async def fresh(self, layers: Sequence[str], seeds: Mapping[str, str] = _NO_SEEDS) -> Checkout:
+    async def fresh(self, layers: Sequence[str], seeds: Mapping[str, str] | None = None) -> Checkout:
         """Empty layers, but for those that `seeds` maps to a snapshot with a layer at the same path."""
         with self._builder() as builder:
-            return await builder.finish(builder.empty(), layers, seeds)
+            return await builder.finish(builder.empty(), layers, seeds or {})
 
     def free_bytes(self) -> int:
         """The free space on the cache's disk."""

@@ -18,6 +18,7 @@ from snapshot.format.records import Manifest, Tree, identity
 from snapshot.local.cache import Cache
 from snapshot.local.shared_items import SharedItem
 from snapshot.repository import Repository
+from snapshot.transfer.publisher import Publisher
 
 LOGS = "logs"
 
@@ -60,6 +61,7 @@ class NodeResources:
     """The store, cache and settings that all the checkouts of a process use."""
 
     repository: Repository
+    publisher: Publisher
     cache: Cache
     limits: Limits
     trust_stamps: bool

@@ -10,12 +10,11 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from snapshot.catalog import Catalog
 from snapshot.errors import Corrupt, NewerFormat
 from snapshot.format import packs
-from snapshot.format.keys import Keys
 from snapshot.format.packs import WholePack, pack_key
-from snapshot.stores import ObjectStore, StoredObject
+from snapshot.repository import Repository
+from snapshot.stores import StoredObject
 from snapshot.threads import TRANSFER, in_thread
 from snapshot.transfer.reader import Reader
 
@@ -31,19 +30,19 @@ class CollectReport:
     forgotten_snapshots: int = 0
     deleted_packs: int = 0
     repacked_packs: int = 0
-    uploaded_bytes: int = 0
     refused: str | None = None  # why nothing was touched
 
 
 class Collector:
-    def __init__(self, store: ObjectStore, catalog: Catalog, keys: Keys, binding: str) -> None:
-        self._store = store
-        self._catalog = catalog
-        self._keys = keys
-        self._binding = binding
+    def __init__(self, repository: Repository) -> None:
+        self._repository, self._store, self._catalog = repository, repository.store, repository.catalog
         self._registrations: int | None = None
 
-    async def collect(self, referenced: Referenced, thorough: bool, grace: float) -> CollectReport:
+    async def collect(self, referenced: Referenced, *, thorough: bool, grace: float = 0) -> CollectReport:
+        """Delete unused packs and shrink half-dead ones, once they have been so for `grace` seconds.
+
+        `thorough` also forgets the snapshots that `referenced` leaves out, and sweeps abandoned uploads.
+        """
         report = CollectReport(refused=await self._reason_to_refuse(thorough))
         if report.refused:
             return report
@@ -64,6 +63,7 @@ class Collector:
         return report
 
     async def adopt(self) -> None:
+        """Accept outdated records as the truth. Collection then deletes what only newer records knew."""
         await self._catalog.adopt([])
         async for batch in self._stored_packs():
             await self._catalog.adopt(list(batch))
@@ -77,7 +77,7 @@ class Collector:
 
     async def _reason_to_refuse(self, thorough: bool) -> str | None:
         state = await self._catalog.state()
-        if state.binding != self._binding:
+        if state.binding != self._repository.binding:
             return f"the records are empty or belong to another store than {self._store.url}"
         outdated = state.outdated
         in_doubt = thorough or self._registrations is None or state.registrations < self._registrations
@@ -125,13 +125,12 @@ class Collector:
                 continue
             await in_thread(TRANSFER, self._store.put, pack_key(pack), smaller)
             report.repacked_packs += 1
-            report.uploaded_bytes += len(smaller)
             if not await self._catalog.resize(pack, len(smaller)):
                 await self._delete([pack], report)
 
     def _is_whole(self, pack: bytes, data: bytes, needed: dict[int, int]) -> bool:
         """Whether every needed frame decrypts, so that a bad read cannot replace a good object."""
-        cipher, whole = self._keys.pack_cipher(pack), WholePack(data)
+        cipher, whole = self._repository.keys.pack_cipher(pack), WholePack(data)
         return all(packs.unseal(cipher, at, whole.sealed(at, length)) for at, length in needed.items())
 
     async def _needed_frames(self, pack: bytes, users: list[str]) -> dict[int, int] | None:
@@ -142,7 +141,7 @@ class Collector:
             if location is None:
                 return None
             try:
-                manifest = await Reader(self._store, self._keys).manifest(user, location)
+                manifest = await Reader(self._repository).manifest(user, location, read_ahead=False)
             except (Corrupt, NewerFormat):
                 return None
             needed |= {frame.offset: frame.length for frame in manifest.frames() if frame.pack == pack}

@@ -12,8 +12,7 @@ import msgspec
 from cryptography.exceptions import InvalidTag
 
 from snapshot.errors import Corrupt
-from snapshot.format.keys import Keys
-from snapshot.stores import ObjectStore
+from snapshot.repository import Repository
 from snapshot.threads import DISK, TRANSFER, for_each, in_thread
 
 _PART_BYTES = 4 << 20
@@ -27,11 +26,10 @@ class _Index(msgspec.Struct, array_like=True):
 
 
 class StoredImage:
-    def __init__(self, store: ObjectStore, keys: Keys, digest: str) -> None:
-        self._store = store
-        self._keys = keys
-        self._cipher = keys.image_cipher(digest)
-        self._index_key = f"images/{keys.digest(digest.encode()).hex()}"
+    def __init__(self, repository: Repository, digest: str) -> None:
+        self._store, self._keys = repository.store, repository.keys
+        self._cipher = self._keys.image_cipher(digest)
+        self._index_key = f"images/{self._keys.digest(digest.encode()).hex()}"
 
     async def exists(self) -> bool:
         return await in_thread(TRANSFER, self._store.get, self._index_key) is not None

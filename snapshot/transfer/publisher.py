@@ -10,12 +10,11 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from snapshot.catalog import Catalog, Publication
+from snapshot.catalog import Publication
 from snapshot.errors import StoreError
-from snapshot.format.keys import Keys
 from snapshot.format.packs import PackBuilder, compress, pack_key
 from snapshot.format.records import Frame, Manifest, encode_manifest
-from snapshot.stores import ObjectStore
+from snapshot.repository import Repository
 from snapshot.threads import TRANSFER, in_thread
 
 _SMALL = 256 << 10
@@ -55,11 +54,8 @@ class _Queue:
 
 
 class Publisher:
-    def __init__(self, store: ObjectStore, catalog: Catalog, keys: Keys, binding: str) -> None:
-        self._keys = keys
-        self._store = store
-        self._catalog = catalog
-        self._binding = binding
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
         self._writer = secrets.token_bytes(8)
         self._serials = itertools.count(1)
         self._acknowledged = 0
@@ -67,12 +63,13 @@ class Publisher:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def new_pack(self) -> PackBuilder:
-        return PackBuilder(self._keys, self._writer + next(self._serials).to_bytes(4, "big"))
+        return PackBuilder(self._repository.keys, self._writer + next(self._serials).to_bytes(4, "big"))
 
     async def upload(self, pack: PackBuilder, snapshots: Sequence[str]) -> None:
-        await self._catalog.register(self._binding, pack.name, pack.size, snapshots, self._acknowledged)
+        store, catalog = self._repository.store, self._repository.catalog
+        await catalog.register(self._repository.binding, pack.name, pack.size, snapshots, self._acknowledged)
         self._acknowledged = max(self._acknowledged, int.from_bytes(pack.name[8:], "big"))
-        await in_thread(TRANSFER, lambda: self._store.put(pack_key(pack.name), pack.finish()))
+        await in_thread(TRANSFER, lambda: store.put(pack_key(pack.name), pack.finish()))
 
     async def publish(self, atespace: str, draft: Draft) -> None:
         if draft.is_small:
@@ -122,7 +119,7 @@ class Publisher:
 
     async def _upload_and_publish(self, pack: PackBuilder, publications: list[Publication]) -> list[bool]:
         await self.upload(pack, [publication.snapshot for publication in publications])
-        return await self._catalog.publish(publications)
+        return await self._repository.catalog.publish(publications)
 
 
 def place(pack: PackBuilder, frames: Unplaced) -> None:

@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from snapshot.catalog import Location
 from snapshot.errors import Corrupt
-from snapshot.format.keys import Keys
 from snapshot.format.packs import WholePack, decompress, pack_key, unseal
 from snapshot.format.records import HOLE, Chunk, Frame, Manifest, Space, decode_manifest
-from snapshot.stores import ObjectStore
+from snapshot.repository import Repository
 from snapshot.threads import TRANSFER, for_each, in_thread
 
 _READ_AHEAD = 96 << 10  # A small snapshot's data lies just before its manifest.
@@ -30,13 +29,18 @@ class _Span(NamedTuple):
 
 
 class Reader:
-    def __init__(self, store: ObjectStore, keys: Keys) -> None:
+    def __init__(self, repository: Repository) -> None:
         self.has_fetched = False
-        self._store = store
-        self._keys = keys
+        self._repository = repository
         self._near_manifest = _Span(b"", 0, memoryview(b""))
 
-    async def manifest(self, snapshot: str, location: Location, *, read_ahead: bool = False) -> Manifest:
+    async def manifest(
+        self, snapshot: str, at: Location | None = None, *, read_ahead: bool = True
+    ) -> Manifest:
+        location = at or await self._repository.catalog.locate(snapshot)
+        if location is None:
+            raise Corrupt(f"the records have no snapshot {snapshot}")
+
         def read() -> Manifest:
             start = max(0, location.offset - _READ_AHEAD * read_ahead)
             self._near_manifest = self._span(location.pack, start, location.offset + location.length)
@@ -51,7 +55,7 @@ class Reader:
     def frames(self, locations: Sequence[Location] | Sequence[Frame]) -> Iterator[bytes]:
         """The content of frames of one pack, given in the order of their offsets. Blocks."""
         pack = locations[0].pack
-        cipher = self._keys.pack_cipher(pack)
+        cipher = self._repository.keys.pack_cipher(pack)
         span = self._span(pack, locations[0].offset, locations[-1].offset + locations[-1].length)
         whole = None
         for location in locations:
@@ -133,7 +137,7 @@ class Reader:
 
     def _get(self, pack: bytes, offset: int, length: int | None) -> bytes:
         self.has_fetched = True
-        data = self._store.get(pack_key(pack), offset, length)
+        data = self._repository.store.get(pack_key(pack), offset, length)
         if data is None:
             raise Corrupt("the object is missing", pack_key(pack))
         return data

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from redis.asyncio import Redis
 
-from snapshot import ObjectStore, Repository, WrongKey, open_store
+from snapshot import Collector, ObjectStore, Repository, WrongKey, check, open_store
 from substrate.cluster.home import Home, read_key, write_durably
 from substrate.cluster.remembered import FILE, Remembered
 from substrate.errors import SetupError
@@ -100,14 +100,14 @@ async def _require_whole_store(settings: Settings, earlier: Remembered, reposito
     async for snapshots in catalog.snapshots():
         places = await asyncio.gather(*map(catalog.locate, snapshots))
         published = [snapshot for snapshot, place in zip(snapshots, places, strict=True) if place]
-        for damage in await repository.check(published, read_data=False):
+        for damage in await check(repository, published, read_data=False):
             problem = f"is an old or incomplete copy of it ({damage.object}: {damage.problem})"
             raise _other_store(settings, earlier, problem)
 
 
 async def _require_current_records(settings: Settings, earlier: Remembered, repository: Repository) -> None:
     restored = (await repository.catalog.state()).outdated
-    if not restored and await repository.is_newer_than_records():
+    if not restored and await Collector(repository).is_newer_than_records():
         raise _other_redis(settings, earlier, "holds an old copy of them")
 
 

@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from functools import partial
 
-from snapshot import Repository
+from snapshot import Repository, StoredImage
 from substrate.images import Image, ImageCache
 from substrate.images.saved import is_archive
 from substrate.provision import cache_dir
@@ -43,18 +43,18 @@ class StoredImages:
         return image
 
     async def has(self, digest: str) -> bool:
-        return digest in self._known or await self._repository.image(digest).exists()
+        return digest in self._known or await StoredImage(self._repository, digest).exists()
 
     async def _add(self, reference: str) -> Image:
         pull = partial(self._cache.pull, reference, log.info) if reference else self._cache.default
         image = await asyncio.to_thread(pull)
         if not await self.has(image.digest):
-            await self._repository.image(image.digest).put(image.archive)
+            await StoredImage(self._repository, image.digest).put(image.archive)
         self._known[image.digest] = image
         if not is_archive(reference):
             self._resolved[reference] = time.monotonic(), image
         return image
 
     async def _fetch(self, digest: str) -> Image:
-        async with self._repository.image(digest).downloaded(cache_dir()) as archive:
+        async with StoredImage(self._repository, digest).downloaded(cache_dir()) as archive:
             return await asyncio.to_thread(self._cache.adopt, digest, archive)

@@ -8,8 +8,7 @@ import logging
 import msgspec
 from redis.asyncio import Redis
 
-from snapshot import Corrupt, Repository
-from snapshot.transfer.images import StoredImage
+from snapshot import Corrupt, Repository, StoredImage
 from substrate.errors import SetupError
 from substrate.provision import cache_dir, runsc_cache
 from substrate.provision.gvisor import Runsc
@@ -67,4 +66,4 @@ class StoredBuilds:
             return await asyncio.to_thread(runsc_cache.keep_archived, build_id, archive)
 
     def _image(self, build_id: str) -> StoredImage:
-        return self._repository.image(f"runsc:{build_id}")
+        return StoredImage(self._repository, f"runsc:{build_id}")

@@ -73,15 +73,14 @@ class Secrets:
                 raise InvalidArgument("a secret's keys are made of letters, digits, '-', '_' and '.'")
         if sum(len(key) + len(value) for key, value in data.items()) > MAX_SECRET_BYTES:
             raise InvalidArgument("the secret is over the limit of 1 MiB")
-        nonce, now = os.urandom(NONCE_BYTES), time.time()
-        sealed = nonce + self._cipher.encrypt(
-            nonce, msgspec.msgpack.encode(dict(data)), f"{atespace}/{name}".encode()
-        )
+        now = time.time()
         earlier = await self._table.find(atespace, name)
         if replace and earlier:
             with suppress(Corrupt):  # Replacing is how a damaged one is mended.
                 if self._unseal(atespace, name, earlier.sealed) == dict(data):
                     return _info(atespace, name, earlier)
+        nonce, plain = os.urandom(NONCE_BYTES), msgspec.msgpack.encode(dict(data))
+        sealed = nonce + self._cipher.encrypt(nonce, plain, f"{atespace}/{name}".encode())
         record = SealedSecret(sorted(data), sealed, earlier.created_at if earlier else now, now)
         if replace:
             await self._table.put(atespace, name, record)
@@ -90,9 +89,8 @@ class Secrets:
         return _info(atespace, name, record)
 
     async def info(self, atespace: str, name: str) -> pb.SecretInfo:
-        return self._mounted.info(atespace, name) or _info(
-            atespace, name, await self._table.get(atespace, name)
-        )
+        mounted = self._mounted.info(atespace, name)
+        return mounted or _info(atespace, name, await self._table.get(atespace, name))
 
     async def list(self, atespace: str | None) -> list[pb.SecretInfo]:
         stored = [_info(*row) for row in await self._table.list(atespace)]
@@ -124,10 +122,9 @@ class Secrets:
             raise PermissionDenied(f'secret "{name}" is mounted: change it where it comes from')
 
     def _unseal(self, atespace: str, name: str, sealed: bytes) -> dict[str, bytes]:
+        nonce, encrypted = sealed[:NONCE_BYTES], sealed[NONCE_BYTES:]
         try:
-            plain = self._cipher.decrypt(
-                sealed[:NONCE_BYTES], sealed[NONCE_BYTES:], f"{atespace}/{name}".encode()
-            )
+            plain = self._cipher.decrypt(nonce, encrypted, f"{atespace}/{name}".encode())
         except InvalidTag:
             raise Corrupt(f'secret "{name}" is damaged, or was stored under another key') from None
         return msgspec.msgpack.decode(plain, type=dict[str, bytes])

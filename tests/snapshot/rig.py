@@ -6,7 +6,7 @@ import os
 import stat
 import subprocess
 
-from snapshot import Snapshots
+from snapshot import Collector, Snapshots
 
 KEY = bytes(range(32))
 PAGE = 4096
@@ -36,6 +36,7 @@ class Rig:
     def __init__(self, repository, root):
         self.repository = repository
         self.store = repository.store
+        self.collector = Collector(repository)
         self.root = root
         self.pinned = set()
         self._numbers = itertools.count()
@@ -75,11 +76,11 @@ class Rig:
         self.pinned -= set(snapshots)
         await self.repository.forget(snapshots)
 
-    async def collect(self, thorough=False, repository=None, **options):
+    async def collect(self, thorough=False, collector=None, **options):
         async def referenced(snapshots):
             return self.pinned & set(snapshots)
 
-        return await (repository or self.repository).collect(referenced, thorough=thorough, **options)
+        return await (collector or self.collector).collect(referenced, thorough=thorough, **options)
 
     def packs(self):
         return {found.key: found.size for found in self.store.list("packs")}

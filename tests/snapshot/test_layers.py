@@ -11,6 +11,8 @@ from snapshot import Limits, TooLarge
 from snapshot.content import change_detection, chunking
 from snapshot.content.walk import Cursor, remove_tree, walk
 from snapshot.local.saving import DEEPEST_STACK
+from snapshot.stored_files import log_sizes, read_log
+from snapshot.transfer.reader import Reader
 from tests.snapshot.rig import files_in, in_overlay, picture
 
 NAMES = ["a", "b", "a b", "é", os.fsdecode(b"\xff\xfe"), "-\n", ".wh.x", "n" * 255]
@@ -213,11 +215,12 @@ async def test_logs_are_read_without_a_checkout(rig):
         file.write(log[-10:])
     snapshot = await rig.save(checkout, meta=b"meta")
     assert rig.stats.uploaded_bytes < 150_000
-    info = await rig.repository.describe(snapshot)
-    assert (info.meta, info.has_ram, info.layers, info.logs) == (b"meta", False, ["/w"], {"out": len(log)})
+    manifest = await Reader(rig.repository).manifest(snapshot)
+    assert (manifest.meta, manifest.ram, list(manifest.layers)) == (b"meta", None, ["/w"])
+    assert await log_sizes(rig.repository, snapshot) == {"out": len(log)}
     for offset in (0, 1, 1_234_567, len(log), len(log) + 1):
         assert (
-            b"".join([part async for part in rig.repository.read_log(snapshot, "out", offset)])
+            b"".join([part async for part in read_log(rig.repository, snapshot, "out", offset)])
             == log[offset:]
         )
-    assert [part async for part in rig.repository.read_log(snapshot, "absent")] == []
+    assert [part async for part in read_log(rig.repository, snapshot, "absent", 0)] == []

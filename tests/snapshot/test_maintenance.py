@@ -4,7 +4,8 @@ import threading
 
 import pytest
 
-from snapshot import Corrupt, Repository, StoreError, WrongCatalog
+from snapshot import Collector, Corrupt, Repository, StoreError, WrongCatalog
+from snapshot.maintenance.checking import check
 from substrate.storage.catalog import RedisCatalog
 from tests.snapshot.rig import KEY, PAGE, files_in
 
@@ -45,7 +46,7 @@ async def test_collection_beside_saves_forks_and_checkouts(rig):
     actors = asyncio.gather(*map(actor, range(5)))
     _, *repacked = await asyncio.gather(actors, collector(), collector())
     assert sum(repacked) > 0
-    assert await rig.repository.check(list(rig.pinned), read_data=True) == []
+    assert await check(rig.repository, list(rig.pinned), read_data=True) == []
     await rig.release(*rig.pinned)
     await rig.collect()
     assert rig.packs() == {}
@@ -113,18 +114,18 @@ async def test_an_outdated_catalog_deletes_nothing_until_it_is_adopted(rig, redi
     await redis.flushall()
     for key, value in backup.items():
         await redis.restore(key, 0, value)
-    repository = rig.repository
+    collector = rig.collector
     if then == "new process":
-        repository = await Repository.open(rig.store, RedisCatalog(redis), KEY)
+        collector = Collector(await Repository.open(rig.store, RedisCatalog(redis), KEY))
     elif then == "more saves":
         await rig.release(await rig.stored(), await rig.stored())
     await rig.release(old)
     packs = rig.packs()
     for thorough in (False, True):
-        assert "newer snapshots" in (await rig.collect(thorough, repository)).refused
+        assert "newer snapshots" in (await rig.collect(thorough, collector)).refused
     assert rig.packs() == packs
-    await repository.adopt()
-    await rig.collect(True, repository)
+    await collector.adopt()
+    await rig.collect(True, collector)
     assert rig.packs() == {}
 
 
@@ -145,7 +146,7 @@ async def test_damage_is_named_and_never_restored(rig, harm):
         rig.store.put(
             key, {"cut off": data[:5000], "altered": altered, "swapped": rig.store.get(other)}[harm]
         )
-    damage = await rig.repository.check([parent, child, bystander], read_data=harm == "altered")
+    damage = await check(rig.repository, [parent, child, bystander], read_data=harm == "altered")
     assert [(found.snapshot, found.object) for found in damage] == [(parent, key), (child, key)]
     for shared in (False, True):
         with pytest.raises(Corrupt, match=key):
@@ -153,6 +154,8 @@ async def test_damage_is_named_and_never_restored(rig, harm):
 
 
 async def test_an_unknown_snapshot_is_damage(rig):
-    assert [found.snapshot for found in await rig.repository.check(["absent"], read_data=False)] == ["absent"]
+    assert [found.snapshot for found in await check(rig.repository, ["absent"], read_data=False)] == [
+        "absent"
+    ]
     with pytest.raises(Corrupt, match="absent"):
         await rig.cold("absent")

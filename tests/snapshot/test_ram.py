@@ -124,7 +124,7 @@ async def test_small_saves_share_puts_within_an_atespace_only(rig):
     snapshots = await asyncio.gather(
         *(rig.save(c, {"state": b"%d" % n * 9999}, atespace="ab"[n % 2]) for n, c in enumerate(checkouts))
     )
-    homes = [(await rig.repository.locate(snapshot)).pack for snapshot in snapshots]
+    homes = [(await rig.repository.catalog.locate(snapshot)).pack for snapshot in snapshots]
     assert len(set(homes)) < 24
     assert not set(homes[::2]) & set(homes[1::2])
     for n, snapshot in enumerate(snapshots):

@@ -20,6 +20,8 @@ from snapshot import (
     open_store,
 )
 from snapshot.format.records import Manifest, decode_manifest, encode_manifest
+from snapshot.maintenance.checking import check
+from snapshot.transfer.images import StoredImage
 from substrate.storage.catalog import RedisCatalog
 from tests.snapshot.rig import KEY, PAGE, files_in
 
@@ -46,7 +48,7 @@ async def test_edited_pages_of_format_1_still_open(redis, tmp_path):
 
 async def test_format_1_still_opens(redis, tmp_path):
     repository = await open_fixture("format-1", redis, tmp_path)
-    assert await repository.check(["child"], read_data=True) == []
+    assert await check(repository, ["child"], read_data=True) == []
     checkout = await Snapshots(repository, tmp_path / "cache", 1 << 30, "test").checkout(
         "child", shared=False
     )
@@ -62,7 +64,7 @@ async def test_format_1_still_opens(redis, tmp_path):
     assert stat.S_ISCHR((layer.upper / "hard").lstat().st_mode)
     assert os.getxattr(layer.upper / "folder", "user.overlay.opaque") == b"y"
     assert (layer.upper / os.fsdecode(b"\xff")).read_bytes() == bytes(1 << 20) + b"own"
-    async with repository.image("sha256:0").downloaded(tmp_path) as archive:
+    async with StoredImage(repository, "sha256:0").downloaded(tmp_path) as archive:
         assert archive.read_bytes() == b"archive"
 
 
@@ -98,7 +100,11 @@ async def test_the_store_holds_no_plain_text(rig):
 
 @pytest.mark.parametrize("store", ["directory", "s3"], indirect=True)
 async def test_images_come_back_whole_or_not_at_all(rig, tmp_path):
-    archive, scratch, image = tmp_path / "archive", tmp_path / "scratch", rig.repository.image("sha256:ab")
+    archive, scratch, image = (
+        tmp_path / "archive",
+        tmp_path / "scratch",
+        StoredImage(rig.repository, "sha256:ab"),
+    )
     archive.write_bytes(random.Random(0).randbytes(9 << 20))
     assert not await image.exists()
     await image.put(archive)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from redis.asyncio import Redis
 
 from scheduler import Scheduler
-from snapshot import Corrupt, Repository
+from snapshot import Collector, Corrupt, Repository, StoredImage, check
 from substrate.control.actors.actors import pages
 from substrate.control.actors.templates import ActorFactory
 from substrate.control.maintenance.collecting import Collection
@@ -41,7 +41,7 @@ class Check:
         self.summary.snapshots, self.summary.images = len(self._seen), len(self._images)
         # The catalog is marked only once a collection has looked.
         marked = (await self.repository.catalog.state()).outdated
-        self.summary.outdated = marked or await self.repository.is_newer_than_records()
+        self.summary.outdated = marked or await Collector(self.repository).is_newer_than_records()
 
     async def _steps(self) -> AsyncIterator[list[pb.Damage]]:
         async for actors in pages(self.scheduler, None, {}):
@@ -71,7 +71,7 @@ class Check:
 
     async def _snapshots(self, users: Mapping[str, list[str]]) -> list[pb.Damage]:
         unknown = [snapshot for snapshot in users if snapshot not in self._intact]
-        found = await self.repository.check(unknown, read_data=self.read_data)
+        found = await check(self.repository, unknown, read_data=self.read_data)
         damaged = {damage.snapshot for damage in found}
         self._seen.update(unknown)
         self._intact.update(set(unknown) - damaged)
@@ -87,7 +87,7 @@ class Check:
         digests = {spec.image_digest, spec.runtime_digest} - {""}
         for digest in digests - self._images.keys():
             try:
-                await self.repository.check_image(digest, read_data=self.read_data)
+                await StoredImage(self.repository, digest).check(read_data=self.read_data)
                 self._images[digest] = None
             except Corrupt as error:
                 self._images[digest] = error

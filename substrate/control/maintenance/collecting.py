@@ -12,7 +12,7 @@ import msgspec
 from redis.asyncio import Redis
 
 from scheduler import Scheduler
-from snapshot import CollectReport, Repository
+from snapshot import Collector, CollectReport, Repository
 from substrate.model.error_mapping import as_user_error
 from substrate.storage import keys
 from substrate.storage.backups.pins import Backups
@@ -43,6 +43,9 @@ class Collection:
     release_strays: Callable[[], Awaitable[None]]  # Unpins snapshots with no owner, before a thorough pass.
     _one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
 
+    def __post_init__(self) -> None:
+        self._collector = Collector(self.repository)
+
     async def run(self) -> None:
         refused = None
         while True:
@@ -65,14 +68,14 @@ class Collection:
     async def collect(self, *, thorough: bool, grace: float = 0, adopt: bool = False) -> CollectReport:
         async with self._one_at_a_time:
             if adopt:
-                await self.repository.adopt()
+                await self._collector.adopt()
             began = await self._now() if thorough else None
             if thorough:
                 await self.release_strays()
             while released := await self.scheduler.released(RELEASED_BATCH):
                 await self.repository.forget(list(set(released) - await self.backups.holding(released)))
                 await self.scheduler.acknowledge_released(released)
-            report = await self.repository.collect(self.referenced, thorough=thorough, grace=grace)
+            report = await self._collector.collect(self.referenced, thorough=thorough, grace=grace)
             if began and not grace:
                 await self.redis.set(keys.LAST_COLLECTION, msgspec.json.encode(began))
             return report

@@ -13,7 +13,7 @@ import scheduler
 import snapshot
 from scheduler import ActivationId, Actor, State
 from snapshot import Repository
-from snapshot.stored_files import NotStored, StoredFiles
+from snapshot.stored_files import NotStored, StoredFiles, log_sizes, read_log
 from substrate.control.actors import stored_reads
 from substrate.control.api.methods.base import Context, Methods, feeding, first_of, seen_rollbacks
 from substrate.control.streams.processes import read_output, send_input, start_request
@@ -144,17 +144,17 @@ class FileMethods(Methods):
                 return piece.offset, piece.data
         while stored := (await self.scheduler.get_by_id(actor.id)).snapshot:
             try:
-                if not (found := log_files.locate((await self.repository.describe(stored)).logs, offset)):
+                if not (found := log_files.locate(await log_sizes(self.repository, stored), offset)):
                     break
                 name, start = found
-                return int(name) + start, await anext(self.repository.read_log(stored, name, start), b"")
+                return int(name) + start, await anext(read_log(self.repository, stored, name, start), b"")
             except snapshot.Corrupt:
                 if (await self.scheduler.get_by_id(actor.id)).snapshot == stored:
                     raise  # Otherwise it was only superseded and collected while we read.
         return offset, b""
 
     async def _stored_log_end(self, actor: Actor) -> int:
-        sizes = (await self.repository.describe(actor.snapshot)).logs if actor.snapshot else {}
+        sizes = await log_sizes(self.repository, actor.snapshot) if actor.snapshot else {}
         return max((int(name) + size for name, size in sizes.items()), default=0)
 
 
