@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,16 +17,31 @@ _RARE = np.uint64(2**64 - 2**64 // (24 << 10))
 _ZEROS = bytes(_LARGEST)
 
 
-def split(descriptor: int, size: int) -> Iterator[bytes | int]:
+class Content(NamedTuple):
+    """Where a file's bytes can be read: in the file itself, or in a stretch of another that holds a copy."""
+
+    descriptor: int
+    offset: int
+    size: int
+    data_bytes: int  # about how much of it is not holes
+
+    def extents(self) -> Iterator[tuple[int, int]]:
+        """The offsets at which each stretch of data starts and ends. The last may be empty."""
+        position, end = self.offset, self.offset + self.size
+        while position < end:
+            start, position = _next_data(self.descriptor, position, end)
+            yield start, position
+
+
+def split(content: Content) -> Iterator[bytes | int]:
     """A file's chunks in order. A number stands for that many zeros."""
-    position = 0
-    while position < size:
-        start, end = _next_data(descriptor, position, size)
+    position = content.offset
+    for start, end in content.extents():
         if start > position:
             yield start - position
         pending = b""
         while start < end:
-            block = os.pread(descriptor, min(_READ, end - start), start)
+            block = os.pread(content.descriptor, min(_READ, end - start), start)
             if not block:
                 raise OSError("a file shrank while it was being saved")
             start += len(block)

@@ -10,8 +10,8 @@ import secrets
 import stat
 from collections.abc import Callable
 
+from snapshot.content.changes import attributes_of
 from snapshot.content.restore import apply_attributes
-from snapshot.content.scan import attributes_of
 from snapshot.content.walk import Cursor, remove_tree, walk
 from snapshot.errors import SnapshotError
 from snapshot.format.records import Attributes

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from snapshot.content.scan import OPAQUE
+from snapshot.content.changes import OPAQUE
 from snapshot.format.records import Node
 
 _OPAQUE = (OPAQUE, b"y")

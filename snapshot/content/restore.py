@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from snapshot.content.scan import TreeState
+from snapshot.content.changes import TreeState
 from snapshot.content.walk import Cursor, Summarizer, remove_tree, stamp, walk
 from snapshot.errors import Corrupt
 from snapshot.format.records import HOLE, Attributes, Node, Space, Tree, decode_listing

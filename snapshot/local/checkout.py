@@ -1,6 +1,7 @@
 """`Checkout`: one sandbox's working copy of a snapshot, and saving it as a new snapshot.
 
 `save` makes the snapshot durable. The scheduler then commits it, and `finish_save` is told whether it did.
+The sandbox stays paused until `save` returns, or only until `capture_files` does.
 """
 
 import secrets
@@ -12,6 +13,7 @@ import msgspec
 
 from snapshot.content.walk import is_small
 from snapshot.errors import SnapshotError
+from snapshot.local.captured_files import CapturedFiles
 from snapshot.local.saving import Save
 from snapshot.local.state import LOGS, CheckoutFiles, NodeResources, State, item_name, local_errors
 from snapshot.threads import DISK, SAVING, in_thread
@@ -51,16 +53,38 @@ class Checkout:
         self._files = files
         self._pending: tuple[State, Path | None] | None = None
         self._new_ram_dirs: set[Path] = set()
+        self._captured: CapturedFiles | None = None
+        self._parent_is_lost = False
         self._closed = False
 
     def new_ram_dir(self) -> Path:
         """An empty directory for the next RAM image. Earlier ones that no save is waiting on are dropped."""
+        self._drop_captured()
         self._drop_new_ram_dirs(keep=self._pending[1] if self._pending else None)
         path = self._files.directory / f"ram-{secrets.token_hex(6)}"
         with local_errors("make room for a RAM image"):
             self._resources.cache.make(path)
         self._new_ram_dirs.add(path)
         return path
+
+    async def capture_files(self) -> bool:
+        """Fix the files that the next `save` stores, so that the paused sandbox can run on during it.
+
+        False if that cannot be done, as on a disk with no room for copies: the sandbox must then stay paused.
+        """
+        self._drop_captured()
+        self._pending = None
+        if self._closed or self._parent_is_lost:
+            return False
+        captured = CapturedFiles(self._resources, self._files)
+        is_quick = all(map(is_small, [self.logs_dir, *(layer.upper for layer in self.layers.values())]))
+        try:
+            if captured.take() if is_quick else await in_thread(DISK, captured.take):
+                self._captured = captured
+        finally:
+            if not self._captured:
+                captured.close()
+        return self._captured is not None
 
     async def save(
         self,
@@ -71,7 +95,10 @@ class Checkout:
         meta: bytes,
         skip_unchanged: bool = False,
     ) -> SaveStats:
-        """Store the directories, which must not change meanwhile. After a failure, they are as they were."""
+        """Store the captured files, or else the directories, which must then not change meanwhile.
+
+        After a failure, the directories are as they were, and a captured save must begin afresh.
+        """
         if self._closed:
             raise SnapshotError("the checkout is closed")
         self._pending = None
@@ -79,17 +106,24 @@ class Checkout:
         try:
             return await self._save(snapshot_id, atespace, ram_dir, meta, skip_unchanged, True)
         except Refused:
-            # The parent was released, as after a commit whose answer was lost. All the data is still here.
+            # The parent was released, as after a commit whose answer was lost. All the data is still here,
+            # unless the sandbox has changed a file that was not copied. The next save then keeps it paused.
             for source in self._files.sources:
                 if await self._resources.repository.catalog.locate(source) is None:
+                    self._parent_is_lost = True
                     return await self._save(snapshot_id, atespace, ram_dir, meta, False, False)
             raise
+        finally:
+            if self._captured and not self._pending:  # The image does not go with the files as they now are.
+                self._drop_new_ram_dirs()
+            self._drop_captured()
 
     async def _save(
         self, snapshot: str, atespace: str, ram_dir: Path | None, meta: bytes, may_skip: bool, reuse: bool
     ) -> SaveStats:
         files, publisher = self._files, self._resources.publisher
-        upload, save = Upload(publisher, snapshot), Save(self._resources, files, self.ram_dir, reuse)
+        upload = Upload(publisher, snapshot)
+        save = Save(self._resources, files, self._captured, self.ram_dir, reuse)
 
         def write() -> tuple[State, Draft] | None:
             try:
@@ -102,8 +136,8 @@ class Checkout:
             finally:
                 upload.wait()
 
-        is_small = reuse and self._is_small(ram_dir)
-        written = write() if is_small else await in_thread(SAVING, write, on_cancel=upload.abandon)
+        is_quick = reuse and self._is_small(ram_dir)
+        written = write() if is_quick else await in_thread(SAVING, write, on_cancel=upload.abandon)
         if written is None:
             return SaveStats(False, save.held_bytes, 0)
         state, draft = written
@@ -116,11 +150,14 @@ class Checkout:
         files = self._files
         if any(files.lowers.values()) or not files.parent.is_small:
             return False
+        if self._captured and not self._captured.is_small:
+            return False
         return (ram_dir is None or ram_dir in self._new_ram_dirs) and is_small(files.directory)
 
     def abandon_save(self) -> None:
         """Free the disk space of a save that will not be finished."""
         self._pending = None
+        self._drop_captured()
         self._drop_new_ram_dirs()
 
     def finish_save(self, committed: bool) -> None:
@@ -137,12 +174,14 @@ class Checkout:
         self._drop_new_ram_dirs()
         self.ram_dir, self.meta = ram_dir, state.manifest.meta
         files.parent, files.sources = state, [state.manifest.snapshot]
+        self._parent_is_lost = False
         files.entry = state if ram_dir is None or ram_dir.parent == files.directory else None
 
     async def close(self, *, keep: bool) -> None:
         """Give up the unmounted directories. `keep`: nothing ran since the last commit or the checkout."""
         if not self._closed:
             self._closed = True
+            self._drop_captured()
             if keep and self._files.entry and self._files.entry.is_small and self._resources.cache.has_room():
                 self._close(keep)
             else:
@@ -173,6 +212,11 @@ class Checkout:
                 cache.discard(layer.upper)
         name = item_name("own", entry.manifest.snapshot)
         cache.add(name, self._files.directory, msgspec.msgpack.encode(entry), entry.disk_bytes)
+
+    def _drop_captured(self) -> None:
+        if self._captured:
+            self._captured.close()
+            self._captured = None
 
     def _drop_new_ram_dirs(self, keep: Path | None = None) -> None:
         for path in self._new_ram_dirs - {keep}:

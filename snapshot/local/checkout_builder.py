@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from snapshot.content.changes import TreeState, attributes_of
 from snapshot.content.ram import RamState, restore_ram
 from snapshot.content.restore import apply_attributes, observe, restore_tree
-from snapshot.content.scan import TreeState, attributes_of
 from snapshot.content.walk import TreeSummary
 from snapshot.format.records import Manifest, Ram, Space, StoredLayer, Tree
 from snapshot.local.checkout import Checkout

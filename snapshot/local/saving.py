@@ -1,6 +1,5 @@
 """The blocking part of a save: reads a checkout's directories, and writes their frames and manifest."""
 
-import os
 from collections.abc import Iterator, Set
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,11 +7,13 @@ from pathlib import Path
 
 import msgspec
 
+from snapshot.content.changes import Changes, TreeState
 from snapshot.content.compaction import packs_to_retire
 from snapshot.content.flatten import flatten
 from snapshot.content.ram import read_ram
-from snapshot.content.scan import Scan, TreeState, attributes_of, encode_listing
+from snapshot.content.scan import Scan, encode_listing
 from snapshot.format.records import Manifest, Node, Ram, StoredLayer, Tree, chunks_of, decode_listing
+from snapshot.local.captured_files import CapturedFiles
 from snapshot.local.state import LOGS, CheckoutFiles, NodeResources, State
 from snapshot.transfer.writer import FrameSink, SpaceWriter, chunk_ranges
 
@@ -31,6 +32,7 @@ def _refuse_writes(*_: object) -> None:
 class Save:
     node: NodeResources
     files: CheckoutFiles
+    captured: CapturedFiles | None
     parent_ram_dir: Path | None
     parent_is_stored: bool  # if not, the lower directories are saved again too
     held_bytes: int = 0
@@ -52,11 +54,10 @@ class Save:
                 return None
 
             self.held_bytes = ram_bytes
+            retired = None
             if self.parent_is_stored:
                 spaces = [layer.space for layer in (*old.layers.values(), old.logs)]
                 retired = packs_to_retire([*spaces, delta.reused()] if delta else spaces, old.written)
-            else:
-                retired = {frame.pack for frame in old.frames()}
             state = self._save_files(sink, retired, reshape=True)
             if delta and ram_dir:
                 writer = SpaceWriter(sink, self.node.repository.keys, (old.ram or Ram()).space, retired)
@@ -76,7 +77,7 @@ class Save:
             for mount, layer in new.layers.items()
         )
 
-    def _save_files(self, sink: FrameSink, retired: Set[bytes], *, reshape: bool) -> State:
+    def _save_files(self, sink: FrameSink, retired: Set[bytes] | None, *, reshape: bool) -> State:
         old, keys = self.files.parent.manifest, self.node.repository.keys
         state = State(Manifest())
         for mount, layer in old.layers.items():
@@ -85,13 +86,10 @@ class Save:
 
         writer = SpaceWriter(sink, keys, old.logs.space, retired)
         writer.offer(old.logs.own)
-        scan = Scan(
-            writer, "the log folder", self.node.limits, self.node.trust_stamps, self.files.parent.logs
-        )
-        own, state.logs = scan.run(self.files.directory / LOGS)
-        state.manifest.logs = StoredLayer(
-            writer.finish(*chunk_ranges([*own, *chunks_of(scan.nodes)])), [], own
-        )
+        scan = Scan(writer, "the log folder", self.node.limits, self.files.parent.logs)
+        own, state.logs = scan.run(self._changes(LOGS))
+        space = writer.finish(*chunk_ranges([*own, *chunks_of(scan.nodes)]))
+        state.manifest.logs = StoredLayer(space, [], own)
         state.manifest.log_sizes = {node.name: node.size for node in scan.nodes if node.depth == 0}
         self.held_bytes += scan.data_bytes
         return state
@@ -102,20 +100,24 @@ class Save:
         if reshape and not self.parent_is_stored:
             scans = [Scan(writer, mount, self.node.limits) for _ in self.files.lowers[mount]]
             for scan, lower in zip(scans, self.files.lowers[mount], strict=True):
-                scan.run(lower.path)
+                scan.run(Changes(lower.path, None))
             sealed = _seal_as_one(writer, [scan.nodes for scan in scans])
         elif reshape and len(sealed) >= DEEPEST_STACK:
             sealed = _seal_as_one(writer, list(self._lower_listings(mount)))
 
-        upper, previous = self.files.upper(mount), self.files.parent.uppers.get(mount)
+        upper, previous = self._changes(mount), self.files.parent.uppers.get(mount)
         lower_chunks = (chunk for listing in self._lower_listings(mount) for chunk in chunks_of(listing))
         writer.offer(old.own)
-        scan = Scan(writer, mount, self.node.limits, self.node.trust_stamps, previous, lower_chunks)
+        scan = Scan(writer, mount, self.node.limits, previous, lower_chunks)
         own, state = scan.run(upper)
         self.held_bytes += scan.data_bytes
         space = writer.finish(*chunk_ranges([*own, *chunks_of(scan.nodes)]))
-        root = attributes_of(bytes(upper), os.lstat(upper))
-        return StoredLayer(space, sealed, own, root, any(node.link for node in scan.nodes)), state
+        return StoredLayer(space, sealed, own, upper.root, any(node.link for node in scan.nodes)), state
+
+    def _changes(self, mount: str) -> Changes:
+        if self.captured:
+            return self.captured.trees[mount]
+        return self.files.changes(mount, self.node.trust_stamps and self.parent_is_stored)
 
     def _lower_listings(self, mount: str) -> Iterator[list[Node]]:
         for lower in self.files.lowers[mount]:

@@ -10,8 +10,9 @@ from pathlib import Path
 import msgspec
 from blake3 import blake3
 
+from snapshot.content.changes import Changes, TreeState
 from snapshot.content.ram import RamState
-from snapshot.content.scan import Limits, TreeState
+from snapshot.content.scan import Limits
 from snapshot.content.walk import SMALL_BYTES, SMALL_ENTRIES, TreeSummary
 from snapshot.errors import StoreError
 from snapshot.format.records import Manifest, Tree, identity
@@ -37,6 +38,9 @@ class State(msgspec.Struct, array_like=True):
             yield self.ram_folder, self.ram.summary
         for mount, upper in self.uppers.items():
             yield upper_folder(mount), upper.summary
+
+    def tree(self, mount: str) -> TreeState | None:
+        return self.logs if mount == LOGS else self.uppers.get(mount)
 
     def describes(self, directory: Path) -> bool:
         return all(summary.describes(f"{directory}/{folder}") for folder, summary in self.summaries())
@@ -81,6 +85,11 @@ class CheckoutFiles:
 
     def upper(self, mount: str) -> Path:
         return self.directory / upper_folder(mount)
+
+    def changes(self, mount: str, trust_stamps: bool) -> Changes:
+        """Begin to list a layer's upper directory, or the logs if `mount` is LOGS."""
+        directory = self.directory / LOGS if mount == LOGS else self.upper(mount)
+        return Changes(directory, self.parent.tree(mount) if trust_stamps else None)
 
     def work(self, mount: str) -> Path:
         return self.directory / upper_folder(mount).replace("upper", "work")

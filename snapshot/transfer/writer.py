@@ -1,7 +1,7 @@
 """The writing side of a save. It runs in one thread and holds a bounded amount of data."""
 
 import asyncio
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from collections import deque
 from collections.abc import Callable, Iterable, Set
 from concurrent.futures import Future, wait
@@ -89,11 +89,14 @@ class Upload:
 class SpaceWriter:
     """Continues a parent's space, less the frames of the packs that this save retires."""
 
-    def __init__(self, sink: FrameSink, keys: Keys, parent: Space, retired: Set[bytes]) -> None:
+    def __init__(self, sink: FrameSink, keys: Keys, parent: Space, retired: Set[bytes] | None) -> None:
+        """With None for `retired`, the parent is no longer stored, and none of its frames may be used."""
         self.sealed_end = parent.sealed_end
         self._sink = sink
         self._keys = keys
-        self._frames = [replace(frame) for frame in parent.frames if frame.pack not in retired]
+        self._stored = [] if retired is None else parent.frames
+        self._frames = [replace(frame) for frame in self._stored if frame.pack not in (retired or ())]
+        self._kept = {frame.address for frame in self._frames}
         self._inherited = len(self._frames)
         self._end = parent.end
         self._buffer: list[bytes | memoryview] = []
@@ -115,6 +118,18 @@ class SpaceWriter:
         stretches = np.searchsorted(self._starts, addresses, "right") - 1
         held: NDArray[np.bool_] = addresses + size <= np.array(self._ends)[stretches]
         return held
+
+    def keep(self, chunk: Chunk) -> Chunk:
+        """Go on using a chunk of the parent, although its pack was to be retired."""
+        if not self._stored:
+            raise StoreError("a file changed during the save, and the snapshot that held it was given up")
+        first = bisect_right(self._stored, chunk.address, key=_address) - 1
+        last = bisect_right(self._stored, chunk.address + chunk.size - 1, key=_address)
+        for frame in self._stored[first:last]:
+            if frame.address not in self._kept:
+                self._kept.add(frame.address)
+                insort(self._frames, replace(frame), key=_address)
+        return chunk
 
     def offer(self, chunks: Iterable[Chunk]) -> None:
         """Let `store` reuse these chunks of the parent."""
@@ -167,6 +182,10 @@ class SpaceWriter:
         """The new space, when it refers to all that was appended and to nothing else."""
         self.end_frame()
         return Space(self._frames[self._inherited :], self._end)
+
+
+def _address(frame: Frame) -> int:
+    return frame.address
 
 
 def chunk_ranges(chunks: Iterable[Chunk]) -> tuple[Addresses, Addresses]:

@@ -46,7 +46,10 @@ class Rig:
         folder = self.root / (name or f"node-{next(self._numbers)}")
         return Snapshots(self.repository, folder, cache_bytes, "test", **options)
 
-    async def save(self, checkout, ram=None, *, replaces=None, atespace="default", meta=b"", **options):
+    async def save(
+        self, checkout, ram=None, *, replaces=None, atespace="default", meta=b"", then=None, **options
+    ):
+        """With `then`, the files are captured, and it is called before they are saved."""
         snapshot = f"snapshot-{next(self._numbers):07}"
         self.pinned.add(snapshot)
         ram_dir = None
@@ -54,6 +57,9 @@ class Rig:
             ram_dir = checkout.new_ram_dir()
             for name, data in ram.items():
                 (ram_dir / name).write_bytes(data)
+        if then:
+            assert await checkout.capture_files()
+            then()
         self.stats = await checkout.save(snapshot, atespace=atespace, ram_dir=ram_dir, meta=meta, **options)
         checkout.finish_save(True)
         if replaces:
