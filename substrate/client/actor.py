@@ -39,7 +39,7 @@ class Identity:
         return hash(self.id)
 
     def __repr__(self) -> str:
-        return f"<Actor {self.atespace}/{self.name}>"
+        return f"<Actor {self._link}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._link,)
@@ -51,7 +51,7 @@ class Actor(Identity):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self._shells: dict[str, Shell] = {}
-        self._send_call = calls.sender(link)
+        self._calling = link.transport.new_lock()
         self.call = calls.Methods(self._call)
 
     async def __aenter__(self) -> Self:
@@ -75,9 +75,8 @@ class Actor(Identity):
 
     async def resume(self, worker: str | None = None, *, boot: bool = False) -> ActorInfo:
         """Wake it now. `boot` starts afresh from its files, giving up its processes and their memory."""
-        request = pb.ResumeRequest(
-            actor=self._link.ref, worker=arguments.text(worker or "", "worker"), boot=boot
-        )
+        worker = arguments.text(worker or "", "worker")
+        request = pb.ResumeRequest(actor=self._link.ref, worker=worker, boot=boot)
         return self._seen((await self._link.call("ResumeActor", request)).actor)
 
     async def delete(self) -> None:
@@ -219,6 +218,12 @@ class Actor(Identity):
 
     async def _call(self, request: pb.CallRequest) -> Any:
         return calls.unpack(await self._send_call(request))
+
+    async def _send_call(self, request: pb.CallRequest) -> Any:
+        """Sends this handle's calls in the order that they are awaited, which gRPC alone does not promise."""
+        async with self._calling:
+            request.actor.CopyFrom(self._link.ref)
+            return await self._link.call("Call", request)
 
     def _seen(self, actor: pb.Actor) -> ActorInfo:
         self._link.require_seen(actor.rollbacks)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from substrate.client.arguments import CHUNK_BYTES
 from substrate.client.extract import extract, open_stream
-from substrate.errors import Corrupt, InvalidArgument
+from substrate.errors import Corrupt
 
 
 def pack(folder: Path) -> Iterator[bytes]:
@@ -53,13 +53,11 @@ def unpack(chunks: Iterator[bytes], destination: Path, name: str) -> list[str]:
     try:
         with open_stream(chunks) as archive:
             top = archive.firstmember  # type: ignore[attr-defined]
-            if top is None or not (top.isdir() or top.isreg()):
-                raise InvalidArgument(f"{name} is neither a regular file nor a folder")
-            if top.isdir():
+            if top and top.isdir():
                 destination = destination.resolve()
             elif destination.is_dir():
                 destination /= name
-            skipped = extract(archive, destination, strict=False, file_mode=_plain_mode)
+            skipped = extract(archive, destination, name, strict=False, file_mode=_plain_mode)
     except tarfile.TarError as error:
         raise Corrupt(f"the sandbox sent a damaged archive of {name}: {error}") from None
     for _ in chunks:  # The call's status follows its data.

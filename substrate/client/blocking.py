@@ -13,7 +13,7 @@ from substrate.client.arguments import Duration
 from substrate.client.endpoint import Endpoint
 from substrate.client.link import Link
 from substrate.client.results import Item, Value
-from substrate.client.transport import BlockingTransport, finish, iterate
+from substrate.client.transport import Transport, finish, iterate
 from substrate.model.names import DEFAULT_ATESPACE
 
 P = ParamSpec("P")
@@ -55,10 +55,6 @@ def _many_actors(work: Awaitable[list[actor.Actor]]) -> list[Actor]:
     return [Actor(handle._link) for handle in finish(work)]
 
 
-def _started(work: Awaitable[process.Process]) -> Process:
-    return Process(finish(work))
-
-
 class Process:
     __doc__ = process.Process.__doc__
 
@@ -66,9 +62,7 @@ class Process:
         self._inner = inner
         self.id = inner.id
 
-    def __repr__(self) -> str:
-        return repr(self._inner)
-
+    __repr__ = _adapted(process.Process.__repr__, str)
     read = _blocking(process.Process.read)
     wait = _blocking(process.Process.wait)
     write = _blocking(process.Process.write)
@@ -82,9 +76,7 @@ class Shell:
         self._inner = inner
         self.name = inner.name
 
-    def __repr__(self) -> str:
-        return repr(self._inner)
-
+    __repr__ = _adapted(shell.Shell.__repr__, str)
     run = _blocking(shell.Shell.run)
     close = _blocking(shell.Shell.close)
 
@@ -119,7 +111,7 @@ class Actor(actor.Identity):
     request = _blocking(actor.Actor.request)
     stream = _adapted(actor.Actor.stream, _entered)
     exec = _blocking(actor.Actor.exec)
-    start = _adapted(actor.Actor.start, _started)
+    start = _adapted(actor.Actor.start, lambda work: Process(finish(work)))
     process = _adapted(actor.Actor.process, Process)
     shell = _adapted(actor.Actor.shell, Shell)
     read_file = _blocking(actor.Actor.read_file)
@@ -145,12 +137,9 @@ class Client:
     """The client of one atespace. Any number of threads may share it and its handles."""
 
     def __init__(self, endpoint: Endpoint, atespace: str = DEFAULT_ATESPACE) -> None:
-        self._inner = finish(client.Client(BlockingTransport, endpoint, atespace))
+        self._inner = finish(client.Client(Transport, endpoint, atespace))
         self.endpoint = endpoint
         self.atespace = self._inner.atespace
-
-    def __repr__(self) -> str:
-        return repr(self._inner)
 
     def __enter__(self) -> Self:
         return self
@@ -158,6 +147,7 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    __repr__ = _adapted(client.Client.__repr__, str)
     close = _blocking(client.Client.close)
     cluster = _blocking(client.Client.cluster)
     workers = _blocking(client.Client.workers)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import linecache
 import pickle
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from substrate.client import arguments, pickling
 from substrate.client.arguments import Duration
 from substrate.client.endpoint import MAX_MESSAGE_BYTES
-from substrate.client.link import Link
 from substrate.errors import InvalidArgument
 from substrate.model.units import format_size
 from substrate.proto import control_pb2 as pb
@@ -46,31 +45,16 @@ class Methods:
         method = arguments.text(name, "the method's name")
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            packed = pack_arguments(args, kwargs)
-            return self.__send(
-                pb.CallRequest(
-                    method=method,
-                    arguments=packed,
-                    interpreter=pickling.INTERPRETER,
-                    timeout=self.__timeout,
-                    durable=self.__durable,
-                )
+            request = pb.CallRequest(
+                method=method,
+                arguments=pack_arguments(args, kwargs),
+                interpreter=pickling.INTERPRETER,
+                timeout=self.__timeout,
+                durable=self.__durable,
             )
+            return self.__send(request)
 
         return call
-
-
-def sender(link: Link) -> Callable[[pb.CallRequest], Awaitable[pb.CallResult]]:
-    """Sends one handle's calls in the order that they are awaited, which gRPC alone does not promise."""
-    locked = link.transport.new_lock()
-
-    async def send(request: pb.CallRequest) -> pb.CallResult:
-        async with locked():
-            request.actor.CopyFrom(link.ref)
-            result: pb.CallResult = await link.call("Call", request)
-        return result
-
-    return send
 
 
 def pack_code(cls: type) -> pb.PythonClass:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 from substrate.client import arguments, calls
 from substrate.client.actor import Actor
@@ -77,8 +77,7 @@ class Client:
             labels=arguments.labels(labels),
             ttl=arguments.seconds(ttl, "ttl"),
         )
-        created: pb.Template = await self._transport.call("CreateTemplate", template)
-        return created
+        return cast(pb.Template, await self._transport.call("CreateTemplate", template))
 
     async def templates(self) -> list[pb.Template]:
         return list((await self._transport.call("ListTemplates", self._listing())).templates)
@@ -165,14 +164,11 @@ class Client:
     async def put_secret(
         self, name: str, data: Mapping[str, str | bytes], *, replace: bool = True
     ) -> pb.SecretInfo:
-        if not isinstance(data, Mapping) or not all(
-            isinstance(value, str | bytes) for value in data.values()
-        ):
+        if not isinstance(data, Mapping) or not all(isinstance(each, str | bytes) for each in data.values()):
             raise InvalidArgument("a secret's data must be a dict of strings or bytes")
         values = {key: value.encode() if isinstance(value, str) else value for key, value in data.items()}
         secret = pb.Secret(atespace=self.atespace, name=_name(name), data=values, replace=replace)
-        stored: pb.SecretInfo = await self._transport.call("PutSecret", secret)
-        return stored
+        return cast(pb.SecretInfo, await self._transport.call("PutSecret", secret))
 
     async def secrets(self) -> list[pb.SecretInfo]:
         """The names and keys of the secrets. Values never come back."""

@@ -157,12 +157,6 @@ def bearer(token: str) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token}"),) if token else ()
 
 
-def trailer(call: object, key: str) -> str | None:
-    """A value from the trailing metadata of a finished synchronous call, or of any call's error."""
-    metadata = call.trailing_metadata() if hasattr(call, "trailing_metadata") else None
-    return next((str(value) for name, value in metadata or () if name == key), None)
-
-
 def nothing_listens(error: grpc.RpcError) -> bool:
     """Whether a call found no server. gRPC tells that from a failed TLS handshake only in its text."""
     details = (error.details() or "").lower()
@@ -174,8 +168,10 @@ def nothing_listens(error: grpc.RpcError) -> bool:
 def translate(error: grpc.RpcError, server: str = "the server's address") -> errors.Error:
     """The error that a failed call stands for."""
     status, details = error.code().name, error.details() or ""
-    if name := trailer(error, errors.ERROR_KEY):
-        return errors.by_name(name)(details)
+    trailers: Any = error.trailing_metadata()
+    for key, name in trailers or ():
+        if key == errors.ERROR_KEY:
+            return errors.by_name(name)(details)
     if nothing_listens(error):
         return errors.Unavailable(f"no cluster at {server}; start one with `ax up`")
     if status == "UNAVAILABLE":
@@ -183,10 +179,8 @@ def translate(error: grpc.RpcError, server: str = "the server's address") -> err
     if status == "DEADLINE_EXCEEDED":
         return errors.Timeout(f"the cluster at {server} did not answer in time")
     if status == "RESOURCE_EXHAUSTED":  # gRPC itself refused a message: our own errors carry their name.
-        limit = MAX_MESSAGE_BYTES >> 20
-        return errors.InvalidArgument(
-            f"the request or its answer is over the limit of {limit} MiB: {details}"
-        )
+        limit = f"{MAX_MESSAGE_BYTES >> 20} MiB"
+        return errors.InvalidArgument(f"the request or its answer is over the limit of {limit}: {details}")
     if status == "CANCELLED":
         return errors.ConnectionLost(f"the call to {server} was cut off")
     return _BY_STATUS.get(status, errors.Error)(details or status)

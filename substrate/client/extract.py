@@ -31,6 +31,7 @@ def open_stream(chunks: Iterator[bytes]) -> tarfile.TarFile:
 def extract(
     archive: tarfile.TarFile,
     destination: Path,
+    name: str = "that",
     *,
     strict: bool = True,
     file_mode: Callable[[int], int] = lambda mode: mode & 0o777,
@@ -42,7 +43,7 @@ def extract(
     """
     top = archive.next()
     if top is None or not (top.isdir() or top.isreg()):
-        raise InvalidArgument("that is neither a regular file nor a folder")
+        raise InvalidArgument(f"{name} is neither a regular file nor a folder")
     beside = destination if _is_folder(destination) else destination.parent
     beside.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=beside, prefix=_STAGING) as staging:

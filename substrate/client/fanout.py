@@ -16,13 +16,15 @@ from typing import Any, Generic
 from substrate.client import arguments, calls
 from substrate.client.link import Link
 from substrate.client.results import Item, Outcome, Value
-from substrate.client.transport import BlockingTransport, finish
+from substrate.client.transport import Transport, finish
 from substrate.errors import ConnectionLost, Error, InvalidArgument, RolledBackByLimit
 from substrate.model import limits
 from substrate.proto import control_pb2 as pb
 
 DEFAULT_CONCURRENCY = 8
 LOSS_SECONDS = 5
+
+Report = Callable[[Outcome[Any, Any] | BaseException], None]
 
 
 class Forks:
@@ -53,31 +55,24 @@ class Forks:
         self._swept = False
 
     def start(self) -> Future[None]:
-        self._transport = BlockingTransport.acquire(self._parent.transport.endpoint)
+        self._transport = Transport.acquire(self._parent.transport.endpoint)
         self._forked.set_running_or_notify_cancel()
         threading.Thread(target=self._fork, name="substrate-fork", daemon=True).start()
         atexit.register(self._sweep_at_exit)
         return self._forked
 
-    async def work(
-        self, function: Callable[[Link, Any], Awaitable[Any]], report: Callable[[Outcome[Any, Any]], None]
-    ) -> None:
-        """Run `function` on one waiting child after another, until none is left."""
+    async def work(self, function: Callable[[Link, Any], Awaitable[Any]], report: Report) -> None:
+        """Run `function` on one waiting child after another. Reports each outcome, or what ended the work."""
         while True:
             try:
                 index, child = self._waiting.popleft()
             except IndexError:
                 return
-            item = self.items[index]
             try:
-                outcome = Outcome(index, item, None, await function(child, item))
-            except ConnectionLost as error:
-                outcome = Outcome(index, item, await _explained(error, child))
-            except Exception as error:
-                outcome = Outcome(index, item, error)
-            with suppress(Error):  # The sweep tries again, and reports.
-                await child.transport.call("DeleteActor", child.record)
-            report(outcome)
+                report(await _outcome(function, child, index, self.items[index]))
+            except BaseException as error:
+                report(error)
+                return
 
     def sweep(self) -> None:
         if self._swept:
@@ -96,24 +91,31 @@ class Forks:
         self._swept = True  # gRPC cannot be used by a generator that is collected later than this.
 
     def _fork(self) -> None:
-        async def fork() -> pb.ActorList:
-            request = pb.ForkRequest(
-                actor=self._parent.ref,
-                count=len(self.items),
-                labels=self._labels,
-                ttl=self._ttl,
-                seeds=self._seeds,
-            )
-            async with self._parent.watching() as trailers:
-                children: pb.ActorList = await self._transport.call("Fork", request, trailers=trailers)
-            return children
-
+        parent = self._parent
+        request = pb.ForkRequest(
+            actor=parent.ref, count=len(self.items), labels=self._labels, ttl=self._ttl, seeds=self._seeds
+        )
         try:
-            self._waiting.extend(enumerate(Link.to(self._parent.transport, c) for c in finish(fork()).actors))
+            children = finish(parent.call("Fork", request, self._transport)).actors
+            self._waiting.extend(enumerate(Link.to(parent.transport, child) for child in children))
         except BaseException as error:
             self._forked.set_exception(error)
         else:
             self._forked.set_result(None)
+
+
+async def _outcome(
+    function: Callable[[Link, Item], Awaitable[Value]], child: Link, index: int, item: Item
+) -> Outcome[Item, Value]:
+    try:
+        outcome = Outcome(index, item, None, await function(child, item))
+    except ConnectionLost as error:
+        outcome = Outcome(index, item, await _explained(error, child))
+    except Exception as error:
+        outcome = Outcome(index, item, error)
+    with suppress(Error):  # The sweep tries again, and reports.
+        await child.transport.call("DeleteActor", child.record)
+    return outcome
 
 
 async def _explained(error: ConnectionLost, child: Link) -> Error:
@@ -153,18 +155,13 @@ def _in_threads(forks: Forks, function: Callable[[Link, Item], Value]) -> Genera
     async def apply(child: Link, item: Item) -> Value:
         return function(child, item)
 
-    def lane() -> None:
-        try:
-            finish(forks.work(apply, outcomes.put))
-        except BaseException as error:
-            outcomes.put(error)
-
     forked = forks.start()
     try:
         forked.result()
         # Daemons, so that Python does not wait for a function before it sweeps at exit.
         for _ in range(forks.lanes):
-            threading.Thread(target=lane, name="substrate-map", daemon=True).start()
+            lane = forks.work(apply, outcomes.put)
+            threading.Thread(target=finish, args=(lane,), name="substrate-map", daemon=True).start()
         for _ in forks.items:
             if isinstance(outcome := outcomes.get(), BaseException):
                 raise outcome
@@ -181,16 +178,10 @@ async def in_tasks(
     outcomes: asyncio.Queue[Outcome[Item, Value] | BaseException] = asyncio.Queue()
     lanes: list[asyncio.Task[None]] = []
 
-    async def lane() -> None:
-        try:
-            await forks.work(function, outcomes.put_nowait)
-        except BaseException as error:
-            outcomes.put_nowait(error)
-
     forked = forks.start()
     try:
         await asyncio.wrap_future(forked)
-        lanes += [asyncio.create_task(lane()) for _ in range(forks.lanes)]
+        lanes += [asyncio.create_task(forks.work(function, outcomes.put_nowait)) for _ in range(forks.lanes)]
         for _ in forks.items:
             if isinstance(outcome := await outcomes.get(), BaseException):
                 raise outcome

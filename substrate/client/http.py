@@ -18,14 +18,14 @@ from substrate.client.link import Link
 CONNECT_TIMEOUT = 20
 
 
-def client_settings(router: Address, ca_file: str | None) -> dict[str, Any]:
-    return {
-        "trust_env": not router.is_loopback,
-        "verify": ssl.create_default_context(cafile=ca_file) if ca_file else True,
-        "limits": httpx.Limits(max_connections=None, max_keepalive_connections=64),
+def new_client(router: Address, ca_file: str | None, for_asyncio: bool) -> httpx.Client | httpx.AsyncClient:
+    return (httpx.AsyncClient if for_asyncio else httpx.Client)(
+        trust_env=not router.is_loopback,
+        verify=ssl.create_default_context(cafile=ca_file) if ca_file else True,
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
         # All actors share the router's host name, so no cookie may be kept.
-        "cookies": CookieJar(DefaultCookiePolicy(allowed_domains=[])),
-    }
+        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
+    )
 
 
 @asynccontextmanager
@@ -67,19 +67,13 @@ def _build(
 ) -> httpx.Request:
     if not path.startswith("/"):
         raise errors.InvalidArgument(f"the path {path[:80]!r} must start with '/'")
-    limits = httpx.Timeout(timeout, connect=min(timeout or CONNECT_TIMEOUT, CONNECT_TIMEOUT))
+    limits = httpx.Timeout(timeout, connect=min(timeout or CONNECT_TIMEOUT, CONNECT_TIMEOUT)).as_dict()
     try:
-        request = httpx.Request(
-            method, router.url + path, extensions={"timeout": limits.as_dict()}, **options
-        )
+        request = httpx.Request(method, router.url + path, extensions={"timeout": limits}, **options)
     except httpx.InvalidURL as error:
         raise errors.InvalidArgument(f"the path {path[:80]!r} is not valid: {error}") from None
-    request.headers.update(
-        {
-            "ate-target-actor": f"{link.atespace}/{link.name}",
-            "ate-target-id": link.record.id,
-            "ate-token": link.transport.endpoint.token,
-            errors.ROLLBACKS_KEY: str(link.rollbacks),
-        }
-    )
+    request.headers["ate-target-actor"] = str(link)
+    request.headers["ate-target-id"] = link.id
+    request.headers["ate-token"] = link.transport.endpoint.token
+    request.headers[errors.ROLLBACKS_KEY] = str(link.rollbacks)
     return request

@@ -26,6 +26,9 @@ class Link:
     def to(cls, transport: Transport, actor: pb.Actor) -> Link:
         return cls(transport, actor.atespace, actor.name, actor.id, actor.rollbacks)
 
+    def __str__(self) -> str:
+        return f"{self.atespace}/{self.name}"
+
     @property
     def ref(self) -> pb.Ref:
         """A reference with the rollback count, for calls that depend on the actor's state."""
@@ -44,7 +47,7 @@ class Link:
         if rollbacks > self.rollbacks:
             self.acknowledge(rollbacks)
             raise RolledBack(
-                f"actor {self.atespace}/{self.name} lost unsaved work and went back to its last snapshot; "
+                f"actor {self} lost unsaved work and went back to its last snapshot; "
                 "this call was carried out, perhaps on the older state"
             )
 
@@ -55,23 +58,21 @@ class Link:
         try:
             yield trailers
         except RolledBack:
-            count = (
-                trailers.get(ROLLBACKS_KEY) or (await self.transport.call("GetActor", self.record)).rollbacks
-            )
-            self.acknowledge(int(count))
+            count = trailers.get(ROLLBACKS_KEY)
+            self.acknowledge(int(count or (await self.transport.call("GetActor", self.record)).rollbacks))
             raise
         self.require_seen(int(trailers.get(ROLLBACKS_KEY, 0)))
 
-    async def call(self, method: str, requests: Requests) -> Any:
+    async def call(self, method: str, requests: Requests, via: Transport | None = None) -> Any:
         async with self.watching() as trailers:
-            return await self.transport.call(method, requests, trailers=trailers)
+            return await (via or self.transport).call(method, requests, trailers=trailers)
 
     async def stream(
         self, method: str, requests: Requests, timeout: float | None = None
     ) -> AsyncGenerator[Any, None]:
         async with (
             self.watching() as trailers,
-            aclosing(self.transport.stream(method, requests, timeout=timeout, trailers=trailers)) as replies,
+            aclosing(self.transport.stream(method, requests, timeout, trailers)) as replies,
         ):
             async for reply in replies:
                 yield reply

@@ -11,7 +11,6 @@ from substrate.client import arguments
 from substrate.client.arguments import Data, Duration
 from substrate.client.link import Link, sending
 from substrate.client.results import ExecResult, Output
-from substrate.client.transport import Requests
 from substrate.errors import ConnectionLost, Timeout
 from substrate.model.units import parse_size
 from substrate.proto import control_pb2 as pb
@@ -19,6 +18,7 @@ from substrate.proto import control_pb2 as pb
 MAX_OUTPUT = 64 * 2**20
 
 OnOutput = Callable[[bytes], object] | None
+Until = Callable[[], bool] | None
 
 
 class Capture:
@@ -48,12 +48,16 @@ class Transcript:
         self.offsets = {"stdout": stdout_offset, "stderr": stderr_offset}
         self.exit: pb.ProcessExit | None = None
 
-    async def read(self, messages: AsyncGenerator[pb.ProcessOutput, None]) -> None:
+    async def read(self, messages: AsyncGenerator[pb.ProcessOutput, None], until: Until = None) -> bool:
+        """Add the messages. Returns whether the process has ended, or as soon as `until()` is true."""
         async with aclosing(messages):
             async for message in messages:
-                self.add(message)
+                self._add(message)
+                if until and until():
+                    return True
+        return self.exit is not None
 
-    def add(self, message: pb.ProcessOutput) -> None:
+    def _add(self, message: pb.ProcessOutput) -> None:
         kind = message.WhichOneof("output")
         if kind == "exit":
             self.exit = message.exit
@@ -87,17 +91,13 @@ async def execute(
 ) -> ExecResult:
     start.actor.CopyFrom(link.ref)
     start.stdin = stdin is not None
-
-    async def run(requests: Requests) -> None:
-        await transcript.read(link.stream("Exec", requests))
-
     if stdin is None:
-        await run([pb.ExecInput(start=start)])
+        await transcript.read(link.stream("Exec", [pb.ExecInput(start=start)]))
     else:
         # A process must not take the failure of its input for the end of it.
         kill = pb.ExecInput(send=pb.ProcessInput(signal=signal.SIGKILL))
         with sending(_exec_inputs(start, arguments.chunks(stdin, "stdin")), on_failure=[kill]) as requests:
-            await run(requests)
+            await transcript.read(link.stream("Exec", requests))
     return transcript.result()
 
 
@@ -116,7 +116,7 @@ class Process:
         self.id = id
 
     def __repr__(self) -> str:
-        return f"<Process {self.id} in {self._link.atespace}/{self._link.name}>"
+        return f"<Process {self.id} in {self._link}>"
 
     async def read(self, stdout_offset: int = 0, stderr_offset: int = 0) -> Output:
         """What it has printed from these offsets on, without waiting for more."""
@@ -126,7 +126,7 @@ class Process:
             arguments.whole_number(stdout_offset, "stdout_offset", least=0, most=2**62),
             arguments.whole_number(stderr_offset, "stderr_offset", least=0, most=2**62),
         )
-        await transcript.read(self._messages(transcript.offsets, follow=False))
+        await transcript.read(self._messages(transcript, follow=False))
         return transcript.output()
 
     async def wait(
@@ -139,8 +139,14 @@ class Process:
     ) -> ExecResult:
         """Its result. After `timeout` this raises `Timeout`, and the process runs on."""
         transcript = Transcript(Capture(max_output, on_stdout), Capture(max_output, on_stderr))
-        if not await self._follow(transcript, arguments.seconds(timeout, "timeout") or None):
-            raise Timeout(f"process {self.id} is still running after {timeout}")
+        limit, started = arguments.seconds(timeout, "timeout") or None, time.monotonic()
+        try:
+            await transcript.read(self._messages(transcript, follow=True, timeout=limit))
+        except (Timeout, ConnectionLost):
+            # The server may cancel the call a moment before this side sees its deadline.
+            if limit is None or time.monotonic() - started < limit - 0.05:
+                raise
+            raise Timeout(f"process {self.id} is still running after {timeout}") from None
         return transcript.result()
 
     async def write(self, data: bytes | str = b"", *, close: bool = False) -> None:
@@ -154,39 +160,17 @@ class Process:
         """Signal its process group."""
         await self._send(pb.ProcessInput(signal=arguments.whole_number(number, "the signal", most=64)))
 
-    async def _attend(self, transcript: Transcript, seconds: float | None, until: Callable[[], bool]) -> bool:
-        """Like `_follow`, but pins the actor, ends once `until()`, and counts only time in a slot."""
-        async with aclosing(self._messages(transcript.offsets, follow=True, hold=seconds)) as messages:
-            async for message in messages:
-                transcript.add(message)
-                if until():
-                    return True
-        return transcript.exit is not None
-
-    async def _follow(self, transcript: Transcript, timeout: float | None) -> bool:
-        """Extend `transcript` until the process ends. False if time ran out first."""
-        started = time.monotonic()
-        try:
-            await transcript.read(self._messages(transcript.offsets, follow=True, timeout=timeout))
-        except (Timeout, ConnectionLost):
-            # The server may cancel the call a moment before this side sees its deadline.
-            if timeout is None or time.monotonic() - started < timeout - 0.05:
-                raise
-            return False
-        return True
+    async def _attend(self, transcript: Transcript, seconds: float | None, until: Until = None) -> bool:
+        """Extend `transcript` until the process ends or `until()`. False after `seconds` of running time."""
+        return await transcript.read(self._messages(transcript, follow=True, hold=seconds), until)
 
     def _messages(
-        self,
-        offsets: dict[str, int],
-        *,
-        follow: bool,
-        timeout: float | None = None,
-        hold: float | None = None,
+        self, transcript: Transcript, *, follow: bool, timeout: float | None = None, hold: float | None = None
     ) -> AsyncGenerator[pb.ProcessOutput, None]:
         request = pb.ReadProcessRequest(
             process=self._ref(),
-            stdout_offset=offsets["stdout"],
-            stderr_offset=offsets["stderr"],
+            stdout_offset=transcript.offsets["stdout"],
+            stderr_offset=transcript.offsets["stderr"],
             follow=follow,
             hold_seconds=hold or 0,
         )

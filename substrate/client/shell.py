@@ -38,7 +38,7 @@ class Shell:
         return Shell, (self._link, self.name)
 
     def __repr__(self) -> str:
-        return f"<Shell {self.name} in {self._link.atespace}/{self._link.name}>"
+        return f"<Shell {self.name} in {self._link}>"
 
     async def run(
         self,
@@ -59,7 +59,7 @@ class Shell:
         def ended() -> bool:
             return stdout.status is not None and stderr.status is not None
 
-        async with self._lock():
+        async with self._lock:
             if not (process := await self._reattach()):
                 process = await self._find()
                 script = shell_protocol.definitions(self._pid_file, self._link.id) + script
@@ -80,18 +80,18 @@ class Shell:
                         break
                 else:
                     await process.signal(signal.SIGKILL)
-                    await process._follow(transcript, None)
+                    await process._attend(transcript, None)
             self._process = None if transcript.exit else process
             self._offsets = transcript.offsets["stdout"], transcript.offsets["stderr"]
         return self._result(stdout, stderr, transcript.exit, timed_out)
 
     async def close(self) -> None:
         """End the shell and its jobs. A later command starts a new one."""
-        async with self._lock():
+        async with self._lock:
             process = await self._find()
             self._process = None
             await process.signal(signal.SIGKILL)
-            await process._follow(Transcript(Capture(0), Capture(0), *self._offsets), None)
+            await process._attend(Transcript(Capture(0), Capture(0), *self._offsets), None)
 
     async def _reattach(self) -> Process | None:
         """The shell of this handle's last command, with the offsets moved to the end of its output."""
@@ -139,9 +139,7 @@ class Shell:
         return process
 
     async def _interrupt(self, process: Process, nonce: str) -> None:
-        start = pb.StartProcessRequest(
-            command=shell_protocol.interrupter(self._pid_file), cwd="/", timeout=10
-        )
+        start = arguments.process_request(shell_protocol.interrupter(self._pid_file), "/", None, 10)
         await execute(self._link, start, None, Transcript(Capture(0), Capture(0)))
         await process.write(shell_protocol.after_interrupt(nonce))
 
@@ -178,7 +176,7 @@ class Shell:
 async def _first_output(process: Process) -> Output:
     """All that a shell has printed, once it has either answered or failed to start."""
     transcript = Transcript(Capture(0), Capture())
-    await transcript.read(process._messages(transcript.offsets, follow=False))
+    await transcript.read(process._messages(transcript, follow=False))
     if not transcript.exit and not transcript.offsets["stdout"]:
         await process.write(shell_protocol.PROBE)
         await process._attend(transcript, None, lambda: transcript.offsets["stdout"] > 0)

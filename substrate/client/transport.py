@@ -1,16 +1,15 @@
-"""The client's network I/O, and its blocking form.
+"""The client's network I/O.
 
-The rest of the client is written once, as coroutines over a `Transport`. Those of `BlockingTransport` never
-suspend, so `finish` runs them to their end with no event loop.
+The client is written once, as coroutines over a `Transport`. This one blocks and never suspends them, so
+`finish` runs them to their end with no event loop. `AsyncioTransport` overrides each method that waits.
 """
 
 from __future__ import annotations
 
 import os
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -23,6 +22,8 @@ from substrate.proto import control_pb2 as pb
 from substrate.proto.control_pb2_grpc import ControlStub
 
 if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
     import httpx
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ _grpc_pid: int | None = None
 
 
 def finish(work: Awaitable[T]) -> T:
-    """The result of a coroutine that runs on a `BlockingTransport`."""
+    """The result of a coroutine that runs on a blocking transport."""
     try:
         work.__await__().send(None)
     except StopIteration as done:
@@ -48,7 +49,7 @@ def finish(work: Awaitable[T]) -> T:
 
 
 def iterate(items: AsyncGenerator[T, None]) -> Iterator[T]:
-    """The items of a generator that runs on a `BlockingTransport`."""
+    """The items of a generator that runs on a blocking transport."""
     try:
         while True:
             yield finish(anext(items))
@@ -65,7 +66,7 @@ class Connections:
     http: Any = None
 
 
-class Transport(ABC):
+class Transport:
     """Connections to one cluster, opened on demand and shared by the whole process."""
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -73,13 +74,12 @@ class Transport(ABC):
         self._clients = 0
         self._router_port = 0
         self._opening = threading.Lock()
+        self._open: dict[AbstractEventLoop | None, Connections] = {}  # Those that block are under None.
 
     @classmethod
     def acquire(cls, endpoint: Endpoint) -> Self:
         with _registry_lock:
-            transport: Self = _shared.get((cls, endpoint)) or _shared.setdefault(
-                (cls, endpoint), cls(endpoint)
-            )
+            transport: Self = _shared.setdefault((cls, endpoint), cls(endpoint))
             transport._clients += 1
             return transport
 
@@ -106,52 +106,60 @@ class Transport(ABC):
     def forget_router(self) -> None:
         self._router_port = 0
 
-    @abstractmethod
     async def call(
-        self,
-        method: str,
-        requests: Requests,
-        *,
-        timeout: float | None = None,
-        trailers: Trailers | None = None,
+        self, method: str, requests: Requests, timeout: float | None = None, trailers: Trailers | None = None
     ) -> Any:
         """The reply of a Control method. `trailers` is filled in whether or not it succeeds."""
+        try:
+            reply, metadata = await self._call(method, requests, timeout)
+        except grpc.RpcError as error:
+            raise self._failure(error, trailers) from None
+        _record(trailers, metadata)
+        return reply
 
-    @abstractmethod
-    def stream(
-        self,
-        method: str,
-        requests: Requests,
-        *,
-        timeout: float | None = None,
-        trailers: Trailers | None = None,
+    async def stream(
+        self, method: str, requests: Requests, timeout: float | None = None, trailers: Trailers | None = None
     ) -> AsyncGenerator[Any, None]:
         """Like `call`, for many replies. Closing the generator cancels the call."""
+        call = self._start_stream(method, requests, timeout)
+        try:
+            while (reply := await call.read()) is not grpc.aio.EOF:
+                yield reply
+            _record(trailers, await call.trailing_metadata())
+        except grpc.RpcError as error:
+            raise self._failure(error, trailers) from None
+        finally:
+            call.cancel()
 
-    @abstractmethod
-    def http(self, router: Address, request: httpx.Request) -> AbstractAsyncContextManager[httpx.Response]:
+    @asynccontextmanager
+    async def http(self, router: Address, request: httpx.Request) -> AsyncIterator[httpx.Response]:
         """Send an HTTP request, and give its reply with the body unread."""
+        with closing(self._http_client(router).send(request, stream=True)) as reply:
+            yield reply
 
-    @abstractmethod
-    async def read_body(self, reply: httpx.Response) -> None: ...
+    async def read_body(self, reply: httpx.Response) -> None:
+        reply.read()
 
-    @abstractmethod
     async def consume(self, chunks: AsyncGenerator[bytes, None], reader: Callable[[Iterator[bytes]], T]) -> T:
         """Feed the chunks to a blocking function, and return its result."""
+        return reader(iterate(chunks))
 
-    @abstractmethod
-    def new_lock(self) -> Callable[[], AbstractAsyncContextManager[None]]: ...
+    def new_lock(self) -> AbstractAsyncContextManager[None]:
+        return _BlockingLock()
 
-    @abstractmethod
-    def _connections(self) -> Connections: ...
+    async def _call(self, method: str, requests: Requests, timeout: float | None) -> tuple[Any, Any]:
+        """The reply and the trailing metadata."""
+        reply, call = self._invoke(self._method(method).with_call, requests, timeout)
+        return reply, call.trailing_metadata()
 
-    @abstractmethod
-    def _open_channel(self) -> Any: ...
+    def _start_stream(self, method: str, requests: Requests, timeout: float | None) -> Any:
+        given = iter(requests) if isinstance(requests, list) else requests
+        return BlockingCall(self._invoke(self._method(method), given, timeout))
 
-    @abstractmethod
-    async def _close(self) -> None: ...
+    def _invoke(self, method: Any, requests: Requests, timeout: float | None) -> Any:
+        return method(requests, timeout=timeout, metadata=self.endpoint.metadata)
 
-    def _method(self, name: str) -> Any:
+    def _method(self, name: str, loop: AbstractEventLoop | None = None) -> Any:
         global _grpc_pid
         _grpc_pid = _grpc_pid or os.getpid()
         if _grpc_pid != os.getpid():
@@ -160,118 +168,77 @@ class Transport(ABC):
                 "use threads, Ray, or multiprocessing.get_context('spawn')"
             )
         with self._opening:
-            connections = self._connections()
+            connections = self._connections(loop)
             if connections.stub is None:
-                connections.channel = self._open_channel()
+                connections.channel = self.endpoint.aio_channel() if loop else self.endpoint.channel()
                 connections.stub = ControlStub(connections.channel)
             return getattr(connections.stub, name)
 
-    def _http_client(self, kind: Callable[..., T], router: Address) -> T:
-        from substrate.client.http import client_settings
-
+    def _http_client(self, router: Address, loop: AbstractEventLoop | None = None) -> Any:
         with self._opening:
-            connections = self._connections()
+            connections = self._connections(loop)
             if connections.http is None:
-                connections.http = kind(**client_settings(router, self.endpoint.ca_file))
-            client: T = connections.http
-            return client
+                from substrate.client.http import new_client
+
+                connections.http = new_client(router, self.endpoint.ca_file, for_asyncio=bool(loop))
+            return connections.http
+
+    def _connections(self, loop: AbstractEventLoop | None) -> Connections:
+        if loop not in self._open:
+            self._open = {key: kept for key, kept in self._open.items() if not (key and key.is_closed())}
+            self._open[loop] = Connections()
+        return self._open[loop]
 
     def _failure(self, error: grpc.RpcError, trailers: Trailers | None) -> errors.Error:
-        record_trailers(trailers, error.trailing_metadata())
+        _record(trailers, error.trailing_metadata())
         if nothing_listens(error):
             # A fresh channel has no back-off to sit out, so the first call after a restart succeeds.
             with self._opening:
-                self._drop_channels()
+                for connections in self._open.values():
+                    connections.stub = None
         return self.endpoint.translate(error)
-
-    def _drop_channels(self) -> None:
-        self._connections().stub = None
-
-
-def record_trailers(trailers: Trailers | None, metadata: Any) -> None:
-    if trailers is not None:
-        trailers.update(tuple(pair) for pair in metadata or ())
-
-
-class BlockingTransport(Transport):
-    def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(endpoint)
-        self._open = Connections()
-
-    async def call(
-        self,
-        method: str,
-        requests: Requests,
-        *,
-        timeout: float | None = None,
-        trailers: Trailers | None = None,
-    ) -> Any:
-        try:
-            reply, call = self._start(self._method(method).with_call, requests, timeout)
-        except grpc.RpcError as error:
-            raise self._failure(error, trailers) from None
-        record_trailers(trailers, call.trailing_metadata())
-        return reply
-
-    async def stream(
-        self,
-        method: str,
-        requests: Requests,
-        *,
-        timeout: float | None = None,
-        trailers: Trailers | None = None,
-    ) -> AsyncGenerator[Any, None]:
-        call = self._start(self._method(method), requests, timeout)
-        try:
-            for reply in call:
-                yield reply
-            record_trailers(trailers, call.trailing_metadata())
-        except grpc.RpcError as error:
-            raise self._failure(error, trailers) from None
-        finally:
-            call.cancel()
-
-    @asynccontextmanager
-    async def http(self, router: Address, request: httpx.Request) -> AsyncIterator[httpx.Response]:
-        import httpx
-
-        reply = self._http_client(httpx.Client, router).send(request, stream=True)
-        try:
-            yield reply
-        finally:
-            reply.close()
-
-    async def read_body(self, reply: httpx.Response) -> None:
-        reply.read()
-
-    async def consume(self, chunks: AsyncGenerator[bytes, None], reader: Callable[[Iterator[bytes]], T]) -> T:
-        return reader(iterate(chunks))
-
-    def new_lock(self) -> Callable[[], AbstractAsyncContextManager[None]]:
-        lock = threading.Lock()
-
-        @asynccontextmanager
-        async def hold() -> AsyncIterator[None]:
-            with lock:
-                yield
-
-        return hold
-
-    def _start(self, method: Any, requests: Requests, timeout: float | None) -> Any:
-        given = iter(requests) if isinstance(requests, list) else requests
-        return method(given, timeout=timeout, metadata=self.endpoint.metadata)
-
-    def _connections(self) -> Connections:
-        return self._open
-
-    def _open_channel(self) -> grpc.Channel:
-        return self.endpoint.channel()
 
     async def _close(self) -> None:
         with self._opening:
-            closing, self._open = self._open, Connections()
-        for connection in filter(None, (closing.channel, closing.http)):
+            connections = self._open.pop(None, Connections())
+        for connection in filter(None, (connections.channel, connections.http)):
             connection.close()
+
+
+class BlockingTransport(Transport):
+    """The name of `Transport` in the handles that release 0.1.0 pickled."""
+
+
+class BlockingCall:
+    """A synchronous gRPC call behind the interface of an asyncio one."""
+
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    async def read(self) -> Any:
+        return next(self._call, grpc.aio.EOF)
+
+    async def trailing_metadata(self) -> Any:
+        return self._call.trailing_metadata()
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+
+class _BlockingLock:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    async def __aenter__(self) -> None:
+        self._lock.acquire()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._lock.release()
+
+
+def _record(trailers: Trailers | None, metadata: Any) -> None:
+    if trailers is not None:
+        trailers.update(tuple(pair) for pair in metadata or ())
 
 
 def _acquire(kind: type[Transport], endpoint: Endpoint) -> Transport:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from substrate.errors import ConnectionLost
+from substrate.system.background import Background
 
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
@@ -60,7 +61,7 @@ class SocketStream:
         self._buffered = 0
         self._arrived = asyncio.Event()
         self._taken = asyncio.Event()
-        self._reading = loop.create_task(self._read_ahead(reader))
+        self._reading = Background().start(self._read_ahead(reader))
 
     async def _read_ahead(self, reader: asyncio.StreamReader) -> None:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import h11
 
@@ -43,8 +44,8 @@ class _Peer:
             raise self._translate(h11.RemoteProtocolError("the headers are too large", 431))
         return headers
 
-    async def _send(self, event: h11.Event) -> None:
-        if data := self._http.send(event):
+    async def _send(self, kind: Callable[..., h11.Event], **fields: Any) -> None:
+        if data := self._http.send(kind(**fields)):
             await self._stream.write(data)
 
     async def read_body(self) -> bytes | Headers:
@@ -55,10 +56,10 @@ class _Peer:
         return event.headers.raw_items()
 
     async def write_body(self, data: bytes) -> None:
-        await self._send(h11.Data(data=data))
+        await self._send(h11.Data, data=data)
 
     async def end_body(self, trailers: Headers) -> None:
-        await self._send(h11.EndOfMessage(headers=trailers if self._sends_chunks else []))
+        await self._send(h11.EndOfMessage, headers=trailers if self._sends_chunks else [])
 
     @property
     def bytes_after_upgrade(self) -> bytes:
@@ -117,7 +118,7 @@ class Http1Caller(_Peer):
         if status < 200:
             if not self.is_http10:
                 await self._send(
-                    h11.InformationalResponse(status_code=status, headers=headers, reason=reason)
+                    h11.InformationalResponse, status_code=status, headers=headers, reason=reason
                 )
             self.replying = status == 101
             return
@@ -125,7 +126,7 @@ class Http1Caller(_Peer):
             headers = [*headers, (b"connection", b"close")]
         self._sends_chunks = not (self.is_http10 or values(headers, b"content-length"))
         self.replying = True
-        await self._send(h11.Response(status_code=status, headers=headers, reason=reason))
+        await self._send(h11.Response, status_code=status, headers=headers, reason=reason)
 
     @property
     def is_http10(self) -> bool:
@@ -179,19 +180,11 @@ class Http1Backend(_Peer):
             headers += [(b"Connection", b"Upgrade"), (b"Upgrade", request.upgrade)]
         else:
             headers.append((b"Connection", b"close"))
-        await self._send_checked(
-            lambda: h11.Request(method=request.method, target=request.target, headers=headers)
-        )
+        await self._send(h11.Request, method=request.method, target=request.target, headers=headers)
 
-    async def write_body(self, data: bytes) -> None:
-        await self._send_checked(lambda: h11.Data(data=data))
-
-    async def end_body(self, trailers: Headers) -> None:
-        await self._send_checked(lambda: h11.EndOfMessage(headers=trailers if self._sends_chunks else []))
-
-    async def _send_checked(self, make_event: Callable[[], h11.Event]) -> None:
+    async def _send(self, kind: Callable[..., h11.Event], **fields: Any) -> None:
         try:
-            await self._send(make_event())
+            await super()._send(kind, **fields)
         except h11.LocalProtocolError as error:  # HTTP/2 lets through what HTTP/1 cannot say.
             raise InvalidArgument(f"the request is not valid HTTP: {str(error)[:200]}") from None
 
@@ -200,6 +193,3 @@ class Http1Backend(_Peer):
         if not isinstance(event, h11.InformationalResponse | h11.Response):
             raise ConnectionLost("the actor closed the connection without a reply")
         return Reply(event.status_code, self._headers_of(event), event.reason)
-
-    def close(self) -> None:
-        """Nothing runs in the background."""

@@ -18,12 +18,15 @@ from h2.settings import SettingCodes, Settings
 from substrate.errors import ConnectionLost, Error
 from substrate.net.sockets import ByteStream
 from substrate.proxy.http.messages import MAX_HEAD_BYTES, Headers
+from substrate.system.background import Background
 
 MAX_STREAMS = 512
 _STREAM_WINDOW = 128 * 1024
 _CONNECTION_WINDOW = 4 * 1024 * 1024
 _MAX_UNSENT = 256 * 1024
 _MAX_UNREAD_HEADS = 16
+
+OnRequest = Callable[[events.RequestReceived], None]
 
 
 class _GracefulConnection(H2Connection):
@@ -36,7 +39,7 @@ class _GracefulConnection(H2Connection):
 class Http2Connection:
     """Reads without waiting for any one stream: each is bounded by its own window."""
 
-    def __init__(self, wire: ByteStream, on_request: Callable[[Http2Stream], None] | None = None) -> None:
+    def __init__(self, wire: ByteStream, on_request: OnRequest | None = None) -> None:
         """With `on_request` this is the server's side."""
         is_client = on_request is None
         self.h2 = _GracefulConnection(H2Configuration(client_side=is_client, validate_outbound_headers=False))
@@ -51,11 +54,12 @@ class Http2Connection:
         )
         self.peer = "the actor" if is_client else "the client"
         self.streams: dict[int, Http2Stream] = {}
+        self.background = Background()
         self._wire = wire
         self._on_request = on_request
         self._unsent = bytearray()
         self._has_unsent = asyncio.Event()
-        self._room = asyncio.Event()  # A window opened, or output drained.
+        self.room = asyncio.Event()  # A window opened, or output drained.
         self._unacknowledged = 0
         self.h2.initiate_connection()
         self.h2.increment_flow_control_window(_CONNECTION_WINDOW)
@@ -70,16 +74,13 @@ class Http2Connection:
     def congested(self) -> bool:
         return len(self._unsent) >= _MAX_UNSENT
 
-    def notify(self) -> None:
-        self._room.set()
-
     async def wait_for_room(self) -> None:
-        self._room.clear()
-        await self._room.wait()
+        self.room.clear()
+        await self.room.wait()
 
     async def run(self) -> None:
         """Carry frames until the connection ends, then fail the streams that are left."""
-        writing = asyncio.create_task(self._write())
+        writing = self.background.start(self._write())
         error: Error = ConnectionLost(f"{self.peer} closed the HTTP/2 connection in the middle of a call")
         try:
             while data := await self._wire.read():
@@ -110,29 +111,24 @@ class Http2Connection:
                 self._has_unsent.clear()
                 data = bytes(self._unsent)
                 self._unsent.clear()
-                self.notify()
+                self.room.set()
                 await self._wire.write(data)
         except Error:  # The reader meets the same failure, after any reply that came before it.
-            self.notify()
+            self.room.set()
 
     def _dispatch(self, event: events.Event) -> None:
         if isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
-            self.notify()
+            self.room.set()
         elif isinstance(event, events.RequestReceived) and self._on_request:
-            opened = Http2Stream(self, event.stream_id)
-            opened.receive(event)
-            self._on_request(opened)
+            self._on_request(event)
         else:
             if isinstance(event, events.DataReceived):
-                self._acknowledge(event.flow_controlled_length)
+                self._unacknowledged += event.flow_controlled_length
+            if self._unacknowledged >= _CONNECTION_WINDOW // 2:
+                self.h2.increment_flow_control_window(self._unacknowledged)
+                self._unacknowledged = 0
             if stream := self.streams.get(getattr(event, "stream_id", 0)):
                 stream.receive(event)
-
-    def _acknowledge(self, size: int) -> None:
-        self._unacknowledged += size
-        if self._unacknowledged >= _CONNECTION_WINDOW // 2:
-            self.h2.increment_flow_control_window(self._unacknowledged)
-            self._unacknowledged = 0
 
 
 class Http2Stream:
@@ -152,7 +148,7 @@ class Http2Stream:
 
     def receive(self, event: events.Event) -> None:
         match event:
-            case events.RequestReceived() | events.ResponseReceived():
+            case events.ResponseReceived():
                 self._heads.append((event.headers, event.stream_ended is not None))
             case events.InformationalResponseReceived() if len(self._heads) < _MAX_UNREAD_HEADS:
                 self._heads.append((event.headers, False))
@@ -173,7 +169,7 @@ class Http2Stream:
         if self._error is None:
             self._error = error
             self._arrived.set()
-            self._connection.notify()
+            self._connection.room.set()
             if self.on_failure:
                 self.on_failure()
 
@@ -194,12 +190,6 @@ class Http2Stream:
     def _check(self) -> None:
         if self._error:
             raise self._error
-
-    async def read_head(self) -> tuple[Headers, bool]:
-        """The next block of headers, and whether it ends the stream."""
-        while not self._heads:
-            await self._wait()
-        return self._heads.popleft()
 
     async def read_body(self) -> bytes | Headers:
         while True:

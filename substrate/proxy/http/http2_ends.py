@@ -1,9 +1,10 @@
-"""Adapts HTTP/2 streams to the `Caller` and `Backend` interfaces."""
+"""HTTP/2 streams as the two ends of a request: a client's, and the router's to an actor."""
 
 from __future__ import annotations
 
-import asyncio
 import re
+
+from h2.events import RequestReceived
 
 from substrate.errors import ConnectionLost
 from substrate.net.sockets import ByteStream
@@ -19,34 +20,27 @@ def _split(head: Headers) -> tuple[dict[bytes, bytes], Headers]:
     return pseudo, [(name, value) for name, value in head if name not in pseudo]
 
 
-class Http2Caller:
-    def __init__(self, stream: Http2Stream, head: Headers, ended: bool) -> None:
-        pseudo, headers = _split(head)
+class Http2Caller(Http2Stream):
+    def __init__(self, connection: Http2Connection, head: RequestReceived) -> None:
+        super().__init__(connection, head.stream_id)
+        pseudo, headers = _split(head.headers)
         if b":authority" in pseudo and not values(headers, b"host"):
             headers.insert(0, (b"host", pseudo[b":authority"]))
         is_grpc = any(map(_GRPC_TYPE.match, values(headers, b"content-type")))
-        self.request = Request(
-            pseudo[b":method"], pseudo.get(b":path", b""), headers, not ended, grpc=is_grpc
-        )
+        method, target = pseudo[b":method"], pseudo.get(b":path", b"")
+        self.request = Request(method, target, headers, has_body=not head.stream_ended, grpc=is_grpc)
         self.replying = False
-        self._stream = stream
         self._expects_continue = b"100-continue" in tokens(headers, b"expect")
 
     async def read_body(self) -> bytes | Headers:
         if self._expects_continue and not self.replying:
             self._expects_continue = False
             await self.send_reply(Reply(100, []))
-        return await self._stream.read_body()
+        return await super().read_body()
 
     async def send_reply(self, reply: Reply) -> None:
         self.replying = reply.status >= 200
-        await self._stream.write_head([(b":status", b"%d" % reply.status), *reply.headers], reply.ended)
-
-    async def write_body(self, data: bytes) -> None:
-        await self._stream.write_body(data)
-
-    async def end_body(self, trailers: Headers) -> None:
-        await self._stream.end_body(trailers)
+        await self.write_head([(b":status", b"%d" % reply.status), *reply.headers], reply.ended)
 
 
 class GrpcBackend(Http2Stream):
@@ -55,7 +49,7 @@ class GrpcBackend(Http2Stream):
     def __init__(self, wire: ByteStream) -> None:
         connection = Http2Connection(wire)
         super().__init__(connection, stream_id=1)
-        self._running = asyncio.create_task(connection.run())
+        connection.background.start(connection.run())  # It ends when the wire is closed.
 
     async def send_request(self, request: Request) -> None:
         head = [
@@ -69,11 +63,10 @@ class GrpcBackend(Http2Stream):
         await self.write_head(head, end=not request.has_body)
 
     async def read_reply(self) -> Reply:
-        head, ended = await self.read_head()
+        while not self._heads:
+            await self._wait()
+        head, ended = self._heads.popleft()
         pseudo, headers = _split(head)
         if not _STATUS.fullmatch(status := pseudo[b":status"]):
             raise ConnectionLost(f"the actor's reply has the invalid status {status[:20]!r}")
         return Reply(int(status), headers, ended=ended)
-
-    def close(self) -> None:
-        self._running.cancel()

@@ -1,8 +1,7 @@
-"""Requests, replies and header filters that HTTP/1 and HTTP/2 share, and the interfaces of both ends."""
+"""Requests, replies and header filters that HTTP/1 and HTTP/2 share, and the interface of a caller."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Protocol
@@ -45,32 +44,20 @@ class Reply:
     ended: bool = False  # Nothing follows the head. gRPC tells this apart from an empty body.
 
 
-class Side(Protocol):
-    async def read_body(self) -> bytes | Headers:
-        """The next piece of the body, and at its end the trailers."""
-
-    async def write_body(self, data: bytes) -> None: ...
-
-    async def end_body(self, trailers: Headers) -> None: ...
-
-
-class Caller(Side, Protocol):
+class Caller(Protocol):
     """The client's end of one request."""
 
     request: Request
     replying: bool  # The final head has been sent.
 
+    async def read_body(self) -> bytes | Headers:
+        """The next piece of the body, and at its end the trailers."""
+
     async def send_reply(self, reply: Reply) -> None: ...
 
+    async def write_body(self, data: bytes) -> None: ...
 
-class Backend(Side, Protocol):
-    """The server's end of one request: an actor, a model provider or a git host."""
-
-    async def send_request(self, request: Request) -> None: ...
-
-    async def read_reply(self) -> Reply: ...
-
-    def close(self) -> None: ...
+    async def end_body(self, trailers: Headers) -> None: ...
 
 
 def values(headers: Headers, name: bytes) -> list[bytes]:
@@ -106,9 +93,3 @@ async def send_whole(caller: Caller, status: int, headers: Headers, body: bytes)
     if body and caller.request.method != b"HEAD":
         await caller.write_body(body)
     await caller.end_body([])
-
-
-async def copy_body(source: Side, sink: Side, rewrite_trailers: Callable[[Headers], Headers]) -> None:
-    while isinstance(piece := await source.read_body(), bytes):
-        await sink.write_body(piece)
-    await sink.end_body(rewrite_trailers(piece))

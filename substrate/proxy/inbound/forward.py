@@ -10,34 +10,28 @@ from substrate.errors import ConnectionLost
 from substrate.net.sockets import ByteStream, SocketStream, splice
 from substrate.proxy.http.http1 import Http1Backend, Http1Caller
 from substrate.proxy.http.http2_ends import GrpcBackend
-from substrate.proxy.http.messages import (
-    Backend,
-    Caller,
-    Reply,
-    copy_body,
-    reply_headers,
-    request_headers,
-    values,
-)
+from substrate.proxy.http.messages import Caller, reply_headers, request_headers, values
 from substrate.proxy.interfaces import Connection
+
+Backend = Http1Backend | GrpcBackend
 
 
 async def forward(caller: Caller, client: SocketStream, connection: Connection) -> None:
     """Forward the request and its whole reply. On any failure the actor sees a reset, never a clean end."""
-    wire = connection.stream
-    backend: Backend = GrpcBackend(wire) if caller.request.grpc else Http1Backend(wire)
+    wire, request = connection.stream, caller.request
+    backend = GrpcBackend(wire) if request.grpc else Http1Backend(wire)
     upload: asyncio.Task[Exception | None] | None = None
     try:
         # A failed write is ignored: the read then fails with a better error, such as that nothing listens.
         with suppress(ConnectionLost):
-            await backend.send_request(
-                replace(caller.request, headers=request_headers(caller.request.headers))
-            )
-            if caller.request.has_body:
+            await backend.send_request(replace(request, headers=request_headers(request.headers)))
+            if request.has_body:
                 upload = asyncio.create_task(_upload(caller, backend, wire))
             else:
                 await backend.end_body([])
-        reply = await _final_reply(caller, backend)
+        while (reply := await backend.read_reply()).status < 200 and reply.status != 101:
+            if reply.status != 100:
+                await caller.send_reply(replace(reply, headers=reply_headers(reply.headers)))
         headers = [
             *reply_headers(reply.headers),
             (b"ate-tier", connection.tier.encode()),
@@ -56,7 +50,9 @@ async def forward(caller: Caller, client: SocketStream, connection: Connection) 
             await splice(client, wire)
         else:
             await caller.send_reply(replace(reply, headers=headers))
-            await copy_body(backend, caller, reply_headers)
+            while isinstance(piece := await backend.read_body(), bytes):
+                await caller.write_body(piece)
+            await caller.end_body(reply_headers(piece))
     except BaseException as error:
         wire.reset("the request was abandoned")
         if isinstance(error, ConnectionLost) and upload and upload.done() and (cause := upload.result()):
@@ -65,23 +61,17 @@ async def forward(caller: Caller, client: SocketStream, connection: Connection) 
     finally:
         if upload:
             upload.cancel()
-        backend.close()
 
 
 async def _upload(caller: Caller, backend: Backend, wire: ByteStream) -> Exception | None:
     """Send the request's body while the reply is read. If it is invalid, reset and return the error."""
     try:
-        await copy_body(caller, backend, request_headers)
+        while isinstance(piece := await caller.read_body(), bytes):
+            await backend.write_body(piece)
+        await backend.end_body(request_headers(piece))
     except ConnectionLost:
         pass  # An actor may reply early and stop reading. A caller that left is noticed elsewhere.
     except Exception as error:
         wire.reset("the request's body was not valid")
         return error
     return None
-
-
-async def _final_reply(caller: Caller, backend: Backend) -> Reply:
-    while (reply := await backend.read_reply()).status < 200 and reply.status != 101:
-        if reply.status != 100:
-            await caller.send_reply(replace(reply, headers=reply_headers(reply.headers)))
-    return reply

@@ -10,6 +10,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
+from substrate.system.background import Background
+
 MAX_PENDING = 16_384
 HANDSHAKE_SECONDS = 10.0
 _ACCEPT_RETRY_SECONDS = 0.1
@@ -41,36 +43,30 @@ async def listen(
     handshakes: PendingConnections,
 ) -> Callable[[], object]:
     """Serve on a listening socket until the returned function is called, which closes it."""
+    loop, background = asyncio.get_running_loop(), Background()
     if not tls:
-        return (await asyncio.get_running_loop().create_server(protocol, sock=sock, backlog=4096)).close
-    # The event loop's own server shows a connection only after its handshake, so it cannot bound those.
-    accepting = asyncio.create_task(_accept_tls(sock, protocol, tls, handshakes))
-    accepting.add_done_callback(lambda _: sock.close())
-    return accepting.cancel
+        return (await loop.create_server(protocol, sock=sock, backlog=4096)).close
 
-
-async def _accept_tls(
-    sock: socket.socket,
-    protocol: Callable[[], asyncio.Protocol],
-    tls: ssl.SSLContext,
-    handshakes: PendingConnections,
-) -> None:
-    loop = asyncio.get_running_loop()
-
-    async def tls_handshake(client: socket.socket) -> None:
+    async def shake_hands(client: socket.socket) -> None:
         with suppress(OSError):
             await loop.connect_accepted_socket(
                 protocol, client, ssl=tls, ssl_handshake_timeout=HANDSHAKE_SECONDS
             )
 
+    # The event loop's own server shows a connection only after its handshake, so it cannot bound those.
+    async def accept() -> None:
+        while True:
+            try:
+                client, _ = await loop.sock_accept(sock)
+            except OSError:  # The client has left already, or there is no file descriptor for it.
+                await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
+                continue
+            handshake = background.start(shake_hands(client))
+            handshakes.add(handshake, handshake.cancel)
+            handshake.add_done_callback(handshakes.discard)
+            await asyncio.sleep(0)  # So that the handshake owns the socket before it can be cancelled.
+
     sock.setblocking(False)
-    while True:
-        try:
-            client, _ = await loop.sock_accept(sock)
-        except OSError:  # The client has left already, or there is no file descriptor for it.
-            await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
-            continue
-        handshake = asyncio.create_task(tls_handshake(client))
-        handshakes.add(handshake, handshake.cancel)
-        handshake.add_done_callback(handshakes.discard)
-        await asyncio.sleep(0)  # So that the handshake owns the socket before it can be cancelled.
+    accepting = background.keep_running(accept)
+    accepting.add_done_callback(lambda _: sock.close())
+    return accepting.cancel

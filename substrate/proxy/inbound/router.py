@@ -8,17 +8,20 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from h2.events import RequestReceived
+
 from substrate.errors import ConnectionLost, Error, InvalidArgument
 from substrate.net.sockets import HTTP2_PREFACE, SocketStream
 from substrate.proxy.http.error_replies import send_error
 from substrate.proxy.http.http1 import Http1Caller
-from substrate.proxy.http.http2 import MAX_STREAMS, Http2Connection, Http2Stream
+from substrate.proxy.http.http2 import MAX_STREAMS, Http2Connection
 from substrate.proxy.http.http2_ends import Http2Caller
 from substrate.proxy.http.messages import Caller
 from substrate.proxy.inbound.forward import forward
 from substrate.proxy.inbound.pending import PendingConnections
-from substrate.proxy.inbound.routing import target_of
+from substrate.proxy.inbound.routing import route_of
 from substrate.proxy.interfaces import Authorizer, Connector
+from substrate.system.background import Background
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,7 @@ class Router:
         self._idle: dict[SocketStream, None] = {}  # With no admitted request, longest first.
         self._busy: Counter[SocketStream] = Counter()
         self._pending = PendingConnections(1 / 4)
+        self._background = Background()
         self._closed = False
 
     async def handle(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -95,13 +99,11 @@ class Router:
         """Route and answer one request. A reply that fails part-way is left unfinished."""
         about = {"operation": "request"}
         try:
-            target = target_of(caller.request)
+            target, token = route_of(caller.request)
             about["actor"] = f"{target.atespace}/{target.name}"
-            async with self._authorizer.admit(target.token, target.atespace):
+            async with self._authorizer.admit(token, target.atespace):
                 with self._in_use(client):
-                    async with self._connector.connect(
-                        target.atespace, target.name, target.port, target.seen_rollbacks, target.id
-                    ) as connection:
+                    async with self._connector.connect(*target) as connection:
                         await forward(caller, client, connection)
         except Exception as error:
             if not isinstance(error, Error):
@@ -130,7 +132,7 @@ class Router:
         await client.close(peer_is_sending=caller.still_sending and caller.replied)
 
     async def _route_until_client_leaves(self, caller: Http1Caller, client: SocketStream) -> None:
-        routing = asyncio.create_task(self._route(caller, client))
+        routing = self._background.start(self._route(caller, client))
         try:
             await asyncio.wait([routing, client.ended], return_when=asyncio.FIRST_COMPLETED)
             if caller.upgraded:  # Now the end of the client's input is only a half-close.
@@ -147,18 +149,19 @@ class Router:
         idle = asyncio.timeout(IDLE_SECONDS)
         reading = True
 
-        def begin(stream: Http2Stream) -> None:
+        def begin(head: RequestReceived) -> None:
+            stream = Http2Caller(connection, head)
             # A stream that the client resets stops counting for HTTP/2 before its call has finished.
             if len(calls) >= 2 * MAX_STREAMS or idle.expired():
                 stream.close()
                 return
-            call = asyncio.create_task(self._route_stream(stream, client))
+            call = self._background.start(self._route_stream(stream, client))
             calls.add(call)
             call.add_done_callback(lambda _: finish(call, stream))
             stream.on_failure = lambda: stream.sent_all or call.cancel()
             idle.reschedule(None)
 
-        def finish(call: asyncio.Task[None], stream: Http2Stream) -> None:
+        def finish(call: asyncio.Task[None], stream: Http2Caller) -> None:
             calls.remove(call)
             stream.close()
             if reading and not calls:
@@ -177,8 +180,8 @@ class Router:
             await connection.send_goaway()
         await client.close()
 
-    async def _route_stream(self, stream: Http2Stream, client: SocketStream) -> None:
-        await self._route(Http2Caller(stream, *await stream.read_head()), client)
+    async def _route_stream(self, stream: Http2Caller, client: SocketStream) -> None:
+        await self._route(stream, client)
         if stream.sent_all and not stream.received_all:
             # Some clients lose an early reply if the stream is reset while they are still sending.
             with suppress(ConnectionLost, TimeoutError):

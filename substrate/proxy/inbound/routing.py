@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from substrate.errors import ROLLBACKS_KEY, InvalidArgument
 from substrate.model.names import DEFAULT_ATESPACE, check_name
 from substrate.proxy.http.messages import Headers, Request, values
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
+class Target(NamedTuple):
     atespace: str
     name: str
     port: int
-    token: str
-    seen_rollbacks: int | None = None
-    id: str = ""
+    seen_rollbacks: int | None
+    id: str
 
 
-def target_of(request: Request) -> Target:
+def route_of(request: Request) -> tuple[Target, str]:
+    """The request's target, and its token."""
     if request.method == b"CONNECT":
         raise InvalidArgument("the router does not take CONNECT: send the request itself, or an Upgrade")
     actor = _single(request.headers, "ate-target-actor")
@@ -34,14 +33,9 @@ def target_of(request: Request) -> Target:
         raise InvalidArgument(
             f"{ROLLBACKS_KEY} {seen[:80]!r} is not valid: send the number from an earlier reply"
         )
-    return Target(
-        check_name(atespace, "atespace"),
-        check_name(name, "actor name"),
-        int(port or 0),
-        _single(request.headers, "ate-token"),
-        int(seen) if seen else None,
-        _single(request.headers, "ate-target-id"),
-    )
+    id, token = _single(request.headers, "ate-target-id"), _single(request.headers, "ate-token")
+    names = check_name(atespace, "atespace"), check_name(name, "actor name")
+    return Target(*names, int(port or 0), int(seen) if seen else None, id), token
 
 
 def _single(headers: Headers, name: str) -> str:

@@ -11,6 +11,7 @@ import socket
 import ssl
 import urllib.request
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
@@ -80,11 +81,9 @@ class Dialer:
             target = host if by_name else str(passed[0])
             return Outbound(*await self._connect_by_proxy(proxy, target, port), passed[0])
         for address in passed[:-1]:
-            try:
+            with suppress(OSError):
                 async with asyncio.timeout(NEXT_ADDRESS_SECONDS):
                     return Outbound(*await self.connect(str(address), port), address)
-            except OSError:
-                continue
         return Outbound(*await self.connect(str(passed[-1]), port), passed[-1])
 
     async def _addresses(self, host: str) -> list[Address]:

@@ -67,27 +67,16 @@ class Reservation:
     waited: bool
 
 
-@dataclass
-class Unsaved:
-    actors: set[str] = field(default_factory=set)
-    left: set[tuple[str, str]] = field(default_factory=set)  # Account and actor.
-    accounts: set[str] = field(default_factory=set)
-    calls: set[str] = field(default_factory=set)
-
-    def add(self, other: Unsaved) -> None:
-        for name, values in vars(other).items():
-            getattr(self, name).update(values)
-
-
 class Ledger:
     def __init__(self, redis: Redis) -> None:
-        self.on_stored: Callable[[str], None] = lambda _: None  # Gets the id of an actor whose usage changed.
+        self.listeners: list[
+            Callable[[str], object]
+        ] = []  # Each gets the id of an actor whose usage changed.
         self._store = UsageStore(redis)
         self._records: OrderedDict[str, Record | None] = OrderedDict()
         self._waiting: dict[str, list[Edit]] = {}  # For records that have not been read yet.
         self._accounts: dict[str, Account] = {}
-        self._calls: dict[str, OpenCall] = {}
-        self._unsaved = Unsaved()
+        self._unsaved = Batch()
         self._vacated: set[str] = set()  # Accounts that may have no member left.
         self._changed = asyncio.Event()
         self._io = asyncio.Lock()  # So that no read returns what a write has replaced.
@@ -99,7 +88,7 @@ class Ledger:
                 reservation = Reservation(call.actor, call.account, call.reserved, waited=False)
                 self.charge(reservation, call.prompt_estimate, 0, at_most=call.reserved)
             self.count_cut(call.actor, f'a call to Model "{call.model}" was cut because the server was lost')
-            self._unsaved.calls.add(id)
+            self._unsaved.calls[id] = None
 
     async def usage(self, actor: str) -> pb.Usage | None:
         """The actor's usage. None if it has none, or if Redis is unreachable."""
@@ -123,10 +112,8 @@ class Ledger:
         def edit(record: Record | None) -> Record:
             record = record or Record()
             refusals = record.refusals
-            earlier = refusals.pop(refused.destination, None)
-            refusals[refused.destination] = Refusal(
-                earlier.count + 1 if earlier else 1, refused.reason, refused.rule
-            )
+            earlier = refusals.pop(refused.destination, Refusal(0, "", ""))
+            refusals[refused.destination] = Refusal(earlier.count + 1, refused.reason, refused.rule)
             while len(refusals) > MAX_REFUSALS:
                 oldest = refusals.pop(next(each for each in refusals if each != OTHERS))
                 refusals.setdefault(OTHERS, Refusal(0, "refused earlier", "")).count += oldest.count
@@ -177,16 +164,14 @@ class Ledger:
             tokens = min(call.most, limit - state.spent) if limit else 0
             id = secrets.token_hex(8)
             state.reserved += tokens
-            self._calls[id] = OpenCall(actor, account, call.model, call.prompt_estimate, tokens)
-            self._unsaved.calls.add(id)
+            self._unsaved.calls[id] = OpenCall(actor, account, call.model, call.prompt_estimate, tokens)
             try:
                 if not await self.save() and limit:
                     raise Unavailable("the token budget cannot be charged while Redis is away: try again")
                 yield Reservation(actor, account, tokens, waited)
             finally:
                 state.reserved -= tokens
-                del self._calls[id]
-                self._unsaved.calls.add(id)
+                self._unsaved.calls[id] = None
                 self._changed.set()
                 state.released.set()
                 state.released.clear()
@@ -202,8 +187,9 @@ class Ledger:
             return record
 
         self._edit(reservation.actor, edit)
-        self._accounts[reservation.account].spent += max(prompt + completion, at_most)
-        self._unsaved.accounts.add(reservation.account)
+        account = self._accounts[reservation.account]
+        account.spent += max(prompt + completion, at_most)
+        self._unsaved.spent[reservation.account] = account.spent
         self._vacated.add(reservation.account)
 
     async def save(self) -> bool:
@@ -211,7 +197,8 @@ class Ledger:
         try:
             async with asyncio.timeout(WRITE_SECONDS), self._io:
                 await self._read()
-                return await self._write()
+                await self._write()
+            return True
         except (RedisError, OSError) as error:
             log.warning("usage could not be stored yet: %s", str(error) or "Redis does not answer")
             return False
@@ -271,7 +258,7 @@ class Ledger:
             before = self._records[actor]
             self._records[actor] = edit(before)
             if before or self._records[actor]:
-                self._unsaved.actors.add(actor)
+                self._unsaved.records[actor] = self._records[actor]
         else:
             self._waiting.setdefault(actor, []).append(edit)
         self._changed.set()
@@ -290,40 +277,31 @@ class Ledger:
                 for edit in self._waiting.pop(actor, ()):
                     self._edit(actor, edit)
 
-    async def _write(self) -> bool:
+    async def _write(self) -> None:
         """Write the unsaved changes in one batch. Requires `_io`."""
-        unsaved, self._unsaved = self._unsaved, Unsaved()
-        # An edit that waits may be a join.
-        vacated = set(self._vacated) if self._store.indexed and not self._waiting else set()
-        self._vacated -= vacated
-        batch = Batch(
-            {actor: self._records[actor] for actor in unsaved.actors},
-            unsaved.left,
-            {name: self._accounts[name].spent for name in unsaved.accounts},
-            vacated,
-            {id: self._calls.get(id) for id in unsaved.calls},
-        )
+        batch, self._unsaved = self._unsaved, Batch()
+        if self._store.indexed and not self._waiting:  # An edit that waits may be a join.
+            batch.vacated, self._vacated = self._vacated, set()
         try:
-            if (vacated or unsaved != Unsaved()) and not await self._store.write(batch):
+            if batch != Batch() and not await self._store.write(batch):
                 raise ConnectionError("another server has taken over")
         except BaseException:
-            self._unsaved.add(unsaved)
-            self._vacated |= vacated
+            self._vacated |= batch.vacated
+            batch.vacated = set()
+            self._unsaved = batch.then(self._unsaved)
             raise
-        for name in self._accounts.keys() - self._unsaved.accounts:
+        for name in self._accounts.keys() - self._unsaved.spent:
             if not self._accounts[name].users:
                 del self._accounts[name]
         for actor, record in batch.records.items():
-            if (
-                record and _to_proto(record) != pb.Usage()
-            ):  # Joining an account changes nothing that users see.
-                self.on_stored(actor)
-        return True
+            if record and _to_proto(record) != pb.Usage():  # Users do not see the joining of an account.
+                for listener in self.listeners:
+                    listener(actor)
 
     def _trim(self) -> None:
         """Drop the oldest cached records. Requires that no write is under way."""
         for _ in range(min(len(self._records) - RECENT_RECORDS, RECENT_RECORDS)):
-            if (oldest := next(iter(self._records))) in self._unsaved.actors:
+            if (oldest := next(iter(self._records))) in self._unsaved.records:
                 return
             del self._records[oldest]
 

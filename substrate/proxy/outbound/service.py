@@ -18,10 +18,11 @@ from substrate.model import egress_rules
 from substrate.model.access import GIT_PREFIX
 from substrate.model.egress_rules import Refused
 from substrate.net.session import Service, Session, Stream
+from substrate.net.sockets import SocketStream, splice
 from substrate.proxy.http.error_replies import send_error
 from substrate.proxy.http.http1 import Http1Caller
 from substrate.proxy.interfaces import EventBus, SessionTable
-from substrate.proxy.outbound import repositories
+from substrate.proxy.outbound import checks, repositories
 from substrate.proxy.outbound.connection import OutboundConnection, spec_of
 from substrate.proxy.outbound.dialer import Dialer
 from substrate.proxy.outbound.kept_calls import KeptActor, KeptCalls
@@ -43,9 +44,8 @@ class Destination(msgspec.Struct):
     def of(cls, request: dict[str, Any]) -> Destination:
         with suppress(msgspec.ValidationError):
             destination = msgspec.convert(request, cls)
-            if egress_rules.is_name(destination.host) or (
-                "%" not in destination.host and egress_rules.as_address(destination.host)
-            ):
+            host = destination.host
+            if egress_rules.is_name(host) or ("%" not in host and egress_rules.as_address(host)):
                 return destination
         raise InvalidArgument("that is not a host and a port")
 
@@ -82,7 +82,7 @@ class Egress:
         self._restored: set[str] = set()  # Actors whose kept calls are still stored.
         self._started = asyncio.Event()
         events.listeners.append(self._on_event)
-        ledger.on_stored = self._on_stored
+        ledger.listeners.append(lambda actor: self._background.start(self._publish_usage(actor)))
 
     async def start(self) -> None:
         """Resume the last leader's kept calls and take over its ledger. Requires that this server leads."""
@@ -122,7 +122,7 @@ class Egress:
         allowed = egress_rules.parse_rules(spec_of(actor.spec).access.egress)
         for tunnel in tuple(self._tunnels.get(actor.id, ())):
             try:
-                tunnel.require_allowed(allowed)
+                checks.recheck(allowed, tunnel.host, tunnel.port, tunnel.address)
             except Refused as refused:
                 tunnel.reset(str(refused))
         self._share_budget(actor)
@@ -158,13 +158,16 @@ class Egress:
         wanted, actor = Destination.of(request), connection.session.actor
         connection.require_current()
         outbound = await self._dialer.open(await self._rules(connection), wanted.host, wanted.port)
-        tunnel = Tunnel(connection, wanted.host, wanted.port, outbound)
+        outside = SocketStream(outbound.reader, outbound.writer)
+        tunnel = Tunnel(connection, wanted.host, wanted.port, outbound.address)
         self._tunnels[actor].add(tunnel)
         try:
-            tunnel.require_allowed(await self._rules(connection))  # They may have changed while we connected.
-            await tunnel.run()
+            # The rules may have changed while we connected.
+            checks.recheck(await self._rules(connection), wanted.host, wanted.port, outbound.address)
+            await connection.unless_reset(splice(tunnel, outside))
+            await outside.close()
         finally:
-            outbound.writer.transport.abort()
+            outside.reset("the connection was lost")
             self._tunnels[actor].discard(tunnel)
             if not self._tunnels[actor]:
                 del self._tunnels[actor]
@@ -227,9 +230,6 @@ class Egress:
             self._share_budget(event.actor)
         elif event.kind == "deleted":
             self.ledger.forget(event.actor.id)
-
-    def _on_stored(self, actor: str) -> None:
-        self._background.start(self._publish_usage(actor))
 
     async def _publish_usage(self, actor_id: str) -> None:
         if actor := await self._find(actor_id):

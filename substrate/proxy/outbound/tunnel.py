@@ -2,35 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from substrate.model import egress_rules
-from substrate.net.sockets import SocketStream, splice
-from substrate.proxy.outbound import checks
+from substrate.model.egress_rules import Address
 from substrate.proxy.outbound.connection import OutboundConnection
-from substrate.proxy.outbound.dialer import Outbound
 
 
 @dataclass(eq=False)
 class Tunnel:
-    """Copies between a guest's stream and an outside socket. Its `ByteStream` methods are the guest's end."""
+    """The guest's end of the connection, as a `ByteStream` that a replaced activation cannot send on."""
 
     connection: OutboundConnection
     host: str
     port: int
-    outbound: Outbound
-
-    def require_allowed(self, allowed: Sequence[egress_rules.Rule]) -> None:
-        checks.recheck(allowed, self.host, self.port, self.outbound.address)
-
-    async def run(self) -> None:
-        outside = SocketStream(self.outbound.reader, self.outbound.writer)
-        try:
-            await self.connection.unless_reset(splice(self, outside))
-            await outside.close()
-        finally:
-            outside.reset("the connection was lost")
+    address: Address | None
 
     async def read(self) -> bytes:
         data = await self.connection.stream.read()

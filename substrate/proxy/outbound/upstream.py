@@ -16,21 +16,20 @@ from substrate.proxy.outbound.dialer import Outbound
 MAX_REQUEST_BYTES, MAX_ACTOR_BYTES = 32 << 20, 128 << 20
 
 
-class Upstream:
-    def __init__(self, url: Url, outbound: Outbound) -> None:
+class Upstream(Http1Backend):
+    def __init__(self, url: Url, socket: SocketStream) -> None:
+        super().__init__(socket)
         self._url = url
-        self.socket = SocketStream(outbound.reader, outbound.writer)
-        self._http = Http1Backend(self.socket)
 
     async def ask(self, method: bytes, target: str, headers: Headers, body: bytes) -> Reply:
         headers = [(b"Host", self._url.authority.encode()), *headers]
         if body:
             headers.append((b"Content-Length", b"%d" % len(body)))
         try:
-            await self._http.send_request(Request(method, target.encode(), headers, has_body=bool(body)))
-            await self._http.write_body(body)
-            await self._http.end_body([])
-            while (reply := await self._http.read_reply()).status < 200:
+            await self.send_request(Request(method, target.encode(), headers, has_body=bool(body)))
+            await self.write_body(body)
+            await self.end_body([])
+            while (reply := await self.read_reply()).status < 200:
                 pass
         except ConnectionLost:
             raise ConnectionLost(f"{self._url.authority} ended the connection with no valid reply") from None
@@ -39,7 +38,7 @@ class Upstream:
 
     async def read(self) -> bytes:
         """The next piece of the reply's body, or none at its end."""
-        piece = await self._http.read_body()
+        piece = await self.read_body()
         return piece if isinstance(piece, bytes) else b""
 
     async def relay(self, reply: Reply, caller: Http1Caller) -> None:
@@ -50,11 +49,12 @@ class Upstream:
 
 @asynccontextmanager
 async def connected(url: Url, dialling: Awaitable[Outbound]) -> AsyncIterator[Upstream]:
-    upstream = Upstream(url, await dialling)
+    outbound = await dialling
+    socket = SocketStream(outbound.reader, outbound.writer)
     try:
-        yield upstream
+        yield Upstream(url, socket)
     finally:
-        upstream.socket.reset("done")
+        socket.reset("done")
 
 
 class Bodies:

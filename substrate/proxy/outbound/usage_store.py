@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
+from operator import or_
 from typing import Any
 
 import msgspec
+from msgspec.structs import astuple
 from redis.asyncio import Redis
 
 from substrate.errors import Incompatible
@@ -65,11 +67,14 @@ class OpenCall(msgspec.Struct, array_like=True):
 class Batch(msgspec.Struct):
     """Changes that are stored together. None deletes."""
 
-    records: Mapping[str, Record | None] = {}
-    left: Iterable[tuple[str, str]] = ()  # Account and actor.
-    spent: Mapping[str, int] = {}
-    vacated: Iterable[str] = ()  # Accounts to delete if they have no member.
-    calls: Mapping[str, OpenCall | None] = {}
+    records: dict[str, Record | None] = {}
+    left: set[tuple[str, str]] = set()  # Account and actor.
+    spent: dict[str, int] = {}
+    vacated: set[str] = set()  # Accounts to delete if they have no member.
+    calls: dict[str, OpenCall | None] = {}
+
+    def then(self, later: Batch) -> Batch:
+        return Batch(*map(or_, astuple(self), astuple(later)))
 
 
 class UsageStore:

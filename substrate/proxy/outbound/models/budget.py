@@ -58,9 +58,8 @@ def cost_of(api: Api, body: Json, size: int) -> Cost:
         least = MIN_THINKING + 1
     choices = max(1, *(_number(settings.get(name)) or 1 for name in _CHOICES))
     passes = len(attempts) + DEFAULT_FALLBACKS * isinstance(body.get("fallbacks"), str)
-    return Cost(
-        inputs.bound(api, body, size), output, min(least, output), choices, passes * (1 + _compacts(body))
-    )
+    passes *= 1 + _compacts(body)
+    return Cost(inputs.bound(api, body, size), output, min(least, output), choices, passes)
 
 
 def shortened(api: Api, body: Json, limit: int, *, compatible: bool) -> Iterator[Json]:

@@ -64,11 +64,9 @@ class Meter:
                 self._buffer.clear()
                 self.is_final = bool(self._counts)
             return piece
-        ends = (
-            [found.end() for found in _EVENT_END.finditer(self._buffer, searched)]
-            if piece
-            else [len(self._buffer)]
-        )
+        ends = [found.end() for found in _EVENT_END.finditer(self._buffer, searched)]
+        if not piece:
+            ends = [len(self._buffer)]
         events = [bytes(self._buffer[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
         del self._buffer[: ends[-1] if ends else 0]
         # Only whole events, so that an error of ours can follow any of them.
@@ -115,10 +113,8 @@ class Meter:
                 decoded = msgspec.json.decode(data, type=Json | list[Json])
                 for message in decoded if isinstance(decoded, list) else [decoded]:
                     only_usage = self._take_usage(message) and not message.get("choices")
-        if self._counts and (
-            data.strip() == b"[DONE]" or (self._api is Api.GENERATE and _ENDED.search(data))
-        ):
-            self.is_final = True
+        is_last = data.strip() == b"[DONE]" or (self._api is Api.GENERATE and _ENDED.search(data))
+        self.is_final |= bool(self._counts and is_last)
         return only_usage
 
     def _take_usage(self, message: Json) -> bool:

@@ -121,9 +121,8 @@ class Models:
         path = caller.request.target.decode().partition("?")[0]
         actor = await connection.actor()
         route, rest = providers.find_route(spec_of(actor.spec).access.models, path)
-        provider = PROVIDERS.get(
-            route.provider if route else path.lstrip("/").partition("/")[0], PROVIDERS["openai"]
-        )
+        name = route.provider if route else path.lstrip("/").partition("/")[0]
+        provider = PROVIDERS.get(name, PROVIDERS["openai"])
         try:
             async with self._bodies.read(actor.id, caller) as body:
                 if not route:
@@ -189,7 +188,7 @@ class Models:
         """Send the call, relay its reply and charge for it. Returns the reply's last, unwritten bytes."""
         connection, call = exchange.connection, exchange.call
         meter: Meter | None = None  # Set while the provider may bill the call.
-        cut = False
+        cut = ""
         try:
             async with AsyncExitStack() as attempt:
                 for body in _bodies(call, reservation.tokens):
@@ -203,25 +202,21 @@ class Models:
                         reply = await provider.ask(b"POST", call.target, call.headers, body)
                     if reply.status != HTTPStatus.BAD_REQUEST:
                         break
-                exchange.streamed = (
-                    b"text/event-stream" in b"".join(values(reply.headers, b"content-type")).lower()
-                )
+                content_type = b"".join(values(reply.headers, b"content-type")).lower()
+                exchange.streamed = b"text/event-stream" in content_type
                 meter = _meter(call, events=exchange.streamed) if reply.status < 300 else None
                 if not meter:
                     await connection.unless_reset(provider.relay(reply, exchange.caller))
                     return b""
-                return await _relay_metered(
-                    exchange, provider, reply, meter, budgeted=bool(reservation.tokens)
-                )
+                return await _relay_metered(exchange, provider, reply, meter, reservation)
         except asyncio.CancelledError:
-            cut = True
+            cut = f'a call to Model "{exchange.route.name}" was cut because {CUT_CAUSE}'
             raise
         finally:
             if meter:
                 self._charge(exchange, reservation, meter)
             if cut:
-                what = f'a call to Model "{exchange.route.name}" was cut because {CUT_CAUSE}'
-                self._ledger.count_cut(exchange.actor.id, what)
+                self._ledger.count_cut(exchange.actor.id, cut)
 
     def _charge(self, exchange: Exchange, reservation: Reservation, meter: Meter) -> None:
         provider, cost = exchange.route.provider, exchange.call.cost
@@ -276,7 +271,7 @@ def _require_caller(connection: OutboundConnection, *, after_waiting: bool) -> N
 
 
 async def _relay_metered(
-    exchange: Exchange, provider: Upstream, reply: Reply, meter: Meter, *, budgeted: bool
+    exchange: Exchange, provider: Upstream, reply: Reply, meter: Meter, reservation: Reservation
 ) -> bytes:
     """Relay the reply through the meter. Returns its last, unwritten bytes."""
     connection, caller = exchange.connection, exchange.caller
@@ -294,7 +289,11 @@ async def _relay_metered(
     except Error:
         # Hanging up stops a stream's cost. But a whole reply is paid for already, and its count comes last,
         # as does that of hidden reasoning, without which a budget would lose the whole reservation.
-        if connection.stream.flow.error and meter.hides_tokens and (budgeted or not exchange.streamed):
+        if (
+            connection.stream.flow.error
+            and meter.hides_tokens
+            and (reservation.tokens or not exchange.streamed)
+        ):
             async with asyncio.timeout(SILENCE_SECONDS):
                 while piece := await provider.read():
                     meter.feed(piece)

@@ -53,19 +53,11 @@ def fill(api: Api, body: Json, parameters: Json, *, compatible: bool = False) ->
         if api is not Api.GENERATE and setting in _NESTED and isinstance(value, dict):
             value = {snake_case(inner): each for inner, each in value.items()}
         spelling = _SPELLINGS[api].get(setting, setting)
-        if (
-            api is Api.CHAT
-            and compatible
-            and name != "max_completion_tokens"
-            and setting in ("max_tokens", "top_k")
-        ):
+        as_given = compatible and api is Api.CHAT and name != "max_completion_tokens"
+        if as_given and setting in ("max_tokens", "top_k"):
             spelling = setting
-        if (
-            spelling
-            and setting not in given
-            and setting not in _NEVER_FILLED
-            and _fits(api, body, setting, value)
-        ):
+        is_wanted = setting not in given and setting not in _NEVER_FILLED
+        if spelling and is_wanted and _fits(api, body, setting, value):
             _put(api, body, spelling, [value] if setting == "stop" and isinstance(value, str) else value)
 
 
@@ -92,18 +84,19 @@ def _fits(api: Api, body: Json, setting: str, value: object) -> bool:
         if setting == "tool_choice" and thinks and _forces_tool(value):
             return False
     if api in (Api.CHAT, Api.RESPONSES) and setting in _SAMPLING:
-        return (body.get("reasoning_effort") or as_object(body.get("reasoning")).get("effort")) in (
-            None,
-            "none",
-        )
+        return not _reasons(body.get("reasoning_effort") or as_object(body.get("reasoning")).get("effort"))
     if api in (Api.CHAT, Api.RESPONSES) and setting in ("reasoning_effort", "reasoning"):
-        reasons = (as_object(value).get("effort") if setting == "reasoning" else value) not in (None, "none")
+        reasons = _reasons(as_object(value).get("effort") if setting == "reasoning" else value)
         return body.get("reasoning") is None and not (reasons and body.keys() & set(_SAMPLING))
     if api is Api.GENERATE and setting in ("system", "tools", "tool_config"):
         return not (body.get("cachedContent") or body.get("cached_content"))
     if setting in ("tool_choice", "parallel_tool_calls"):
         return bool(body.get("tools"))
     return True
+
+
+def _reasons(effort: object) -> bool:
+    return effort not in (None, "none")
 
 
 def _forces_tool(choice: object) -> bool:

@@ -111,5 +111,5 @@ async def cluster(caplog):
     assert not [
         record
         for record in caplog.get_records("call")
-        if record.name in ("asyncio", "substrate.proxy.inbound.router")
+        if record.name in ("asyncio", "substrate.proxy.inbound.router", "substrate.system.background")
     ]
