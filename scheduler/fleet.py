@@ -23,8 +23,12 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     memory: int
     # What the worker can restore. An actor fits if its `needs` are a subset.
     offers: frozenset[str] = frozenset()
-    background_limit: int = 2  # Periodic saves at once, and likewise starts that no caller waits for.
+    background_limit: int = 2  # Starts at once that no caller waits for, and likewise evictions.
     max_residents: int = 0  # 0 comes from a worker of release 0.1.0, which holds one actor for each slot.
+
+    @property
+    def resident_limit(self) -> int:
+        return self.max_residents or self.slots
 
 
 class ActivationId(msgspec.Struct, frozen=True):
@@ -76,7 +80,7 @@ class Saved(msgspec.Struct, frozen=True, rename=_ON_THE_WIRE):
 
 class Resident(msgspec.Struct, frozen=True, rename=_ON_THE_WIRE):
     activation_id: ActivationId
-    paused: bool  # Saved, and waiting for `proceed` or `release`.
+    paused: bool  # Saved, and waiting for `proceed` or `release`. After a checkpoint it runs meanwhile.
     memory: int
     snapshot: str | None = None  # While paused: the id that `save` was given.
     booted: bool = False  # It had no RAM image, so only a `start` that returned has made it ready.
@@ -139,19 +143,20 @@ class Fleet(Protocol):
     """
 
     async def start(self, launch: Launch) -> Started:
-        """Boot or restore, and return once the actor can serve. `Failed` leaves the slot empty."""
+        """Boot or restore, and return once the actor can serve. `Failed` leaves no sandbox."""
 
     async def save(self, activation_id: ActivationId, snapshot: str, reason: Reason) -> Saved:
-        """Pause the actor and make it durable under the id `snapshot`.
+        """Make the actor's present state durable under the id `snapshot`. `proceed` or `release` follows.
 
-        It stays paused until `proceed` or `release`. After `Busy` or `Failed` it is running.
+        Until then it stays paused, unless this is a checkpoint: that pauses it only while its state is
+        captured. After `Busy` or `Failed` it is running.
         """
 
     async def proceed(self, activation_id: ActivationId, committed: bool) -> None:
-        """Let a saved actor run on. `committed` says whether its snapshot became the actor's."""
+        """End a save, and let the actor run on. `committed` says whether its snapshot became the actor's."""
 
     async def release(self, activation_id: ActivationId, committed: bool) -> None:
-        """End the sandbox, in any state, and free the slot. A committed snapshot stays cached."""
+        """End the sandbox, in any state, and free its memory. A committed snapshot stays cached."""
 
     async def terminate(self, activation_id: ActivationId) -> None:
         """Give the actor's processes their grace period. `release` follows."""

@@ -220,7 +220,7 @@ def _start(actor: Actor, event: Start, now: float) -> Actor:
 
 def _fail_start(actor: Actor, event: FailStart, now: float) -> Actor:
     actor = replace(actor, state=State.SUSPENDED, worker=None, last_error=event.error)
-    # One that was waiting for a timer wake must not take every free slot only to fail again.
+    # One that was waiting for a timer wake must not take all free room only to fail again.
     return _defer(actor, Defer(event.error), now) if actor.timer_wake_from is not None else actor
 
 

@@ -5,19 +5,22 @@ import msgspec
 
 class Policy(msgspec.Struct, frozen=True, kw_only=True):
     idle_timeout: float = 300.0
-    freeze_after: float = 1.0
+    freeze_after: float = 1.0  # The workers apply this and the next.
     checkpoint_every: float = 60.0
-    slow_after: float = 5.0  # A background save or start that takes longer makes way for the next.
+    reserve_after: float = 5.0  # An actor that has been idle this long may be evicted to keep memory free.
+    slow_after: float = 5.0  # A start or an eviction that takes longer makes way for the next.
     queue_limit: int = 4096  # Actors that callers wait for. Wakes with no caller do not count.
 
     timer_wake_interval: float = 30.0  # How long a parked actor that may have a timer waits for a wake.
-    min_residency: float = 0.5  # An actor woken with no caller keeps its slot at least this long.
+    min_residency: float = 0.5  # An actor woken with no caller stays resident at least this long.
     max_data_residency: float = 5.0  # And at most this long on the strength of data that keeps arriving.
 
     worker_lease: float = 8.0  # Give it to `WorkerLease`; the leader goes by what each worker registered.
     leader_lease: float = 5.0
     poll_every: float = 0.25  # For workers' leases and for timers.
-    audit_every: float = 5.0  # For comparing what each worker holds with the records.
+    audit_every: float = (
+        5.0  # For comparing what each worker holds with the records. Longer if it holds many.
+    )
     outage_timeout: float = 5.0  # Callers are refused once Redis has been away this long.
     silence_limit: float = 60.0  # A worker that renews its lease but answers no call is given up.
 

@@ -15,12 +15,13 @@ from scheduler import lifecycle, listing
 from scheduler.actor import Actor, NewActor, State
 from scheduler.errors import AlreadyExists, Invalid, NotFound, SchedulerError, SuspendFailed, Unavailable
 from scheduler.fleet import ActivationId, Fleet, Report, Usage, WorkerInfo
+from scheduler.leader import describe
 from scheduler.leader.activations import Activations
 from scheduler.leader.actor_table import ActorTable
+from scheduler.leader.background_saves import BackgroundSaves
 from scheduler.leader.leadership import Leadership
-from scheduler.leader.maintenance import Maintenance
 from scheduler.leader.operations import Operations, grant_of
-from scheduler.leader.slot_pool import SlotPool
+from scheduler.leader.placer import Placer
 from scheduler.leader.snapshot_commit import Saver
 from scheduler.leader.state import Activation, Entry, WakeReason
 from scheduler.leader.timers import DueTimes, Timers
@@ -65,19 +66,21 @@ class Scheduler:
         self._records = records
         lead = self._lead = Leadership(records, policy, observer, wall_clock, random or SystemRandom())
         due = DueTimes()
-        # The pool and `Maintenance` need each other, so the latter is looked up at each eviction.
-        pool = self._pool = SlotPool(
-            lead, lambda victim, why: self._maintenance.evict(victim, why), due.on_vacancy
+        # The placer and `BackgroundSaves` need each other, so the latter is looked up at each eviction.
+        placer = self._placer = Placer(
+            lead, lambda victim, why: self._saves.evict(victim, why), due.on_vacancy
         )
-        actors = self._actors = ActorTable(lead, due.on_write, pool.replan)
+        self._occupancy = placer.occupancy
+        actors = self._actors = ActorTable(lead, due.on_write, placer.replan)
         calls = WorkerCalls(lead, fleet)
-        activations = Activations(lead, actors, pool, calls)
+        activations = Activations(lead, actors, placer, calls)
         saver = Saver(lead, actors, calls, activations)
-        self._waker = Waker(lead, actors, pool, calls, activations)
-        self._operations = Operations(lead, actors, pool, calls, activations, saver, self._waker)
-        self._maintenance: Maintenance = Maintenance(lead, actors, pool, calls, saver)
-        self._timers = Timers(lead, actors, pool, self._waker, self._operations, due)
-        self._monitor = WorkerMonitor(lead, actors, pool, calls, activations, self._operations)
+        self._waker = Waker(lead, actors, placer, calls, activations)
+        self._operations = Operations(lead, actors, placer, calls, activations, saver, self._waker)
+        self._saves: BackgroundSaves = BackgroundSaves(lead, actors, placer, saver)
+        self._timers = Timers(lead, actors, placer, self._waker, self._operations, due)
+        self._monitor = WorkerMonitor(lead, actors, placer, calls, activations, self._operations)
+        self._ignores_data = False
         self._loading_to_wake: set[tuple[str, WakeReason]] = set()
 
     # Leading
@@ -90,7 +93,7 @@ class Scheduler:
         except BaseException:
             await self.stop()
             raise
-        self._lead.keep_running(self._maintenance.run())
+        self._lead.keep_running(self._saves.run())
         self._lead.keep_running(self._timers.run())
 
     async def stop(self) -> None:
@@ -116,10 +119,13 @@ class Scheduler:
         return self._lead.term.number
 
     async def park_all(self) -> builtins.list[tuple[Actor, str]]:
-        """Refuse wakes, and suspend every resident actor until the next start. Returns the failures."""
+        """Suspend every resident actor until the next start, and return the failures.
+
+        Wakes wait until `reopen` or `stay_closed`.
+        """
         self._lead.require_records()
         self._waker.close()
-        entries = [activation.entry for activation in self._pool.activations()]
+        entries = [each.entry for worker in self._placer.workers.values() for each in worker.activations]
         wakes = [entry.waking for entry in self._actors.entries.values() if entry.waking]
         work = {entry: self._operations.park(entry, "shutdown", resume=True) for entry in entries}
         failures = await self._park_each(work)
@@ -129,16 +135,25 @@ class Scheduler:
 
     def reopen(self) -> None:
         """Undo `park_all`."""
-        self._waker.closed = False
+        self._waker.reopen()
+
+    def stay_closed(self) -> None:
+        """Make `park_all` final: fail the wakes that are waiting, and all later ones."""
+        self._waker.stay_closed()
+
+    def ignore_data(self) -> None:
+        """Wake no actor for data any more, since this server stops and leaves that to the next one."""
+        self._ignores_data = True
 
     async def drain(self, worker_name: str, *, lasting: bool = True) -> None:
         """Empty a worker, and keep it so until its process restarts. Unless `lasting`, only in this term."""
         self._lead.require_records()
-        workers = self._pool.named(worker_name)
+        workers = self._placer.named(worker_name)
         for worker in workers:
             if lasting:
                 await self._records.mark_draining(self._lead.term, worker.info.id)
             worker.draining = True
+            worker.changed()
         work = {each.entry: self._operations.drain(each) for worker in workers for each in worker.activations}
         if failures := await self._park_each(work):
             raise SuspendFailed(f"worker {worker_name} is not empty: {'; '.join(why for _, why in failures)}")
@@ -198,7 +213,14 @@ class Scheduler:
         priority: int | None = None,
     ) -> Actor:
         """Replace what is given, but merge annotations (an empty one goes). Restarts nothing."""
-        return await self._step(id, _update(spec, labels, annotations, priority))
+        actor = await self._step(id, _update(spec, labels, annotations, priority))
+        if (
+            (entry := self._actors.entries.get(id))
+            and entry.ticket
+            and entry.ticket.priority != actor.priority
+        ):
+            self._placer.withdraw(entry)  # It queues again at its new priority.
+        return actor
 
     async def set_alarm(self, id: str, at: float | None) -> None:
         """Add a wake at a wall-clock time. None calls off all that are pending."""
@@ -210,7 +232,7 @@ class Scheduler:
 
     @contextlib.asynccontextmanager
     async def acquire(self, id: str, *, timeout: float | None = None) -> AsyncIterator[Grant]:
-        """Wake the actor if need be, and keep it from being evicted or frozen meanwhile."""
+        """Wake the actor if need be, and keep it from being evicted meanwhile."""
         activation, tier = await self._waker.acquire(await self._actors.entry(id), self._timeout(timeout))
         try:
             yield grant_of(activation, tier)
@@ -228,16 +250,17 @@ class Scheduler:
     def touch(self, id: str) -> None:
         """Record traffic to the actor, which restarts its idle time and counts it as thawed."""
         if (entry := self._actors.entries.get(id)) and entry.activation:
-            self._waker.touch(entry.activation)
+            self._waker.touch(entry.activation, continued=entry.activation.open_calls > 0)
 
     def expect_idle(self, id: str, seconds: float) -> None:
         """Hint that a resident actor waits this long for a model. 0 takes the hint back."""
         if (entry := self._actors.entries.get(id)) and entry.activation:
-            entry.activation.expected_at = self._lead.now() + seconds
+            entry.activation.idle_until = self._lead.now() + seconds if seconds > 0 else None
+            entry.activation.changed()
 
     def wake_for_data(self, id: str, *, request: bool = False) -> None:
         """Data waits for the actor: wake it. Only a caller's `request` ends an explicit suspend."""
-        if not self._lead.leading:
+        if not self._lead.leading or self._ignores_data:
             return
         entry = self._actors.entries.get(id)
         wake_reason = WakeReason.REQUEST if request else WakeReason.DATA
@@ -382,70 +405,44 @@ class Scheduler:
 
     def report_memory(self, activation_id: ActivationId, size: int) -> None:
         if activation := self._activation(activation_id):
-            grew, activation.memory = size > activation.memory, size
-            self._pool.replan(even_if_nobody_waits=grew)
+            self._placer.resize(activation, size)
 
     def report(self, worker_id: str, report: Report) -> None:
-        if not self._lead.leading or (worker := self._pool.workers.get(worker_id)) is None:
+        if not self._lead.leading or (worker := self._placer.workers.get(worker_id)) is None:
             return
+        self._placer.replan(even_if_nobody_waits=report.memory < worker.report.memory)
         worker.report = report
+        worker.changed()
         for usage in report.usage:
             if activation := self._activation(usage.activation_id):
                 if usage.frozen and not activation.frozen:
                     self._lead.emit(Event("frozen", activation.entry.actor))
                 activation.usage, activation.frozen = usage, usage.frozen
-                self.report_memory(usage.activation_id, usage.memory)
+                self._placer.resize(activation, usage.memory)
 
     def save_due(self, activation_id: ActivationId) -> None:
         """Checkpoint the actor for its worker, which asks again if no snapshot comes of it."""
         if activation := self._activation(activation_id):
-            self._maintenance.save_due(activation)
+            self._saves.checkpoint(activation)
 
     # Views
 
     def worker_infos(self) -> builtins.list[WorkerInfo]:
-        return [worker.info for worker in self._pool.workers.values()]
+        return [worker.info for worker in self._placer.workers.values()]
 
     def worker_info(self, worker_id: str) -> WorkerInfo | None:
-        worker = self._pool.workers.get(worker_id)
+        worker = self._placer.workers.get(worker_id)
         return worker.info if worker else None
 
     def workers(self, *, residents: bool = True) -> builtins.list[WorkerView]:
         """The workers by name. Listing their `residents` takes time for each one."""
-        views = []
-        for worker in sorted(self._pool.workers.values(), key=lambda worker: worker.info.name):
-            placed = self.residents(worker.info.id)
-            report = worker.report or Report(worker.info.memory, 0.0, 0, 0, [])
-            views.append(
-                WorkerView(
-                    worker.info,
-                    placed if residents else [],
-                    worker.draining,
-                    sum(activation.memory for activation in worker.activations),
-                    worker.silent_since is None,
-                    report.memory,
-                    len(placed),
-                    sum(each.frozen for each in placed),
-                    sum(each.clean for each in placed),
-                    report.oldest_unsaved,
-                    report.waiting_for_slot,
-                    report.waiting_for_save,
-                )
-            )
-        return views
+        self._occupancy.refresh()
+        workers = sorted(self._placer.workers.values(), key=lambda worker: worker.info.name)
+        return [describe.worker(worker, with_residents=residents) for worker in workers]
 
     def residents(self, worker_id: str) -> builtins.list[ResidentView]:
-        worker, views = self._pool.workers.get(worker_id), []
-        for each in worker.activations if worker else ():
-            if each.epoch:
-                a, usage = each.entry.actor, each.usage
-                used = (usage.cpu, usage.cpu_seconds, usage.clean) if usage else (0.0, 0.0, False)
-                views.append(
-                    ResidentView(
-                        a.id, a.atespace, a.name, a.state, each.frozen, each.memory, *used, a.priority
-                    )
-                )
-        return views
+        worker = self._placer.workers.get(worker_id)
+        return describe.residents(worker) if worker else []
 
     def usage(self, id: str) -> Usage | None:
         """What a resident actor uses, once its worker has reported that."""
@@ -458,24 +455,24 @@ class Scheduler:
         return self._waker.why_waiting(entry) if entry else ""
 
     def stats(self) -> Stats:
-        queue, views = self._pool.queue, self.workers(residents=False)
+        oldest, totals = self._placer.queue.oldest(), self._occupancy.totals()
         return Stats(
-            queue_depth=len(queue),
-            oldest_wait=max((self._lead.now() - ticket.since for ticket in queue.heads()), default=0.0),
+            queue_depth=len(self._placer.queue),
+            oldest_wait=self._lead.now() - oldest.since if oldest else 0.0,
             states={state: self._actors.states[state] for state in State},
-            slots=self._pool.slots,
-            slots_used=sum(worker.slots_used for worker in self._pool.workers.values()),
+            slots=self._occupancy.slots,
+            slots_used=totals.slots_used,
             late_timer_wakes=self._timers.late_timer_wakes,
             timer_wake_delay=self._timers.timer_wake_delay,
             actors_in_memory=len(self._actors.entries),
-            residents=sum(view.resident_count for view in views),
-            frozen=sum(view.frozen for view in views),
-            clean=sum(view.clean for view in views),
-            memory=sum(view.memory for view in views),
-            memory_used=sum(view.memory_used for view in views),
-            oldest_unsaved=max((view.oldest_unsaved for view in views), default=0.0),
-            waiting_for_slot=sum(view.waiting_for_slot for view in views),
-            waiting_for_save=sum(view.waiting_for_save for view in views),
+            residents=totals.residents,
+            frozen=totals.frozen,
+            clean=totals.clean,
+            memory=totals.memory,
+            memory_used=totals.memory_used,
+            oldest_unsaved=self._occupancy.oldest_unsaved(),
+            waiting_for_slot=totals.waiting_for_slot,
+            waiting_for_save=totals.waiting_for_save,
         )
 
     def _activation(self, activation_id: ActivationId) -> Activation | None:

@@ -28,7 +28,7 @@ class Event(msgspec.Struct, frozen=True):
     detail: str = ""  # The trigger, or the cause of a failure.
     seconds: float = 0.0
     tier: str = ""
-    queued: float = 0.0  # Seconds spent waiting for a slot.
+    queued: float = 0.0  # Seconds spent in the queue.
 
 
 class Observer(Protocol):

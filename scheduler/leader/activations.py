@@ -1,6 +1,6 @@
 """Starts an activation, reconciles it with its worker, and ends it. The caller holds the actor's lock.
 
-Each leaves the actor either serving or Suspended with its slot free, unless it is being deleted.
+Each leaves the actor either serving or Suspended with its memory free, unless it is being deleted.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from scheduler.errors import NotFound, StartFailed
 from scheduler.fleet import Busy, Failed, Gone, Launch, Resident, Unreachable
 from scheduler.leader.actor_table import ActorTable
 from scheduler.leader.leadership import Leadership
-from scheduler.leader.slot_pool import SlotPool
+from scheduler.leader.placer import Placer
 from scheduler.leader.state import Activation, Entry
 from scheduler.leader.worker_calls import WorkerCalls
 from scheduler.views import Event
@@ -29,7 +29,7 @@ def require_present(entry: Entry) -> None:
 
 
 def was_committed(actor: Actor, resident: Resident) -> bool:
-    """Whether the save that left a resident paused became the actor's snapshot."""
+    """Whether the save that a resident has not yet heard the end of became the actor's snapshot."""
     if resident.snapshot is not None:
         return resident.snapshot == actor.snapshot
     return resident.paused and actor.pending is None and actor.epoch == resident.activation_id.epoch
@@ -39,21 +39,22 @@ def was_committed(actor: Actor, resident: Resident) -> bool:
 class Activations:
     _lead: Leadership
     _actors: ActorTable
-    _pool: SlotPool
+    _placer: Placer
     _calls: WorkerCalls
 
     async def start(self, activation: Activation, boot: bool) -> str:
-        """Bring the actor up in the slot set aside for it, and return the tier."""
+        """Bring the actor up in the room set aside for it, and return the tier."""
         entry, worker = activation.entry, activation.worker
         entry.activation = activation
         place = lifecycle.Place(worker.info.id, worker.info.node, boot)
         try:
             placed = await self._actors.apply(entry, place)
         except NotFound:
-            self._pool.vacate(activation)
+            self._placer.vacate(activation)
             raise
         actor = entry.actor
         activation.epoch = actor.epoch
+        activation.changed()
         launch = Launch(
             activation.activation_id,
             actor.atespace,
@@ -70,7 +71,7 @@ class Activations:
             started = await self._calls.start(activation, launch)
         except Failed as error:
             await self._actors.apply(entry, lifecycle.FailStart(activation.epoch, str(error)))
-            self._pool.vacate(activation)
+            self._placer.vacate(activation)
             raise StartFailed(f"{actor} could not start: {error}", error.code) from error
         except (Busy, Gone, Unreachable) as error:
             if isinstance(error, Gone) and not worker.lost:
@@ -79,6 +80,7 @@ class Activations:
             tier = "stored" if actor.snapshot else "new"
         else:
             activation.memory, tier = started.memory, started.tier
+            activation.changed()
             step = lifecycle.Start(activation.epoch, boot, started.needs_timer_wakes)
             await self._actors.apply(entry, step)
             await self.reopen(activation)
@@ -86,20 +88,20 @@ class Activations:
         if not activation.open:
             kind = WorkerFailed if activation.crash is None else StartFailed
             raise kind(f"{actor} could not start: {entry.actor.last_error}", reason=entry.actor.last_error)
-        activation.background = False
-        self._pool.replan(even_if_nobody_waits=activation.memory > actor.measured_memory)
+        self._placer.replan(even_if_nobody_waits=activation.memory > actor.measured_memory)
         return tier
 
     async def reconcile(self, activation: Activation, cause: str, *, boot: bool = False) -> None:
         """Ask the worker what became of the activation, and make the record and the worker agree."""
         entry, worker = activation.entry, activation.worker
-        activation.open = activation.leaving = activation.background = False
+        activation.stop_serving()
+        activation.set_leaving(False)
         try:
             residents = await self._calls.residents(worker, activation)
         except Gone:
             await self.reopen(activation)
             return
-        resident = next((r for r in residents if r.activation_id == activation.activation_id), None)
+        resident = residents.get(activation.activation_id)
         if (resident is None or resident.booted) and entry.actor.state is State.RESUMING:
             await self._calls.release(activation.worker, activation.activation_id, committed=False)
             await self._record_loss(activation, cause)
@@ -108,6 +110,7 @@ class Activations:
             activation.crash = activation.crash or f"its sandbox is no longer on worker {worker.info.name}"
         else:
             activation.memory = resident.memory
+            activation.changed()
             if resident.paused:
                 await self.proceed(activation, was_committed(entry.actor, resident))
             if entry.actor.state is State.RESUMING:
@@ -126,16 +129,16 @@ class Activations:
     async def reopen(self, activation: Activation) -> None:
         """Let calls through again, or record the activation's death if it died meanwhile."""
         if activation.alive and activation.entry.actor.state is State.RUNNING:
-            activation.open, activation.leaving = True, False
+            activation.serve()
         else:
             await self.mark_dead(activation)
 
     async def mark_dead(self, activation: Activation) -> None:
         """Record that the sandbox or its worker died."""
-        activation.open = False
+        activation.stop_serving()
         if activation.entry.activation is not activation or activation.entry.actor.state is State.DELETING:
             return
-        activation.leaving = True
+        activation.set_leaving(True)
         await self._calls.release(activation.worker, activation.activation_id, committed=False)
         reason = activation.crash or f"worker {activation.worker.info.name} was lost"
         await self._record_loss(activation, reason)
@@ -145,14 +148,14 @@ class Activations:
         entry, rollbacks = activation.entry, activation.entry.actor.rollbacks
         crashed = activation.crash is not None
         await self._actors.apply(entry, lifecycle.Lose(activation.epoch, reason, crashed))
-        self._pool.vacate(activation)
+        self._placer.vacate(activation)
         if entry.actor.rollbacks > rollbacks:
             self._lead.emit(Event("rolled-back", entry.actor, entry.actor.rollback_reason))
 
     async def release(self, activation: Activation, committed: bool) -> None:
-        activation.open, activation.leaving = False, True
+        activation.leave()
         await self._calls.release(activation.worker, activation.activation_id, committed)
-        self._pool.vacate(activation)
+        self._placer.vacate(activation)
 
     async def current(self, entry: Entry) -> Activation | None:
         """The actor's activation, once any death that was reported has been recorded."""

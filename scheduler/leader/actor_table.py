@@ -77,7 +77,7 @@ class ActorTable:
         limit = max(self._lead.policy.recent_actors, 1)
         while len(self._recent) >= limit and entry.actor.id not in self._recent:
             oldest = self.entries[self._recent.popitem(last=False)[0]]
-            if not (oldest.operations or oldest.activation or oldest.waking):
+            if not (oldest.operations or oldest.activation or oldest.waking or oldest.waiters):
                 self._forget(oldest.actor)
         self._recent[entry.actor.id] = None
 
@@ -98,10 +98,12 @@ class ActorTable:
 
         def ended(_: object) -> None:
             entry.operations -= 1
+            entry.changed()
             self.mark_recent(entry)
             self._on_operation_end()
 
         entry.operations += 1
+        entry.changed()
         task = self._lead.spawn(work, entry.actor.id)
         task.add_done_callback(ended)
         return task
@@ -126,6 +128,7 @@ class ActorTable:
             minted = after.pending if before.pending is None else None
             outcome = await self._lead.write(Change([(before, after)], minted=minted))
             entry.actor = after
+            entry.changed()
             self.states[before.state] -= 1
             self.states[after.state] += 1
             self._on_write(after)

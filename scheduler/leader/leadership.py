@@ -39,7 +39,7 @@ class Leadership:
         self.term = Term(0, "")
         self.ended = asyncio.Event()
         self._observer = observer
-        self._random = random
+        self.random = random
         self._refusal: str | None = "this server does not lead the cluster"
         self._valid_until = -math.inf
         self._extended = asyncio.Event()
@@ -54,7 +54,7 @@ class Leadership:
         return asyncio.get_running_loop().time()
 
     def new_id(self) -> str:
-        return base64.b32encode(self._random.randbytes(10)).decode().lower()
+        return base64.b32encode(self.random.randbytes(10)).decode().lower()
 
     def emit(self, event: Event) -> None:
         if self._observer is not None:

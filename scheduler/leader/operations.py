@@ -13,7 +13,7 @@ from scheduler.fleet import Reason, Saved
 from scheduler.leader.activations import Activations, require_present
 from scheduler.leader.actor_table import ActorTable
 from scheduler.leader.leadership import Leadership
-from scheduler.leader.slot_pool import SlotPool
+from scheduler.leader.placer import Placer
 from scheduler.leader.snapshot_commit import Saver
 from scheduler.leader.state import Activation, Entry
 from scheduler.leader.wake import Waker
@@ -33,7 +33,7 @@ class Operations:
 
     _lead: Leadership
     _actors: ActorTable
-    _pool: SlotPool
+    _placer: Placer
     _calls: WorkerCalls
     _activations: Activations
     _saver: Saver
@@ -42,9 +42,9 @@ class Operations:
     async def resume(self, entry: Entry, worker: str | None, boot: bool, timeout: float) -> Grant:
         deadline = self._lead.now() + timeout
         if worker is not None:
-            if all(found.draining for found in self._pool.named(worker)):
+            if all(found.draining for found in self._placer.named(worker)):
                 raise Invalid(f"worker {worker} is drained and takes no actors")
-            self._pool.require_fit(entry.actor, Demand.of(entry.actor, boot=boot, worker=worker))
+            self._placer.require_fit(entry.actor, Demand.of(entry.actor, boot=boot, worker=worker))
         while True:
             activation, tier = await self._waker.acquire(entry, timeout, worker=worker, boot=boot)
             try:
@@ -65,7 +65,7 @@ class Operations:
         def then(saved: Saved) -> list[lifecycle.Step]:
             if explicit:
                 return [lifecycle.Pause()]
-            # It asked to be parked, so it does not take the next free slot.
+            # It asked to be parked, so it does not take the next free room.
             return [lifecycle.ScheduleWake(self._lead.policy.timer_wake_interval)] * saved.needs_timer_wakes
 
         rollbacks = entry.actor.rollbacks
@@ -80,7 +80,7 @@ class Operations:
                 if not was_paused:
                     self._lead.emit(Event("paused", entry.actor))
                 if not entry.waiters:
-                    self._pool.withdraw(entry)
+                    self._placer.withdraw(entry)
 
     async def _current_unless_lost(self, entry: Entry, rollbacks: int) -> Activation | None:
         """The activation, if any. Raises if state was lost meanwhile, which must not pass for saved."""
@@ -139,11 +139,11 @@ class Operations:
             lifecycle.checkpoint_of(entry.actor, step.snapshot)
             if activation is not None:
                 # The sandbox goes first, so that a change of leader cannot leave two copies running.
-                activation.open, activation.leaving = False, True
+                activation.leave()
                 await self._calls.release(activation.worker, activation.activation_id, committed=False)
             await self._actors.apply(entry, step, *then)
             if activation is not None:
-                self._pool.vacate(activation)
+                self._placer.vacate(activation)
             self._lead.emit(Event("rolled-back", entry.actor, "requested"))
 
     async def fork(self, entry: Entry, blanks: Sequence[Actor]) -> list[Actor]:
@@ -175,7 +175,7 @@ class Operations:
             memory = actor.memory if memory is None else memory
             steps = [lifecycle.Reboot(spec, memory, pins, actor.needs_timer_wakes), *then]
             if activation is not None:
-                activation.open = False
+                activation.stop_serving()
                 await self._calls.terminate(activation)
                 await self._saver.save(
                     activation, Reason.EXPLICIT, "reboot", lambda _: steps, files_suffice=True
@@ -187,16 +187,17 @@ class Operations:
     async def delete(self, entry: Entry, why: str) -> None:
         """Delete the actor. Its record is marked before the lock is taken, to cut short a start or save."""
         await self._actors.apply(entry, lifecycle.Delete())
-        self._pool.withdraw(entry)
+        self._placer.withdraw(entry)
         serving, interrupted = entry.activation is not None and entry.activation.open, entry.lock.locked()
         if (activation := entry.activation) is not None:
-            activation.open, activation.deleting = False, True
+            activation.deleting = True
+            activation.stop_serving()
             self._calls.interrupt(activation.worker, activation)
         async with entry.lock:
             if entry.removed:
                 return
             if (activation := entry.activation) is not None:
-                if serving and interrupted:  # A checkpoint would leave it paused, and deaf to SIGTERM.
+                if serving and interrupted:  # A save may have left it paused, and deaf to SIGTERM.
                     await self._calls.attempt(activation, lambda id: self._calls.fleet.proceed(id, False))
                 if serving:
                     await self._calls.terminate(activation)

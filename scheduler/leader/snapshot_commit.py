@@ -1,7 +1,8 @@
 """Saves a resident actor and commits its snapshot. The caller holds the actor's lock.
 
 The commit point is the write of `lifecycle.Commit` (or `CommitFiles`) to Redis. Before it the actor has its
-old snapshot, and after it the whole new one.
+old snapshot, and after it the whole new one. A checkpoint's actor runs during the upload, so it may
+already be ahead of the snapshot at the commit.
 """
 
 from __future__ import annotations
@@ -20,10 +21,8 @@ from scheduler.leader.actor_table import ActorTable
 from scheduler.leader.leadership import Leadership
 from scheduler.leader.state import Activation
 from scheduler.leader.worker_calls import WorkerCalls
-from scheduler.policy import backoff
 from scheduler.views import Event
 
-_FIRST_RETRY_SECONDS = 5.0  # For an actor whose RAM cannot be saved. Each try pauses it.
 Then = Callable[[Saved], Sequence[lifecycle.Step]]  # Further steps, written along with the commit.
 
 
@@ -47,7 +46,7 @@ class Saver:
         *,
         files_suffice: bool = False,
     ) -> None:
-        """Save and commit. After a checkpoint the actor runs on; any other reason frees its slot.
+        """Save and commit. After a checkpoint the actor runs on; any other reason frees its memory.
 
         If the RAM cannot be saved, the files are stored alone. Unless `files_suffice`, it then still fails.
         """
@@ -58,9 +57,6 @@ class Saver:
             if files_suffice and error.has_files and activation.open:
                 await self._save_and_commit(activation, Reason.FILES, why, then, park)
                 return
-            now, longest = self._lead.now(), self._lead.policy.checkpoint_every
-            activation.save_at = now + backoff(activation.save_failures, _FIRST_RETRY_SECONDS, longest)
-            activation.save_failures += 1
             if error.has_files and activation.open:
                 with suppress(SuspendFailed):
                     await self._save_files(activation)
@@ -87,7 +83,7 @@ class Saver:
         """
         entry, began = activation.entry, self._lead.now()
         if park:
-            activation.open, activation.leaving = False, True
+            activation.leave()
         snapshot = self._lead.new_id()
         await self._actors.apply(entry, lifecycle.BeginSave(activation.epoch, snapshot, park))
         require_present(entry)
@@ -101,6 +97,7 @@ class Saver:
             raise
         require_present(entry)
         activation.save_failures = 0
+        activation.changed()
         kind = "suspended" if park else "checkpointed"
         self._lead.emit(Event(kind, entry.actor, why, self._lead.now() - began))
         if park:

@@ -9,36 +9,56 @@ from dataclasses import dataclass, field
 
 from scheduler.actor import Actor, State
 from scheduler.fleet import ActivationId, Report, Usage, WorkerInfo
+from scheduler.placement.eviction import History
 from scheduler.placement.packing import Demand
+from scheduler.placement.room import Room
 
 _REPEATED_CALLS, _DEMAND_SECONDS = 4, 0.5
 
 
+@dataclass(slots=True)
+class Changes:
+    """What has changed since `Occupancy` last counted it."""
+
+    workers: dict[Worker, None] = field(default_factory=dict)
+    activations: dict[Activation, None] = field(default_factory=dict)
+
+
 @dataclass(slots=True, eq=False)
 class Worker:
+    """A worker, as the leader sees it. Call `changed` after any change that placement or a view could see."""
+
     info: WorkerInfo
-    beat: int  # Its count of lease renewals, as last seen.
-    beat_seen_at: float
+    room: Room[Activation]
+    changes: Changes
+    report: Report  # Its last one.
+    beat: int = 0  # Its count of lease renewals, as last seen.
+    beat_seen_at: float = 0.0
     activations: dict[Activation, None] = field(default_factory=dict)
     calls: dict[asyncio.Timeout, Activation | None] = field(default_factory=dict)
     audited: bool = False  # Its residents have been compared with the records.
     draining: bool = False
     lost: bool = False
     silent_since: float | None = None
-    report: Report | None = None
+
+    @classmethod
+    def of(cls, info: WorkerInfo, changes: Changes) -> Worker:
+        return cls(info, Room(info, info.memory), changes, Report(info.memory, 0.0, 0, 0, []))
 
     @property
     def takes_actors(self) -> bool:
         return self.audited and self.beat > 0 and not self.draining and self.silent_since is None
 
-    @property
-    def slots_used(self) -> int:
-        return sum(not activation.unsaveable for activation in self.activations)
+    def changed(self) -> None:
+        self.changes.workers[self] = None
 
 
 @dataclass(slots=True, eq=False)
 class Activation:
-    """An actor's claim on a slot, from before it starts until after its sandbox is gone."""
+    """An actor's claim on a worker's memory, from before it starts until after its sandbox is gone.
+
+    Call `changed` after any change. `ActorTable` does so for each write, and around each operation.
+    """
 
     entry: Entry
     worker: Worker
@@ -46,18 +66,19 @@ class Activation:
     placed_at: float
     wanted_at: float
     epoch: int = 0
+    starting: bool = False
+    background: bool = False  # No caller waited for it when it was placed.
     open: bool = False  # It is serving, so `acquire` returns at once.
-    leaving: bool = False  # It is on its way out, and placement counts on its slot.
-    left_at: float = 0.0  # When its latest eviction began.
+    leaving: bool = False  # It is on its way out, and placement counts on its memory.
+    left_at: float = 0.0  # When it last began to leave.
     deleting: bool = False  # It is being deleted, so only its teardown is worth waiting for.
     crash: str | None = None
     open_calls: int = 0  # Calls that pin it now: acquired and not yet released.
     calls: int = 0  # Calls so far.
-    frozen: bool = False
-    background: bool = False  # It is starting, and no caller waits for it.
-    usage: Usage | None = None
-    save_pending: bool = False
-    expected_at: float = 0.0
+    usage: Usage | None = None  # As last reported.
+    frozen: bool = False  # Reported so, and not touched since.
+    checkpointing: bool = False  # A periodic save is pending.
+    idle_until: float | None = None  # The end of a wait that it has announced.
     protected_until: float = 0.0  # It is not evicted before this.
     extendable_until: float = 0.0  # Until then, traffic extends its protection.
     # How often in a row each of these was refused or failed, and when to ask again.
@@ -65,7 +86,8 @@ class Activation:
     evict_at: float = 0.0
     save_failures: int = 0
     save_at: float = 0.0
-    idle_at: float = 0.0
+    idle_refusals: int = 0
+    idle_refused_at: float = -math.inf
 
     @property
     def activation_id(self) -> ActivationId:
@@ -82,18 +104,44 @@ class Activation:
 
     @property
     def unsaveable(self) -> bool:
-        """Whether its RAM cannot be saved. It then keeps its memory, but does not count as using a slot."""
+        """Whether its RAM cannot be saved. It then keeps its memory, but is outside `max_residents`."""
         actor = self.entry.actor
         return bool(actor.unsaveable and self.epoch) and actor.state is not State.RESUMING
 
-    def in_demand(self, now: float) -> bool:
-        """Whether calls keep coming, so that an eviction would be undone at once."""
-        return self.calls >= _REPEATED_CALLS and now - self.wanted_at < _DEMAND_SECONDS
+    @property
+    def clean(self) -> bool:
+        return self.usage is not None and self.usage.clean
+
+    @property
+    def in_demand_until(self) -> float:
+        """Until when calls count as still coming, so that an eviction would be undone at once."""
+        return self.wanted_at + _DEMAND_SECONDS if self.calls >= _REPEATED_CALLS else -math.inf
 
     def evictable_at(self) -> float:
         if self.open_calls or not self.undisturbed or self.unsaveable:
             return math.inf
         return max(self.protected_until, self.evict_at, self.save_at)
+
+    def changed(self) -> None:
+        self.worker.changes.activations[self] = None
+
+    def serve(self) -> None:
+        self.open, self.starting, self.leaving = True, False, False
+        self.changed()
+
+    def stop_serving(self) -> None:
+        self.open = self.starting = False
+        self.changed()
+
+    def set_leaving(self, leaving: bool) -> None:
+        if leaving and not self.leaving:
+            self.left_at = asyncio.get_running_loop().time()
+        self.leaving = leaving
+        self.changed()
+
+    def leave(self) -> None:
+        self.stop_serving()
+        self.set_leaving(True)
 
 
 class WakeReason(enum.IntEnum):
@@ -115,10 +163,11 @@ class Waiter:
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    """An actor's place in the queue for a slot."""
+    """An actor's place in the queue."""
 
     entry: Entry
     atespace: str
+    priority: int
     demand: Demand
     bounded: bool
     timer_wake: bool
@@ -140,8 +189,13 @@ class Entry:
     wake_reason: WakeReason = WakeReason.NONE
     ticket: Ticket | None = None
     removed: bool = False
+    history: History = field(default_factory=History)  # Of its use, across activations.
 
     @property
     def awaited(self) -> bool:
         """Whether a caller or incoming data waits for the actor."""
         return bool(self.waiters) or self.wake_reason >= WakeReason.DATA
+
+    def changed(self) -> None:
+        if self.activation is not None:
+            self.activation.changed()

@@ -14,7 +14,7 @@ from scheduler.errors import NotFound, SchedulerError, Unavailable
 from scheduler.leader.actor_table import ActorTable
 from scheduler.leader.leadership import Leadership, log
 from scheduler.leader.operations import Operations
-from scheduler.leader.slot_pool import SlotPool
+from scheduler.leader.placer import Placer
 from scheduler.leader.state import Entry, WakeReason
 from scheduler.leader.wake import Waker
 from scheduler.placement.queue import TIMER_WAKE_SHARE
@@ -45,7 +45,7 @@ class DueTimes:
 class Timers:
     _lead: Leadership
     _actors: ActorTable
-    _pool: SlotPool
+    _placer: Placer
     _waker: Waker
     _operations: Operations
     _due: DueTimes
@@ -112,13 +112,13 @@ class Timers:
             self._due.changed.set()
 
     def _share_left(self) -> int:
-        return max(1, self._pool.slots // TIMER_WAKE_SHARE) - self._overdue_under_way
+        return max(1, self._placer.occupancy.slots // TIMER_WAKE_SHARE) - self._overdue_under_way
 
     async def _start_timer_wakes(self) -> None:
-        """Fill free slots, and otherwise let overdue actors have up to their share of the slots."""
+        """Fill spare memory, and otherwise wake overdue actors, up to their share of the slots."""
         overdue_from = self._lead.wall() - self._lead.policy.timer_wake_interval
         earliest = self._due.earliest[Timer.TIMER_WAKE]
-        free = 0 if self._pool.queue else self._pool.background_slots()
+        free = 0 if self._placer.queue else self._placer.occupancy.totals().spare_starts
         share = self._share_left()
         if earliest < math.inf and (free > 0 or (share > 0 and earliest <= overdue_from)):
             for id, since in await self._first(Timer.TIMER_WAKE, max(free, share)):
@@ -133,10 +133,10 @@ class Timers:
             return
         if entry.waking is not None:
             await entry.waking
-        elif (slot := self._pool.take_free(entry)) is not None:
-            await self._waker.wake_in_background(entry, WakeReason.TIMER_WAKE, slot)
+        elif (placed := self._placer.take_free(entry)) is not None:
+            await self._waker.wake_in_background(entry, WakeReason.TIMER_WAKE, placed)
         elif self._lead.wall() - since < policy.timer_wake_interval:
-            await asyncio.sleep(1.0)  # No free slot suits it. Let the next in line try.
+            await asyncio.sleep(1.0)  # No spare room suits it. Let the next in line try.
         elif self._share_left() > 0:
             self._overdue_under_way += 1
             try:

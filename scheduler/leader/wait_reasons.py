@@ -2,39 +2,26 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection
-
 from scheduler.actor import State
-from scheduler.leader.state import Activation, Entry, Worker
+from scheduler.leader.occupancy import Occupancy
+from scheduler.leader.state import Entry
 
 
-def why_waiting(entry: Entry, workers: Collection[Worker], queued: int) -> str:
+def why_waiting(entry: Entry, occupancy: Occupancy, queued: int) -> str:
     """The reason in words. Empty if nothing waits for the actor."""
     if entry.ticket is None:
         if entry.waking is None or (activation := entry.activation) is None or activation.open:
             return ""
         doing = "starting" if entry.actor.state is State.RESUMING else "being saved or ended"
         return f"it is {doing} on worker {activation.worker.info.name}"
-    usable = [worker for worker in workers if worker.takes_actors and entry.ticket.demand.fits(worker.info)]
-    if not usable:
+    occupancy.refresh()
+    demand, queue = entry.ticket.demand, f"the queue holds {queued}"
+    if (room := occupancy.rooms.roomiest(demand)) is None:
         return "no worker is taking actors"
-    if not entry.awaited and any(worker.slots_used < worker.info.slots for worker in usable):
-        return f"actors with no caller are woken a few at a time, and the queue holds {queued}"
-    doings = Counter(_doing(activation) for worker in usable for activation in worker.activations)
-    others = ", ".join(f"{count} {doing}" for doing, count in doings.most_common())
-    return f"no slot came free with enough memory, and the queue holds {queued}. Resident actors: {others}"
-
-
-def _doing(activation: Activation) -> str:
-    if activation.unsaveable:
-        return "that cannot be saved"
-    if activation.leaving:
-        return "being saved"
-    if not activation.open:
-        return "starting"
-    if activation.open_calls:
-        return "in a call"
-    if activation.save_failures:
-        return "whose last save failed"
-    return "using CPU" if activation.evict_refusals else "just used"
+    if (free := occupancy.rooms.coming(demand)) and not free.load.leaving:
+        who = "actors" if entry.awaited else "actors with no caller"
+        return f"{who} are woken a few at a time, and {queue}"
+    if room.capacity < demand.charge(room.worker):
+        return f"other programs need the node's memory, which leaves its worker {room.capacity >> 20} MiB"
+    others = ", ".join(f"{count} {doing}" for doing, count in occupancy.doings.most_common() if count > 0)
+    return f"no worker has room for it yet, and {queue}. Resident actors: {others}"

@@ -1,4 +1,4 @@
-"""Decides whether an actor wakes (`Waker._needs_slot`), then queues it for a slot and starts it.
+"""Decides whether an actor wakes (`Waker._needs_start`), then queues it for a worker and starts it.
 
 One task does so for each actor, however many callers want it.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from scheduler import lifecycle
 from scheduler.actor import State, Timer
@@ -15,7 +15,7 @@ from scheduler.errors import Deposed, NoCapacity, NotFound, NoWorkerFits, Schedu
 from scheduler.leader.activations import Activations, WorkerFailed, require_present
 from scheduler.leader.actor_table import ActorTable
 from scheduler.leader.leadership import Leadership
-from scheduler.leader.slot_pool import SlotPool
+from scheduler.leader.placer import Placer
 from scheduler.leader.state import Activation, Entry, Waiter, WakeReason
 from scheduler.leader.wait_reasons import why_waiting
 from scheduler.leader.worker_calls import WorkerCalls
@@ -42,14 +42,20 @@ def _named_worker(entry: Entry) -> str | None:
 class Waker:
     _lead: Leadership
     _actors: ActorTable
-    _pool: SlotPool
+    _placer: Placer
     _calls: WorkerCalls
     _activations: Activations
-    closed: bool = False
+    closed: bool = False  # For a shutdown. Callers wait until it is called off or made final.
+    _final: bool = False
+    _held: dict[Entry, None] = field(default_factory=dict)  # The actors that those callers wait for.
 
-    def touch(self, activation: Activation) -> None:
+    def touch(self, activation: Activation, *, continued: bool = False) -> None:
+        """Record traffic. It is `continued` if it belongs to a call that began earlier."""
         now = activation.wanted_at = self._lead.now()
-        activation.frozen = False
+        activation.frozen, activation.idle_refusals = False, 0
+        if activation.entry.history.use(now, continued=continued):
+            activation.idle_until = None
+        activation.changed()
         if now < activation.extendable_until:
             until = min(now + self._lead.policy.min_residency, activation.extendable_until)
             activation.protected_until = max(activation.protected_until, until)
@@ -63,10 +69,10 @@ class Waker:
 
     def release(self, activation: Activation) -> None:
         activation.open_calls -= 1
-        self.touch(activation)
+        self.touch(activation, continued=True)
         if not activation.open_calls:
             activation.evict_refusals, activation.evict_at = 0, 0.0
-            self._pool.replan()
+            self._placer.replan()
 
     async def acquire(
         self, entry: Entry, timeout: float, *, worker: str | None = None, boot: bool = False
@@ -76,14 +82,14 @@ class Waker:
             return entry.activation, self._pin(entry.activation)
         self._lead.require_records()
         require_present(entry)
-        if self.closed:
+        if self._final:
             raise Unavailable(_CLOSED)
         waiter = Waiter(asyncio.get_running_loop().create_future(), worker, boot)
         entry.waiters[waiter] = None
         if entry.ticket is not None and (entry.ticket.timer_wake or worker or boot):
-            self._pool.withdraw(entry)  # It queues again on the new terms.
+            self._placer.withdraw(entry)  # It queues again on the new terms.
         self._begin(entry)
-        self._pool.replan()  # It may have been queued with no caller, and held back for that.
+        self._placer.replan()  # It may have been queued with no caller, and held back for that.
         late = f"{entry.actor} was not running within {timeout:g} s"
         try:
             return await self._lead.wait(waiter.granted, timeout, late)
@@ -95,36 +101,51 @@ class Waker:
                 error.args = (f"{late}: {reason}",)
             entry.waiters.pop(waiter, None)
             if worker or boot or not (entry.waiters or entry.wake_reason):
-                self._pool.withdraw(entry)
+                self._placer.withdraw(entry)
             raise
 
     def why_waiting(self, entry: Entry) -> str:
-        return why_waiting(entry, self._pool.workers.values(), len(self._pool.queue))
+        if entry.waiters and entry in self._held:
+            return "every actor is being suspended"
+        return why_waiting(entry, self._placer.occupancy, len(self._placer.queue))
 
     def wake_in_background(
-        self, entry: Entry, wake_reason: WakeReason, slot: Activation | None = None
+        self, entry: Entry, wake_reason: WakeReason, placed: Activation | None = None
     ) -> asyncio.Task[None]:
-        """Wake the actor with no caller. `slot` is for an actor that is not being woken already."""
+        """Wake the actor with no caller. `placed` is for an actor that is not being woken already."""
         entry.wake_reason = max(entry.wake_reason, wake_reason)
         if entry.ticket is not None and entry.ticket.timer_wake and wake_reason is not WakeReason.TIMER_WAKE:
-            self._pool.withdraw(entry)
-        return self._begin(entry, slot)
+            self._placer.withdraw(entry)
+        return self._begin(entry, placed)
 
     def close(self) -> None:
-        self.closed = True
-        for ticket in list(self._pool.queue):
-            self._pool.withdraw(ticket.entry)
+        self.closed, self._final = True, False
+        for ticket in list(self._placer.queue):
+            self._placer.withdraw(ticket.entry)
 
-    def _begin(self, entry: Entry, slot: Activation | None = None) -> asyncio.Task[None]:
+    def reopen(self) -> None:
+        self.closed = self._final = False
+        held, self._held = self._held, {}
+        for entry in held:
+            if entry.waiters:
+                self._begin(entry)
+
+    def stay_closed(self) -> None:
+        self._final = self.closed
+        held, self._held = self._held, {}
+        for entry in held:
+            self._refuse(entry, Unavailable(_CLOSED))
+
+    def _begin(self, entry: Entry, placed: Activation | None = None) -> asyncio.Task[None]:
         if entry.waking is None:
-            entry.waking = self._actors.operate(entry, self._wake(entry, slot))
+            entry.waking = self._actors.operate(entry, self._wake(entry, placed))
         return entry.waking
 
-    async def _wake(self, entry: Entry, slot: Activation | None) -> None:
+    async def _wake(self, entry: Entry, placed: Activation | None) -> None:
         worker_failures = 0
         try:
-            while slot or entry.waiters or entry.wake_reason:
-                reserved, slot = slot, None
+            while placed or entry.wake_reason or (entry.waiters and entry not in self._held):
+                reserved, placed = placed, None
                 try:
                     await self._try_wake(entry, reserved)
                 except Deposed:
@@ -139,41 +160,43 @@ class Waker:
         finally:
             entry.waking = None
 
-    async def _try_wake(self, entry: Entry, slot: Activation | None) -> None:
+    async def _try_wake(self, entry: Entry, placed: Activation | None) -> None:
         began = self._lead.now()
         boot = False
-        if slot is None:
+        if placed is None:
             async with entry.lock:
-                if not await self._needs_slot(entry):
+                if not await self._needs_start(entry):
                     return
                 boot = any(waiter.boot for waiter in entry.waiters)
-                served = self._pool.enqueue(
+                served = self._placer.enqueue(
                     entry,
                     Demand.of(entry.actor, boot=boot, worker=_named_worker(entry)),
                     bounded=entry.wake_reason <= WakeReason.TIMER_WAKE and bool(entry.waiters),
                     timer_wake=entry.wake_reason is WakeReason.TIMER_WAKE and not entry.waiters,
                 )
             # Not under the lock, so that a queued actor can be suspended, forked or deleted.
-            if (slot := await served) is None:
+            if (placed := await served) is None:
                 return
         async with entry.lock:
             try:
-                usable = await self._needs_slot(entry) and not (slot.worker.lost or slot.worker.draining)
+                usable = await self._needs_start(entry) and not (placed.worker.lost or placed.worker.draining)
             except SchedulerError:
-                self._pool.vacate(slot)
+                self._placer.vacate(placed)
                 raise
-            # A timer wake may have reserved this slot just before a caller named another worker.
+            # A timer wake may have reserved this room just before a caller named another worker.
             demand = Demand.of(entry.actor, boot=boot, worker=_named_worker(entry))
-            if not usable or not demand.fits(slot.worker.info):
-                self._pool.vacate(slot)
+            if not usable or not demand.fits(placed.worker.info):
+                self._placer.vacate(placed)
                 return
-            placed = self._lead.now()
-            tier = await self._activations.start(slot, boot)
+            placed_at = self._lead.now()
+            tier = await self._activations.start(placed, boot)
             why = "request" if entry.waiters else _DETAIL[entry.wake_reason]
-            self._lead.emit(Event("woke", entry.actor, why, self._lead.now() - placed, tier, placed - began))
-            self._serve(slot, tier)
+            self._lead.emit(
+                Event("woke", entry.actor, why, self._lead.now() - placed_at, tier, placed_at - began)
+            )
+            self._serve(placed, tier)
 
-    async def _needs_slot(self, entry: Entry) -> bool:
+    async def _needs_start(self, entry: Entry) -> bool:
         """Whether the actor must be started. If it runs already, or may not wake now, deal with that."""
         if (activation := await self._activations.current(entry)) is not None:
             timer = entry.wake_reason is WakeReason.SCHEDULED
@@ -185,10 +208,11 @@ class Waker:
         actor = entry.actor
         if actor.paused_by_user and entry.wake_reason is not WakeReason.REQUEST:
             entry.wake_reason = WakeReason.NONE
-        if self.closed:
+        if self._final:
             self._refuse(entry, Unavailable(_CLOSED))
-        postponed = self.closed or (actor.retry_at or 0) > self._lead.wall()
-        if not entry.waiters and entry.wake_reason and postponed:
+        elif self.closed and entry.waiters:
+            self._held[entry] = None
+        if self.closed or (not entry.waiters and (actor.retry_at or 0) > self._lead.wall()):
             wake_reason, entry.wake_reason = entry.wake_reason, WakeReason.NONE
             if wake_reason >= WakeReason.DATA:
                 await self._actors.apply(entry, lifecycle.ScheduleWake())
@@ -210,10 +234,12 @@ class Waker:
             if not waiter.granted.done():
                 found = self._pin(activation)
                 waiter.granted.set_result((activation, tier or found))
-        self.touch(activation)
-        if entry.wake_reason is WakeReason.TIMER_WAKE and not waiters:
-            # A timer wake is no sign of being wanted: it is the first to go when its time is up.
-            activation.wanted_at = now - policy.timer_wake_interval
+        if entry.wake_reason >= WakeReason.DATA:
+            self.touch(activation)
+        elif not waiters:  # A wake for a timer is no use of the actor, so it does not put off an eviction.
+            waited = policy.timer_wake_interval if entry.wake_reason is WakeReason.TIMER_WAKE else 0.0
+            activation.wanted_at, activation.frozen = now - waited, False
+            activation.changed()
         entry.wake_reason = WakeReason.NONE
 
     def _refuse(self, entry: Entry, error: Exception) -> None:

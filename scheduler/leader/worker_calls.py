@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from scheduler.fleet import (
@@ -27,6 +27,7 @@ from scheduler.leader.state import Activation, Worker
 from scheduler.policy import backoff
 
 T = TypeVar("T")
+Listing = dict[ActivationId, Resident]
 FLEET_ERRORS = (Busy, Failed, Gone, Unreachable)
 
 
@@ -38,6 +39,7 @@ class Overdue(Unreachable):
 class WorkerCalls:
     _lead: Leadership
     fleet: Fleet
+    _unsent_listings: dict[Worker, asyncio.Task[Listing | Exception]] = field(default_factory=dict)
 
     async def call(
         self,
@@ -63,6 +65,7 @@ class WorkerCalls:
         except (Unreachable, TimeoutError) as error:
             if worker.silent_since is None and not (activation and activation.deleting):
                 worker.silent_since = sent if seconds <= self._lead.policy.call_deadline else self._lead.now()
+                worker.changed()
             cause = "it was lost" if worker.lost else str(error) or f"{seconds:g} s passed"
             kind = Overdue if deadline.expired() else Unreachable
             raise kind(f"worker {worker.info.name} did not answer: {cause}") from error
@@ -105,10 +108,29 @@ class WorkerCalls:
         log.error("giving up on worker %s, which does not answer", worker.info.name)
         await self._lead.retry(lambda: self._lead.records.block_renewals(self._lead.term, worker.info.id))
 
-    async def residents(self, worker: Worker, activation: Activation | None = None) -> list[Resident]:
-        found = await self.retry(worker, lambda: self.fleet.residents(worker.info.id), activation)
+    async def residents(self, worker: Worker, activation: Activation | None = None) -> Listing:
+        """What the worker holds. Those who ask at once share an answer, as after a change of leader."""
+
+        async def listing() -> Listing:
+            if worker not in self._unsent_listings:
+                self._unsent_listings[worker] = self._lead.spawn(self._list(worker))
+            found = await asyncio.shield(self._unsent_listings[worker])
+            if isinstance(found, Exception):
+                raise found.with_traceback(None)  # Or each caller's frames would pile up on it.
+            return found
+
+        found = await self.retry(worker, listing, activation)
         worker.silent_since = None
+        worker.changed()
         return found
+
+    async def _list(self, worker: Worker) -> Listing | Exception:
+        del self._unsent_listings[worker]  # Whoever asks later needs a later answer.
+        try:
+            async with asyncio.timeout(self._lead.policy.call_deadline):
+                return {each.activation_id: each for each in await self.fleet.residents(worker.info.id)}
+        except Exception as error:
+            return error
 
     async def release(self, worker: Worker, activation_id: ActivationId, committed: bool) -> None:
         with contextlib.suppress(Gone):

@@ -8,25 +8,25 @@ from dataclasses import dataclass, field
 
 from scheduler.actor import State
 from scheduler.errors import Deposed, Unavailable
-from scheduler.fleet import Gone, Resident, WorkerInfo
+from scheduler.fleet import Gone, Resident
 from scheduler.leader.activations import Activations, was_committed
 from scheduler.leader.actor_table import ActorTable
 from scheduler.leader.leadership import Leadership, log
 from scheduler.leader.operations import Operations
-from scheduler.leader.slot_pool import SlotPool
+from scheduler.leader.placer import Placer
 from scheduler.leader.state import Activation, Worker
 from scheduler.leader.worker_calls import WorkerCalls
-from scheduler.placement.packing import Demand
 from scheduler.records.protocol import Registration
 
 _TAKEOVER_SECONDS = 2.0  # A dead worker must not hold up the service of the others.
+_AUDITED_A_SECOND = 50  # Of a worker's residents, on average: one that has many is audited less often.
 
 
 @dataclass(eq=False)
 class WorkerMonitor:
     _lead: Leadership
     _actors: ActorTable
-    _pool: SlotPool
+    _placer: Placer
     _calls: WorkerCalls
     _activations: Activations
     _operations: Operations
@@ -45,11 +45,7 @@ class WorkerMonitor:
         for actor in actors:
             entry = self._actors.admit(actor)
             if actor.worker is not None:
-                unknown = Worker(WorkerInfo(actor.worker, actor.worker, "", 0, "", 0, 0), 0, 0.0, lost=True)
-                entry.activation = self._pool.occupy(
-                    entry, self._pool.workers.get(actor.worker, unknown), Demand.of(actor)
-                )
-                entry.activation.epoch = actor.epoch
+                self._placer.adopt(entry, actor.worker)
             if actor.state is State.DELETING:
                 pending.append(self._actors.operate(entry, self._operations.delete(entry, "requested")))
             elif entry.activation is not None:
@@ -69,8 +65,8 @@ class WorkerMonitor:
         return self._actors.operate(activation.entry, reconcile())
 
     def _add_worker(self, found: Registration) -> asyncio.Task[None]:
-        worker = Worker(found.info, found.beat, self._lead.now(), draining=found.draining)
-        self._pool.workers[found.info.id] = worker
+        worker = self._placer.occupancy.add_worker(found.info)
+        worker.beat, worker.beat_seen_at, worker.draining = found.beat, self._lead.now(), found.draining
         first_audit = self._lead.spawn(self._audit(worker))
         self._lead.spawn(self._keep_auditing(worker, first_audit))
         return first_audit
@@ -92,17 +88,18 @@ class WorkerMonitor:
 
     async def _review(self, found: dict[str, Registration], interrupted: bool) -> None:
         records, term, now = self._lead.records, self._lead.term, self._lead.now()
-        for id in [id for id in self._pool.workers if id not in found]:
+        for id in [id for id in self._placer.workers if id not in found]:
             self.lose_worker(id)
         self._dead &= found.keys()
         for id, registration in found.items():
-            worker = self._pool.workers.get(id)
+            worker = self._placer.workers.get(id)
             if id in self._dead:
                 await records.revoke(term, id, None)
             elif worker is None:
                 self._add_worker(registration)
             elif interrupted or registration.beat != worker.beat:
                 worker.beat, worker.beat_seen_at = registration.beat, now
+                worker.changed()
             elif now - worker.beat_seen_at > registration.duration and await records.revoke(
                 term, id, worker.beat
             ):
@@ -110,12 +107,12 @@ class WorkerMonitor:
 
     def lose_worker(self, id: str) -> None:
         self._dead.add(id)
-        if (worker := self._pool.workers.get(id)) is None:
+        if (worker := self._placer.workers.get(id)) is None:
             return
         if worker.activations:
             log.warning("worker %s was lost with %d actors", worker.info.name, len(worker.activations))
-        worker.lost = True
-        self._pool.remove(worker)
+        self._placer.occupancy.remove_worker(worker)
+        self._placer.replan()
         self._calls.interrupt(worker)
         for activation in worker.activations:
             self.mark_dead(activation)
@@ -125,17 +122,19 @@ class WorkerMonitor:
             async with activation.entry.lock:
                 await self._activations.mark_dead(activation)
 
-        activation.open = False
+        activation.stop_serving()
         self._actors.operate(activation.entry, mark_dead())
 
     async def _keep_auditing(self, worker: Worker, first_audit: asyncio.Task[None]) -> None:
         await first_audit
         policy, audited_at = self._lead.policy, self._lead.now()
+        share = self._lead.random.random()  # Of the first period, so that the workers' audits fall apart.
         while not worker.lost:
             await asyncio.sleep(policy.poll_every)
-            if worker.silent_since is not None or self._lead.now() - audited_at >= policy.audit_every:
+            period = max(policy.audit_every, len(worker.activations) / _AUDITED_A_SECOND)
+            if worker.silent_since is not None or self._lead.now() - audited_at >= share * period:
                 await self._audit(worker)
-                audited_at = self._lead.now()
+                audited_at, share = self._lead.now(), 1.0
 
     async def _audit(self, worker: Worker) -> None:
         """Repair what lost and late messages leave: sandboxes that are missing, paused or unknown."""
@@ -145,7 +144,7 @@ class WorkerMonitor:
             if activation.epoch
         }
         with contextlib.suppress(Gone):
-            residents = {resident.activation_id: resident for resident in await self._calls.residents(worker)}
+            residents = await self._calls.residents(worker)
             for activation_id, (activation, revision) in known.items():
                 resident = residents.get(activation_id)
                 unchanged = activation.undisturbed and activation.entry.actor.revision == revision
@@ -155,8 +154,9 @@ class WorkerMonitor:
                 if activation_id not in known and self._actors.activation_of(activation_id) is None:
                     await self._release_stray(worker, resident)
             worker.audited = True
-            self._pool.replan(even_if_nobody_waits=True)
-            self._pool.on_vacancy()
+            worker.changed()
+            self._placer.replan(even_if_nobody_waits=True)
+            self._placer.on_vacancy()
 
     async def _release_stray(self, worker: Worker, resident: Resident) -> None:
         found = await self._lead.retry(lambda: self._lead.records.load([resident.activation_id.actor]))

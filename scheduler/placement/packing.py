@@ -1,15 +1,19 @@
-"""Choosing a worker for an actor, and the actors that must leave it."""
+"""Choosing a worker for an actor, and the actors that must leave it. No choice looks at every worker."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Generic, NamedTuple
 
 import msgspec
 
 from scheduler.actor import Actor
 from scheduler.fleet import WorkerInfo
+from scheduler.placement.ranking import Key, Ranking
+from scheduler.placement.room import Room, T
+
+_COMPARED = 2  # Workers whose victims are compared. The cheaper one is compared again next time.
 
 
 class Demand(msgspec.Struct, frozen=True):
@@ -36,7 +40,7 @@ class Demand(msgspec.Struct, frozen=True):
         return min(self.measured_memory or self.memory, worker.memory)
 
 
-def why_none_fits(actor: Actor, demand: Demand, workers: Sequence[WorkerInfo]) -> str | None:
+def why_none_fits(actor: Actor, demand: Demand, workers: Collection[WorkerInfo]) -> str | None:
     """Why none of these workers could ever take the actor. With no workers, one may yet come."""
     named = [worker for worker in workers if demand.worker in (None, worker.name)]
     if not named or any(demand.fits(worker) for worker in named):
@@ -55,83 +59,189 @@ def why_none_fits(actor: Actor, demand: Demand, workers: Sequence[WorkerInfo]) -
     return reason
 
 
-class Occupant(Protocol):
-    memory: int
-    wanted_at: float
+class _Rankings(NamedTuple, Generic[T]):
+    """The workers that offer the same things, in each order that a choice needs."""
+
+    startable: Ranking[Room[T]]
+    startable_in_background: Ranking[Room[T]]
+    coming: Ranking[Room[T]]
+    least_passed_over: Ranking[Room[T]]
+    freeable: Ranking[Room[T]]
+    least_lasting: Ranking[Room[T]]
+
+    @staticmethod
+    def new() -> _Rankings[T]:
+        def ranking(include: Callable[[Room[T]], bool], key: Callable[[Room[T]], Key]) -> Ranking[Room[T]]:
+            return Ranking(
+                lambda room: key(room) if room.open and not room.closed and include(room) else None
+            )
+
+        def can_evict(room: Room[T]) -> bool:
+            return room.evictable > max(-room.coming_places, 0) and room.may_evict(background=False)
+
+        return _Rankings(
+            ranking(lambda room: _can_start(room, background=False), _emptiness),
+            ranking(lambda room: _can_start(room, background=True), _emptiness),
+            ranking(lambda room: room.coming_places > 0, lambda room: (room.coming_memory,)),
+            ranking(can_evict, lambda room: (-room.passed_over,)),
+            ranking(can_evict, lambda room: (room.freeable_memory,)),
+            ranking(lambda _: True, lambda room: (room.capacity - room.load.lasting_memory,)),
+        )
 
 
-T = TypeVar("T", bound=Occupant)
+def _can_start(room: Room[T], background: bool) -> bool:
+    return room.free_places > 0 and room.free_memory >= 0 and room.starts(background) > 0
 
 
-@dataclass(slots=True, eq=False)
-class Room(Generic[T]):
-    """One worker's space during one round of planning. Claims on space that is coming drive it negative."""
-
-    worker: WorkerInfo
-    slots: int
-    memory: int
-    coming_slots: int = 0  # From actors that are already leaving.
-    coming_memory: int = 0
-    lasting_memory: int = 0  # Of actors that have been here a while and cannot be evicted.
-    has_busy_resident: bool = False  # An actor is left out of `idle` only because calls keep coming for it.
-    background_starts: int = 0  # How many more actors may start here for which no caller waits.
-    idle: list[T] = field(default_factory=list)  # The least recently wanted first.
-
-    @property
-    def exhausted(self) -> bool:
-        return self.slots + self.coming_slots + len(self.idle) <= 0
-
-    def victims(self, slots: int, memory: int) -> list[T] | None:
-        """The idle actors to evict so that this much is free, or None if it cannot be freed."""
-        slots -= self.slots + self.coming_slots
-        memory -= self.memory + self.coming_memory
-        chosen: list[T] = []
-        for occupant in self.idle:
-            if slots <= 0 and memory <= 0:
-                break
-            chosen.append(occupant)
-            slots -= 1
-            memory -= occupant.memory
-        return chosen if slots <= 0 and memory <= 0 else None
-
-    def evict(self, count: int) -> list[T]:
-        victims, self.idle = self.idle[:count], self.idle[count:]
-        self.coming_slots += len(victims)
-        self.coming_memory += sum(victim.memory for victim in victims)
-        return victims
-
-    def claim(self, demand: Demand) -> None:
-        self.slots -= 1
-        self.memory -= demand.charge(self.worker)
+def _emptiness(room: Room[T]) -> Key:
+    return room.free_memory, room.free_places
 
 
-def free_room(demand: Demand, rooms: Sequence[Room[T]]) -> Room[T] | None:
-    """A worker with room now: on the node of the last activation if there is one, and then the emptiest."""
-    free = (r for r in rooms if r.slots > 0 and r.memory >= demand.charge(r.worker) and demand.fits(r.worker))
-    return max(free, key=lambda r: (r.worker.node == demand.node, r.slots, r.memory), default=None)
+class Rooms(Generic[T]):
+    """Every worker's room, indexed. Call `update` after any change to one."""
+
+    def __init__(self) -> None:
+        self._by_offers: dict[frozenset[str], _Rankings[T]] = {}
+        self._by_name: dict[str, list[Room[T]]] = {}
+        self._by_node: dict[str, list[Room[T]]] = {}
+        self._largest: dict[frozenset[str], WorkerInfo] = {}  # For each set of offers.
+        self._promised: dict[Room[T], None] = {}
+        self._comparisons = itertools.count(1)
+
+    def add(self, room: Room[T]) -> None:
+        worker = room.worker
+        if worker.offers not in self._by_offers:
+            self._by_offers[worker.offers] = _Rankings.new()
+        self._by_name.setdefault(worker.name, []).append(room)
+        self._by_node.setdefault(worker.node, []).append(room)
+        self._largest[worker.offers] = max(self._largest.get(worker.offers, worker), worker, key=_memory)
+        self.update(room)
+
+    def update(self, room: Room[T]) -> None:
+        for ranking in self._by_offers[room.worker.offers]:
+            ranking.update(room)
+
+    def remove(self, room: Room[T]) -> None:
+        offers = room.worker.offers
+        for ranking in self._by_offers[offers]:
+            ranking.remove(room)
+        for index, key in ((self._by_name, room.worker.name), (self._by_node, room.worker.node)):
+            index[key].remove(room)
+            if not index[key]:
+                del index[key]
+        if alike := [
+            r.worker for rooms in self._by_name.values() for r in rooms if r.worker.offers == offers
+        ]:
+            self._largest[offers] = max(alike, key=_memory)
+        else:
+            del self._largest[offers], self._by_offers[offers]
+
+    def named(self, name: str) -> list[Room[T]]:
+        return self._by_name.get(name, [])
+
+    def why_none_fits(self, actor: Actor, demand: Demand) -> str | None:
+        if demand.worker is None:
+            return why_none_fits(actor, demand, self._largest.values())
+        return why_none_fits(actor, demand, [room.worker for room in self.named(demand.worker)])
+
+    def _first(
+        self, demand: Demand, order: Callable[[_Rankings[T]], Ranking[Room[T]]], count: int = 1
+    ) -> Iterator[Room[T]]:
+        """The first few rooms that the actor fits, from each ranking. A named worker may be in none."""
+        if demand.worker is not None:
+            yield from _fitting(demand, self.named(demand.worker))
+            return
+        for offers, rankings in self._by_offers.items():
+            if demand.needs <= offers:
+                yield from itertools.islice(_fitting(demand, order(rankings)), count)
+
+    def any_startable(self) -> bool:
+        return any(next(iter(rankings.startable), None) for rankings in self._by_offers.values())
+
+    def free(self, demand: Demand, *, background: bool, keep_reserve: bool = False) -> Room[T] | None:
+        """A worker on which the actor can start now: on its last node, or else the emptiest."""
+
+        def best(rooms: Iterable[Room[T]]) -> Room[T] | None:
+            free = (
+                room
+                for room in rooms
+                if room.free_memory
+                >= demand.charge(room.worker) + (keep_reserve and room.reserve(arriving=1))
+                and _can_start(room, background)
+            )
+            return max(free, key=_emptiness, default=None)
+
+        return best(_fitting(demand, self._by_node.get(demand.node or "", ()))) or best(
+            self._first(demand, lambda by: by.startable_in_background if background else by.startable)
+        )
+
+    def coming(self, demand: Demand) -> Room[T] | None:
+        """A worker that needs no further eviction: the actor only waits for one to end, or for a start."""
+        enough = (
+            room
+            for room in self._first(demand, lambda by: by.coming)
+            if room.coming_places > 0 and room.coming_memory >= demand.charge(room.worker)
+        )
+        return next(enough, None)
+
+    def to_make(self, demand: Demand, now: float, *, background: bool) -> tuple[Room[T], list[T]] | None:
+        """A worker on which room costs little, and the actors that must leave it."""
+
+        def options(rooms: Iterable[Room[T]]) -> list[tuple[tuple[float, list[T]], Room[T]]]:
+            return [
+                (room.victims(charge, 1, now), room)
+                for room in rooms
+                if room.freeable_memory >= (charge := demand.charge(room.worker))
+                and room.coming_places + room.evictable > 0
+                and room.may_evict(background)
+            ]
+
+        compared = list(self._first(demand, lambda by: by.least_passed_over, _COMPARED))
+        found = options(compared) or options(self._first(demand, lambda by: by.freeable))
+        best = min(found, key=lambda option: option[0][0], default=None)
+        for room in compared:
+            if best is None or room is not best[1]:
+                room.passed_over = next(self._comparisons)
+                self.update(room)
+        return best and (best[1], best[0][1])
+
+    def roomiest(self, demand: Demand) -> Room[T] | None:
+        """Of the workers that take actors and fit this one, the one with the least held for long."""
+        rooms = self._first(demand, lambda by: by.least_lasting)
+        return max(rooms, key=lambda room: room.capacity - room.load.lasting_memory, default=None)
+
+    def to_await(self, demand: Demand, *, background: bool) -> Room[T] | None:
+        """A worker to close to later arrivals, so that a stream of small actors cannot starve a large one.
+
+        It must be one on which only newcomers are in the way: closing it behind a long job would idle it.
+        """
+        if (room := self.roomiest(demand)) is None or not room.may_evict(background):
+            return None
+        hopeful = (
+            room.freeable_memory < demand.charge(room.worker) <= room.capacity - room.load.lasting_memory
+        )
+        return room if hopeful else None
+
+    def promise(self, room: Room[T], demand: Demand, *, background: bool, close: bool = False) -> None:
+        """Set room aside for an actor that cannot start yet, until `end_round`."""
+        room.promised += 1
+        room.promised_memory += demand.charge(room.worker)
+        room.promised_background += background
+        room.closed = close
+        self._promised[room] = None
+        self.update(room)
+
+    def end_round(self) -> None:
+        for room in self._promised:
+            room.promised = room.promised_memory = room.promised_background = 0
+            room.closed = False
+            self.update(room)
+        self._promised.clear()
 
 
-def room_to_make(demand: Demand, rooms: Sequence[Room[T]]) -> tuple[Room[T], int] | None:
-    """The worker on which room costs least, and how many of its idle actors must leave."""
-    options = [
-        (room, victims)
-        for room in rooms
-        if demand.fits(room.worker) and (victims := room.victims(1, demand.charge(room.worker))) is not None
-    ]
-    if not options:
-        return None
-    room, victims = min(options, key=lambda option: option[1][-1].wanted_at if option[1] else float("-inf"))
-    return room, len(victims)
+def _fitting(demand: Demand, rooms: Iterable[Room[T]]) -> Iterator[Room[T]]:
+    return (room for room in rooms if room.open and not room.closed and demand.fits(room.worker))
 
 
-def room_to_await(demand: Demand, rooms: Sequence[Room[T]]) -> Room[T] | None:
-    """A worker to close to later arrivals, so that a stream of small actors cannot starve a large one.
-
-    It must be one on which only newcomers are in the way: closing it behind a long job would idle it.
-    """
-    hopeful = (
-        room
-        for room in rooms
-        if demand.fits(room.worker) and room.lasting_memory + demand.charge(room.worker) <= room.worker.memory
-    )
-    return min(hopeful, key=lambda room: room.lasting_memory, default=None)
+def _memory(worker: WorkerInfo) -> int:
+    return worker.memory

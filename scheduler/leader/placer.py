@@ -1,0 +1,233 @@
+"""Places queued actors on workers, and decides which resident actors are evicted to make room."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import math
+from collections.abc import Callable
+
+from scheduler.actor import Actor
+from scheduler.errors import NoCapacity, NotFound, NoWorkerFits
+from scheduler.leader.leadership import Leadership
+from scheduler.leader.occupancy import Occupancy
+from scheduler.leader.state import Activation, Entry, Ticket, Worker
+from scheduler.placement.packing import Demand
+from scheduler.placement.queue import FairQueue
+from scheduler.placement.room import Room
+
+_LOOKAHEAD = 512  # Tickets that one round may pass over: more than the wakes that timers have under way.
+_RESERVE_LOOKAHEAD = 16  # Residents, in eviction order, among which one is sought that has long been idle.
+_LEAST_PAUSE = 0.005
+
+
+class Placer:
+    def __init__(
+        self, leadership: Leadership, evict: Callable[[Activation, str], None], on_vacancy: Callable[[], None]
+    ) -> None:
+        self._lead = leadership
+        self.occupancy = Occupancy(leadership.policy, leadership.now)
+        self.workers, self._rooms = self.occupancy.workers, self.occupancy.rooms
+        self.queue: FairQueue[Ticket] = FairQueue(leadership.policy.queue_limit)
+        self._begin_eviction, self.on_vacancy = evict, on_vacancy
+        self._planned = False
+        self._retry: asyncio.TimerHandle | None = None
+
+    def named(self, name: str) -> list[Worker]:
+        """The workers of this name. There are two while a restarted worker's old lease runs out."""
+        if rooms := self._rooms.named(name):
+            return [self.workers[room.worker.id] for room in rooms]
+        raise NotFound(f"worker {name} does not exist")
+
+    def require_fit(self, actor: Actor, demand: Demand) -> None:
+        if reason := self._rooms.why_none_fits(actor, demand):
+            raise NoWorkerFits(reason)
+
+    # The queue
+
+    def enqueue(
+        self, entry: Entry, demand: Demand, *, bounded: bool, timer_wake: bool
+    ) -> asyncio.Future[Activation | None]:
+        actor = entry.actor
+        self.require_fit(actor, demand)
+        if bounded and self.queue.full:
+            self.occupancy.refresh()
+            if self._rooms.free(demand, background=False):
+                self._plan()
+        served: asyncio.Future[Activation | None] = asyncio.get_running_loop().create_future()
+        entry.ticket = Ticket(
+            entry, actor.atespace, actor.priority, demand, bounded, timer_wake, self._lead.now(), served
+        )
+        if refused := self.queue.add(entry.ticket):
+            actor, limit = refused.entry.actor, self._lead.policy.queue_limit
+            refused.entry.ticket = None
+            error = NoCapacity(f"no worker has room for {actor} now, and {limit} actors already wait")
+            refused.served.set_exception(error)
+        self.replan()
+        return served
+
+    def withdraw(self, entry: Entry) -> None:
+        if (ticket := entry.ticket) is not None:
+            entry.ticket = None
+            self.queue.remove(ticket)
+            if not ticket.served.done():
+                ticket.served.set_result(None)
+            self.replan()  # Room may have been set aside for it.
+
+    # Activations
+
+    def take_free(self, entry: Entry) -> Activation | None:
+        """Place an actor with no caller in memory that is spare, unless other actors are queued."""
+        if self.queue:
+            return None
+        self.occupancy.refresh()
+        demand = Demand.of(entry.actor)
+        room = self._rooms.free(demand, background=True, keep_reserve=True)
+        return self._place(entry, room, demand) if room else None
+
+    def adopt(self, entry: Entry, worker_id: str) -> None:
+        """Count an actor that an earlier leader placed."""
+        worker = self.workers.get(worker_id) or self.occupancy.lost_worker(worker_id)
+        entry.activation = self._occupy(entry, worker, Demand.of(entry.actor))
+        entry.activation.epoch = entry.actor.epoch
+
+    def _place(self, entry: Entry, room: Room[Activation], demand: Demand) -> Activation:
+        activation = self._occupy(entry, self.workers[room.worker.id], demand)
+        activation.starting, activation.background = True, not entry.awaited
+        return activation
+
+    def _occupy(self, entry: Entry, worker: Worker, demand: Demand) -> Activation:
+        now = self._lead.now()
+        activation = Activation(entry, worker, demand.charge(worker.info), placed_at=now, wanted_at=now)
+        worker.activations[activation] = None
+        activation.changed()
+        return activation
+
+    def resize(self, activation: Activation, memory: int) -> None:
+        """Take in a measurement. One from the middle of a start does not yet show all that is needed."""
+        grew = memory > activation.memory
+        if grew or not activation.starting:
+            activation.memory = memory
+        activation.changed()
+        self.replan(even_if_nobody_waits=grew)
+
+    def vacate(self, activation: Activation) -> None:
+        activation.stop_serving()
+        activation.worker.activations.pop(activation, None)
+        if activation.entry.activation is activation:
+            activation.entry.activation = None
+        self.replan()
+        if not self.queue:
+            self.on_vacancy()
+
+    # Planning
+
+    def replan(self, *, even_if_nobody_waits: bool = False) -> None:
+        if not self._planned and (self.queue or even_if_nobody_waits):
+            self._planned = True
+            asyncio.get_running_loop().call_soon(self._plan)
+
+    def _plan(self) -> None:
+        self._planned = False
+        if self._retry is not None:
+            self._retry.cancel()
+        if not self._lead.leading:
+            return
+        self.occupancy.refresh()
+        self._relieve_overfull()
+        try:
+            placed = self._place_queued()
+        finally:
+            self._rooms.end_round()
+        for ticket, activation in placed:
+            self.queue.serve(ticket)
+            ticket.entry.ticket = None
+            ticket.served.set_result(activation)
+            if not self.queue:
+                self._keep_reserve(activation.worker)
+        if self.queue and (soonest := self.occupancy.next_review()) < math.inf:
+            pause = max(soonest - self._lead.now(), _LEAST_PAUSE)
+            self._retry = asyncio.get_running_loop().call_later(pause, self._plan)
+
+    def _place_queued(self) -> list[tuple[Ticket, Activation]]:
+        """Give free room to the first in the queue, and start just enough evictions for the next."""
+        placed: list[tuple[Ticket, Activation]] = []
+        passed, promises_left = 0, self.occupancy.slots + self.occupancy.slow_leaving
+        # For each kind of ticket, the least memory with which one was passed over. More would fare no better.
+        hopeless: dict[tuple[object, ...], int] = {}
+        for ticket in self.queue:
+            if passed >= _LOOKAHEAD or (promises_left <= 0 and not self._rooms.any_startable()):
+                break
+            # Recovery and timers are paced, so that a caller never finds a worker swamped by them.
+            demand, background = ticket.demand, not ticket.entry.awaited
+            kind = demand.needs, demand.worker, demand.memory, background
+            size = demand.measured_memory or demand.memory
+            if size >= hopeless.get(kind, math.inf):
+                passed += 1
+            elif room := self._rooms.free(demand, background=background):
+                placed.append((ticket, self._place(ticket.entry, room, demand)))
+                self.occupancy.refresh()
+            elif promises_left > 0 and self._make_room(demand, background):
+                promises_left -= not background
+            else:
+                passed, hopeless[kind] = passed + 1, size
+        return placed
+
+    def _make_room(self, demand: Demand, background: bool) -> bool:
+        """Set aside room that is coming, or evict for it. Says whether enough is on its way."""
+        rooms, now = self._rooms, self._lead.now()
+        if room := rooms.coming(demand):
+            if not room.may_promise(background):
+                return False
+            rooms.promise(room, demand, background=background)
+            return True
+        if choice := rooms.to_make(demand, now, background=background):
+            room, victims = choice
+            self._evict(victims, "evicted")
+            rooms.promise(room, demand, background=background)
+            return True
+        if room := rooms.to_await(demand, background=background):
+            # Each leaves at its first idle moment: they may never all be idle at once.
+            self._evict([victim for _, victim in room.in_eviction_order(now)], "evicted")
+            rooms.promise(room, demand, background=background, close=True)
+        return False
+
+    def _evict(self, victims: list[Activation], why: str) -> None:
+        for victim in victims:
+            self._begin_eviction(victim, why)
+        self.occupancy.refresh()
+
+    # Evictions that no actor waits for
+
+    def free_memory(self) -> None:
+        """Evict from the workers that are over their memory, or short of their reserve."""
+        self.occupancy.refresh()
+        self._relieve_overfull()
+        for worker in list(self.occupancy.below_reserve):
+            self._keep_reserve(worker)
+
+    def _relieve_overfull(self) -> None:
+        for worker in list(self.occupancy.overfull):
+            room = worker.room
+            _, victims = room.victims(0, room.coming_places, self._lead.now())
+            self._evict(victims[: room.load.activations - room.load.leaving - 1], "memory")
+
+    def _keep_reserve(self, worker: Worker) -> None:
+        now = self._lead.now()
+        while worker in self.occupancy.below_reserve and worker.room.background_evictions > 0:
+            if (victim := self._dispensable(worker.room, now)) is None:
+                return
+            self._evict([victim], "memory")
+
+    def _dispensable(self, room: Room[Activation], now: float) -> Activation | None:
+        """A resident that has been idle a while, and that no timer wake would bring straight back."""
+        lowest: dict[str, int] = {}  # The lowest priority in each atespace, which must leave first.
+        for _, activation in itertools.islice(room.idle.victims(now), _RESERVE_LOOKAHEAD):
+            actor = activation.entry.actor
+            if (
+                actor.priority == lowest.setdefault(actor.atespace, actor.priority)
+                and now - activation.wanted_at >= self._lead.policy.reserve_after
+                and (not actor.needs_timer_wakes or now < (activation.idle_until or now))
+            ):
+                return activation
+        return None
