@@ -61,7 +61,7 @@ spec:
             - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: ax, key: ray-token}}}
             - {name: AX_RAY, value: "ax-head-svc:6379"}
             - {name: AX_WORKERS, value: "2"}
-            - {name: AX_SLOTS, value: "16"}
+            - {name: AX_SLOTS, value: "8"} # Four for each core that a Ray worker's pod requests.
             - {name: AX_LISTEN, value: "0.0.0.0:8080"}
             - {name: AX_ROUTER_LISTEN, value: "0.0.0.0:8001"}
             - {name: AX_METRICS_LISTEN, value: "0.0.0.0:9464"}

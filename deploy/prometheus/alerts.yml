@@ -22,9 +22,14 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "A worker renews its lease but answers no call."}
       - alert: AxWorkLost
-        expr: sum(increase(ax_rollbacks_total[10m])) > 0
+        expr: sum(increase(ax_lost_work_total{cause="platform"}[10m])) > 0
         labels: {severity: warning}
-        annotations: {summary: "Actors lost unsaved work. The server's log names them."}
+        annotations: {summary: "Actors that kept to their limits lost unsaved work. The server's log names them."}
+      - alert: AxUnsavedWorkOld
+        expr: ax_oldest_unsaved_seconds > 2 * ax_checkpoint_interval_seconds
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "Work has gone unsaved for over twice --checkpoint-every. Check the store and the nodes' CPU."}
       - alert: AxStoreErrors
         expr: sum(increase(ax_store_errors_total[5m])) > 0
         labels: {severity: critical}
@@ -45,7 +50,12 @@ groups:
         expr: ax_queue_oldest_seconds > 10
         for: 5m
         labels: {severity: warning}
-        annotations: {summary: "Actors wait over 10 s for a slot. Add nodes or slots."}
+        annotations: {summary: "Actors wait over 10 s for room on a worker. Add nodes or memory."}
+      - alert: AxWaitingForSaves
+        expr: ax_residents_waiting{reason="save"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Actors wait for others to be saved. Add nodes, or raise --checkpoint-every."}
       - alert: AxQueueNearlyFull
         expr: ax_queue_depth / ax_queue_limit > 0.8
         for: 1m

@@ -126,7 +126,7 @@ class Leader:
             StoreMethods(*shared, collection, backups, links, new_check),
         ]
         held = HeldBytes(redis)
-        self.read_gauges = partial(read_gauges, scheduler, egress, held)
+        self.read_gauges = partial(read_gauges, settings, scheduler, actors, egress, held)
         self.scheduler, self.sessions, self.links = scheduler, sessions, links
         self.actors, self.egress = actors, egress
         self._guard, self._exit_handler = guard, exit_handler

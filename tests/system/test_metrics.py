@@ -53,16 +53,15 @@ def test_the_figures_are_what_happened(own, client):
 
     now = Scrape(own)
     assert (now("ax_actors", state="Running"), now("ax_actors", state="Suspended")) == (1, 1)
-    assert (now("ax_leader"), now("ax_slots"), now("ax_slots_used"), now("ax_oversubscription")) == (
-        1,
-        1,
-        1,
-        2,
-    )
+    assert (now("ax_leader"), now("ax_slots"), now("ax_oversubscription")) == (1, 1, 2)
+    assert now("ax_slots_used") + now("ax_slots_frozen") == now("ax_worker_residents") == 1
+    assert (now("ax_actors_by_tier"), now("ax_actors_by_tier", tier="stored")) == (2, 1)
+    assert 0 < now("ax_worker_memory_bytes") < now("ax_worker_memory_capacity_bytes")
     for tier, count in {"new": 1, "cached": 1, "stored": 0}.items():
         labels = {"sandbox_class": "gvisor", "tier": tier}
         assert now("ax_wakes_total", **labels) == now("ax_wake_seconds_count", **labels) == count
         assert now("ax_wake_step_seconds_count", step="sandbox", **labels) == count
+        assert now("ax_calls_total", tier=tier) == client.cluster().calls_by_tier[tier] == count
     assert 0 < now("ax_suspend_step_seconds_sum") < now("ax_suspend_seconds_sum") + 0.002
     assert now("ax_uploaded_bytes_total") == uploaded
     assert now("ax_grpc_calls_total", method="Control/GetActor", code="NOT_FOUND") == 1
@@ -88,6 +87,7 @@ def test_the_queue_the_frozen_tier_and_egress_are_measured(own, client):
             assert (Scrape(own)("ax_queue_depth"), Scrape(own)("ax_held_connections")) == (1, 1)
         holding.result(), waiting.result()
     assert Scrape(own)("ax_queue_wait_seconds_sum") > now("ax_queue_wait_seconds_sum") + 0.5
+    assert Scrape(own)("ax_evictions_total") > now("ax_evictions_total")
 
 
 def test_a_broken_store_is_counted_and_logged(own, client):
@@ -125,6 +125,7 @@ def test_only_lost_work_counts_as_a_rollback(own, client):
     assert Scrape(own)("ax_rollbacks_total") == 0
     os.kill(client.workers()[0].pid, signal.SIGKILL)
     eventually(lambda: Scrape(own)("ax_rollbacks_total") == 1)
+    assert Scrape(own)("ax_lost_work_total", cause="platform") == 1
 
 
 def test_the_port_serves_nothing_else(own):

@@ -1,4 +1,4 @@
-"""The gauges that each scrape reads. They cost time for each slot, and none for a parked actor."""
+"""The gauges that each scrape reads. They cost time for each worker, and none for an actor."""
 
 from __future__ import annotations
 
@@ -8,38 +8,53 @@ from itertools import product
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from scheduler import Scheduler, Stats, WorkerView
+from substrate.control.actors.actors import Actors
 from substrate.control.metrics.held_bytes import HeldBytes
 from substrate.model.providers import PROVIDERS
+from substrate.model.settings import Settings
 from substrate.proxy.outbound.service import Egress
 
 _WORKER_GAUGES: list[tuple[str, str, Callable[[WorkerView], float]]] = [
-    ("ax_worker_slots_used", "A worker's slots in use.", lambda view: len(view.residents)),
-    ("ax_worker_memory_bytes", "What its sandboxes use.", lambda view: view.memory_used),
-    ("ax_worker_memory_limit_bytes", "What it packs them into.", lambda view: view.info.memory),
+    ("ax_worker_slots_used", "Slots in use.", lambda v: min(v.resident_count - v.frozen, v.info.slots)),
+    ("ax_worker_residents", "Its running and frozen actors.", lambda v: v.resident_count),
+    ("ax_worker_memory_bytes", "What its sandboxes use.", lambda v: v.memory_used),
+    ("ax_worker_memory_limit_bytes", "What it packs them into.", lambda v: v.info.memory),
+    ("ax_worker_memory_capacity_bytes", "What it may fill of that now.", lambda v: v.memory),
 ]
 
 
-def read_gauges(scheduler: Scheduler, egress: Egress, held: HeldBytes) -> Iterator[Metric]:
-    stats, workers = scheduler.stats(), scheduler.workers()
-    frozen = sum(resident.frozen for view in workers for resident in view.residents)
+def read_gauges(
+    settings: Settings, scheduler: Scheduler, actors: Actors, egress: Egress, held: HeldBytes
+) -> Iterator[Metric]:
+    stats, workers = scheduler.stats(), scheduler.workers(residents=False)
     yield _gauges("ax_actors", "Actors by state.", "state", {s.value: n for s, n in stats.states.items()})
+    yield _gauges("ax_actors_by_tier", "Actors by where they are.", "tier", actors_by_tier(stats))
+    waiting = {"slot": stats.waiting_for_slot, "save": stats.waiting_for_save}
+    yield _gauges("ax_residents_waiting", "Residents that may not run yet.", "reason", waiting)
     for name, text, value in (
         ("ax_slots", "Slots in all workers.", stats.slots),
-        ("ax_slots_used", "Slots that hold an actor.", stats.slots_used),
-        ("ax_slots_frozen", "Slots whose actor is frozen.", frozen),
+        ("ax_slots_used", "Slots whose actor runs.", stats.slots_used),
+        ("ax_slots_frozen", "Frozen actors.", stats.frozen),
+        ("ax_unsaved_actors", "Residents that have run since their snapshot.", stats.residents - stats.clean),
+        ("ax_oldest_unsaved_seconds", "The age of the oldest unsaved work.", stats.oldest_unsaved),
+        ("ax_checkpoint_interval_seconds", "The intended bound on that age.", settings.checkpoint_every),
         ("ax_held_connections", "Outside connections held for actors.", egress.held_connections),
-        ("ax_queue_depth", "Actors that wait for a slot.", stats.queue_depth),
-        ("ax_queue_limit", "How many actors callers may wait for.", scheduler.policy.queue_limit),
+        ("ax_queue_depth", "Actors that wait for room on a worker.", stats.queue_depth),
+        ("ax_queue_limit", "How many actors callers may wait for.", settings.queue_limit),
         ("ax_queue_oldest_seconds", "The longest wait that is under way.", stats.oldest_wait),
         ("ax_turn_delay_seconds", "How overdue the next timer wake is.", stats.timer_wake_delay),
     ):
         yield GaugeMetricFamily(name, text, value)
     if stats.slots:
-        actors = sum(stats.states.values())
-        yield GaugeMetricFamily("ax_oversubscription", "Actors for each slot.", actors / stats.slots)
+        total = sum(stats.states.values())
+        yield GaugeMetricFamily("ax_oversubscription", "Actors for each slot.", total / stats.slots)
     if held.total is not None:
         yield GaugeMetricFamily("ax_held_bytes", "Snapshot data in the store.", held.total)
     yield CounterMetricFamily("ax_late_turns", "Timer wakes that came late.", stats.late_timer_wakes)
+    calls = CounterMetricFamily("ax_calls", "Calls, by where they found their actor.", labels=["tier"])
+    for tier, count in actors.calls_by_tier.items():
+        calls.add_metric([tier], count)
+    yield calls
 
     conditions = dict.fromkeys(("ready", "draining", "silent"), 0)
     for view in workers:

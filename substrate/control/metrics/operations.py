@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from scheduler import Busy, Event, Failed, Reason
 from substrate import errors
 from substrate.control.actors.events import lost_work
+from substrate.model import limits
 from substrate.model.specs import PYTHON
 from substrate.protocol.messages import Timing
 
@@ -23,6 +24,7 @@ KINDS = (
     *("created", "woke", "wake-failed", "suspended", "suspend-failed"),
     *("checkpointed", "frozen", "rolled-back", "rebooted", "paused", "deleted"),
 )
+_EVICTIONS = ("evicted", "memory")  # The triggers of the suspends that make room.
 # What a worker calls a failure of the store, or of its records in Redis.
 _STORE_FAULTS = (errors.Unavailable.__name__, errors.Corrupt.__name__)
 
@@ -50,15 +52,17 @@ class Operations:
         self._events = counter("ax_actor_events", "What happened to actors.", kind=KINDS)
         self._wakes = counter("ax_wakes", "Wakes, by where from.", sandbox_class=CLASSES, tier=TIERS)
         self._uploaded = counter("ax_uploaded_bytes", "Sent to the store by saves.", sandbox_class=CLASSES)
-        self._evictions = counter(
-            "ax_failed_evictions", "Evictions that freed no slot.", cause=("busy", "error")
+        self._evictions = counter("ax_evictions", "Actors parked for room.", kind=("clean", "dirty"))
+        self._lost_work = counter("ax_lost_work", "Rollbacks, by whose fault.", cause=("limit", "platform"))
+        self._failed_evictions = counter(
+            "ax_failed_evictions", "Evictions that freed no room.", cause=("busy", "error")
         )
         self._store_errors = counter(
             "ax_store_errors", "Wakes and saves that the store failed.", operation=("wake", "save")
         )
         self._rollbacks = Counter("ax_rollbacks", "Times that an actor lost unsaved work.", registry=registry)
-        self._wait = histogram("ax_queue_wait_seconds", "From wanting a slot to having one.")
-        self._wake = histogram("ax_wake_seconds", "From having a slot to running.", "sandbox_class", "tier")
+        self._wait = histogram("ax_queue_wait_seconds", "From wanting room on a worker to having it.")
+        self._wake = histogram("ax_wake_seconds", "From having room to running.", "sandbox_class", "tier")
         self._save = histogram(
             "ax_suspend_seconds", "From the start of a save to its commit.", "sandbox_class", "kind"
         )
@@ -80,8 +84,11 @@ class Operations:
             sandbox_class = event.actor.kind
             self._save.labels(sandbox_class, event.kind).observe(event.seconds)
             self._uploaded.labels(sandbox_class).inc(event.actor.uploaded_bytes)
+            if event.detail in _EVICTIONS:  # A save that finds any change uploads at least a manifest.
+                self._evictions.labels("dirty" if event.actor.uploaded_bytes else "clean").inc()
         elif lost_work(event):
             self._rollbacks.inc()
+            self._lost_work.labels("limit" if limits.is_own(event.detail) else "platform").inc()
 
     def timing(self, timing: Timing) -> None:
         for step, seconds in timing.steps.items():
@@ -93,6 +100,6 @@ class Operations:
     def failure(self, reason: Reason | None, error: BaseException) -> None:
         """Count a failed save that had this reason, or with no reason, a failed wake."""
         if reason is Reason.EVICT:
-            self._evictions.labels("busy" if isinstance(error, Busy) else "error").inc()
+            self._failed_evictions.labels("busy" if isinstance(error, Busy) else "error").inc()
         if isinstance(error, Failed) and error.code in _STORE_FAULTS:
             self._store_errors.labels("wake" if reason is None else "save").inc()

@@ -48,6 +48,7 @@ class Sessions:
         """`on_exit` is called when a guest reports that its actor's command has ended."""
         self._scheduler, self._on_exit, self._services = scheduler, on_exit, services
         self.by_actor: dict[str, Session] = {}
+        self.unattached: set[str] = set()  # Actors that may be running with no session attached.
         self._background = Background()
         self._backoffs: dict[str, WakeBackoff] = {}
         # For parked actors that data waits for. None once the timer has fired.
@@ -80,6 +81,9 @@ class Sessions:
         session = self.by_actor.get(activation_id.actor)
         return session if session and session.activation_id == activation_id else None
 
+    def is_attached(self, actor: str) -> bool:
+        return actor in self.by_actor and self.by_actor[actor].activation_id is not None
+
     def park(self, session: Session) -> None:
         session.detach()
         self.wanted(session)
@@ -88,6 +92,8 @@ class Sessions:
         self._cancel_wake(actor)
         self._backoffs.pop(actor, None)
         if session := self.by_actor.pop(actor, None):
+            if session.activation_id:
+                self.unattached.add(actor)
             session.end(failure)
 
     def check_incarnation(self, actor: str, incarnation: int, failure: errors.Error) -> None:
@@ -99,6 +105,9 @@ class Sessions:
         actor = event.actor
         if event.kind == "deleted":
             self.end(actor.id, errors.ConnectionLost(f"actor {actor} was deleted"))
+            self.unattached.discard(actor.id)
+        elif event.kind == "woke" and not self.is_attached(actor.id):
+            self.unattached.add(actor.id)  # The answer to its start was lost.
         elif event.kind in STATE_LOSS_EVENTS:
             failure = errors.ConnectionLost(f"actor {actor} was {event.kind}: {event.detail}")
             self.check_incarnation(actor.id, actor.incarnation, failure)

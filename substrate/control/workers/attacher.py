@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
 
-from scheduler import ActivationId, Scheduler, SchedulerError, State, Unreachable
+from scheduler import ActivationId, NotFound, Scheduler, SchedulerError, State, Unreachable
 from substrate.control.streams.sessions import Sessions
 from substrate.control.workers.links import RECONCILE_SECONDS, WorkerLinks
 from substrate.errors import Error, Unavailable
@@ -34,19 +33,28 @@ class SessionAttacher:
 
     async def run(self) -> None:
         """Attach without waiting for a caller, so that guests can open streams and report exits."""
-        background = Background()
+        background, unattached = Background(), self._sessions.unattached
+        unattached.update(each.id for view in self._scheduler.workers() for each in view.residents)
         try:
             while True:
-                for resident in (each for view in self._scheduler.workers() for each in view.residents):
-                    session = self._sessions.by_actor.get(resident.id)
-                    if resident.state is State.RUNNING and not (session and session.activation_id):
-                        background.start(self._attach(resident.id))
+                for actor_id in unattached:
+                    background.start(self._attach(actor_id))
+                unattached.clear()
                 await asyncio.sleep(RECONCILE_SECONDS)
         finally:
             await background.cancel()
 
     async def _attach(self, actor_id: str) -> None:
-        with suppress(SchedulerError, Error):
+        """Attach it, or leave it for the next round unless it has left its worker."""
+        try:
             actor = await self._scheduler.get_by_id(actor_id)
-            if actor.worker:
+            if not actor.worker or self._sessions.is_attached(actor_id):
+                return
+            if actor.state is State.RUNNING:
                 await self.session(ActivationId(actor.worker, actor.id, actor.epoch), actor.incarnation)
+                return
+        except NotFound:
+            return
+        except (SchedulerError, Error):
+            pass
+        self._sessions.unattached.add(actor_id)
