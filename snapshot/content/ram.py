@@ -4,7 +4,6 @@ import os
 import stat
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -67,12 +66,12 @@ class _NewRam:
     _previous: Previous
 
 
+@dataclass
 class SmallRam(_NewRam):
     """An image that costs less to write whole than to match."""
 
-    @cached_property
-    def _files(self) -> dict[bytes, bytes]:
-        return {name: _read_file(self._directory, name) for name in self.sizes}
+    def __post_init__(self) -> None:
+        self._files = {name: _read_file(self._directory, name) for name in self.sizes}
 
     def is_unchanged(self) -> bool:
         if not self._previous or self.sizes != {name: file.size for name, file in self._parent.files.items()}:
@@ -101,15 +100,15 @@ def _read_file(directory: Path, name: bytes) -> bytes:
         return file.readall()
 
 
+@dataclass
 class RamDelta(_NewRam):
     """An image that is matched against its parent's, page by page."""
 
-    @cached_property
-    def _files(self) -> dict[bytes, _File]:
+    def __post_init__(self) -> None:
         previous = self._previous
         if previous and not previous[1].summary.describes(previous[0]):
             previous = None
-        return {name: self._match(name, previous) for name in self.sizes}
+        self._files = {name: self._match(name, previous) for name in self.sizes}
 
     def is_unchanged(self) -> bool:
         same_names = self._files.keys() == self._parent.files.keys()
