@@ -6,43 +6,54 @@ writes or reads that form.
 
 from __future__ import annotations
 
+import re
 from enum import Enum
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from substrate import errors
 
 
 class Limit(Enum):
-    # The node ran short, and the actor was within its own limits. These come first, as the longer codes.
-    NODE_MEMORY = "OOMKilled: NodeFull"
-    NODE_DISK = "DiskLimit: NodeFull"
     MEMORY = "OOMKilled"
     DISK = "DiskLimit"
     PROCESSES = "ProcessLimit"
+    # The node ran short, and the actor was within its own limits.
+    NODE_MEMORY = "OOMKilled: NodeFull"
+    NODE_DISK = "DiskLimit: NodeFull"
 
     def reason(self, detail: object) -> str:
         return f"{self.value}: {detail}"
 
     @classmethod
     def of(cls, reason: str) -> Limit | None:
-        return next((limit for limit in cls if reason.startswith(limit.reason(""))), None)
+        """The limit whose code a reason has. Its detail counts for nothing."""
+        code = _CODE.match(reason)
+        return _BY_CODE.get(code[1]) if code else None
 
 
-OWN = (Limit.MEMORY, Limit.DISK, Limit.PROCESSES)
+_CODE = re.compile(r"(\w+(?:: NodeFull)?): ")
+_BY_CODE = {limit.value: limit for limit in Limit}
+_OWN = (Limit.MEMORY, Limit.DISK, Limit.PROCESSES)
+_JOB_FAILURES: dict[Limit | None, Limit] = {Limit.NODE_MEMORY: Limit.MEMORY, **{each: each for each in _OWN}}
+_ERRORS_BY_LIMIT: dict[type[errors.Error], Any] = {
+    errors.RolledBack: errors.RolledBackByLimit,
+    errors.StartFailed: errors.StartFailedByLimit,
+    errors.SuspendFailed: errors.SuspendFailedByLimit,
+    errors.NoCapacity: errors.NoCapacityByLimit,
+}
 Kind = TypeVar("Kind", bound=errors.Error)
 
 
 def is_own(reason: str) -> bool:
-    return Limit.of(reason) in OWN
+    return Limit.of(reason) in _OWN
 
 
 def job_failure(reason: str) -> str:
     """The failure code of a job that hit a limit and would hit it again. Empty for any other reason."""
-    limit = Limit.of(reason)
-    return Limit.MEMORY.value if limit is Limit.NODE_MEMORY else limit.value if limit in OWN else ""
+    failure = _JOB_FAILURES.get(Limit.of(reason))
+    return failure.value if failure else ""
 
 
 def error_for(kind: type[Kind], reason: str) -> type[Kind]:
     """`kind`, or its subclass for a limit that the actor broke."""
-    by_limit = [each for each in kind.__subclasses__() if issubclass(each, errors.LimitExceeded)]
-    return by_limit[0] if by_limit and is_own(reason) else kind
+    return _ERRORS_BY_LIMIT.get(kind, kind) if is_own(reason) else kind

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import math
 import posixpath
 import re
+
+import msgspec
 
 from substrate.errors import InvalidArgument
 from substrate.model import access
@@ -133,7 +134,7 @@ def check_process(command: list[str], env: dict[str, str], cwd: str) -> None:
             raise InvalidArgument(
                 f"the argument or variable that starts {text[:40]!r} is over the limit of 128 KiB"
             )
-    if len(json.dumps([command, env], ensure_ascii=False).encode()) > MAX_ESCAPED_BYTES:
+    if len(msgspec.json.encode([command, env])) > MAX_ESCAPED_BYTES:
         raise InvalidArgument(
             "with their control characters escaped, the command and variables are over 3 MiB"
         )

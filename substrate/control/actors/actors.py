@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 import scheduler
@@ -19,9 +19,10 @@ from substrate.model.names import check_atespace, check_name
 from substrate.net.session import Stream
 from substrate.proto import control_pb2 as pb
 from substrate.proxy.interfaces import Connection
+from substrate.proxy.outbound.connection import spec_of
 from substrate.system.background import Background
 
-# A new stream keeps its actor in the slot this long. Parking costs more than waiting for a quick reply.
+# A new stream keeps its actor in memory this long. Parking costs more than waiting for a quick reply.
 PIN_SECONDS = 2.0
 WAKE_TO_TERMINATE_SECONDS = 60
 PAGE = 500
@@ -38,11 +39,11 @@ class Actors:
         self.changes = Changes(scheduler)
         self.calls_by_tier = dict.fromkeys(TIERS, 0)  # Where each call found its actor.
 
-    async def find(self, ref: pb.Ref) -> Actor:
-        atespace, name = check_atespace(ref.atespace), check_name(ref.name)
+    async def find(self, atespace: str, name: str, id: str) -> Actor:
+        atespace, name = check_atespace(atespace), check_name(name)
         with suppress(scheduler.NotFound):
             actor = await self._scheduler.get(atespace, name)
-            if ref.id in ("", actor.id):
+            if id in ("", actor.id):
                 return actor
         raise errors.NotFound(f'actor "{name}" not found in atespace "{atespace}"')
 
@@ -56,36 +57,41 @@ class Actors:
         seen_rollbacks: int | None = None,
         keep_suspended: bool = False,
     ) -> AsyncIterator[tuple[Stream, Grant]]:
-        """Wake the actor and open a stream to its guest. `pin` keeps it in its slot throughout."""
+        """Wake the actor and open a stream to its guest. `pin` keeps it in memory throughout."""
         if actor.kind == specs.PYTHON and request["op"] != "call":
             raise errors.InvalidArgument(f"actor {actor} {ONLY_METHODS}")
         async with AsyncExitStack() as acquired:
             grant = await acquired.enter_async_context(self._scheduler.acquire(actor.id))
             self.calls_by_tier[grant.tier] += 1
-            actor_status.require_seen(await self._scheduler.get_by_id(actor.id), seen_rollbacks)
+            if seen_rollbacks is not None and grant.rollbacks > seen_rollbacks:
+                actor_status.require_seen(await self._scheduler.get_by_id(actor.id), seen_rollbacks)
             stream = (await self._attacher.session(grant.activation_id, grant.incarnation)).open(request)
-            unpin = asyncio.get_running_loop().call_later(
-                PIN_SECONDS, lambda: None if pin else self._background.start(acquired.pop_all().aclose())
-            )
-            call = OpenCall(stream, request["op"] == "exec", pin, keep_suspended)
-            # A connection wakes its actor with its next request, and a save waits for a Python call.
-            tracked = request["op"] not in ("connect", "call")
+            unpin = None if pin else asyncio.get_running_loop().call_later(PIN_SECONDS, self._unpin, acquired)
             try:
-                with self._open_calls.track(actor.id, call) if tracked else nullcontext():
+                # A connection wakes its actor with its next request, and a save waits for a Python call.
+                if request["op"] in ("connect", "call"):
                     yield stream, grant
+                else:
+                    call = OpenCall(stream, request["op"] == "exec", pin, keep_suspended)
+                    with self._open_calls.track(actor.id, call):
+                        yield stream, grant
             except errors.RolledBack as error:
                 error.rollbacks = grant.rollbacks + 1
                 raise
             finally:
-                unpin.cancel()
+                if unpin:
+                    unpin.cancel()
                 stream.reset("")
+
+    def _unpin(self, acquired: AsyncExitStack) -> None:
+        self._background.start(acquired.pop_all().aclose())
 
     @asynccontextmanager
     async def connect(
         self, atespace: str, name: str, port: int = 0, seen_rollbacks: int | None = None, id: str = ""
     ) -> AsyncIterator[Connection]:
         try:
-            actor = await self.find(pb.Ref(atespace=atespace, name=name, id=id))
+            actor = await self.find(atespace, name, id)
             request = connect_request(actor, port)
             async with self.open(actor, request, pin=False, seen_rollbacks=seen_rollbacks) as (stream, grant):
                 yield Connection(stream, grant.tier, grant.rollbacks)
@@ -160,6 +166,6 @@ def connect_request(actor: Actor, port: int) -> dict[str, Any]:
     specs.check_port(port)
     if actor.kind == specs.PYTHON:
         raise errors.InvalidArgument(f"actor {actor} {ONLY_METHODS}")
-    if not (port := port or pb.ActorSpec.FromString(actor.spec).port):
+    if not (port := port or spec_of(actor.spec).port):
         raise errors.InvalidArgument(f"actor {actor} has no port: give it one, or name one in the request")
     return {"op": "connect", "port": port}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any
 
 import grpc
@@ -59,19 +59,17 @@ class Guard:
         caller.require_atespace(atespace)
         return caller
 
-    @asynccontextmanager
-    async def admit(self, token: str, atespace: str) -> AsyncIterator[None]:
+    def admit(self, token: str, atespace: str) -> AbstractAsyncContextManager[None]:
         caller = self.identify(token)
         caller.require_atespace(atespace)
-        async with self.until_revoked(caller):
-            yield
+        return self.until_revoked(caller)
+
+    def until_revoked(self, caller: Caller) -> AbstractAsyncContextManager[None]:
+        """Revoking the token cancels the body, and raises Unauthenticated."""
+        return nullcontext() if caller.built_in else self._revocable(caller)
 
     @asynccontextmanager
-    async def until_revoked(self, caller: Caller) -> AsyncIterator[None]:
-        """Revoking the token cancels the body, and raises Unauthenticated."""
-        if caller.built_in:
-            yield
-            return
+    async def _revocable(self, caller: Caller) -> AsyncIterator[None]:
         calls = self._open.setdefault(caller, set())
         if caller.is_limited and len(calls) >= MAX_OPEN_CALLS:
             raise NoCapacity(f"the token already has {MAX_OPEN_CALLS} calls open")

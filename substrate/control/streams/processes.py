@@ -28,13 +28,14 @@ def start_request(op: str, request: pb.StartProcessRequest) -> dict[str, Any]:
         raise InvalidArgument("the command is empty")
     if len(request.id) > MAX_ID_LENGTH:
         raise InvalidArgument(f"a process's id has at most {MAX_ID_LENGTH} characters")
-    specs.check_process(list(request.command), dict(request.env), request.cwd)
+    command, env = list(request.command), dict(request.env)
+    specs.check_process(command, env, request.cwd)
     return {
         "op": op,
         "id": request.id or secrets.token_hex(8),
-        "command": list(request.command),
+        "command": command,
         "cwd": request.cwd,
-        "env": dict(request.env),
+        "env": env,
         "timeout": specs.check_seconds(request.timeout, "timeout"),
         "stdin": request.stdin,
         "terminal": _size(request.terminal) if request.HasField("terminal") else None,

@@ -44,7 +44,7 @@ class Methods:
 
     async def allowed_actor(self, context: Context, ref: pb.Ref) -> Actor:
         self.allowed_atespace(context, ref.atespace)
-        return await self.actors.find(ref)
+        return await self.actors.find(ref.atespace, ref.name, ref.id)
 
     @asynccontextmanager
     async def stream_into(
