@@ -24,16 +24,17 @@ from typing import Generic, TypeVar
 from sortedcontainers import SortedList
 
 T = TypeVar("T", bound=Hashable)
+_Tie = tuple[float, int]  # Orders equal scores. No two are the same.
 
 SAME_USE_SECONDS = 0.5  # Activity with no longer pause than this is one use.
 _GAPS_REMEMBERED = 16
-_IDLE_SHARE = 0.5
+_IDLE_SHARE = 0.9  # Under 1, so that an actor in a loop does not look idle just before its turn.
 _COST_STEPS = 2  # Costs per byte are rounded to this many values for each doubling, to keep the indexes few.
 _MOST_UNSORTED = 32  # Changed residents are sorted in batches, so that a busy one is not moved at every use.
 
 # Seconds of CPU. Only their proportions matter.
-_RESTORE, _RESTORE_PER_BYTE = 0.2, 2.0 / 2**30
-_SAVE, _SAVE_PER_BYTE = 0.2, 4.0 / 2**30
+_RESTORE, _RESTORE_PER_BYTE = 0.15, 0.75 / 2**30
+_SAVE, _SAVE_PER_BYTE = 0.2, 1.25 / 2**30
 
 
 @dataclass(slots=True)
@@ -43,7 +44,7 @@ class History:
     used_at: float = -math.inf
     busy_since: float = -math.inf  # When its latest use began.
     gaps: int = 0
-    # A geometric mean, so that the long pause between two bursts does not hide the short ones within them.
+    # A harmonic mean, so that the long pause between two bursts does not hide the short ones within them.
     usual_gap: float = SAME_USE_SECONDS
 
     def use(self, now: float, *, continued: bool = False) -> bool:
@@ -56,7 +57,7 @@ class History:
             return False
         self.busy_since = now
         self.gaps = min(self.gaps + 1, _GAPS_REMEMBERED)
-        self.usual_gap *= (gap / self.usual_gap) ** (1 / self.gaps)
+        self.usual_gap = self.gaps / ((self.gaps - 1) / self.usual_gap + 1 / gap)
         return True
 
 
@@ -76,7 +77,7 @@ class _Rank(Generic[T]):
     """What a resident's score was made from when it was last sorted."""
 
     resident: _Resident[T]
-    serial: int  # Breaks ties.
+    tie: _Tie
     priority: int
     cost: float  # For each byte.
     gap: float
@@ -93,28 +94,30 @@ class _Rank(Generic[T]):
         # Calls that never pause leave no gaps to learn from.
         unpausing = history.used_at - history.busy_since > history.usual_gap
         gap = SAME_USE_SECONDS if announced or unpausing else history.usual_gap
-        return cls(resident, serial, resident.priority, cost, gap, max(resident.idle_until, history.used_at))
+        # Of actors with one gap, as in a loop, the one that was just used is wanted last.
+        tie = (-history.used_at if gap > SAME_USE_SECONDS else history.used_at, serial)
+        return cls(resident, tie, resident.priority, cost, gap, max(resident.idle_until, history.used_at))
 
 
 class _Ranking(Generic[T]):
     """A set of residents, by score."""
 
     def __init__(self) -> None:
-        self._by_gap: SortedList[tuple[float, int, _Rank[T]]] = SortedList()
-        self._by_due: dict[float, SortedList[tuple[float, int, _Rank[T]]]] = {}  # One for each cost.
+        self._by_gap: SortedList[tuple[float, _Tie, _Rank[T]]] = SortedList()
+        self._by_due: dict[float, SortedList[tuple[float, _Tie, _Rank[T]]]] = {}  # One for each cost.
 
     def __bool__(self) -> bool:
         return bool(self._by_due)
 
     def add(self, rank: _Rank[T]) -> None:
-        self._by_gap.add((rank.cost / rank.gap, rank.serial, rank))
+        self._by_gap.add((rank.cost / rank.gap, rank.tie, rank))
         if rank.cost not in self._by_due:
             self._by_due[rank.cost] = SortedList()
-        self._by_due[rank.cost].add((rank.due, rank.serial, rank))
+        self._by_due[rank.cost].add((rank.due, rank.tie, rank))
 
     def remove(self, rank: _Rank[T]) -> None:
-        self._by_gap.remove((rank.cost / rank.gap, rank.serial, rank))
-        self._by_due[rank.cost].remove((rank.due, rank.serial, rank))
+        self._by_gap.remove((rank.cost / rank.gap, rank.tie, rank))
+        self._by_due[rank.cost].remove((rank.due, rank.tie, rank))
         if not self._by_due[rank.cost]:
             del self._by_due[rank.cost]
 
@@ -122,19 +125,19 @@ class _Ranking(Generic[T]):
         self, now: float, evictable: Callable[[T], bool]
     ) -> Iterator[tuple[float, _Resident[T]]]:
         def by_absence(
-            index: Iterator[tuple[float, int, _Rank[T]]], factor: float
-        ) -> Iterator[tuple[float, int, _Rank[T]]]:
-            for due, serial, rank in index:
+            index: Iterator[tuple[float, _Tie, _Rank[T]]], factor: float
+        ) -> Iterator[tuple[float, _Tie, _Rank[T]]]:
+            for due, tie, rank in index:
                 if (absence := (now - due) * factor) <= SAME_USE_SECONDS:
                     return
-                yield rank.cost / absence, serial, rank
+                yield rank.cost / absence, tie, rank
 
         idle = (by_absence(iter(index), _IDLE_SHARE) for index in self._by_due.values())
         waiting = (by_absence(reversed(index), -1) for index in self._by_due.values())
         seen = set()
-        for score, serial, rank in heapq.merge(self._by_gap, *idle, *waiting):
-            if serial not in seen:
-                seen.add(serial)
+        for score, tie, rank in heapq.merge(self._by_gap, *idle, *waiting):
+            if tie not in seen:
+                seen.add(tie)
                 if evictable(rank.resident.item):
                     yield score, rank.resident
 

@@ -152,3 +152,16 @@ def freed_before(atespace, victims, residents):
             break
         freed += residents[name]["size"]
     return freed
+
+
+def test_part_of_a_loop_that_does_not_fit_stays_resident():
+    order, histories, hits = EvictionOrder(), [History() for _ in range(20)], 0
+    for step in range(400):
+        name = step % 20
+        hits += name in order
+        if name not in order:
+            if len(order) == 10:
+                order.remove(names(order, step)[0])
+            order.add(name, histories[name], atespace="a", size=64 * MIB)
+        order.use(name, step)
+    assert hits > 140  # The best is about 180, and least recently used has none.
