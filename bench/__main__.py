@@ -19,12 +19,13 @@ import click
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", GRPC_ENABLE_FORK_SUPPORT="0")
 
-from bench import machine, programs, soak
+from bench import agents, capacity, machine, programs, soak
 from bench.harness import Bench
 from bench.seaweed import seaweed
 from substrate.provision.cache import cache_dir, remove_tree
 
 BENCHMARKS = (
+    *("traffic", "capacity", "evictions"),
     *("small_server", "large_heap", "forks", "command", "workspaces", "agents", "python_class"),
     *("load", "overload", "ray_peer", "sizes", "density", "million", "leader", "programs", "soak"),
 )
@@ -78,6 +79,29 @@ def measure(bench: Bench, **options: object) -> dict[str, Any]:
 )
 @click.option("--seed", default=0, show_default=True, help="For `programs`: chooses which, and when.")
 @click.option(
+    "--agents",
+    "agent_counts",
+    multiple=True,
+    type=click.IntRange(1),
+    default=[agents.AGENTS],
+    show_default=True,
+    help="For `agents`: how many. Repeat it for more runs.",
+)
+@click.option(
+    "--memory-mib",
+    type=click.IntRange(1024),
+    default=capacity.MEMORY_MIB,
+    show_default=True,
+    help="For `capacity`: the memory that each side has.",
+)
+@click.option(
+    "--point-seconds",
+    type=click.FloatRange(5),
+    default=capacity.POINT_SECONDS,
+    show_default=True,
+    help="For `capacity`: how long each number of agents is measured.",
+)
+@click.option(
     "--results",
     type=click.Path(file_okay=False, path_type=Path),
     default=Path(__file__).parent / "results",
@@ -90,10 +114,15 @@ def main(
     chosen: tuple[str, ...],
     count: int,
     seed: int,
+    agent_counts: tuple[int, ...],
+    memory_mib: int,
+    point_seconds: float,
     results: Path,
     names: tuple[str, ...],
 ) -> None:
     options: dict[str, dict[str, object]] = {
+        "agents": {"counts": agent_counts},
+        "capacity": {"memory_mib": memory_mib, "point_seconds": point_seconds},
         "soak": {"minutes": soak_minutes},
         "programs": {"programs": chosen, "count": count, "seed": seed},
     }

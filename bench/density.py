@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from bench.baselines import resident
 from bench.counters import Counter, counters
 from bench.harness import Bench
-from bench.usage import MIB, machine_memory, own_memory, sampled
+from bench.usage import MIB, memory_outside, sampled
 
 CALLERS = 4
 STEPS = 10
@@ -16,13 +17,12 @@ STEPS = 10
 
 def run(bench: Bench) -> None:
     actors, residents = (20, 3) if bench.quick else (1000, 50)
-
-    # The store would be on other machines.
-    def outside_the_store() -> float:
-        return machine_memory() - own_memory(bench.s3.pid)
-
+    outside_the_store = partial(memory_outside, bench.s3.pid)
     before, peaks, step = outside_the_store(), [], actors // STEPS
-    with bench.cluster(workers=2, slots=4) as (_, client), ThreadPoolExecutor(CALLERS) as pool:
+    with (
+        bench.cluster(workers=2, slots=4, max_residents=4) as (_, client),
+        ThreadPoolExecutor(CALLERS) as pool,
+    ):
         everyone = counters(client, actors)
         for first in range(0, actors, step):
             with sampled(outside_the_store, 0.5) as used:
@@ -34,7 +34,7 @@ def run(bench: Bench) -> None:
     assert each > 0 and min(peaks) > 0, "other programs freed memory meanwhile: use a quiet machine"
 
     bench.compare(
-        f"gvisor: peak machine memory for {actors:,} actors on 8 slots, with Ray and Redis",
+        f"gvisor: peak machine memory for {actors:,} actors, 8 resident, with Ray and Redis",
         "MiB",
         max(peaks),
         each * actors,

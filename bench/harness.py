@@ -85,8 +85,9 @@ class Bench:
     @contextmanager
     def cluster(self, **settings: Any) -> Iterator[tuple[ThrowawayCluster, Client]]:
         """A fresh cluster that stores in SeaweedFS, and a client of it."""
+        settings.setdefault("store", self.s3.url())
         with (
-            ThrowawayCluster(store=self.s3.url(), **settings) as cluster,
+            ThrowawayCluster(**settings) as cluster,
             Client(Endpoint.of_home(cluster.home)) as client,
         ):
             yield cluster, client

@@ -75,7 +75,7 @@ class Load:
 
 def run(bench: Bench) -> None:
     seconds = 8 if bench.quick else 25
-    with bench.cluster(workers=2, slots=4, queue_limit=QUEUE_LIMIT) as (_, client):
+    with bench.cluster(workers=2, slots=4, max_residents=4, queue_limit=QUEUE_LIMIT) as (_, client):
         running, *parked = counters(client, 1 + ACTORS)
         with ThreadPoolExecutor(CALLERS) as pool:
             list(pool.map(Counter.visit, parked))

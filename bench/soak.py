@@ -36,7 +36,7 @@ def levels(server: int, workers: list[int], home: Path) -> dict[str, float]:
 def run(bench: Bench, minutes: float = MINUTES) -> None:
     rounds, seconds = (2, 5.0) if bench.quick else (ROUNDS, max(1, 60 * minutes / ROUNDS))
     after, operations = [], 0
-    with bench.cluster(workers=2, slots=4, cache_size=CACHE_MIB * MIB) as (cluster, client):
+    with bench.cluster(workers=2, slots=4, max_residents=4, cache_size=CACHE_MIB * MIB) as (cluster, client):
         workers = [worker.pid for worker in client.workers()]
         for _ in range(rounds):
             operations += len(

@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
+
+T = TypeVar("T")
 
 MIB = 1 << 20
 
@@ -29,6 +32,11 @@ def own_memory(pid: int) -> int:
     return _kib_fields(f"/proc/{pid}/status", "RssAnon", "RssShmem")
 
 
+def memory_outside(store: int) -> int:
+    """The machine's, without that of the store's process, which would be on other machines."""
+    return machine_memory() - own_memory(store)
+
+
 def family(pid: int) -> list[psutil.Process]:
     return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
 
@@ -42,7 +50,7 @@ def total(processes: list[psutil.Process], measure: Callable[[psutil.Process], f
 
 
 @contextmanager
-def sampled(measure: Callable[[], float], every: float) -> Iterator[list[float]]:
+def sampled(measure: Callable[[], T], every: float) -> Iterator[list[T]]:
     samples, over = [measure()], threading.Event()
 
     def keep_sampling() -> None:

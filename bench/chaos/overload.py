@@ -1,6 +1,7 @@
 """More unsaved work than the machine can store in an interval, then a killed worker, `ax down` and `ax up`.
 
 Load must slow the cluster down and nothing more: only the killed worker's actors may lose work, once each.
+The oldest unsaved work must stay about one interval old.
 """
 
 from __future__ import annotations
@@ -24,12 +25,15 @@ from bench.chaos.rig import AX_UP, await_up
 from bench.chaos.subject import Subject, retry
 from bench.harness import percentile, timed
 from bench.seaweed import S3Server, free_ports
+from bench.usage import sampled
 from substrate.client.blocking import Client
 from substrate.client.endpoint import Endpoint
 from substrate.system.child_process import ChildProcess
 
 WORKERS, CALLERS = 2, 8
 RECOVERY_SECONDS = 1800
+# Work may stay unsaved for this many intervals, and for as long again as one slow save takes.
+LATE_SHARE, LATE_SECONDS = 1.1, 10
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Overload:
             "AX_HOME": str(folder / "home"),
             "AX_STORE": s3.url(),
             "AX_WORKERS": str(WORKERS),
-            "AX_SLOTS": str(-(-scale.actors // WORKERS)),
+            **dict.fromkeys(("AX_SLOTS", "AX_MAX_RESIDENTS"), str(-(-scale.actors // WORKERS))),
             "AX_CHECKPOINT_EVERY": f"{scale.checkpoint_every}s",
         }
         self._subjects: list[Subject] = []
@@ -137,7 +141,11 @@ class Overload:
     @contextmanager
     def _watching_saves(self, client: Client) -> Iterator[None]:
         before = sum(info.generation for info in _infos(client).values())
-        yield
+        with sampled(lambda: max(worker.oldest_unsaved for worker in client.workers()), 1) as ages:
+            yield
+        self._record("oldest_unsaved_seconds", max(ages))
+        if max(ages) > (limit := LATE_SHARE * self._scale.checkpoint_every + LATE_SECONDS):
+            raise Violation(f"work was unsaved for {max(ages):.0f} s, which is over {limit:.0f} s")
         saves = sum(info.generation for info in _infos(client).values()) - before
         if not saves:
             raise Violation("no periodic save was made")

@@ -118,6 +118,7 @@ class Rig:
             "AX_STORE": self.store.url,
             "AX_WORKERS": WORKERS,
             "AX_SLOTS": SLOTS,
+            "AX_MAX_RESIDENTS": SLOTS,
             "AX_CACHE_SIZE": "256Mi",
             "AX_CHECKPOINT_EVERY": self.checkpoint_every,
             "AX_ALLOW_LOOPBACK": "true",

@@ -32,7 +32,7 @@ STEPS = {
     "delete": ("before-terminate", "before-release", "before-remove"),
     "collect": ("before-forget", "after-forget", "before-erase", "after-erase"),
 }
-ACTORS = 3  # With a fork's child, they fill the slots.
+ACTORS = 3  # With a fork's child, they fill the workers.
 
 
 @dataclass(frozen=True)
@@ -178,8 +178,8 @@ class Trials:
         def nothing_is_in_between() -> bool:
             infos = [actor.info() for actor in self._client.actors()]
             placed = {(info.worker, info.name) for info in infos if info.state != "Suspended"}
-            slots = {(each.name, held.name) for each in self._client.workers() for held in each.residents}
-            return placed == slots and all(info.state in ("Running", "Suspended") for info in infos)
+            resident = {(each.name, held.name) for each in self._client.workers() for held in each.residents}
+            return placed == resident and all(info.state in ("Running", "Suspended") for info in infos)
 
         def no_sandbox_is_left() -> bool:
             if self._class == "python":

@@ -192,7 +192,7 @@ class SuspendResume(ClusterUser):
 
 
 class WakeByRequest(ClusterUser):
-    """Sends requests to its actors in turn. With more actors than slots, each evicts another."""
+    """Sends requests to its actors in turn. If they do not all fit, each evicts another."""
 
     @task
     def cycle(self) -> None:

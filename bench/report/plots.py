@@ -9,7 +9,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from bench.harness import percentile
 
@@ -76,9 +76,33 @@ def _size(axes: Axes, data: dict[str, Any]) -> None:
     axes.legend()
 
 
+def _capacity(axes: Axes, curves: list[dict[str, Any]]) -> None:
+    markers = dict(zip(sorted({curve["idle"] for curve in curves}), "so", strict=True))
+    for curve in curves:
+        colour, marker = OURS if curve["side"] == "ours" else THEIRS, markers[curve["idle"]]
+        agents = [point["agents"] for point in curve["points"]]
+        tails = [1000 * point["p95"] for point in curve["points"]]
+        axes.plot(
+            agents, tails, marker=marker, color=colour, label=f"{curve['side']}, {curve['idle']:.0%} idle"
+        )
+        axes.axhline(1000 * curve["limit"], linestyle=":", linewidth=1, color=colour)
+        if curve["memory_full"]:
+            axes.annotate(
+                "memory full", (agents[-1], tails[-1]), (8, 0), textcoords="offset points", va="center"
+            )
+    axes.set(title="gvisor: a step's p95 against the number of agents", xscale="log", ylim=(0, None))
+    axes.set(xlabel="agents", ylabel="ms; each side's limit is dotted")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.margins(x=0.15)
+    axes.legend()
+
+
 PLOTS: dict[str, Callable[[Axes, Any], None]] = {
     "latency by tier": _latency,
     "throughput against load": _throughput,
+    "capacity": _capacity,
     "density": _density,
     "cost against size": _size,
 }
