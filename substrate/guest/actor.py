@@ -96,4 +96,10 @@ class Actor:
             session != own_session and pid not in passive for pid, session in sessions.items()
         )
         working = needs_timer_wakes and any(map(children.is_working, sessions))
-        return {"exit": code, "turns": needs_timer_wakes, "working": working, "killed_for": self._killed_for}
+        return {
+            "exit": code,
+            "turns": needs_timer_wakes,
+            "working": working,
+            "timing": bool(self._processes and self._processes.is_timing()),
+            "killed_for": self._killed_for,
+        }

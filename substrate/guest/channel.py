@@ -158,6 +158,8 @@ class Channel:
                 self._attach(stream, json.loads(payload))
             elif kind == frames.KILL:
                 self.kill(payload.decode())
+            elif kind == frames.FROZEN:
+                loop.skip(stream / 1e6)
             elif kind == frames.PROCEED:
                 self._relocator.end()
                 self._quiet = False

@@ -17,7 +17,7 @@ OPEN, DATA, END, RESET, CREDIT = range(1, 6)
 # Between the server and the guest.
 ATTACH, ATTACHED, NOTICE = range(16, 19)
 # Between the worker and the guest.
-PROBE, BARRIER, STATUS, PROCEED, LOG, KILL = range(32, 38)
+PROBE, BARRIER, STATUS, PROCEED, LOG, KILL, FROZEN = range(32, 39)
 
 COUNT = struct.Struct("!I")  # CREDIT's payload.
 # A process stream's DATA holds records, laid out like frames with an offset in place of the stream.

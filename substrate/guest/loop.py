@@ -22,7 +22,7 @@ _current: Task
 
 
 def now() -> float:
-    """A clock that stands still while the sandbox is suspended."""
+    """A clock that stands still while the sandbox is suspended, or kept from running."""
     return time.monotonic() - _skipped
 
 
@@ -123,27 +123,32 @@ async def writable(descriptor: int, timeout: float | None = None) -> bool:
 
 def run(main: Task) -> None:
     while True:
-        while _ready:
-            _ready.popleft()._step()
+        _run_ready()
         if main.done:
             return
-        _poll()
+        _poll(min(max(0.0, min(_deadlines.values()) - now()), 3600) if _deadlines else None)
+        if _deadlines and min(_deadlines.values()) <= (moment := time.monotonic()) - _skipped:
+            # The host may have written that the sandbox was frozen, which puts the deadlines off.
+            _poll(0)
+            _run_ready()
+            for task in [task for task, deadline in _deadlines.items() if deadline <= moment - _skipped]:
+                task.wake(timed_out=True)
 
 
-def _poll() -> None:
+def _run_ready() -> None:
+    while _ready:
+        _ready.popleft()._step()
+
+
+def _poll(seconds: float | None) -> None:
     wanted: dict[int, int] = {}
     for descriptor, events in _polling.values():
         wanted[descriptor] = wanted.get(descriptor, 0) | events
     poller = select.poll()
     for descriptor, events in wanted.items():
         poller.register(descriptor, events)
-    timeout = min(max(0.0, min(_deadlines.values()) - now()), 3600) * 1000 if _deadlines else None
-    happened = dict(poller.poll(timeout))
+    happened = dict(poller.poll(None if seconds is None else seconds * 1000))
     broken = select.POLLERR | select.POLLHUP | select.POLLNVAL
     for task, (descriptor, events) in list(_polling.items()):
         if happened.get(descriptor, 0) & (events | broken):
             task.wake()
-    if _deadlines:
-        moment = now()
-        for task in [task for task, deadline in _deadlines.items() if deadline <= moment]:
-            task.wake(timed_out=True)

@@ -25,6 +25,7 @@ DYING_SECONDS, DYING_POLL_SECONDS = 2, 0.005
 class Process:
     def __init__(self, request: Request, context: Context, *, foreground: bool) -> None:
         self.passive: bool = request["passive"]
+        self.has_timeout = bool(request["timeout"])
         self.timed_out = self.finished = False
         self.finished_at = 0.0
         self.changed = loop.Signal()
@@ -155,6 +156,9 @@ class Processes:
 
     def passive_pids(self) -> set[int]:
         return {each.child.pid for each in self._background.values() if each.passive and not each.finished}
+
+    def is_timing(self) -> bool:
+        return any(each.has_timeout and not each.finished for each in self._background.values())
 
     async def execute(self, stream: Stream, request: Request) -> None:
         process = self._start(request, foreground=True)

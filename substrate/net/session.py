@@ -21,6 +21,7 @@ from substrate import errors
 from substrate.guest import frames
 from substrate.guest.flow import Flow, Reset
 from substrate.guest.frames import ProtocolError
+from substrate.protocol.messages import Streams
 
 # A guest may not claim that the platform failed in any other way.
 _GUEST_ERRORS = {
@@ -109,8 +110,12 @@ class Stream:
         notice, self._notice = self._notice, ""
         return notice
 
-    def running_time(self) -> float:
-        return self._session.running_time()
+    async def let_run(self, seconds: float) -> None:
+        """Wait until the actor has had `seconds` in which it could run."""
+        deadline = self._session.running_time() + seconds
+        await asyncio.sleep(seconds)
+        while (left := deadline - self._session.running_time()) > 0:
+            await asyncio.sleep(max(left, 0.05))
 
     def fail(self, error: errors.Error) -> None:
         """Reset it, and have its reader and writer raise `error`."""
@@ -163,8 +168,10 @@ class Session:
         self._listener = listener
         self._name = secrets.token_hex(8)
         self._transmit: Callable[[bytes], None] | None = None
-        self._paused_at: float | None = None
-        self._paused_seconds = 0.0
+        self._calls: set[int] = set()  # The streams that we opened, other than connections.
+        self._paused = self._stalled = False
+        self._clock_stopped_at: float | None = None
+        self._clock_lag = 0.0
         self.has_request = False  # The backlog holds data from a client's connection.
         self._backlog: list[bytes] = []
         self._sent = self._received = 0
@@ -200,9 +207,17 @@ class Session:
             frame[0] != frames.RESET or frame[frames.HEADER.size :] != b"\n" for frame in self._backlog
         )
 
+    @property
+    def open_streams(self) -> Streams:
+        return Streams.CALL if self._calls else Streams.CONNECTION if self.streams else Streams.NONE
+
     def running_time(self) -> float:
-        """A clock that stands still while the actor is being saved, or is suspended."""
-        return (self._paused_at or time.monotonic()) - self._paused_seconds
+        """A clock that stands still while the actor is suspended, being saved, or kept from running."""
+        return (self._clock_stopped_at or time.monotonic()) - self._clock_lag
+
+    def set_stalled(self, stalled: bool) -> None:
+        self._stalled = stalled
+        self._update_clock()
 
     def open(self, request: Mapping[str, Any]) -> Stream:
         if len(self.streams) >= frames.MAX_STREAMS:
@@ -213,11 +228,13 @@ class Session:
         number = secrets.randbits(63) << 1
         stream = self.streams[number] = Stream(self, number)
         stream.inbound = request.get("op") == "connect"
+        if not stream.inbound:
+            self._calls.add(number)
         self.send(frames.encode(frames.OPEN, number, payload))
         return stream
 
     def send(self, frame: bytes) -> None:
-        if self._transmit and self._paused_at is None:
+        if self._transmit and not self._paused:
             self._sent += len(frame)
             self._transmit(frame)
             return
@@ -230,22 +247,26 @@ class Session:
     def on_stream_change(self, stream: Stream) -> None:
         stream.changed.set()
         if stream.flow.closed:
+            before = self.open_streams
             self.streams.pop(stream.flow.id, None)
+            self._calls.discard(stream.flow.id)
+            self._announce_streams(before)
 
     def attach(self, activation_id: ActivationId, transmit: Callable[[bytes], None]) -> None:
-        self.activation_id, self._transmit = activation_id, transmit
+        """`transmit` passes on `open_streams` too. It gets no bytes when only that has changed."""
+        self.activation_id, self._transmit, self._stalled = activation_id, transmit, False
         self._handshake_id, self._inherited = secrets.randbits(63) + 1, list(self.streams.values())
         history = {"actor": self.actor, "session": self._name, "sent": self._sent, "received": self._received}
         transmit(frames.encode(frames.ATTACH, self._handshake_id, msgspec.json.encode(history)))
         self.unpause()
 
     def pause(self) -> None:
-        self._paused_at = self._paused_at or time.monotonic()
+        self._paused = True
+        self._update_clock()
 
     def unpause(self) -> None:
-        if self._paused_at is not None:
-            self._paused_seconds += time.monotonic() - self._paused_at
-            self._paused_at = None
+        self._paused = False
+        self._update_clock()
         backlog, self._backlog, self.has_request = self._backlog, [], False
         for frame in backlog:
             self.send(frame)
@@ -275,6 +296,17 @@ class Session:
             else:
                 raise ProtocolError(f"a frame of the unknown kind {kind}")
 
+    def _update_clock(self) -> None:
+        if self._paused or self._stalled:
+            self._clock_stopped_at = self._clock_stopped_at or time.monotonic()
+        elif self._clock_stopped_at:
+            self._clock_lag += time.monotonic() - self._clock_stopped_at
+            self._clock_stopped_at = None
+
+    def _announce_streams(self, before: Streams) -> None:
+        if self._transmit and self.open_streams is not before:
+            self._transmit(b"")
+
     def _attached(self, kept: bool) -> None:
         inherited, self._inherited, self._handshake_id = self._inherited, [], 0
         self.diverged |= bool(inherited) and not kept
@@ -286,8 +318,9 @@ class Session:
             # Both ends may be at their limit at once, and closings cross.
             if number % 2 == 0 or number in self.streams or len(self.streams) >= 2 * frames.MAX_STREAMS:
                 raise ProtocolError("a stream with a wrong id, or too many streams")
-            request = _decode(payload)
+            request, before = _decode(payload), self.open_streams
             self.streams[number] = Stream(self, number)
+            self._announce_streams(before)
             self._listener.opened(self, self.streams[number], request)
         elif stream := self.streams.get(number):
             stream.flow.receive(kind, payload)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
+
 from msgspec import Raw, Struct
 
-from scheduler.fleet import ActivationId, Launch, Reason, Started
+from scheduler.fleet import ActivationId, Launch, Reason, Report, Started
+from scheduler.policy import Policy
 
 # A deploy drains the old workers over their links, so a server must still speak the version before its own.
 VERSION = 1
@@ -17,9 +20,11 @@ class Message(Struct, tag=True, array_like=True):
 
 
 class Hello(Message):
-    """A leader's first message."""
+    """A leader's first message, with the periods of its policy that workers keep."""
 
     term: int
+    freeze_after: float = Policy().freeze_after
+    checkpoint_every: float = Policy().checkpoint_every
 
 
 class Start(Message):
@@ -49,10 +54,6 @@ class Release(Message):
     committed: bool
 
 
-class Freeze(Message):
-    activation_id: ActivationId
-
-
 class Thaw(Message):
     activation_id: ActivationId
 
@@ -75,7 +76,7 @@ class LogPiece(Struct):
     data: bytes
 
 
-Command = Start | Save | Proceed | Release | Freeze | Thaw | ListResidents | PruneCache | ReadLog
+Command = Start | Save | Proceed | Release | Thaw | ListResidents | PruneCache | ReadLog
 
 
 class Call(Message):
@@ -95,11 +96,20 @@ class Reply(Message):
     fault: Fault | None = None
 
 
+class Streams(IntEnum):
+    """The most pressing kind of stream that an actor has open."""
+
+    NONE = 0
+    CONNECTION = 1  # A program may be waiting on it with a time-out of its own.
+    CALL = 2  # A command, a transfer or a Python call, whose caller waits for it to end.
+
+
 class Frames(Message):
-    """Whole channel frames, to or from a guest."""
+    """Whole channel frames, to or from a guest. A server sends none if only `streams` has changed."""
 
     activation_id: ActivationId
     data: bytes
+    streams: Streams = Streams.NONE
 
 
 class Lost(Message):
@@ -112,6 +122,23 @@ class MemoryUse(Message):
     memory: int
 
 
+class SaveDue(Message):
+    """Asks the leader to order a periodic save."""
+
+    activation_id: ActivationId
+
+
+class Stalled(Message):
+    """Whether an actor with a call open is being kept from running. Its time-outs stand still meanwhile."""
+
+    activation_id: ActivationId
+    stalled: bool
+
+
+class Load(Message):
+    report: Report
+
+
 class Timing(Message):
     """How long the steps of a wake or a suspend took."""
 
@@ -122,4 +149,5 @@ class Timing(Message):
 
 
 ToWorker = Hello | Call | Frames
-ToServer = Reply | Frames | Lost | MemoryUse | Timing
+Notification = Frames | Lost | MemoryUse | SaveDue | Stalled | Load | Timing
+ToServer = Reply | Notification

@@ -48,19 +48,22 @@ from substrate.worker.watchdog import exit_when_stuck
 log = logging.getLogger("substrate.worker")
 
 SHARE_OF_NODE_MEMORY = 0.7
+SLOTS_PER_CORE = LEAST_SLOTS = 4  # A running actor spends much of its time waiting for another process.
 
 
 async def serve(config: WorkerConfig) -> None:
     loop = asyncio.get_running_loop()
     loop.add_reader(sys.stdin.fileno(), os._exit, 0)
-    loop.set_default_executor(ThreadPoolExecutor(2 * config.slots + 16))
+    cores = len(os.sched_getaffinity(0))
+    slots = config.slots or max(LEAST_SLOTS, SLOTS_PER_CORE * cores // config.workers_on_node)
+    loop.set_default_executor(ThreadPoolExecutor(2 * slots + 16))
     directory = Path(config.directory)
     redis, repository = await config.backend.open()
     images, builds, cpu_limits = StoredImages(repository), StoredBuilds(redis, repository), CpuLimits.detect()
     adopted = adopt_runsc(await images.get(config.default_image), log.info)
     own_cpu, offers = await cpu_labels(redis)
     offers |= {name for name, able in ((CPU_LIMITS, cpu_limits), (IMAGE_USERS, _maps_all_users())) if able}
-    permits = Permits(len(os.sched_getaffinity(0)), config.workers_on_node)
+    permits = Permits(cores, config.workers_on_node)
 
     def gvisor_under(build: Runsc) -> GvisorClass:
         folder = directory / "run" / f"{config.name}-{build.build_id}"
@@ -77,7 +80,9 @@ async def serve(config: WorkerConfig) -> None:
         repository, directory / "cache", config.cache_bytes, config.name, limits=config.limits
     )
     memory = config.memory or int(node_memory().total * SHARE_OF_NODE_MEMORY / config.workers_on_node)
-    handler = CommandHandler(config.backend.key, snapshots, classes, permits, memory)
+    handler = CommandHandler(
+        config.backend.key, snapshots, classes, permits, slots, memory, config.workers_on_node
+    )
 
     tls = link_tls(config.backend.key, config.host, dialled=False)
     server = await loop.create_server(handler.accept, config.host, 0, ssl=tls)
@@ -87,7 +92,8 @@ async def serve(config: WorkerConfig) -> None:
         node=f"{socket.gethostname()}/{config.host}",
         pid=config.pid,
         address=f"{config.host}:{server.sockets[0].getsockname()[1]}",
-        slots=config.slots,
+        slots=slots,
+        max_residents=config.max_residents,
         memory=memory,
         offers=offers,
         background_limit=permits.background_limit,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from substrate.errors import SuspendFailed
 from substrate.guest import frames
 from substrate.worker.disk import SAVE_HEADROOM, make_room
 from substrate.worker.guest_channel import GuestChannel, Status
-from substrate.worker.lifecycle import Event, Freeze, Thaw
+from substrate.worker.lifecycle import BeginCapture, Event, FinishCapture
 from substrate.worker.permits import Permits
 from substrate.worker.sandbox import HoldsDeletedFiles, RetryableSaveError, Sandbox, SandboxError, Unsaveable
 
@@ -36,7 +36,7 @@ async def ask_guest(channel: GuestChannel, kind: int, payload: bytes = b"") -> S
 
 @dataclass
 class Capture:
-    """The first half of one save. Whether or not it fails, the caller must resume the sandbox."""
+    """The first half of one save. It leaves the sandbox paused, or after a failure, to be resumed."""
 
     reason: Reason
     sandbox: Sandbox
@@ -45,21 +45,22 @@ class Capture:
     snapshots: Snapshots
     permits: Permits
     cost: Callable[[], int]  # Of writing the image, in bytes.
-    apply: Callable[[Event], None]  # Takes a step of the activation's lifecycle.
+    apply: Callable[[Event], Awaitable[None]]  # Takes a step of the lifecycle, and waits for its effects.
     lap: Callable[[str], None]  # Records that a timed step has ended.
+    _has_begun: bool = False
 
     async def run(self) -> tuple[Status, Path | None]:
         """Returns the guest's status, and the RAM image's folder unless only files are wanted."""
         if self.reason is Reason.FILES:
-            self.apply(Thaw())
+            await self.apply(BeginCapture())
             status = await ask_guest(self.channel, frames.PROBE)
-            self.apply(Freeze())
+            await self.apply(FinishCapture(hold=True, files_only=True))
             await self.sandbox.quiesce_files()
             await asyncio.sleep(0.02)  # For a write that it had begun.
             return status, None
         captured = await self._write_with_retries()
-        if self.permits.is_contended:  # Even a paused sandbox uses CPU, and many may wait to upload.
-            self.apply(Freeze())
+        may_run_on = self.reason is Reason.CHECKPOINT and await self.checkout.capture_files()
+        await self.apply(FinishCapture(hold=not may_run_on))
         return captured
 
     async def _write_with_retries(self) -> tuple[Status, Path]:
@@ -77,7 +78,9 @@ class Capture:
     async def _write_under_permit(self) -> tuple[Status, Path]:
         async with self.permits.sandbox.permit(self.cost(), self.sandbox.watch_progress()):
             self.lap("queue")
-            self.apply(Thaw())  # No earlier, or it would use CPU while it queues.
+            if not self._has_begun:  # While it queued, it went on serving or stayed frozen.
+                self._has_begun = True
+                await self.apply(BeginCapture())
             try:
                 return await self._write()
             except SandboxError as error:

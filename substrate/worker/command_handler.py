@@ -22,8 +22,10 @@ from substrate.system.background import Background
 from substrate.worker import lifecycle
 from substrate.worker.activation import Activation
 from substrate.worker.disk import keep_disk_free, keep_pruning
+from substrate.worker.dispatcher import Dispatcher
 from substrate.worker.lease import lease_clock
 from substrate.worker.limit_enforcer import LimitEnforcer
+from substrate.worker.load_reporter import LoadReporter
 from substrate.worker.permits import Permits
 from substrate.worker.sandbox import SandboxClass, Unsaveable
 
@@ -41,7 +43,9 @@ class CommandHandler:
         snapshots: Snapshots,
         classes: Mapping[str, SandboxClass],
         permits: Permits,
+        slots: int,
         memory_budget: int,
+        workers_on_node: int,
     ) -> None:
         self._key, self._snapshots, self._classes, self._permits = key, snapshots, classes, permits
         self._loop = asyncio.get_running_loop()
@@ -52,10 +56,12 @@ class CommandHandler:
         self._has_fenced = False
         self._leased_until = -math.inf
         self._deferred: deque[Callable[[], None]] = deque()
-        self._awake = asyncio.Event()
-        self._limit_enforcer = LimitEnforcer(
-            self._activations.values(), self._awake, snapshots, memory_budget
+        residents = self._activations.values()
+        self._dispatcher = Dispatcher(
+            slots, permits.background_limit, self._send, self._on_change, self._on_lost
         )
+        self._limit_enforcer = LimitEnforcer(residents, snapshots, memory_budget)
+        self._reporter = LoadReporter(residents, self._dispatcher, self._send, memory_budget, workers_on_node)
 
     def accept(self) -> Link:
         def on_message(message: messages.ToWorker) -> None:
@@ -70,6 +76,7 @@ class CommandHandler:
 
     def watch_limits(self) -> None:
         self._background.keep_running(self._limit_enforcer.run)
+        self._background.keep_running(self._reporter.run)
         self._background.keep_running(partial(keep_disk_free, self._snapshots))
         self._background.keep_running(partial(keep_pruning, self._snapshots))
 
@@ -110,27 +117,31 @@ class CommandHandler:
 
     def _on_message(self, link: Link, message: messages.ToWorker) -> None:
         if isinstance(message, messages.Hello):
-            self._follow(link, message.term)
-            return
-        self._awake.set()
-        if isinstance(message, messages.Call):
+            self._follow(link, message)
+        elif isinstance(message, messages.Call):
             self._background.start(self._reply_to(link, message))
         elif activation := self._activations.get(message.activation_id):
-            activation.deliver(message.data)
+            self._dispatcher.deliver(activation, message.data, message.streams)
 
-    def _follow(self, link: Link, term: int) -> None:
+    def _follow(self, link: Link, hello: messages.Hello) -> None:
         """Accept commands from one leader at a time, and never from an earlier term than the latest seen."""
-        if term < self._term:
+        if hello.term < self._term:
             link.close()
             return
         if self._link:
             self._link.close()
-        self._link, self._term = link, term
+        self._link, self._term = link, hello.term
+        self._dispatcher.follow(hello)
+        self._reporter.start_afresh()
         self._set_reading(True)
 
     def _send(self, message: messages.Message) -> None:
         if self._link:
             self._under_lease(partial(self._link.send, message))
+
+    def _on_change(self, activation: Activation) -> None:
+        self._limit_enforcer.on_change(activation)
+        self._reporter.on_change(activation)
 
     def _set_reading(self, reading: bool) -> None:
         for activation in self._activations.values():
@@ -170,18 +181,17 @@ class CommandHandler:
             case messages.ReadLog(activation_id, offset):
                 activation = _require_usable(self._activations.get(activation_id))
                 return messages.LogPiece(*activation.read_log(offset))
+            case messages.Thaw(activation_id):
+                self._dispatcher.thaw(_require_usable(self._activations.get(activation_id)))
+                return None
         activation = self._activations.get(command.activation_id) or _require_usable(None)
         async with activation.lock:
             _require_usable(activation)
             match command:
                 case messages.Save(_, snapshot, reason):
-                    return await activation.save(snapshot, reason)
+                    return await self._dispatcher.save(activation, snapshot, reason)
                 case messages.Proceed(_, committed):
                     await activation.proceed(committed)
-                case messages.Freeze():
-                    await activation.freeze_if_idle()
-                case messages.Thaw():
-                    activation.apply(lifecycle.Thaw())
         return None
 
     async def _start(self, launch: Launch) -> messages.Woken:
@@ -190,20 +200,12 @@ class CommandHandler:
             raise Incompatible(f"this worker does not run the sandbox class {spec.sandbox_class!r}")
         # A RAM image that needs a certain build of gVisor has a class under the name of that need.
         needed = set() if launch.boot else launch.ram_needs & self._classes.keys()
-        activation = Activation(
-            launch,
-            spec,
-            self._classes[min(needed, default=spec.sandbox_class)],
-            self._snapshots,
-            self._permits,
-            self._send,
-            self._on_lost,
-            self._awake.set,
-        )
+        sandbox_class = self._classes[min(needed, default=spec.sandbox_class)]
+        activation = Activation(launch, spec, sandbox_class, self._snapshots, self._permits, self._dispatcher)
         self._activations[activation.activation_id] = activation
         async with activation.lock:
             try:
-                return await activation.start()
+                return await self._dispatcher.start(activation)
             except BaseException:
                 del self._activations[activation.activation_id]
                 raise

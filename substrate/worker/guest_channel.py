@@ -35,15 +35,21 @@ class Status(msgspec.Struct):
     exit: Annotated[int, msgspec.Meta(ge=0, le=255)] | None = None
     killed_for: str = ""  # What KILL said, if it ended the command.
     working: bool = False  # A process that needs timer wakes is in the middle of something.
+    timing: bool = False  # It is counting a time-out.
     error: str = ""  # Why the guest could not get ready for a snapshot.
 
 
 class GuestChannel(asyncio.Protocol):
     def __init__(
-        self, forward: Callable[[bytes], None], log: Callable[[bytes], None], ended: Callable[[str], None]
+        self,
+        forward: Callable[[bytes], None],
+        log: Callable[[bytes], None],
+        ended: Callable[[str], None],
+        on_status: Callable[[Status], None] = lambda _: None,
     ) -> None:
-        self._forward, self._log, self._ended = forward, log, ended
-        self.sent_bytes = 0
+        """`on_status` gets each answer to a probe or barrier that no frame of ours has followed."""
+        self._forward, self._log, self._ended, self._on_status = forward, log, ended, on_status
+        self._latest_question = 0
         self._decoder = frames.Decoder()
         self._numbers = itertools.count(1)
         self._request: tuple[int, asyncio.Future[Status]] | None = None
@@ -51,7 +57,7 @@ class GuestChannel(asyncio.Protocol):
         self._reading_wanted, self._throttled = True, False
 
     def send(self, data: bytes) -> None:
-        self.sent_bytes += len(data)
+        self._latest_question = 0
         if self._transport.get_write_buffer_size() > MAX_UNREAD_BYTES:
             self._ended("the guest stopped reading its channel")
         elif not self._transport.is_closing():
@@ -62,10 +68,14 @@ class GuestChannel(asyncio.Protocol):
         if self._transport.is_closing():
             raise ConnectionError("the sandbox has ended")
         answer: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
-        self._request = next(self._numbers), answer
-        self.send(frames.encode(kind, self._request[0], payload))
+        self._request = self._send_question(kind, payload), answer
         async with asyncio.timeout(ANSWER_SECONDS):
             return await answer
+
+    def probe(self) -> None:
+        """Ask for a status without waiting, since the sandbox may be frozen before it answers."""
+        if not self._latest_question:
+            self._send_question(frames.PROBE, b"")
 
     def set_reading(self, reading: bool) -> None:
         self._reading_wanted = reading
@@ -111,6 +121,14 @@ class GuestChannel(asyncio.Protocol):
             reading = self._reading_wanted and not throttled
             self._transport.resume_reading() if reading else self._transport.pause_reading()
 
+    def _send_question(self, kind: int, payload: bytes) -> int:
+        self.send(frames.encode(kind, number := next(self._numbers), payload))
+        self._latest_question = number
+        return number
+
     def _answer(self, number: int, status: Status) -> None:
+        if number and number == self._latest_question:
+            self._latest_question = 0
+            self._on_status(status)
         if self._request and self._request[0] == number and not self._request[1].done():
             self._request[1].set_result(status)

@@ -1,10 +1,13 @@
 """Every change to an activation's state on its worker, as one table. No I/O, no clock, no threads.
 
-    Starting --Start--> Running --BeginSave--> Saving --FinishSave--> Saved
-                           ^                     | AbortSave            | Proceed
-                           +---FinishResume--- Resuming <---------------+
+    Starting --Start--> Running --BeginCapture--> Capturing --FinishCapture--> Storing --FinishSave--> Saved
+                           ^                          | AbortSave                 | AbortSave            |
+                           +--------------------------+---------------------------+------- Proceed ------+
 
-Release leads from each of the last four to Released. In those four, a sandbox may also be frozen or lost.
+Release leads from each of the last four to Released. A clean sandbox goes from Running straight to Saved.
+
+A capture leaves the sandbox paused. It is resumed only when it is next thawed, which may be while its
+snapshot is still being stored. One that is never thawed is exactly its snapshot, and so is clean.
 """
 
 from __future__ import annotations
@@ -24,22 +27,27 @@ class IllegalStep(Exception):
 class Phase(Enum):
     STARTING = auto()
     RUNNING = auto()
-    SAVING = auto()
-    SAVED = auto()  # Paused until the scheduler says whether the snapshot was committed.
-    RESUMING = auto()  # After a save. A lost sandbox remains here until it is released.
+    CAPTURING = auto()  # Its RAM and changed files are being written to the node's disk.
+    STORING = auto()
+    SAVED = auto()  # Until the scheduler says whether the snapshot was committed.
     RELEASED = auto()
 
 
-_STARTING, _RUNNING, _SAVING, _SAVED, _RESUMING, _RELEASED = Phase
-_PAUSED = (_SAVING, _SAVED, _RESUMING)
-_LIVE = (_RUNNING, *_PAUSED)
+_STARTING, _RUNNING, _CAPTURING, _STORING, _SAVED, _RELEASED = Phase
+_SAVING = (_CAPTURING, _STORING, _SAVED)
+_LIVE = (_RUNNING, *_SAVING)
 _NO_SANDBOX = (_STARTING, _RELEASED)
 
 
 class State(Struct, frozen=True):
     phase: Phase = Phase.STARTING
-    frozen: bool = False
-    fenced: bool = False  # Frozen because the lease ran out, so its renewal thaws it.
+    frozen: bool = False  # It has no permit to run.
+    fenced: bool = False  # The worker's lease has run out.
+    paused: bool = False  # It has not run since a capture.
+    resuming: bool = False  # It is coming out of that pause, and must not be stopped half way.
+    held: bool = False  # It may not run until this save is over.
+    files_only: bool = False  # Its latest capture left out the RAM.
+    clean: bool = False  # It has not run since its last committed snapshot.
     snapshot: str | None = None  # Written, and not yet known to be committed.
     lost: str = ""  # Why the sandbox cannot go on.
 
@@ -49,24 +57,34 @@ class State(Struct, frozen=True):
 
     @property
     def is_usable(self) -> bool:
-        return self.has_sandbox and not self.lost
+        return self.phase in _LIVE and not self.lost
 
     @property
-    def is_paused(self) -> bool:
-        """Whether a save is under way or unresolved. Frames for the guest are buffered meanwhile."""
-        return self.phase in _PAUSED
+    def is_saving(self) -> bool:
+        return self.phase in _SAVING
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether its processes are stopped by a signal."""
+        return (self.frozen or self.fenced) and not self.resuming and self.phase is not _CAPTURING
+
+    @property
+    def takes_frames(self) -> bool:
+        """Whether frames go straight to the guest. If not, they are buffered."""
+        return not (self.frozen or self.fenced or self.paused or self.held) and self.phase in _LIVE
 
 
 class Effect(Enum):
-    FREEZE = auto()
-    THAW = auto()
+    STOP = auto()
+    CONTINUE = auto()
+    RESUME = auto()  # End the pause of a capture, and then apply `FinishResume`.
+    FLUSH_FRAMES = auto()
     KILL = auto()
     DESTROY = auto()
     REPORT_LOSS = auto()
     ABANDON_SAVE = auto()
     ADOPT_SNAPSHOT = auto()  # It was committed, so the next save builds on it.
     DISCARD_SNAPSHOT = auto()
-    FLUSH_FRAMES = auto()  # Lift the guest's barrier, and send it what was buffered.
 
 
 class Event(Struct, frozen=True):
@@ -77,11 +95,24 @@ class Start(Event, frozen=True):
     pass
 
 
-class BeginSave(Event, frozen=True):
-    """A save starts. A frozen sandbox remains frozen until its save has a permit."""
+class BeginCapture(Event, frozen=True):
+    pass
+
+
+class FinishCapture(Event, frozen=True):
+    """It is left frozen. With `hold`, no `Thaw` may follow until the save is over."""
+
+    hold: bool
+    files_only: bool = False
 
 
 class FinishSave(Event, frozen=True):
+    snapshot: str
+
+
+class SkipSave(Event, frozen=True):
+    """A clean sandbox needs no new snapshot."""
+
     snapshot: str
 
 
@@ -135,9 +166,18 @@ Outcome = tuple[State, tuple[Effect, ...]]
 def step(state: State, event: Event) -> Outcome:
     """The state after `event`, and what the worker must do for it, in order."""
     rule = RULES.get((state.phase, type(event)))
-    if rule is None:
+    if rule is None or (state.held and isinstance(event, Thaw)):
         raise IllegalStep(f"an activation that is {state.phase.name.lower()} cannot take {event}")
-    return rule(state, event)
+    after, effects = rule(state, event)
+    if after is state or not after.is_usable:
+        return after, effects
+    if after.paused and (after.phase is _CAPTURING or not (after.frozen or after.fenced)):
+        after, effects = replace(after, paused=False, resuming=True, clean=False), (*effects, Effect.RESUME)
+    if after.is_stopped != state.is_stopped:
+        effects = (Effect.STOP if after.is_stopped else Effect.CONTINUE, *effects)
+    if isinstance(event, BeginCapture) or (after.takes_frames and not state.takes_frames):
+        effects = (*effects, Effect.FLUSH_FRAMES)
+    return after, effects
 
 
 Rule = Callable[[State, Any], Outcome]
@@ -147,12 +187,23 @@ def _ignore(state: State, event: Event) -> Outcome:
     return state, ()
 
 
-def _enter(phase: Phase, *effects: Effect) -> Rule:
-    return lambda state, event: (replace(state, phase=phase), effects)
+def _set(*effects: Effect, **fields: Any) -> Rule:
+    return lambda state, event: (replace(state, **fields), effects)
+
+
+def _finish_capture(state: State, event: FinishCapture) -> Outcome:
+    captured = replace(state, phase=_STORING, frozen=True, paused=True)
+    return replace(captured, held=event.hold, files_only=event.files_only), ()
 
 
 def _finish_save(state: State, event: FinishSave) -> Outcome:
     return replace(state, phase=_SAVED, snapshot=event.snapshot), ()
+
+
+def _skip_save(state: State, event: SkipSave) -> Outcome:
+    if not state.clean:
+        raise IllegalStep("only a clean sandbox can skip a save")
+    return replace(state, phase=_SAVED, snapshot=event.snapshot, frozen=True, held=True), ()
 
 
 def _resolve_snapshot(committed: bool) -> Effect:
@@ -160,11 +211,9 @@ def _resolve_snapshot(committed: bool) -> Effect:
 
 
 def _proceed(state: State, event: Proceed) -> Outcome:
-    return replace(state, phase=_RESUMING, snapshot=None), (_resolve_snapshot(event.committed),)
-
-
-def _finish_resume(state: State, event: FinishResume) -> Outcome:
-    return (state, ()) if state.lost else (replace(state, phase=_RUNNING), (Effect.FLUSH_FRAMES,))
+    clean = state.clean or (event.committed and state.paused and not state.files_only)
+    after = replace(state, phase=_RUNNING, snapshot=None, held=False, clean=clean)
+    return after, (_resolve_snapshot(event.committed),)
 
 
 def _release(state: State, event: Release) -> Outcome:
@@ -172,27 +221,11 @@ def _release(state: State, event: Release) -> Outcome:
     return replace(state, phase=_RELEASED), (Effect.DESTROY, *resolve)
 
 
-def _freeze(state: State, event: Freeze) -> Outcome:
-    return replace(state, frozen=True), (Effect.FREEZE,)
-
-
-def _thaw(state: State, event: Event) -> Outcome:
-    return (replace(state, frozen=False, fenced=False), (Effect.THAW,)) if state.frozen else (state, ())
-
-
-def _fence(state: State, event: Fence) -> Outcome:
-    return (state, ()) if state.frozen else (replace(state, frozen=True, fenced=True), (Effect.FREEZE,))
-
-
-def _unfence(state: State, event: Unfence) -> Outcome:
-    return _thaw(state, event) if state.fenced else (state, ())
-
-
 def _lose(state: State, event: Lose) -> Outcome:
     """Mark the sandbox lost. During a save it is not reported yet, since the snapshot may be good."""
     if state.lost:
         return state, ()
-    return replace(state, lost=event.reason), () if state.is_paused else (Effect.REPORT_LOSS,)
+    return replace(state, lost=event.reason), (Effect.REPORT_LOSS,) if state.phase is _RUNNING else ()
 
 
 def _kill(state: State, event: Lose) -> Outcome:
@@ -201,24 +234,31 @@ def _kill(state: State, event: Lose) -> Outcome:
 
 
 _TABLE: list[tuple[type[Event], tuple[Phase, ...], Rule]] = [
-    (Start, (_STARTING,), _enter(_RUNNING)),
-    (BeginSave, (_RUNNING, _RESUMING), _enter(_SAVING)),  # Resuming: cleaning up the last save failed.
-    (FinishSave, (_SAVING,), _finish_save),
-    (AbortSave, (_SAVING,), _enter(_RESUMING, Effect.ABANDON_SAVE)),
+    (Start, (_STARTING,), _set(phase=_RUNNING)),
+    (BeginCapture, (_RUNNING,), _set(phase=_CAPTURING, frozen=False, held=True)),
+    (FinishCapture, (_CAPTURING,), _finish_capture),
+    (FinishSave, (_STORING,), _finish_save),
+    (SkipSave, (_RUNNING,), _skip_save),
+    # A capture may have got as far as the pause. Resuming at once shows whether the sandbox survived.
+    (AbortSave, (_CAPTURING,), _set(Effect.ABANDON_SAVE, phase=_RUNNING, paused=True, held=False)),
+    (AbortSave, (_STORING,), _set(Effect.ABANDON_SAVE, phase=_RUNNING, held=False)),
+    (AbortSave, (_RUNNING,), _ignore),
     (Proceed, (_SAVED,), _proceed),
-    (Proceed, (_RUNNING, _RESUMING), _ignore),  # The scheduler retries it.
-    (FinishResume, (_RESUMING,), _finish_resume),
+    (Proceed, (_RUNNING,), _ignore),  # The scheduler retries it.
+    (FinishResume, _LIVE, _set(resuming=False)),
     (Release, _LIVE, _release),
-    (Freeze, (_RUNNING, _SAVING, _RESUMING), _freeze),
-    (Freeze, (_SAVED,), _ignore),
-    (Thaw, _LIVE, _thaw),
-    (Fence, _LIVE, _fence),
-    (Unfence, _LIVE, _unfence),
+    (Freeze, (_RUNNING, _STORING, _SAVED), _set(frozen=True)),
+    (Thaw, (_RUNNING, _STORING, _SAVED), _set(frozen=False)),
+    (Fence, _LIVE, _set(fenced=True)),
+    (Unfence, _LIVE, _set(fenced=False)),
     (Lose, _LIVE, _lose),
     (Kill, _LIVE, _kill),
-    (InterruptSave, (_SAVING, _RESUMING), _kill),
+    (InterruptSave, (_CAPTURING, _STORING), _kill),
     (InterruptSave, (_RUNNING, _SAVED), _ignore),
     # These can arrive at any time.
-    *((kind, _NO_SANDBOX, _ignore) for kind in (Release, Fence, Unfence, Lose, Kill, InterruptSave)),
+    *(
+        (kind, _NO_SANDBOX, _ignore)
+        for kind in (FinishResume, Release, Fence, Unfence, Lose, Kill, InterruptSave)
+    ),
 ]
 RULES = {(phase, kind): rule for kind, phases, rule in _TABLE for phase in phases}

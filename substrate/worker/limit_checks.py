@@ -8,11 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from substrate.errors import SuspendFailed
-from substrate.guest import frames
 from substrate.model.limits import Limit
 from substrate.model.specs import memory_limit, memory_request
 from substrate.proto.control_pb2 import ActorSpec
-from substrate.worker.guest_channel import GuestChannel
 from substrate.worker.memory_limit import MemoryLimit, Verdict
 from substrate.worker.node_memory import MemoryUse
 from substrate.worker.sandbox import Sandbox, SandboxError
@@ -27,20 +25,26 @@ class LimitChecks:
         self,
         spec: ActorSpec,
         sandbox: Sandbox,
-        channel: GuestChannel,
+        kill_processes: Callable[[str], None],
         kill: Callable[[str], None],
         report_memory: Callable[[int], None],
     ) -> None:
-        self._spec, self._sandbox, self._channel = spec, sandbox, channel
+        self._spec, self._sandbox, self._kill_processes = spec, sandbox, kill_processes
         self._kill, self._report_memory = kill, report_memory
         self._limit = MemoryLimit(memory_limit(spec), job=spec.job)
         self._counted_at = time.monotonic()
-        self.memory = sandbox.memory()  # As last reported. A figure over the limit never is.
+        self.memory = self._reported = sandbox.memory()  # A figure over the limit is never recorded.
+        self._overhead = sandbox.overhead()
         self.killed_for = ""  # Set by `kill_if_far_over_memory`.
 
     @property
+    def footprint(self) -> int:
+        """What it takes of its worker's memory."""
+        return self.memory + self._overhead
+
+    @property
     def memory_use(self) -> MemoryUse:
-        return MemoryUse(self.memory, memory_request(self._spec))
+        return MemoryUse(self.footprint, memory_request(self._spec) + self._overhead)
 
     def check_memory(self, *, saving: bool) -> None:
         memory = self._sandbox.memory()
@@ -48,13 +52,13 @@ class LimitChecks:
             case Verdict.WITHIN:
                 self._record_memory(memory)
             case Verdict.KILL_PROCESSES:
-                self._channel.send(frames.encode(frames.KILL, 0, self._limit.explain(memory).encode()))
+                self._kill_processes(self._limit.explain(memory))
             case Verdict.KILL_SANDBOX:
                 self._kill(self._limit.explain(memory))
 
     def check_captured_memory(self) -> None:
         """Fail the save, or kill the sandbox, if its RAM image is over the limit and so could never run."""
-        memory = self._sandbox.memory()
+        memory, self._overhead = self._sandbox.memory(), self._sandbox.overhead()
         if self._limit.judge(memory, time.monotonic(), saving=True) is Verdict.WITHIN:
             self._record_memory(memory)
         elif self._spec.job:  # Once it resumes, it is ended in the way that keeps its files.
@@ -80,6 +84,7 @@ class LimitChecks:
             self._kill(Limit.PROCESSES.reason(f"it has over {MAX_HOST_PROCESSES} processes"))
 
     def _record_memory(self, memory: int) -> None:
-        if abs(memory - self.memory) > REPORT_MEMORY_CHANGE:
-            self.memory = memory
-            self._report_memory(memory)
+        self.memory = memory
+        if abs(memory - self._reported) > REPORT_MEMORY_CHANGE:
+            self._reported = memory
+            self._report_memory(self.footprint)

@@ -13,7 +13,6 @@ from substrate.model.units import format_size
 from substrate.system.background import Background
 from substrate.worker.activation import Activation
 from substrate.worker.disk import RESERVE_BYTES, make_room
-from substrate.worker.lifecycle import Phase
 from substrate.worker.node_memory import choose_victim, node_memory
 
 log = logging.getLogger(__name__)
@@ -23,31 +22,31 @@ FREEING_SECONDS = 1  # The kernel takes a while to give back an ended sandbox's 
 
 
 class LimitEnforcer:
-    """`activations` is a live view. `awake` is set whenever one of them may have begun to run."""
+    """`activations` is a live view. Only those that have run since the last poll are polled."""
 
-    def __init__(
-        self,
-        activations: Collection[Activation],
-        awake: asyncio.Event,
-        snapshots: Snapshots,
-        memory_budget: int,
-    ) -> None:
-        self._activations, self._awake, self._memory_budget = activations, awake, memory_budget
-        self._snapshots = snapshots
+    def __init__(self, activations: Collection[Activation], snapshots: Snapshots, memory_budget: int) -> None:
+        self._activations, self._snapshots, self._memory_budget = activations, snapshots, memory_budget
+        self._polled: set[Activation] = set()
+        self._awake = asyncio.Event()
         self._background = Background()
         self._memory_freed_at = 0.0
         self._checked_at = time.monotonic()
+
+    def on_change(self, activation: Activation) -> None:
+        self._polled.add(activation)
+        self._awake.set()
 
     async def run(self) -> None:
         while True:
             await self._awake.wait()
             self._checked_at = time.monotonic()
             await asyncio.sleep(POLL_SECONDS)
-            awake = [activation for activation in self._activations if not activation.state.frozen]
-            if not awake:
+            polled = self._polled
+            self._polled = {each for each in polled if each.state.has_sandbox and not each.state.frozen}
+            if not self._polled:
                 self._awake.clear()
-            for activation in awake:
-                if activation.state.has_sandbox and activation.state.phase is not Phase.SAVED:
+            for activation in polled:
+                if activation.state.has_sandbox and not activation.state.paused:
                     try:
                         self._check(activation)
                     except Exception:  # The others must still be checked.
@@ -64,7 +63,7 @@ class LimitEnforcer:
                     activation.limits.kill_if_far_over_memory()
 
     def _check(self, activation: Activation) -> None:
-        activation.limits.check_memory(saving=activation.state.is_paused)
+        activation.limits.check_memory(saving=activation.state.is_saving)
         if activation.disk.is_due():
             self._background.start(self._check_disk(activation))
         if activation.limits.is_process_check_due():
@@ -78,12 +77,10 @@ class LimitEnforcer:
 
     def _protect_node_memory(self) -> None:
         """Kill an actor if the node is short of memory, before the kernel kills a worker or Redis."""
-        if time.monotonic() < self._memory_freed_at:
+        if time.monotonic() < self._memory_freed_at or not (node := node_memory()).is_short:
             return
         uses = {each: each.limits.memory_use for each in self._activations if each.state.is_usable}
-        if not (activation := choose_victim(uses, self._memory_budget)):
-            return
-        if (node := node_memory()).is_short:
+        if activation := choose_victim(uses, self._memory_budget):
             self._memory_freed_at = time.monotonic() + FREEING_SECONDS
             activation.kill(
                 Limit.NODE_MEMORY.reason(

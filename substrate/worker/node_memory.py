@@ -1,4 +1,4 @@
-"""Measures the node's memory, and chooses the actor to kill when it runs out."""
+"""Measures the node's memory, gives a worker its share, and chooses the actor to kill when it runs out."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import psutil
 
 RESERVE_BYTES = 512 << 20
+LEAST_SHARE = 256 << 20
 CGROUP = Path("/sys/fs/cgroup")
 # The files of a container's limit and its use, and the uses that the kernel cannot drop: v2, then v1.
 _CONTAINER_FILES = (
@@ -27,6 +28,11 @@ class NodeMemory(NamedTuple):
     @property
     def is_short(self) -> bool:
         return self.available < min(RESERVE_BYTES, self.total // 10)
+
+    def share(self, budget: int, used: int, workers: int) -> int:
+        """What a worker that holds `used` may fill now. It shrinks well before the node is short."""
+        spare = self.available - min(3 * RESERVE_BYTES, self.total // 5)
+        return min(budget, max(used + spare // workers, LEAST_SHARE))
 
 
 class MemoryUse(NamedTuple):

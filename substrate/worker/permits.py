@@ -19,10 +19,6 @@ class Permits:
         self._downloads = Admission(TRANSFERS_PER_STEP * width)
         self._uploads = Admission(TRANSFERS_PER_STEP * width)
 
-    @property
-    def is_contended(self) -> bool:
-        return self.sandbox.is_contended or self._uploads.is_contended
-
     def download(self, size: int) -> AbstractAsyncContextManager[None]:
         # Transfers share this process's threads, so they count as stalled only when all of it is idle.
         return self._downloads.permit(size, watch_cpu(time.process_time))

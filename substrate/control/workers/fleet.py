@@ -88,12 +88,14 @@ class Fleet:
         )
 
     async def save(self, activation_id: ActivationId, snapshot: str, reason: Reason) -> Saved:
+        is_python = (await self.scheduler.get_by_id(activation_id.actor)).kind == specs.PYTHON
         await self.python_calls.wait_for_return(activation_id.actor)
         link = await self.links.get(activation_id.worker)
         session = self.sessions.find(activation_id)
-        if session:
-            if reason is Reason.IDLE and session.streams:
-                raise Busy("it has connections open")
+        if session and reason is Reason.IDLE and session.streams:
+            raise Busy("it has connections open")
+        # No stream goes on from a checkpoint, so frames may flow. But no Python call may begin.
+        if session and (reason is not Reason.CHECKPOINT or is_python):
             session.pause()
         try:
             saved = await link.call(messages.Save(activation_id, snapshot, reason), Saved)
@@ -104,8 +106,7 @@ class Fleet:
             if session and session.activation_id == activation_id:
                 session.unpause()  # The worker holds frames back for as long as the actor is paused.
             if isinstance(error, Failed) and error.code == messages.UNSAVEABLE:
-                actor = await self.scheduler.get_by_id(activation_id.actor)
-                raise Unsaveable(str(error), has_files=actor.kind != specs.PYTHON) from None
+                raise Unsaveable(str(error), has_files=not is_python) from None
             raise
         # Whoever waits on a connection may also have a time-out of its own.
         return replace(saved, needs_timer_wakes=True) if session and session.streams else saved
@@ -137,11 +138,6 @@ class Fleet:
                 stream.write_eof()
                 await asyncio.wait_for(stream.read(), GRACE_SECONDS + 2)
             await self.log_followers.let_catch_up(activation_id.actor)
-
-    async def freeze(self, activation_id: ActivationId) -> None:
-        if (session := self.sessions.find(activation_id)) and session.streams:
-            raise Busy("it has connections open")
-        await self.links.call(activation_id.worker, messages.Freeze(activation_id), NoneType)
 
     async def thaw(self, activation_id: ActivationId) -> None:
         await self.links.call(activation_id.worker, messages.Thaw(activation_id), NoneType)

@@ -15,19 +15,23 @@ from substrate.net.tls import link_tls
 from substrate.protocol import messages
 
 Result = TypeVar("Result")
-Notification = messages.Frames | messages.Lost | messages.MemoryUse | messages.Timing
 
 _DECODER = msgspec.msgpack.Decoder(messages.ToServer)
 
 
 class WorkerLink:
-    def __init__(self, key: bytes, on_notification: Callable[[Notification], None]) -> None:
-        self._key, self._on_notification = key, on_notification
+    def __init__(
+        self,
+        key: bytes,
+        on_notification: Callable[[messages.Notification], None],
+        open_streams: Callable[[ActivationId], messages.Streams],
+    ) -> None:
+        self._key, self._on_notification, self._open_streams = key, on_notification, open_streams
         self._link = Link(key, _DECODER, self._on_message, dialled=True)
         self._numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[messages.Reply]] = {}
 
-    async def dial(self, worker: WorkerInfo, term: int) -> None:
+    async def dial(self, worker: WorkerInfo, hello: messages.Hello) -> None:
         """Connect and complete the handshake. Raises OSError."""
         host, _, port = worker.address.rpartition(":")
         tls = link_tls(self._key, host, dialled=True)
@@ -35,7 +39,7 @@ class WorkerLink:
             await asyncio.get_running_loop().create_connection(lambda: self._link, host, int(port), ssl=tls)
         if not await self._link.trusted:
             raise ConnectionError("it did not show the cluster's key")
-        self._link.send(messages.Hello(term))
+        self._link.send(hello)
 
     async def run(self) -> None:
         """Wait for the link to end, and then fail the calls in progress."""
@@ -51,7 +55,9 @@ class WorkerLink:
         self._link.close()
 
     def transmitter(self, activation_id: ActivationId) -> Callable[[bytes], None]:
-        return lambda data: self._link.send(messages.Frames(activation_id, data))
+        return lambda data: self._link.send(
+            messages.Frames(activation_id, data, self._open_streams(activation_id))
+        )
 
     async def call(self, command: messages.Command, result: type[Result]) -> Result:
         if self._link.closed.is_set():

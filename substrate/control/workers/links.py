@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import NoneType
 
-from scheduler import Scheduler, Unreachable
+from scheduler import ActivationId, Scheduler, Unreachable
 from substrate.control.streams.sessions import Sessions
-from substrate.control.workers.link import Notification, Result, WorkerLink
+from substrate.control.workers.link import Result, WorkerLink
 from substrate.errors import ConnectionLost
 from substrate.protocol import messages
 from substrate.system.background import Background
@@ -43,7 +44,7 @@ class WorkerLinks:
 
     def count(self) -> int:
         """How many workers are connected."""
-        return sum(self._dialling(view.info.id).done() for view in self._scheduler.workers())
+        return sum(self._dialling(info.id).done() for info in self._scheduler.worker_infos())
 
     async def prune_caches(self) -> None:
         """Have workers drop collected data from their caches. One that is out of reach does so later."""
@@ -53,14 +54,14 @@ class WorkerLinks:
                 async with asyncio.timeout(PRUNE_SECONDS):
                     await self.call(worker, messages.PruneCache(), NoneType)
 
-        workers = [view.info for view in self._scheduler.workers()]
+        workers = self._scheduler.worker_infos()
         await asyncio.gather(*(prune(info.id) for info in workers if messages.CACHE_PRUNING in info.offers))
 
     async def run(self) -> None:
         """Dial the workers that join and hang up on those that leave, until cancelled."""
         try:
             while True:
-                workers = {view.info.id for view in self._scheduler.workers()}
+                workers = {info.id for info in self._scheduler.worker_infos()}
                 for worker in self._dials.keys() - workers:
                     dial = self._dials[worker]  # One that is still under way is closed in a later round.
                     if dial.done() and isinstance(link := dial.result(), WorkerLink):
@@ -78,12 +79,15 @@ class WorkerLinks:
 
     async def _dial(self, worker: str) -> WorkerLink | str:
         """The link, or why there is none."""
-        info = next((view.info for view in self._scheduler.workers() if view.info.id == worker), None)
-        link = WorkerLink(self._key, self._on_notification)
+        info = self._scheduler.worker_info(worker)
+        link = WorkerLink(self._key, partial(self._on_notification, worker), self._open_streams)
+        policy = self._scheduler.policy
         try:
             if info is None:
                 raise ConnectionError("it has left")
-            await link.dial(info, self._scheduler.term)
+            await link.dial(
+                info, messages.Hello(self._scheduler.term, policy.freeze_after, policy.checkpoint_every)
+            )
         except OSError as error:
             del self._dials[worker]
             return f"cannot reach the worker {info.name if info else worker}: {error or 'it does not answer'}"
@@ -98,7 +102,11 @@ class WorkerLinks:
                 self._sessions.end(session.actor, ConnectionLost("the link to the actor's worker was lost"))
         self._dialling(worker)
 
-    def _on_notification(self, message: Notification) -> None:
+    def _open_streams(self, activation_id: ActivationId) -> messages.Streams:
+        session = self._sessions.by_actor.get(activation_id.actor)
+        return session.open_streams if session else messages.Streams.NONE
+
+    def _on_notification(self, worker: str, message: messages.Notification) -> None:
         match message:
             case messages.Frames(activation_id, data):
                 self._sessions.receive(activation_id, data)
@@ -106,5 +114,12 @@ class WorkerLinks:
                 self._sessions.lose(activation_id, reason)
             case messages.MemoryUse(activation_id, memory):
                 self._scheduler.report_memory(activation_id, memory)
+            case messages.SaveDue(activation_id):
+                self._scheduler.save_due(activation_id)
+            case messages.Stalled(activation_id, stalled):
+                if session := self._sessions.find(activation_id):
+                    session.set_stalled(stalled)
+            case messages.Load(report):
+                self._scheduler.report(worker, report)
             case messages.Timing():
                 self._on_timing(message)

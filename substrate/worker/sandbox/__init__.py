@@ -58,14 +58,20 @@ class Sandbox(Protocol):
     async def quiesce_files(self) -> None:
         """Finish the changes that the worker is making to its kept folders, and start none until `thaw`."""
 
-    async def is_busy(self) -> bool:
-        """Whether it is using CPU, or waiting for some."""
+    def cpu_seconds(self) -> float:
+        """The CPU time of its processes."""
+
+    def runnable(self) -> set[int]:
+        """Its processes that are running, or waiting for a core."""
 
     def watch_progress(self) -> Callable[[], bool]:
         """Gives a function that says whether the sandbox has worked since it was last called."""
 
     def memory(self) -> int:
         """The bytes that count against the actor's limit."""
+
+    def overhead(self) -> int:
+        """The bytes that it takes of the node's memory, beside `memory`."""
 
     def process_count(self) -> int:
         """How many host processes it has. Runs in a thread, even after `destroy`."""

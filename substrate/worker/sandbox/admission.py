@@ -59,10 +59,6 @@ class Admission:
         self._lanes = [_Lane(_TINY_PER_SMALL * width), *(_Lane(width) for _ in _LANE_LIMITS)]
         self._review_timer: asyncio.TimerHandle | None = None
 
-    @property
-    def is_contended(self) -> bool:
-        return any(lane.waiting for lane in self._lanes)
-
     @asynccontextmanager
     async def permit(self, size: int, progress: Progress) -> AsyncIterator[None]:
         """Wait for a permit to handle about `size` bytes."""

@@ -14,9 +14,8 @@ from functools import partial
 
 from substrate.system import syscalls
 
-SAMPLE_SECONDS = 0.012
-# An idle gVisor sandbox uses about 3% of a core.
-BUSY_SHARE, PROGRESS_SHARE = 0.25, 0.1
+PROGRESS_SHARE = 0.1  # An idle gVisor sandbox uses about 3% of a core.
+LISTING_SECONDS = 5  # For a process that was being made during a listing.
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -27,14 +26,19 @@ class ProcessTree:
         self.root = root
         self._handle = syscalls.pidfd_open(root)
         self._stopped: list[int] = []
+        self._listing: tuple[bytes, float, list[int]] = b"", 0.0, []
 
     def members(self) -> list[int]:
         if self._stopped:
             return self._stopped
-        found = [self.root]
-        for pid in found:
-            found += _children(pid)
-        return found
+        # A listing reads a file for every thread, so it is reused while no process has been made.
+        made, now = _read("/proc/loadavg").split()[4], time.monotonic()
+        if made != self._listing[0] or now > self._listing[1]:
+            found = [self.root]
+            for pid in found:
+                found += _children(pid)
+            self._listing = made, now + LISTING_SECONDS, found
+        return self._listing[2]
 
     def stop(self, exempt: Callable[[int], Container[int]] = lambda _: ()) -> None:
         """Send SIGSTOP to all but those that `exempt` names when it is given the root."""
@@ -52,13 +56,12 @@ class ProcessTree:
             _signal(pid, signal.SIGCONT)
         self._stopped = []
 
-    async def is_busy(self) -> bool:
-        members = self.members()
-        began, used, runnable = time.monotonic(), _cpu_seconds(members), _runnable(members[1:])
-        await asyncio.sleep(SAMPLE_SECONDS)
-        share = (_cpu_seconds(members) - used) / (time.monotonic() - began)
-        # On a crowded machine a working process may have had no CPU at all.
-        return share > BUSY_SHARE or bool(runnable & _runnable(members[1:]))
+    def cpu_seconds(self) -> float:
+        return _cpu_seconds(self.members())
+
+    def runnable(self) -> set[int]:
+        """The processes whose main thread is running, or waiting for a core."""
+        return {pid for pid in self.members() if _state(f"/proc/{pid}") == b"R"}
 
     def watch_progress(self) -> Callable[[], bool]:
         """Gives a function that says whether the root has used CPU since, or waits for a core or the disk."""
@@ -196,10 +199,6 @@ def _cpu_seconds(pids: list[int]) -> float:
         with suppress(OSError):
             total += time.clock_gettime(~pid << 3 | 2)  # What clock_getcpuclockid(3) returns.
     return total
-
-
-def _runnable(pids: list[int]) -> set[int]:
-    return {pid for pid in pids if _state(f"/proc/{pid}") == b"R"}
 
 
 def _state(folder: str) -> bytes:

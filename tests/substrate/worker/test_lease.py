@@ -7,13 +7,15 @@ from substrate.control.workers.link import WorkerLink
 from substrate.protocol import messages
 from substrate.worker.command_handler import CommandHandler
 from substrate.worker.lease import keep_lease, lease_clock
+from substrate.worker.permits import Permits
 
 
 async def test_nothing_crosses_the_link_without_a_lease_and_nothing_is_dropped():
-    handler, link = CommandHandler(b"key", None, {}, None, 0), WorkerLink(b"key", print)
+    handler = CommandHandler(b"key", None, {}, Permits(2, 2), 1, 0, 1)
+    link = WorkerLink(b"key", print, None)
     async with await asyncio.get_running_loop().create_server(handler.accept, "127.0.0.1") as server:
         address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        await link.dial(WorkerInfo("id", "name", "node", 0, address, 1, 1), term=1)
+        await link.dial(WorkerInfo("id", "name", "node", 0, address, 1, 1), messages.Hello(1))
         handler.extend_lease(lease_clock() + 60)
         assert await link.call(messages.ListResidents(), list[Resident]) == []
 

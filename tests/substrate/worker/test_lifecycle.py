@@ -5,9 +5,10 @@ import pytest
 from substrate.worker.lifecycle import (
     RULES,
     AbortSave,
-    BeginSave,
+    BeginCapture,
     Effect,
     Fence,
+    FinishCapture,
     FinishResume,
     FinishSave,
     Freeze,
@@ -18,6 +19,7 @@ from substrate.worker.lifecycle import (
     Phase,
     Proceed,
     Release,
+    SkipSave,
     Start,
     State,
     Thaw,
@@ -25,10 +27,12 @@ from substrate.worker.lifecycle import (
     step,
 )
 
-SAVED = (BeginSave(), FinishSave("s"))
+CAPTURED = (BeginCapture(), FinishCapture(hold=False))
+SAVED = (BeginCapture(), FinishCapture(hold=True), FinishSave("s"))
 EVENTS = [
-    Start(), *SAVED, AbortSave(), Proceed(True), Proceed(False), FinishResume(), Freeze(), Thaw(), Fence(),
-    Unfence(), Release(True), Release(False), Lose("lost"), Kill("killed"), InterruptSave("interrupted"),
+    Start(), *SAVED, FinishCapture(hold=False), FinishCapture(hold=True, files_only=True), SkipSave("s"),
+    AbortSave(), Proceed(True), Proceed(False), FinishResume(), Freeze(), Thaw(), Fence(), Unfence(),
+    Release(True), Release(False), Lose("lost"), Kill("killed"), InterruptSave("interrupted"),
 ]  # fmt: skip
 
 
@@ -36,17 +40,35 @@ def run(*events):
     state, effects = State(), []
     for event in (Start(), *events):
         state, more = step(state, event)
-        effects += more
+        effects = [] if isinstance(event, Start) else [*effects, *more]
     return state, effects
 
 
-def test_frames_are_flushed_only_once_a_saved_sandbox_has_resumed():
-    assert run(*SAVED) == (State(Phase.SAVED, snapshot="s"), [])
-    assert run(*SAVED, Proceed(True))[0].is_paused
-    assert run(*SAVED, Proceed(True), FinishResume(), Proceed(True)) == (
-        State(Phase.RUNNING),
-        [Effect.ADOPT_SNAPSHOT, Effect.FLUSH_FRAMES],
-    )
+def test_a_sandbox_runs_on_while_its_checkpoint_is_stored():
+    state, effects = run(*CAPTURED, Thaw())
+    assert state.phase is Phase.STORING and state.takes_frames
+    assert effects[-3:] == [Effect.CONTINUE, Effect.RESUME, Effect.FLUSH_FRAMES]
+
+
+def test_it_is_clean_only_if_it_has_not_run_since_a_whole_snapshot_that_was_committed():
+    assert run(*CAPTURED, FinishSave("s"), Proceed(True))[0].clean
+    assert not run(*CAPTURED, FinishSave("s"), Proceed(False))[0].clean
+    assert not run(*CAPTURED, Thaw(), FinishResume(), Freeze(), FinishSave("s"), Proceed(True))[0].clean
+    assert not run(*SAVED, Proceed(True), Thaw())[0].clean
+    files = FinishCapture(hold=True, files_only=True)
+    assert not run(BeginCapture(), files, FinishSave("s"), Proceed(True))[0].clean
+
+
+def test_a_clean_sandbox_is_released_with_no_capture_and_keeps_its_cache_entry():
+    before = run(*SAVED, Proceed(True))[1]
+    effects = run(*SAVED, Proceed(True), SkipSave("t"), Release(True))[1]
+    assert effects[len(before) :] == [Effect.DESTROY, Effect.ADOPT_SNAPSHOT]
+    assert run(*SAVED, Proceed(True), SkipSave("t"), Proceed(False))[0].clean
+
+
+def test_a_sandbox_is_not_stopped_half_way_through_resuming():
+    assert run(*CAPTURED, Thaw(), Freeze())[1][-1] is Effect.FLUSH_FRAMES
+    assert run(*CAPTURED, Thaw(), Freeze(), FinishResume())[1][-1] is Effect.STOP
 
 
 @pytest.mark.parametrize("ending", [Proceed, Release])
@@ -57,29 +79,25 @@ def test_only_a_committed_snapshot_is_adopted(ending):
 
 def test_a_loss_is_reported_at_once_except_during_a_save():
     assert run(Lose("first"), Lose("second")) == (State(Phase.RUNNING, lost="first"), [Effect.REPORT_LOSS])
-    assert run(*SAVED, Lose("x"), Release(True))[1] == [Effect.DESTROY, Effect.ADOPT_SNAPSHOT]
-    assert run(BeginSave(), Lose("x"), AbortSave(), FinishResume()) == (
-        State(Phase.RESUMING, lost="x"),
-        [Effect.ABANDON_SAVE],
-    )
+    assert run(*SAVED, Lose("x"), Release(True))[1][-2:] == [Effect.DESTROY, Effect.ADOPT_SNAPSHOT]
+    assert run(BeginCapture(), Lose("x"), AbortSave())[1] == [Effect.FLUSH_FRAMES, Effect.ABANDON_SAVE]
 
 
 def test_a_release_interrupts_only_a_save_that_is_under_way():
-    assert run(BeginSave(), InterruptSave("x"))[1] == [Effect.KILL]
-    assert run(InterruptSave("x"))[1] == run(*SAVED, InterruptSave("x"))[1] == []
+    assert run(BeginCapture(), InterruptSave("x"))[1][-1] is Effect.KILL
+    assert Effect.KILL not in run(InterruptSave("x"))[1] + run(*SAVED, InterruptSave("x"))[1]
 
 
-def test_beginning_a_save_does_not_thaw():
-    assert run(Freeze(), BeginSave())[0].frozen
-
-
-def test_a_renewed_lease_thaws_only_what_was_fenced():
-    assert run(Fence(), Unfence())[1] == [Effect.FREEZE, Effect.THAW]
-    assert run(Freeze(), Fence(), Unfence())[1] == [Effect.FREEZE]
+def test_nothing_runs_while_it_is_fenced():
+    assert run(Fence(), Unfence())[1] == [Effect.STOP, Effect.CONTINUE, Effect.FLUSH_FRAMES]
+    assert run(Freeze(), Fence(), Unfence())[1] == run(Freeze(), Fence(), Thaw())[1] == [Effect.STOP]
+    assert run(BeginCapture(), Fence(), FinishCapture(hold=False), Thaw())[1][-1] is Effect.STOP
 
 
 @pytest.mark.parametrize(
-    "events", [[Start()], [FinishSave("s")], [*SAVED, BeginSave()], [Release(False), Thaw()]], ids=str
+    "events",
+    [[Start()], [FinishSave("s")], [*SAVED, BeginCapture()], [*SAVED, Thaw()], [SkipSave("s")]],
+    ids=str,
 )
 def test_a_step_that_the_table_lacks_is_an_error(events):
     with pytest.raises(IllegalStep):
@@ -88,27 +106,30 @@ def test_a_step_that_the_table_lacks_is_an_error(events):
 
 def test_random_histories_keep_the_invariants_and_reach_every_rule():
     reached = set()
-    for seed in range(500):
-        random, state, history, stopped = Random(seed), State(), [], False
+    for seed in range(900):
+        random, state, history, stopped, ran = Random(seed), State(), [], False, True
         for _ in range(30):
             legal = [event for event in EVENTS if (state.phase, type(event)) in RULES]
-            [event] = random.choices(legal, [0.2 if isinstance(e, Release | Lose) else 1 for e in legal])
+            legal = [e for e in legal if not (isinstance(e, Thaw) and state.held)]
+            legal = [e for e in legal if state.clean or not isinstance(e, SkipSave)]
+            [event] = random.choices(legal, [0.1 if isinstance(e, Release | Lose) else 1 for e in legal])
             reached.add((state.phase, type(event)))
             before, (state, effects) = state, step(state, event)
             history += effects
-            stopped = Effect.FREEZE in effects or (stopped and Effect.THAW not in effects)
+            stopped = Effect.STOP in effects or (stopped and Effect.CONTINUE not in effects)
+            ran = Effect.RESUME in effects or (ran and event not in (*CAPTURED[1:], SAVED[1]))
             why = f"seed {seed}: {before} took {event}"
 
-            assert state.frozen == stopped and state.frozen >= state.fenced, why
-            assert before.has_sandbox or not effects, why
+            assert before.has_sandbox or isinstance(event, Start) or not effects, why
             assert before.lost in ("", state.lost), why
             assert history.count(Effect.DESTROY) == (state.phase is Phase.RELEASED), why
             assert history.count(Effect.REPORT_LOSS) <= 1, why
-            assert not (before.is_paused and Effect.REPORT_LOSS in effects), why
-            resumed = before.is_paused and state.phase is Phase.RUNNING
-            assert (Effect.FLUSH_FRAMES in effects) == resumed and not (resumed and state.lost), why
+            assert not (before.is_saving and Effect.REPORT_LOSS in effects), why
             resolved = Effect.ADOPT_SNAPSHOT in effects or Effect.DISCARD_SNAPSHOT in effects
             assert resolved == (before.phase is Phase.SAVED and state.phase is not Phase.SAVED), why
-            if state.phase is Phase.RUNNING and state.lost:
-                assert Effect.REPORT_LOSS in history, why
+            if state.is_usable:
+                assert state.is_stopped == stopped, why
+                assert not (state.clean and ran), why
+                assert not (state.takes_frames and (stopped or state.phase is Phase.CAPTURING)), why
+                assert not (state.held and state.phase is not Phase.CAPTURING and not state.paused), why
     assert reached == RULES.keys()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import nullcontext, suppress
 
@@ -74,11 +73,7 @@ class ProcessMethods(Methods):
 
 
 async def _time_out(seconds: float, stream: Stream) -> None:
-    """Raise Timeout after `seconds` in which the actor ran. Saves and suspends do not count."""
-    deadline = stream.running_time() + seconds
-    await asyncio.sleep(seconds)
-    while (left := deadline - stream.running_time()) > 0:
-        await asyncio.sleep(max(left, 0.05))
+    await stream.let_run(seconds)
     raise Timeout()
 
 

@@ -113,11 +113,14 @@ class PythonActorMethods(Methods):
         await stream.write(request.arguments)
         stream.write_eof()
         reason = f"{request.method or 'its constructor'} did not stop when its {request.timeout:g} s were up"
+
+        async def end_if_stuck() -> None:
+            await stream.let_run(request.timeout + INTERRUPT_SECONDS)
+            self.sessions.lose(grant.activation_id, reason)
+
         backstop, reply = None, bytearray()
         if request.timeout and not (reply := bytearray((await stream.read())[len(BEGUN) :])):
-            backstop = asyncio.get_running_loop().call_later(
-                request.timeout + INTERRUPT_SECONDS, self.sessions.lose, grant.activation_id, reason
-            )
+            backstop = self._background.start(end_if_stuck())
         try:
             while data := await stream.read():
                 if backstop:

@@ -33,6 +33,7 @@ from substrate.worker.sandbox.process_tree import (
 
 FREE_DESCRIPTORS = 128  # With none, gVisor cannot even take our call.
 OWN_COST = 65 << 20  # Creating, saving or restoring an empty sandbox takes as long as this much memory.
+HELPER_BYTES = 10 << 20  # Its other processes, and the host kernel's memory for them all.
 
 
 class GvisorSandbox:
@@ -142,8 +143,11 @@ class GvisorSandbox:
         if self._renames:
             await self._renames.pause()
 
-    async def is_busy(self) -> bool:
-        return await self._tree.is_busy()
+    def cpu_seconds(self) -> float:
+        return self._tree.cpu_seconds()
+
+    def runnable(self) -> set[int]:
+        return self._tree.runnable()
 
     def watch_progress(self) -> Callable[[], bool]:
         return self._tree.watch_progress()
@@ -154,6 +158,9 @@ class GvisorSandbox:
             if self._memory_file:
                 return os.stat(self._memory_file).st_blocks * 512 + self._kernel_memory.charge()
         return 0
+
+    def overhead(self) -> int:
+        return private_memory(self._tree.root) - self._kernel_memory.charge() + HELPER_BYTES
 
     def process_count(self) -> int:
         processes = self._processes

@@ -22,6 +22,7 @@ from substrate.worker.sandbox.python.handshake import Output, handshake, socket_
 
 STATE_FILE = "state"
 COPY_INLINE_BYTES = 1 << 20
+KERNEL_BYTES = 1 << 20  # Its namespaces, mounts and page tables.
 MAX_REASON_BYTES = 2000
 LOADING = "unpickle its state"
 
@@ -83,8 +84,11 @@ class PythonSandbox:
     async def quiesce_files(self) -> None:
         pass  # Only its own processes change them.
 
-    async def is_busy(self) -> bool:
-        return False  # It works only for calls, and a call holds its actor in the slot.
+    def cpu_seconds(self) -> float:
+        return self._processes.cpu_seconds()
+
+    def runnable(self) -> set[int]:
+        return self._processes.runnable()
 
     def watch_progress(self) -> Callable[[], bool]:
         own = self._processes.watch_progress()
@@ -93,6 +97,9 @@ class PythonSandbox:
     def memory(self) -> int:
         """The bytes in use. Mapped files are left out, as they are for a gVisor sandbox."""
         return sum(map(private_memory, self._processes.members()))
+
+    def overhead(self) -> int:
+        return KERNEL_BYTES
 
     def process_count(self) -> int:
         return len(self._processes.members())

@@ -59,4 +59,4 @@ async def test_jobs_that_work_never_exceed_the_permits_and_cancelled_ones_leak_n
     assert {type(outcome) for outcome in outcomes} == {type(None), TimeoutError}
     asked = now()
     began = await asyncio.gather(job(admission, SMALL, 1), job(admission, HUGE, 1))
-    assert max(began) - asked < 0.01 and not admission.is_contended
+    assert max(began) - asked < 0.01

@@ -8,6 +8,7 @@ import pickle
 import random
 import signal
 import sys
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -76,13 +77,13 @@ class Actor:
             outcome = state.Outcome.FAILED
         os.pwrite(file, bytes([outcome]), os.fstat(file).st_size)
 
-    def call(self, request: dict[str, Any], arguments: bytearray) -> bytes:
+    def call(self, request: dict[str, Any], arguments: bytearray, frozen: Callable[[], float]) -> bytes:
         """Run a method (the constructor, if unnamed). Raises Reset for faults that are not its own."""
         if self._object is None and request["method"]:
             raise Reset("its constructor never finished: delete it and spawn another", "StartFailed")
         self._become(request["actor"], request["seed"])
         try:
-            result = _within(request["timeout"], lambda: self._invoke(request["method"], arguments))
+            result = _within(request["timeout"], frozen, lambda: self._invoke(request["method"], arguments))
         except _Expired:
             late = f"{request['method'] or 'the constructor'} was interrupted after {request['timeout']:g} s"
             raise Reset(late, "Timeout") from None
@@ -179,14 +180,17 @@ def _numpy_random() -> Any:
     return importlib.import_module("numpy.random")
 
 
-def _within(seconds: float | None, work: Callable[[], object]) -> object:
+def _within(seconds: float | None, frozen: Callable[[], float], work: Callable[[], object]) -> object:
+    """Interrupt `work` after `seconds`, not counting those that `frozen` gives."""
     if not seconds:
         return work()
-    running, expired = True, False
+    running, expired, deadline = True, False, time.monotonic() + seconds
 
     def interrupt(*_: object) -> None:
-        nonlocal expired
-        if running:
+        nonlocal expired, deadline
+        if running and not expired and (left := (deadline := deadline + frozen()) - time.monotonic()) > 0:
+            signal.setitimer(signal.ITIMER_REAL, max(left, 0.001), INTERRUPT_AGAIN_SECONDS)
+        elif running:
             expired = True
             raise _Expired
 

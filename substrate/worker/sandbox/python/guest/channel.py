@@ -1,9 +1,11 @@
-"""An activation's end of the channel. It reads only between calls, and the server saves only between them."""
+"""An activation's end of the channel. It acts only between calls, and the server saves only between them."""
 
 from __future__ import annotations
 
 import json
 import os
+import select
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,15 +34,29 @@ class Channel:
     _state_file: int
     _on_save: Callable[[], None]
     _calls: dict[int, _Call] = field(default_factory=dict)
+    _decoder: frames.Decoder = field(default_factory=frames.Decoder)
+    _incoming: deque[tuple[int, int, bytes]] = field(default_factory=deque)
     _outgoing: list[bytes] = field(default_factory=list)
 
     def run(self) -> None:
         """Serve frames until the worker closes the channel."""
-        decoder = frames.Decoder()
-        while data := os.read(self._descriptor, frames.MAX_DATA):
-            for kind, number, payload in decoder.feed(data):
-                self._on_frame(kind, number, payload)
+        while self._read():
+            while self._incoming:
+                self._on_frame(*self._incoming.popleft())
             self._flush()
+
+    def _read(self) -> bool:
+        data = os.read(self._descriptor, frames.MAX_DATA)
+        self._incoming += self._decoder.feed(data)
+        return bool(data)
+
+    def _seconds_frozen(self) -> float:
+        """How long the worker has kept this call from running, since this was last asked."""
+        poller, known = select.poll(), len(self._incoming)
+        poller.register(self._descriptor, select.POLLIN)
+        while poller.poll(0) and self._read():
+            pass
+        return sum(number for kind, number, _ in list(self._incoming)[known:] if kind == frames.FROZEN) / 1e6
 
     def _flush(self) -> None:
         rest = memoryview(b"".join(self._outgoing))
@@ -97,7 +113,7 @@ class Channel:
             self._flush()
         process = os.getpid()
         try:
-            return self._actor.call(call.request, call.arguments)
+            return self._actor.call(call.request, call.arguments, self._seconds_frozen)
         finally:
             if os.getpid() != process:  # The method forked, and this is its child.
                 os._exit(0)

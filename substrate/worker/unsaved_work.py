@@ -1,0 +1,223 @@
+"""Keeps the bound on lost work: decides when each resident is saved, and when a clean one may run. No I/O.
+
+A resident is dirty from the moment that it may run until a save captures it. A worker holds no more dirty
+residents than it can save in one interval, so past that a clean one waits for another's save.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from scheduler.policy import backoff
+
+Key = TypeVar("Key", bound=Hashable)
+
+BACKLOG_SHARE = 0.75  # Of the interval. The rest is for saves that take longer than expected.
+SLOW_SECONDS, SLOW_FACTOR = 5.0, 4  # Slower saves do not count toward the limit, up to this many times it.
+STUCK_SECONDS = 10.0  # With no save ending for this long, making actors wait would gain nothing.
+ANSWER_SECONDS, RETRY_SECONDS = 0.25, 5.0
+_PATIENT_SHARE = 4  # While callers wait, one admission in this many goes to an actor with none.
+_FIXED_BYTES, _TYPICAL_BYTES = 4 << 20, 256 << 20
+_FIRST_SECONDS_PER_BYTE, _SMOOTHING = 0.0025 / (1 << 20), 0.1
+_WIDEST_GAP = 1 / 60  # Of the interval. A few actors need not be saved much earlier than they are due.
+
+
+@dataclass(slots=True)
+class _Work:
+    since: float
+    size: int
+    failures: int = 0
+    retry_at: float = 0.0
+
+
+@dataclass(slots=True)
+class _Request:
+    asked_at: float
+    is_retry: bool
+    began_at: float | None = None
+
+    def counts(self, now: float) -> bool:
+        return now - self.asked_at < (ANSWER_SECONDS if self.began_at is None else SLOW_SECONDS)
+
+
+class UnsavedWork(Generic[Key]):
+    """`limit` saves run at once, and `minimum` residents may always be dirty. Sizes are in bytes."""
+
+    def __init__(self, interval: float, limit: int, minimum: int) -> None:
+        self.interval, self._limit, self._minimum = interval, limit, minimum
+        # Clean residents that want to run, with their sizes: for a caller, and for any other reason.
+        self._urgent: dict[Key, int] = {}
+        self._patient: dict[Key, int] = {}
+        self._admissions = 0
+        self._dirty: dict[Key, _Work] = {}  # The oldest first.
+        self._failing: dict[Key, _Work] = {}  # Dirty too, but they hold up nobody.
+        self._captured: dict[Key, _Work] = {}
+        self._requests: dict[Key, _Request] = {}
+        self._backlog = 0.0  # Seconds to save all of `_dirty`.
+        self._due = 0
+        self._progress_at = 0.0
+        self._mean_bytes = float(_TYPICAL_BYTES)
+        self._mean_seconds = _TYPICAL_BYTES * _FIRST_SECONDS_PER_BYTE
+
+    def __bool__(self) -> bool:
+        return bool(self._dirty or self._failing or self._captured or self.waiting)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._urgent) + len(self._patient)
+
+    def oldest(self, now: float) -> float:
+        """The age of the oldest work that no committed snapshot holds."""
+        works = (
+            *itertools.islice(self._dirty.values(), 1),
+            *self._failing.values(),
+            *self._captured.values(),
+        )
+        return max((now - work.since for work in works), default=0.0)
+
+    # Admission
+
+    def admit(self, key: Key, size: int, now: float, *, urgent: bool = True) -> bool:
+        """Whether the resident may run now. If not, `admit_waiting` names it later."""
+        if key in self._dirty or key in self._failing:
+            return True
+        if self.waiting or not self._has_room(size, now):
+            if urgent:
+                self._patient.pop(key, None)
+            (self._urgent if urgent or key in self._urgent else self._patient)[key] = size
+            return False
+        self._add(key, size, now)
+        return True
+
+    def admit_waiting(self, now: float) -> list[Key]:
+        admitted = []
+        while self.waiting:
+            is_patients_turn = self._patient and self._admissions % _PATIENT_SHARE == _PATIENT_SHARE - 1
+            queue = self._patient if is_patients_turn or not self._urgent else self._urgent
+            key = next(iter(queue))
+            if not self._has_room(queue[key], now):
+                break
+            self._add(key, queue.pop(key), now)
+            self._admissions += 1
+            admitted.append(key)
+        return admitted
+
+    def resize(self, key: Key, size: int) -> None:
+        if work := self._dirty.get(key):
+            self._backlog += self._cost(size) - self._cost(work.size)
+            work.size = size
+
+    def remove(self, key: Key, now: float) -> None:
+        self._take_dirty(key)
+        for table in (self._urgent, self._patient, self._failing, self._captured):
+            table.pop(key, None)
+        if self._requests.pop(key, None):
+            self._progress_at = now
+
+    # Saves
+
+    def review(self, now: float) -> None:
+        """Work out how many saves must start now, if they are to be evenly apart and none late."""
+        for key, request in list(self._requests.items()):
+            if request.began_at is None and now - request.asked_at > RETRY_SECONDS:
+                # As for a Python actor in a long call, which cannot be saved until that returns.
+                del self._requests[key]
+                if work := self._take_dirty(key):
+                    self._failing[key] = work
+        self._backlog = sum(self._cost(work.size) for work in self._dirty.values())
+        even_gap = self.interval * min(BACKLOG_SHARE / max(len(self._dirty), 1), _WIDEST_GAP)
+        self._due, ends_at = 0, now
+        for count, key in enumerate(self._unrequested(), 1):
+            work = self._dirty[key]
+            ends_at += max(self._cost(work.size) / BACKLOG_SHARE, even_gap)
+            if ends_at >= work.since + self.interval:
+                self._due = count
+                break
+
+    def saves_to_request(self, now: float) -> list[Key]:
+        """The residents whose saves should be requested now. Call it after `review`, and as saves end."""
+        wanted = max(self._due, self.waiting)
+        keys = list(itertools.islice(self._unrequested(), min(wanted, self._room(now, retries=False))))
+        self._due = max(self._due - len(keys), 0)
+        due = (
+            key for key, work in self._failing.items() if work.retry_at <= now and key not in self._requests
+        )
+        retries = sorted(due, key=lambda key: self._failing[key].retry_at)[: self._room(now, retries=True)]
+        if not self._requests:
+            self._progress_at = now
+        for key in keys + retries:
+            self._requests[key] = _Request(now, is_retry=key in self._failing)
+        for key in retries:
+            self._failing[key].retry_at = now  # So that the others come before its next try.
+        return keys + retries
+
+    def begin(self, key: Key, now: float) -> None:
+        """A save has been ordered, whoever asked for it."""
+        if request := self._requests.get(key):
+            request.began_at = now
+
+    def capture(self, key: Key) -> None:
+        """A save holds all the resident's work so far. To run on, it must be admitted again."""
+        if work := self._take_dirty(key) or self._failing.pop(key, None):
+            self._captured[key] = work
+
+    def commit(self, key: Key, now: float) -> None:
+        work, request = self._captured.pop(key, None), self._requests.get(key)
+        if work and request and request.began_at is not None:
+            self._measure(work.size, (now - request.began_at) / len(self._requests))
+        self._requests.pop(key, None)
+        self._progress_at = now
+
+    def decline(self, key: Key) -> None:
+        """A save was refused before it captured anything."""
+        self._requests.pop(key, None)
+
+    def fail(self, key: Key, now: float) -> None:
+        """A save failed or was not committed, so its work is still unsaved."""
+        self._requests.pop(key, None)
+        self._progress_at = now
+        newer = self._take_dirty(key) or self._failing.pop(key, None)
+        if work := self._captured.pop(key, newer):
+            work.retry_at = now + backoff(work.failures, min(RETRY_SECONDS, self.interval), self.interval)
+            work.failures += 1
+            self._failing[key] = work
+
+    def _add(self, key: Key, size: int, now: float) -> None:
+        if key not in self._failing:
+            self._dirty[key] = _Work(now, size)
+            self._backlog += self._cost(size)
+
+    def _take_dirty(self, key: Key) -> _Work | None:
+        if work := self._dirty.pop(key, None):
+            self._backlog -= self._cost(work.size)
+        return work
+
+    def _unrequested(self) -> Iterator[Key]:
+        return (key for key in self._dirty if key not in self._requests)
+
+    def _has_room(self, size: int, now: float) -> bool:
+        if len(self._dirty) < self._minimum or (self._requests and now - self._progress_at > STUCK_SECONDS):
+            return True
+        if (oldest := next(self._unrequested(), None)) is None:
+            return True
+        on_time = now - self._dirty[oldest].since <= self.interval
+        return on_time and self._backlog + self._cost(size) <= BACKLOG_SHARE * self.interval
+
+    def _room(self, now: float, *, retries: bool) -> int:
+        requests = [request for request in self._requests.values() if request.is_retry == retries]
+        begun = sum(request.began_at is not None for request in requests)
+        prompt = sum(request.counts(now) for request in requests)
+        return max(min(self._limit - prompt, SLOW_FACTOR * self._limit - begun), 0)
+
+    def _cost(self, size: int) -> float:
+        """The seconds for which a save holds up the next."""
+        return min((size + _FIXED_BYTES) * self._mean_seconds / self._mean_bytes, SLOW_SECONDS)
+
+    def _measure(self, size: int, seconds: float) -> None:
+        size += _FIXED_BYTES
+        weight = min(1.0, _TYPICAL_BYTES / size)  # One huge save says little about the others.
+        self._mean_bytes += _SMOOTHING * (size * weight - self._mean_bytes)
+        self._mean_seconds += _SMOOTHING * (min(seconds * weight, SLOW_SECONDS) - self._mean_seconds)

@@ -1,0 +1,195 @@
+from collections import Counter
+from random import Random
+
+import pytest
+
+from substrate.protocol.messages import Streams
+from substrate.worker.run_queue import MOMENT_SECONDS, UNFROZEN_PER_SLOT, Place, Runner, RunQueue
+
+
+class Worker:
+    """Drives a queue as the dispatcher does. `work` holds the CPU seconds that each actor still needs."""
+
+    def __init__(self, slots, admit=lambda _: True):
+        self.queue, self.now = RunQueue(slots, 1.0, admit), 100.0
+        self.work, self.timers, self.ran, self.thaws, self.awake = {}, set(), Counter(), Counter(), set()
+
+    def add(self, work=0.0, atespace="a", timers=False, **options):
+        runner = Runner(None, atespace, active_at=self.now, **options)
+        self.work[runner] = work
+        self.timers |= {runner} if timers or work else set()
+        self.queue.release(runner, self.now)
+        self.plan()
+        return runner
+
+    def send(self, runner, streams=Streams.CONNECTION):
+        self.queue.on_streams(runner, streams, self.now)
+        self.queue.on_data(runner, self.now)
+        self.plan()
+
+    def plan(self):
+        for runner in self.queue.plan(self.now):
+            is_awake = runner.place in (Place.RUNNING, Place.UNFROZEN)
+            self.thaws[runner] += is_awake and runner not in self.awake
+            (self.awake.add if is_awake else self.awake.discard)(runner)
+        assert len(self.queue.running) <= self.queue.slots
+        assert len(self.queue.unfrozen) <= UNFROZEN_PER_SLOT * self.queue.slots
+        assert self.awake == {*self.queue.running, *self.queue.unfrozen}
+        assert not self.queue.waiting or len(self.queue.running) == self.queue.slots
+
+    def run(self, seconds):
+        for _ in range(round(seconds / MOMENT_SECONDS)):
+            self.now += MOMENT_SECONDS
+            for runner in (*self.queue.running, *self.queue.unfrozen):
+                used = min(self.work[runner], MOMENT_SECONDS)
+                self.work[runner] -= used
+                self.ran[runner] += used
+                if self.queue.needs_probe(runner, self.now):
+                    self.queue.on_status(runner, runner in self.timers, False, self.now)
+                if runner.place in (Place.RUNNING, Place.UNFROZEN):
+                    self.queue.on_sample(runner, used, used > 0, self.now)
+            self.plan()
+
+
+def test_a_quiet_server_is_frozen_for_good_and_thawed_by_data():
+    worker = Worker(4)
+    server = worker.add()
+    worker.run(0.9)
+    assert server.place is Place.RUNNING
+    worker.run(60)
+    assert server.place is Place.IDLE and worker.thaws[server] == 1
+    worker.send(server)
+    assert server.place is Place.RUNNING
+
+
+def test_an_open_connection_does_not_prevent_a_freeze_but_earns_timer_thaws():
+    worker = Worker(4)
+    worker.send(server := worker.add())
+    worker.run(10)
+    assert 20 < worker.thaws[server] < 60
+
+
+def test_an_actor_with_timers_is_not_frozen_while_slots_are_free():
+    worker = Worker(2)
+    sleeper = worker.add(timers=True)
+    worker.run(30)
+    assert sleeper.place is Place.RUNNING and worker.thaws[sleeper] == 1
+
+
+def test_many_sleepers_each_get_thaws_at_a_bounded_rate():
+    worker = Worker(4)
+    sleepers = [worker.add(timers=True) for _ in range(200)]
+    worker.run(30)
+    worker.thaws.clear()
+    worker.run(30)
+    assert min(worker.thaws[each] for each in sleepers) >= 2 and worker.thaws.total() < 30 * 30
+
+
+def test_a_request_goes_ahead_of_any_amount_of_batch_work():
+    worker = Worker(2)
+    server = worker.add()
+    for _ in range(50):
+        worker.add(1e9)
+    worker.run(30)
+    for _ in range(20):
+        worker.send(server)
+        assert server.place is Place.RUNNING
+        worker.queue.on_streams(server, Streams.NONE, worker.now)
+        worker.run(1.34)
+
+
+def test_batch_work_is_shared_by_atespace_and_then_by_cpu_request():
+    worker = Worker(1)
+    lone, light, heavy = worker.add(1e9, "b"), worker.add(1e9), worker.add(1e9, weight=3)
+    worker.run(300)
+    assert worker.ran[lone] == pytest.approx(150, rel=0.15)
+    assert worker.ran[heavy] > 2 * worker.ran[light]
+
+
+def test_a_higher_priority_runs_first_within_its_atespace_and_starves_nobody():
+    worker = Worker(1)
+    low, high, other = worker.add(1e9), worker.add(1e9, priority=5), worker.add(1e9, "b", priority=-5)
+    worker.run(300)
+    assert worker.ran[high] > 2 * worker.ran[low] > 10
+    assert worker.ran[other] > 120
+
+
+def test_a_newcomer_does_not_take_the_slot_for_as_long_as_another_has_run():
+    worker = Worker(1)
+    old = worker.add(1e9)
+    worker.run(500)
+    worker.add(1e9)
+    worker.run(20)
+    assert worker.ran[old] > 507
+
+
+def test_steady_traffic_does_not_buy_batch_work_the_slot():
+    worker = Worker(1)
+    polled, others = worker.add(1e9), [worker.add(1e9) for _ in range(3)]
+    for _ in range(3000):
+        worker.send(polled, Streams.CALL)
+        worker.run(0.04)
+    assert min(worker.ran[each] for each in others) > worker.ran[polled] / 2
+
+
+def test_a_flood_of_requests_does_not_starve_batch_work():
+    worker = Worker(1)
+    job, servers = worker.add(1e9), [worker.add() for _ in range(20)]
+    for _ in range(500):
+        for server in servers:
+            worker.send(server)
+        worker.run(0.04)
+    assert worker.ran[job] > 2
+
+
+def test_an_idle_call_gives_up_its_slot_and_stays_unfrozen_for_its_timeout():
+    worker = Worker(1)
+    worker.send(waiting := worker.add(), Streams.CALL)
+    job = worker.add(1e9)
+    worker.run(5)
+    assert (waiting.place, job.place) == (Place.UNFROZEN, Place.RUNNING)
+
+
+def test_an_actor_that_is_not_admitted_waits_until_it_is():
+    admitted = []
+    worker = Worker(1, lambda runner: runner in admitted)
+    runner = worker.add()
+    worker.run(5)
+    assert runner.place is Place.BLOCKED
+    admitted.append(runner)
+    worker.queue.unblock(runner, worker.now)
+    worker.plan()
+    assert runner.place is Place.RUNNING
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_work_is_stranded(seed):
+    random = Random(seed)
+    worker = Worker(random.randint(1, 4))
+    runners = [
+        worker.add(atespace=random.choice("ab"), timers=random.random() < 0.3, priority=random.randint(0, 1))
+        for _ in range(random.randint(1, 30))
+    ]
+    for _ in range(400):
+        runner = random.choice(runners)
+        match random.randrange(6):
+            case 0 if runner.place is not Place.HELD:
+                worker.queue.hold(runner, worker.now)
+            case 1 | 2 if runner.place is Place.HELD:
+                worker.queue.release(runner, worker.now)
+            case 3 if runner in worker.timers or runner.streams is not Streams.NONE:
+                worker.work[runner] += random.expovariate(10)
+                worker.timers.add(runner)
+                worker.send(runner, runner.streams)
+            case 4:
+                worker.work[runner] += random.expovariate(10)
+                worker.send(runner, random.choice(list(Streams)))
+            case 5 if runner in worker.timers:
+                worker.work[runner] += random.expovariate(10)  # A timer of its own has fired.
+        worker.plan()
+        worker.run(random.choice([0, 0.02, 0.1]))
+    for runner in runners:
+        if runner.place is Place.HELD:
+            worker.queue.release(runner, worker.now)
+    worker.run(60)
+    assert not any(worker.work.values())
