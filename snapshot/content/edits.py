@@ -36,7 +36,8 @@ def choose_edits(
         bases = changed + _shifts(sources)[changed]
         inside = (bases >= 0) & (bases < old.count)
         changed, bases = changed[inside], bases[inside]
-        differing = (new.gather(changed) != old.gather(bases)).reshape(-1, _LINES, LINE // 8).any(axis=2)
+        words = new.gather(changed) != old.gather(bases)
+        differing = words.view(np.uint64) != 0  # A line's eight booleans are one number.
         wanted = np.packbits(differing, axis=1, bitorder="little").view("<u8")[:, 0] | old_masks[bases]
         near = _cheapest(wanted, _MOST_IN_A_FILE)
         sources[changed[near]], masks[changed[near]] = bases[near], wanted[near]

@@ -12,7 +12,16 @@ from msgspec.structs import replace
 
 from snapshot.content.compaction import TINY_BYTES
 from snapshot.content.edits import Masks, apply_edits, choose_edits, encode_edits
-from snapshot.content.pages import NEW, Fingerprints, PageFile, PageMatch, runs
+from snapshot.content.pages import (
+    NEW,
+    Fingerprints,
+    Indexes,
+    PageFile,
+    PageMatch,
+    ShuffledPageFile,
+    open_pages,
+    runs,
+)
 from snapshot.content.walk import Summarizer, TreeSummary, summarize, walk
 from snapshot.errors import Corrupt, SnapshotError
 from snapshot.format.records import HOLE, PAGE, Chunk, Ram, RamFile, Space, check_name
@@ -30,6 +39,7 @@ class RamState(msgspec.Struct, array_like=True):
     addresses: dict[bytes, bytes]
     prints: dict[bytes, bytes] = {}  # empty after a download, until a save needs them
     masks: dict[bytes, bytes] = {}  # only for files with edits
+    slots: dict[bytes, bytes] = {}  # where each page lies, once `ram_updates` has changed the directory
 
 
 @dataclass
@@ -39,6 +49,7 @@ class _File:
     masks: Masks
     prints: Fingerprints
     unchanged: bool
+    equals: Indexes  # for each page, an equal one of the previous image, or else a negative number
 
 
 Previous = tuple[Path, RamState] | None
@@ -77,8 +88,10 @@ class SmallRam(_NewRam):
         if not self._previous or self.sizes != {name: file.size for name, file in self._parent.files.items()}:
             return False
         directory, state = self._previous
-        return state.summary.describes(directory) and all(
-            data == _read_file(directory, name) for name, data in self._files.items()
+        return (
+            state.summary.describes(directory)
+            and not state.slots
+            and all(data == _read_file(directory, name) for name, data in self._files.items())
         )
 
     def reused(self) -> Space:
@@ -114,6 +127,9 @@ class RamDelta(_NewRam):
         same_names = self._files.keys() == self._parent.files.keys()
         return same_names and all(file.unchanged for file in self._files.values())
 
+    def equal_pages(self) -> dict[bytes, Indexes]:
+        return {name: file.equals for name, file in self._files.items()}
+
     def reused(self) -> Space:
         """The parent's space, with the live bytes that this image would leave in it."""
         frames = self._parent.space.frames
@@ -140,10 +156,12 @@ class RamDelta(_NewRam):
         return Ram(writer.finish(*_ranges(list(tables.values()), pieces)), stored), state
 
     def _match(self, name: bytes, previous: Previous) -> _File:
-        pages, old = self._open(self._directory, name), PageFile(-1, -1)
+        pages, old = self._open(self._directory, name, is_new=True), PageFile(-1, -1)
         old_addresses, old_prints = np.empty(0, np.int64), np.empty(0, np.uint64)
         if previous and name in self._parent.files:
             old = self._open(previous[0], name)
+            if (slots := previous[1].slots.get(name)) is not None:
+                old = ShuffledPageFile(old, np.frombuffer(slots, np.int64), self._parent.files[name].size)
             old_addresses = np.frombuffer(previous[1].addresses[name], np.int64)
             known = previous[1].prints.get(name)
             old_prints = old.fingerprints() if known is None else np.frombuffer(known, np.uint64)
@@ -155,12 +173,12 @@ class RamDelta(_NewRam):
             old_masks = np.frombuffer(previous[1].masks[name], np.uint64)
         unchanged = pages.size == old.size and _is_same(match.sources, addresses, old_masks)
         sources, masks = choose_edits(pages, old, match.sources, old_masks, pages.size // PAGE)
-        return _File(pages, addresses[sources], masks, match.prints, unchanged)
+        return _File(pages, addresses[sources], masks, match.prints, unchanged, match.sources)
 
-    def _open(self, directory: Path, name: bytes) -> PageFile:
+    def _open(self, directory: Path, name: bytes, *, is_new: bool = False) -> PageFile:
         descriptor = os.open(bytes(directory) + b"/" + name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         self._opened.callback(os.close, descriptor)
-        return PageFile(descriptor, os.fstat(descriptor).st_size)
+        return open_pages(descriptor, is_new=is_new)
 
 
 def _is_same(sources: Addresses, addresses: Addresses, old_masks: Masks) -> bool:

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import msgspec
 
+from snapshot.content.pages import Indexes
 from snapshot.content.walk import is_small
 from snapshot.errors import SnapshotError
 from snapshot.local.captured_files import CapturedFiles
+from snapshot.local.parent_image import ParentImage
 from snapshot.local.saving import Save
 from snapshot.local.state import LOGS, CheckoutFiles, NodeResources, State, item_name, local_errors
 from snapshot.threads import DISK, SAVING, in_thread
@@ -43,7 +45,6 @@ class Checkout:
     def __init__(self, resources: NodeResources, files: CheckoutFiles, tier: str) -> None:
         self.tier = tier
         self.meta = files.parent.manifest.meta
-        self.ram_dir = files.ram_dir
         self.logs_dir = files.directory / LOGS
         self.layers = {
             mount: Layer([lower.path for lower in lowers], files.upper(mount), files.work(mount))
@@ -51,11 +52,16 @@ class Checkout:
         }
         self._resources = resources
         self._files = files
-        self._pending: tuple[State, Path | None] | None = None
+        self._image = ParentImage(resources.cache, files)
+        self._pending: tuple[State, Path | None, dict[bytes, Indexes]] | None = None
         self._new_ram_dirs: set[Path] = set()
         self._captured: CapturedFiles | None = None
-        self._parent_is_lost = False
-        self._closed = False
+        self._parent_is_lost = self._is_saving = self._closed = False
+
+    @property
+    def ram_dir(self) -> Path | None:
+        """The RAM image to start a sandbox from, before any save."""
+        return self._files.ram_dir
 
     def new_ram_dir(self) -> Path:
         """An empty directory for the next RAM image. Earlier ones that no save is waiting on are dropped."""
@@ -101,7 +107,7 @@ class Checkout:
         """
         if self._closed:
             raise SnapshotError("the checkout is closed")
-        self._pending = None
+        self._pending, self._is_saving = None, True
         skip_unchanged = skip_unchanged and bool(self._files.parent.manifest.snapshot)
         try:
             return await self._save(snapshot_id, atespace, ram_dir, meta, skip_unchanged, True)
@@ -114,6 +120,7 @@ class Checkout:
                     return await self._save(snapshot_id, atespace, ram_dir, meta, False, False)
             raise
         finally:
+            self._is_saving = False
             if self._captured and not self._pending:  # The image does not go with the files as they now are.
                 self._drop_new_ram_dirs()
             self._drop_captured()
@@ -123,9 +130,10 @@ class Checkout:
     ) -> SaveStats:
         files, publisher = self._files, self._resources.publisher
         upload = Upload(publisher, snapshot)
-        save = Save(self._resources, files, self._captured, self.ram_dir, reuse)
+        save = Save(self._resources, files, self._captured, reuse)
 
         def write() -> tuple[State, Draft] | None:
+            self._image.settle()
             try:
                 with local_errors("read the actor's state"):
                     state = save.run(upload.add, snapshot, ram_dir, meta, may_skip)
@@ -142,7 +150,7 @@ class Checkout:
             return SaveStats(False, save.held_bytes, 0)
         state, draft = written
         await publisher.publish(atespace, draft)
-        self._pending = state, ram_dir
+        self._pending = state, ram_dir, save.equal_pages
         return SaveStats(True, save.held_bytes, draft.uploaded_bytes)
 
     def _is_small(self, ram_dir: Path | None) -> bool:
@@ -166,16 +174,18 @@ class Checkout:
         if not pending or not committed:
             return
         files = self._files
-        state, ram_dir = pending
-        if self.ram_dir and self.ram_dir != ram_dir and self.ram_dir.parent == files.directory:
-            cache = self._resources.cache
-            (cache.recycle if files.parent.is_small else cache.discard)(self.ram_dir)
+        state, ram_dir, equal_pages = pending
+        self._image.replace(state, ram_dir, equal_pages)
         self._new_ram_dirs -= {ram_dir}
         self._drop_new_ram_dirs()
-        self.ram_dir, self.meta = ram_dir, state.manifest.meta
+        self.meta = state.manifest.meta
         files.parent, files.sources = state, [state.manifest.snapshot]
         self._parent_is_lost = False
         files.entry = state if ram_dir is None or ram_dir.parent == files.directory else None
+
+    def drop_ram_image(self) -> int:
+        """Free the last saved image's disk space, and say how much. The next save then uploads all RAM."""
+        return 0 if self._is_saving or self._closed else self._image.drop()
 
     async def close(self, *, keep: bool) -> None:
         """Give up the unmounted directories. `keep`: nothing ran since the last commit or the checkout."""
@@ -189,6 +199,7 @@ class Checkout:
 
     def _close(self, keep: bool) -> None:
         cache, files = self._resources.cache, self._files
+        self._image.settle()
         try:
             if keep and files.entry:
                 self._keep(files.entry)
@@ -206,6 +217,7 @@ class Checkout:
     def _keep(self, entry: State) -> None:
         cache = self._resources.cache
         self._drop_new_ram_dirs()
+        self._image.put_in_order()
         for mount, layer in self.layers.items():
             cache.discard(layer.work)
             if mount not in entry.uppers:

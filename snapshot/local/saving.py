@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Set
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -10,7 +10,8 @@ import msgspec
 from snapshot.content.changes import Changes, TreeState
 from snapshot.content.compaction import packs_to_retire
 from snapshot.content.flatten import flatten
-from snapshot.content.ram import read_ram
+from snapshot.content.pages import Indexes
+from snapshot.content.ram import RamDelta, read_ram
 from snapshot.content.scan import Scan, encode_listing
 from snapshot.format.records import Manifest, Node, Ram, StoredLayer, Tree, chunks_of, decode_listing
 from snapshot.local.captured_files import CapturedFiles
@@ -33,9 +34,9 @@ class Save:
     node: NodeResources
     files: CheckoutFiles
     captured: CapturedFiles | None
-    parent_ram_dir: Path | None
     parent_is_stored: bool  # if not, the lower directories are saved again too
     held_bytes: int = 0
+    equal_pages: dict[bytes, Indexes] = field(default_factory=dict)  # for `ParentImage`
 
     def run(
         self, sink: FrameSink, snapshot: str, ram_dir: Path | None, meta: bytes, skip_unchanged: bool
@@ -45,7 +46,7 @@ class Save:
             delta = None
             if ram_dir:
                 known = self.files.parent.ram if self.parent_is_stored else None
-                previous = (self.parent_ram_dir, known) if self.parent_ram_dir and known else None
+                previous = (self.files.ram_dir, known) if self.files.ram_dir and known else None
                 delta = read_ram(opened, ram_dir, old.ram or Ram(), previous)
             ram_bytes = sum(delta.sizes.values()) if delta else 0
             may_skip = skip_unchanged and meta == old.meta and (delta is None) == (old.ram is None)
@@ -63,6 +64,8 @@ class Save:
                 writer = SpaceWriter(sink, self.node.repository.keys, (old.ram or Ram()).space, retired)
                 state.manifest.ram, state.ram = delta.write(writer)
                 state.ram_folder = ram_dir.name
+            if self.captured and isinstance(delta, RamDelta):
+                self.equal_pages = delta.equal_pages()
         state.manifest.snapshot, state.manifest.meta, state.manifest.written = snapshot, meta, old.written
         return state
 

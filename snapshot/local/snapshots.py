@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from weakref import WeakSet
 
 from snapshot.content.change_detection import mmap_updates_mtime
 from snapshot.content.scan import Limits
@@ -36,6 +37,7 @@ class Snapshots:
             trust_stamps = mmap_updates_mtime(cache.work)
         self._resources = NodeResources(repository, Publisher(repository), cache, self.limits, trust_stamps)
         self._items = SharedItems(cache)
+        self._checkouts: WeakSet[Checkout] = WeakSet()
         self._pruner = Pruner(cache, repository.catalog)
         self._anchor = os.open(cache_dir, os.O_PATH)  # Someone may delete the folder.
 
@@ -51,12 +53,12 @@ class Snapshots:
         """Restore a snapshot. `shared`: others start from it too. `layers` and `seeds` add mounts."""
         with self._builder() as builder:
             files = await (builder.shared if shared else builder.private)(snapshot_id, ram)
-            return await builder.finish(files, layers, seeds or {})
+            return self._track(await builder.finish(files, layers, seeds or {}))
 
     async def fresh(self, layers: Sequence[str], seeds: Mapping[str, str] | None = None) -> Checkout:
         """Empty layers, but for those that `seeds` maps to a snapshot with a layer at the same path."""
         with self._builder() as builder:
-            return await builder.finish(builder.empty(), layers, seeds or {})
+            return self._track(await builder.finish(builder.empty(), layers, seeds or {}))
 
     def free_bytes(self) -> int:
         """The free space on the cache's disk."""
@@ -69,11 +71,22 @@ class Snapshots:
             await in_thread(CLEANUP, self._resources.cache.trim, 0)
         await _deletions_done()
 
+    async def drop_ram_images(self, wanted: int) -> None:
+        """Free about `wanted` bytes, from the RAM images that this process keeps of its residents."""
+        for checkout in list(self._checkouts):
+            if wanted > 0:
+                wanted -= checkout.drop_ram_image()
+        await _deletions_done()
+
     async def drop_forgotten(self) -> None:
         """Empty the node's cache of all that only forgotten snapshots need."""
         with local_errors("prune the snapshot cache"):
             await self._pruner.prune()
         await _deletions_done()
+
+    def _track(self, checkout: Checkout) -> Checkout:
+        self._checkouts.add(checkout)
+        return checkout
 
     @contextmanager
     def _builder(self) -> Iterator[CheckoutBuilder]:

@@ -19,7 +19,7 @@ from snapshot.transfer.publisher import Publisher, Unplaced, place
 
 FRAME_BYTES = 512 << 10
 PACK_BYTES = 4 << 20
-_INLINE_FRAMES = 4  # A small save is not worth a hop to other threads.
+_INLINE_BYTES = 4 * FRAME_BYTES  # A small save is not worth a hop to other threads.
 _COMPRESSING = 8
 _UPLOADING = 4
 
@@ -36,7 +36,7 @@ class Upload:
         self._publisher = publisher
         self._snapshot = snapshot
         self._loop = asyncio.get_running_loop()
-        self._frames = 0
+        self._added_bytes = 0
         self._compressing: deque[tuple[Frame, Future[bytes]]] = deque()
         self._tail: Unplaced = []
         self._tail_bytes = 0
@@ -45,8 +45,8 @@ class Upload:
     def add(self, frame: Frame, data: bytes) -> None:
         if self._abandoned:
             raise StoreError("the save was cancelled")
-        self._frames += 1
-        if self._frames <= _INLINE_FRAMES:
+        self._added_bytes += len(data)
+        if self._added_bytes <= _INLINE_BYTES:
             self._gather(frame, compress(data))
             return
         self._compressing.append((frame, COMPUTE.submit(compress, data)))

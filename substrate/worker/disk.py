@@ -98,9 +98,10 @@ def measure(root: Path, limits: Limits) -> DiskUse:
 
 
 async def make_room(snapshots: Snapshots, wanted: int) -> None:
-    """Drop unused snapshots from the cache if the disk has under `wanted` bytes free."""
+    """Try to get `wanted` bytes of the disk free: drop unused snapshots, and then residents' RAM images."""
     if snapshots.free_bytes() < wanted:
         await snapshots.drop_unused()
+        await snapshots.drop_ram_images(wanted - snapshots.free_bytes())
 
 
 async def keep_disk_free(snapshots: Snapshots) -> None:
