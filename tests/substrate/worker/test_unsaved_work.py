@@ -94,7 +94,7 @@ def test_stuck_and_failing_saves_hold_up_nobody():
 def test_callers_do_not_wait_for_ever_for_a_store_that_hangs():
     worker = Worker(0.1)
     worker.stuck = set(range(1000))
-    assert not all([worker.use(key) for key in range(1000)])
+    assert sum(worker.use(key) for key in range(1000)) < 1000
     worker.run(STUCK_SECONDS + 1)
     assert len(worker.dirty_since) == 1000
 
