@@ -89,7 +89,7 @@ def main() -> None:
     options = parser.parse_args()
     rules, winners = candidates()[: options.forks], []
     with (
-        substrate.connect() if options.connect else substrate.local(workers=2, slots=4) as client,
+        substrate.connect() if options.connect else substrate.local() as client,
         client.create(ttl="1h") as box,
         options.output.open("w") as trajectories,
     ):

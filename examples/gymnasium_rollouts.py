@@ -1,9 +1,9 @@
-"""Step 1,000 Gymnasium environments in turn on 8 slots, and check the result against a plain run.
+"""Step 1,000 Gymnasium environments in turn in 1 GiB, and check the result against a plain run.
 
     pip install gymnasium
     python examples/gymnasium_rollouts.py [--environments 1000] [--steps 10] [--connect]
 
-Each environment is a Python actor. At most 8 have a process at any time; the others are snapshots.
+Each environment is a Python actor. Between steps it is frozen if it fits in memory, and else a snapshot.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from rich.progress import Progress
 
 import substrate
 
-WORKERS, SLOTS = 2, 4
+WORKERS, MEMORY = 2, "512Mi"  # For each worker.
 IN_FLIGHT = 64
 
 
@@ -92,7 +92,7 @@ def main():
     options = parser.parse_args()
     seeds = range(options.environments)
 
-    cluster = substrate.aio.connect() if options.connect else substrate.aio.local(WORKERS, SLOTS)
+    cluster = substrate.aio.connect() if options.connect else substrate.aio.local(WORKERS, memory=MEMORY)
     with Progress() as progress:
         trajectories, seconds = asyncio.run(as_actors(cluster, seeds, options.steps, progress))
     with open(options.output, "w") as file:

@@ -26,7 +26,7 @@ SECTIONS = {
     "Tasks and actors": {
         "watch": ("tasks.follow:watch", "Follow a Task until it runs or ends"),
         "wait": ("tasks.follow:wait", "Wait until a Task is Ready or Completed"),
-        "suspend": ("tasks.lifecycle:suspend", "Store a Task or actor and free its slot"),
+        "suspend": ("tasks.lifecycle:suspend", "Store a Task or actor and free its memory"),
         "resume": ("tasks.lifecycle:resume", "Carry on where it was suspended"),
         "fork": ("tasks.lifecycle:fork", "Copy a Task or actor, memory included"),
         "logs": ("tasks.follow:logs", "Print what its command wrote"),
@@ -37,8 +37,8 @@ SECTIONS = {
     "Cluster": {
         "up": ("cluster.start:up", "Start a cluster"),
         "down": ("cluster.down:down", "Suspend everything and stop the cluster"),
-        "top": ("top:top", "Watch the slots change hands"),
-        "demo": ("cluster.demo:demo", "Run many actors on a few slots, on a throwaway cluster"),
+        "top": ("top:top", "Watch the workers, and the actors in their memory"),
+        "demo": ("cluster.demo:demo", "Run many actors in little memory, on a throwaway cluster"),
         "setup": ("cluster.machine:setup", "Fetch missing programs and the default image"),
         "doctor": ("cluster.machine:doctor", "Check that this machine can run sandboxes"),
         "token": ("cluster.token:token", "Create or revoke access tokens"),
@@ -101,7 +101,7 @@ class LazyGroup(click.Group):
     cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
 )
 def ax() -> None:
-    """Run many stateful agents on a few warm slots.
+    """Run many stateful agents on a few warm workers.
 
     \b
     Examples:

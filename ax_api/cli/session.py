@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -28,9 +28,12 @@ if TYPE_CHECKING:
 # Deadlines in seconds: the default, for calls that only touch records, and that for a wait for a sandbox.
 QUICK = 15
 SLOW = 300
+CALLS_AT_ONCE = 16
 CLEAN_UP_SECONDS = 2
 UPSTREAM_NAMESPACE = "ax-system"
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 AnyCommand = TypeVar("AnyCommand", bound=click.Command)
 
 
@@ -99,6 +102,20 @@ class Session:
         from ax_api.proto.ax_pb2_grpc import AXExtensionsStub
 
         return AXExtensionsStub(self.channel)
+
+    def map(self, call: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        """`call` for each item, with several in progress at once. The results come in order."""
+        if len(items) < 2:
+            yield from map(call, items)
+            return
+        from concurrent.futures import ThreadPoolExecutor
+
+        _ = self.channel  # Only the main thread can open it.
+        threads = ThreadPoolExecutor(CALLS_AT_ONCE)
+        try:
+            yield from threads.map(call, items)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
 
     @contextmanager
     def calls(self) -> Iterator[None]:

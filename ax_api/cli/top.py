@@ -3,98 +3,148 @@
 from __future__ import annotations
 
 import sys
+import textwrap
 import time
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import click
-from rich.columns import Columns
-from rich.console import Console, Group, RenderableType
-from rich.live import Live
-from rich.table import Column, Table
-from rich.text import Text
 
+from ax_api.cli.resources.kinds import WORKER
+from ax_api.cli.resources.tables import RESIDENT_HEADER, resident_cells, resource_table
 from ax_api.cli.session import Session, pass_session
-from ax_api.cli.text import printable
+from ax_api.cli.text import age, printable, table
 from substrate.errors import Timeout, Unavailable
 from substrate.model.names import DEFAULT_ATESPACE
 from substrate.proto import control_pb2 as pb
 
-SLOT_WIDTH = 16
-# The mark carries the state where there is no colour.
-_LOOKS = {
-    "Running": ("*", "black on green"),
-    "Frozen": ("=", "black on cyan"),
-    "Resuming": ("+", "black on yellow"),
-    "Suspending": ("-", "black on magenta"),
-    "Deleting": ("x", "black on red"),
-    "Free": (".", "dim"),
+TIERS = ("running", "frozen", "cached", "stored", "new")
+RECENT_SECONDS = 60
+NAME_WIDTH = 28
+
+_ORDERS: dict[str, Callable[[pb.Resident], Any]] = {
+    # By CPU as it is shown, so that rows do not swap over differences that nobody sees.
+    "cpu": lambda one: (-round(one.cpu, 2), one.frozen, -one.resident_memory, _name(one)),
+    "memory": lambda one: (-one.resident_memory, _name(one)),
+    "name": lambda one: _name(one),
 }
 
 
-def slot_grid(workers: Sequence[pb.Worker]) -> RenderableType:
-    """A row for each worker, with a cell for each slot and the actor that holds it."""
-    grid = Table.grid(Column(no_wrap=True), Column(no_wrap=True, justify="right"), Column(), padding=(0, 2))
-    for worker in sorted(workers, key=lambda worker: worker.name):
-        cells = [_cell("Frozen" if one.frozen else one.state, _name(one)) for one in worker.residents]
-        cells += [_cell("Free", "")] * (worker.slots - len(cells))
-        name = Text(printable(worker.name) + (" (draining)" if worker.draining else ""), style="bold")
-        grid.add_row(name, f"{len(worker.residents)}/{worker.slots}", Columns(cells))
-    return grid
+def totals(
+    cluster: pb.Cluster, workers: Sequence[pb.Worker], recent: Mapping[str, int] | None = None
+) -> list[str]:
+    """The lines about the whole cluster. `recent` has the last minute's calls by tier."""
+    if not cluster.pid:  # A limited token sees only its own residents.
+        running, frozen = sum(one.running for one in workers), sum(one.frozen for one in workers)
+        return [f"Your actors in memory: {running} running, {frozen} frozen"]
+    counts = cluster.actors_by_tier
+    by_tier = ", ".join(f"{counts[tier]} {tier}" for tier in TIERS if counts.get(tier))
+    oldest = max((worker.oldest_unsaved for worker in workers), default=0)
+    lines = [
+        f"Actors: {sum(counts.values())}{by_tier and f' ({by_tier})'}   Queued: {cluster.queue_depth}",
+        f"Oldest unsaved work: {age(oldest) if oldest else 'none'}",
+        f"Hits in all: {_hit_rates(cluster.calls_by_tier)}",
+    ]
+    return lines if recent is None else [*lines, f"Last minute: {_hit_rates(recent)}"]
+
+
+def _hit_rates(calls: Mapping[str, int]) -> str:
+    if not (total := sum(calls.values())):
+        return "no calls"
+    return (
+        ", ".join(f"{calls[tier] / total:.1%} {tier}" for tier in TIERS if calls.get(tier))
+        + f" of {total:,} calls"
+    )
+
+
+def tables(workers: Sequence[pb.Worker], order: str = "cpu", height: int | None = None) -> list[str]:
+    """The workers, and then the actors in their memory. With a `height`, cut to that many lines."""
+    fullest_first = sorted(
+        workers, key=lambda one: (-one.memory_used / max(one.memory_capacity, 1), one.name)
+    )
+    shown = fullest_first[: _rows_in(height and height // 3, len(workers))]
+    lines = resource_table(WORKER, sorted(shown, key=lambda one: one.name), without=("NODE", "ADDRESS"))
+    if len(shown) < len(workers):
+        lines.append(f"... and {len(workers) - len(shown)} emptier workers; `ax get workers` lists all")
+    residents = [(worker.name, one) for worker in workers for one in worker.residents]
+    residents.sort(key=lambda pair: _ORDERS[order](pair[1]))
+    count = _rows_in(height and height - len(lines) - 1, len(residents))
+    width = NAME_WIDTH if height else None
+    rows = [(worker, _cut(_name(one), width), *resident_cells(one)) for worker, one in residents[:count]]
+    lines += ["", *table([("WORKER", "ACTOR", *RESIDENT_HEADER), *rows], gap=2)]
+    if count < len(residents):
+        lines.append(f"... and {len(residents) - count} more, by {order}; `ax top | less` lists all")
+    return lines
+
+
+def _rows_in(height: int | None, rows: int) -> int:
+    """How many rows fit beside a header, and beside a line for those that do not."""
+    return rows if height is None or rows < height else max(height - 2, 1)
 
 
 def _name(resident: pb.Resident) -> str:
     return resident.name if resident.atespace == DEFAULT_ATESPACE else f"{resident.atespace}/{resident.name}"
 
 
-def _cell(state: str, name: str) -> Text:
-    mark, style = _LOOKS.get(state, ("?", ""))
-    name, room = printable(name), SLOT_WIDTH - 2
-    if len(name) > room:  # Names tend to differ at their ends.
-        name = "…" + name[1 - room :]
-    return Text(f"{mark} {name:{room}}", style=style, no_wrap=True)
+def _cut(name: str, width: int | None) -> str:
+    """Names tend to differ at their ends, so the start goes."""
+    return name if width is None or len(name) <= width else "…" + name[1 - width :]
 
 
-def frame(cluster: pb.Cluster, workers: Sequence[pb.Worker]) -> RenderableType:
-    counts = {state: count for state, count in sorted(cluster.actors_by_state.items()) if count}
-    by_state = ", ".join(f"{count} {state}" for state, count in counts.items())
-    used = sum(len(worker.residents) for worker in workers)
-    slots = sum(worker.slots for worker in workers)
-    actors = f"Actors: {sum(counts.values())}" + (f" ({by_state})" if counts else "")
-    totals = Text(printable(f"{actors}   Slots: {used}/{slots}   Queued: {cluster.queue_depth}"))
-    legend = Text("  ").join(
-        Text(f"{mark} {state.lower()}", style=style) for state, (mark, style) in _LOOKS.items()
-    )
-    return Group(totals, "", slot_grid(workers), "", legend)
+class RecentCalls:
+    """Turns the server's running totals into the calls of the last RECENT_SECONDS."""
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[float, Counter[str]]] = deque()
+
+    def add(self, now: float, calls: Mapping[str, int]) -> Counter[str]:
+        latest = Counter(dict(calls))
+        if self._samples and not latest >= self._samples[-1][1]:  # A new leader counts from zero.
+            self._samples.clear()
+        self._samples.append((now, latest))
+        while len(self._samples) > 2 and self._samples[0][0] < now - RECENT_SECONDS:
+            self._samples.popleft()
+        return latest - self._samples[0][1]
 
 
 @click.command()
 @click.option(
-    "--interval",
-    type=click.FloatRange(0.05, 3600),
-    default=0.25,
-    show_default=True,
-    help="Seconds between frames.",
+    "--interval", type=click.FloatRange(0.05, 3600), default=1, help="Seconds between frames.  [default: 1]"
 )
+@click.option("--sort", "order", type=click.Choice(list(_ORDERS)), default="cpu", show_default=True)
 @pass_session
-def top(session: Session, interval: float) -> None:
-    """Show which actor holds each slot, live until Ctrl-C. Into a pipe, print one frame.
+def top(session: Session, interval: float, order: str) -> None:
+    """Show the workers and the actors in their memory, live until Ctrl-C. Into a pipe, print all once.
+
+    CPU is in cores. A hit is where a call found its actor.
 
     \b
     Examples:
       ax top
-      ax top | cat
+      ax top --sort memory | head -n 30
     """
 
-    def look() -> RenderableType:
-        return frame(session.control.GetCluster(pb.Empty()), session.control.ListWorkers(pb.Empty()).workers)
+    def frame(height: int | None = None, recent: RecentCalls | None = None) -> str:
+        cluster = session.control.GetCluster(pb.Empty())
+        workers = session.control.ListWorkers(pb.Empty()).workers
+        calls = recent.add(time.monotonic(), cluster.calls_by_tier) if recent else None
+        lines = [*totals(cluster, workers, calls), ""]
+        return "\n".join(lines + tables(workers, order, height and max(height - len(lines) - 1, 8)))
 
     if not sys.stdout.isatty():
-        Console().print(look())
+        click.echo(frame())
         return
-    with Live(look(), console=Console(), auto_refresh=False) as live:
+    from rich.live import Live  # Late, to start quickly.
+    from rich.text import Text
+
+    recent = RecentCalls()
+    with Live(auto_refresh=False) as live:
+        text = frame(live.console.height, recent)
         while True:
+            live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
             time.sleep(interval)
             try:
-                live.update(look(), refresh=True)
+                text = frame(live.console.height, recent)
             except (Unavailable, Timeout) as error:
-                live.update(Text(f"{printable(str(error))} (trying again)"), refresh=True)
+                text = textwrap.fill(f"{printable(str(error))} (trying again)", live.console.width)

@@ -10,10 +10,13 @@ from typing import Any, TypeVar
 
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import status
-from ax_api.resources.records import Records, TaskRecord, task_key
+from ax_api.resources.records import Change, Records, TaskRecord, task_key
 
 T = TypeVar("T")
 Test = Callable[[TaskRecord], bool]
+
+# Most waits are shorter. To cancel a read of the record would also close its Redis connection.
+_UNWATCHED_SECONDS = 0.25
 
 
 class Superseded(Exception):
@@ -32,7 +35,9 @@ class Attempt:
         """Store the status and the progress. If a user got in between, their spec and phase win."""
         if (encoded := self.record.encode()) == self._saved:
             return
-        if not self._is_current(await self._edit(self._merge)):
+        if not (
+            await self._records.save_if_latest(self.record) or self._is_current(await self._edit(self._merge))
+        ):
             raise Superseded
         self._saved = encoded
 
@@ -59,10 +64,11 @@ class Attempt:
         finally:
             await self._busy.acquire()
 
-    async def _edit(self, change: Callable[[TaskRecord | None], TaskRecord | None]) -> TaskRecord | None:
-        return await self._records.edit(ax.Task, self.key.atespace, self.key.name, change, announce=False)
+    async def _edit(self, change: Change[ax.Task]) -> TaskRecord | None:
+        return await self._records.edit(ax.Task, self.key.atespace, self.key.name, change, announce="")
 
     async def _raise_when_changed(self, despite: Test) -> None:
+        await asyncio.sleep(_UNWATCHED_SECONDS)
         async with aclosing(self._records.follow(ax.Task, self.key.atespace, self.key.name)) as states:
             async for stored in states:
                 if not (stored and (self._is_current(stored) or despite(stored))):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ax_api.controller.lookups import Lookups
 from ax_api.proto import ax_pb2 as ax
-from ax_api.resources.control import Control, if_found
-from ax_api.resources.records import Key, R, Records, TaskRecord
+from ax_api.resources.records import BATCH, Key, R, Records, TaskRecord, if_present, task_key
 from ax_api.resources.validation import PROVIDERS
 from substrate.proto import control_pb2 as pb
 
@@ -54,22 +54,21 @@ def depends_on(spec: ax.TaskSpec, key: Key) -> bool:
 
 
 async def edit_dependents(records: Records, key: Key, change: Callable[[TaskRecord], TaskRecord]) -> None:
-    async for record in records.scan(ax.Task, key.atespace):
-        if depends_on(record.resource.spec, key):
-            name = record.resource.metadata.name
-            await records.edit(ax.Task, key.atespace, name, lambda old: old and change(old), to_front=False)
+    tasks = (record.resource async for record in records.scan(ax.Task, key.atespace))
+    dependents = [task_key(task) async for task in tasks if depends_on(task.spec, key)]
+    for start in range(0, len(dependents), BATCH):
+        changes = dict.fromkeys(dependents[start : start + BATCH], if_present(change))
+        await records.edit_all(ax.Task, changes, "touched")
 
 
-async def look_up(
-    task: ax.Task, records: Records, control: Control, routes: Sequence[pb.ModelRoute]
-) -> Dependencies:
+async def look_up(task: ax.Task, lookups: Lookups, routes: Sequence[pb.ModelRoute]) -> Dependencies:
     """Read all that the Task names. The Models in `routes`, which it already uses, win over newer ones."""
     atespace, spec, found = task.metadata.atespace, task.spec, Dependencies()
     secrets: dict[str, pb.SecretInfo | None] = {}
 
     async def named(kind: type[R], name: str) -> R | None:
-        if record := await records.get(kind, atespace, name):
-            return record.resource
+        if resource := await lookups.resource(kind, atespace, name):
+            return resource
         found.missing.append((kind.__name__, f'{kind.__name__} "{name}"'))
         return None
 
@@ -77,9 +76,7 @@ async def look_up(
         if secret is None:
             return None
         if secret.name not in secrets:
-            secrets[secret.name] = await if_found(
-                control.GetSecret(pb.Ref(atespace=atespace, name=secret.name))
-            )
+            secrets[secret.name] = await lookups.secret(atespace, secret.name)
         if (info := secrets[secret.name]) is None:
             return f'Secret "{secret.name}"'
         return None if secret.key in info.keys else f'key "{secret.key}" of Secret "{secret.name}"'
@@ -94,7 +91,7 @@ async def look_up(
             model for name in dict.fromkeys(spec.models) if (model := await named(ax.Model, name))
         ]
     else:
-        stored = await records.select(ax.Model, atespace, {})
+        stored = await lookups.models(atespace)
         # AX gives every Task this key, with no Model.
         had_key = any(
             (route.name, route.provider) == (DEFAULT_MODEL_NAME, DEFAULT_PROVIDER) for route in routes

@@ -14,6 +14,7 @@ from redis.exceptions import RedisError
 
 from ax_api.controller.attempt import Attempt, Superseded
 from ax_api.controller.dependencies import edit_dependents
+from ax_api.controller.lookups import Lookups
 from ax_api.controller.reconcile import Reconciler, Requeue
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import edits
@@ -47,6 +48,8 @@ class Controller:
         self._queue = WorkQueue(context.redis)
         self._cache = PreparedCache(context.redis, context.control, self._queue)
         self._seeder = WorkspaceSeeder(context.control, self._cache, context.home)
+        self._lookups = Lookups(records, context.control)
+        self._admitting = asyncio.Lock()
         self._busy = asyncio.Semaphore(MAX_ACTIVE_ATTEMPTS)
         self._entries: dict[Key, list[bytes]] = {}  # For each key in progress, those still to be served.
 
@@ -61,6 +64,7 @@ class Controller:
                 group.create_task(_retry(lambda: self._consume(group)))
         finally:
             await self._seeder.close()
+            await self._lookups.close()
             with suppress(*_OUTAGES):
                 await asyncio.wait_for(self._queue.leave(), 1)
 
@@ -91,11 +95,16 @@ class Controller:
         """Reconcile `key` until it has no queue entries. One attempt covers those that preceded it."""
         waiting = self._entries[key]
         while waiting:
-            async with self._busy:
+            # One new attempt at a time waits for a permit, so those that have begun are finished first.
+            async with self._admitting:
+                await self._busy.acquire()
+            try:
                 entries = waiting[:_MAX_ENTRIES]
                 del waiting[:_MAX_ENTRIES]
                 delays = await self._reconcile(key)
                 await _retry(partial(self._queue.finish, key, entries, delays))
+            finally:
+                self._busy.release()
         del self._entries[key]
 
     async def _reconcile(self, key: Key) -> tuple[float, float]:
@@ -125,7 +134,7 @@ class Controller:
                 await self._cache.drop_workspace(key.atespace, key.name)
         elif record := await self._records.get(ax.Task, key.atespace, key.name):
             attempt = Attempt(record, self._records, self._busy)
-            await Reconciler(attempt, self._records, self._control, self._seeder).run()
+            await Reconciler(attempt, self._lookups, self._control, self._seeder).run()
 
 
 async def _retry(step: Callable[[], Awaitable[None]]) -> None:

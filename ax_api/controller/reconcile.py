@@ -10,9 +10,10 @@ import time
 from ax_api.controller import dependencies, observation, translation
 from ax_api.controller.attempt import Attempt
 from ax_api.controller.dependencies import Dependencies
+from ax_api.controller.lookups import Lookups
 from ax_api.resources import control, edits, status
 from ax_api.resources.control import BOOT_LABEL, ROLE_LABEL, TASK_LABEL, UID_LABEL, Control, call, if_found
-from ax_api.resources.records import Records, TaskRecord
+from ax_api.resources.records import TaskRecord
 from ax_api.resources.validation import binding_path
 from ax_api.workspaces.execution import PreparationFailed
 from ax_api.workspaces.plan import is_within
@@ -38,9 +39,9 @@ def _asks_to_suspend(record: TaskRecord) -> bool:
 class Reconciler:
     """The steps of one attempt to reconcile one Task."""
 
-    def __init__(self, attempt: Attempt, records: Records, stub: Control, seeder: WorkspaceSeeder) -> None:
+    def __init__(self, attempt: Attempt, lookups: Lookups, stub: Control, seeder: WorkspaceSeeder) -> None:
         self._attempt = attempt
-        self._records = records
+        self._lookups = lookups
         self._control = stub
         self._seeder = seeder
         self._task, self._status = attempt.record.resource, attempt.record.resource.status
@@ -145,13 +146,13 @@ class Reconciler:
     async def _sync(self) -> None:
         runs_on = self._actor and self._progress.boot == self._boot
         routes = self._actor.spec.access.models if self._actor and runs_on else ()
-        found = await dependencies.look_up(self._task, self._records, self._control, routes)
+        found = await dependencies.look_up(self._task, self._lookups, routes)
         access = translation.access(
             self._task, found, self._intent.token_account, self._progress.mcp_rules if runs_on else ()
         )
         missing = ", ".join(description for _, description in found.missing)
         if self._actor:
-            await self._update_access(self._actor, access, found)
+            await self._update_in_place(self._actor, access, found)
         if self._actor and self._actor.labels.get(BOOT_LABEL) == self._progress.boot == self._boot:
             status.set_caveat(
                 self._status, "ReferencesResolved", "NotFound", missing and f"{missing} not found"
@@ -172,13 +173,16 @@ class Reconciler:
             BOOT_LABEL: boot,
         }
 
-    async def _update_access(self, actor: pb.Actor, access: pb.Access, found: Dependencies) -> None:
+    async def _update_in_place(self, actor: pb.Actor, access: pb.Access, found: Dependencies) -> None:
+        """Give the actor the settings that need no restart."""
+        priority = self._task.spec.priority
         labels = self._labels(actor.labels.get(BOOT_LABEL, ""))
         labelled = labels.items() <= dict(actor.labels).items()
         applied = status.condition(self._status, "GatewayReady")
-        if actor.spec.access != access or not labelled or not applied or applied.status != "True":
+        alike = actor.spec.access == access and actor.priority == priority
+        if not alike or not labelled or not applied or applied.status != "True":
             request = pb.UpdateActorRequest(
-                actor=self._ref, access=access, labels=pb.Labels(labels=labels, merge=True)
+                actor=self._ref, access=access, priority=priority, labels=pb.Labels(labels=labels, merge=True)
             )
             try:
                 await call(self._control.UpdateActor(request))
@@ -200,8 +204,7 @@ class Reconciler:
     async def _start(self, access: pb.Access, found: Dependencies) -> None:
         """Create the actor, or restart it on its files. It runs once `_apply_request` wakes it."""
         spec, progress = self._task.spec, self._progress
-        request = pb.ImageRequest(reference=translation.image_reference(spec))
-        image = await self._attempt.wait(call(self._control.ResolveImage(request)))
+        image = await self._attempt.wait(self._lookups.image(translation.image_reference(spec)))
         actor = translation.actor_spec(spec, image.digest, access)
         seeding = await self._seed(actor, found)
         # Folders stay even when no longer bound, so that a restart never drops files.
@@ -224,7 +227,7 @@ class Reconciler:
         assert self._actor
         progress.actor_id, progress.rollbacks = self._actor.id, self._actor.rollbacks
         self._status.actor = self._actor.name
-        self._set_pending("Starting", "waiting for a slot")
+        self._set_pending("Starting", "waiting for a worker to start it")
         await self._attempt.save()
 
     async def _seed(self, actor: pb.ActorSpec, found: Dependencies) -> Seeding:

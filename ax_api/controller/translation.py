@@ -127,6 +127,7 @@ def actor_spec(spec: ax.TaskSpec, image_digest: str, granted: pb.Access) -> pb.A
         cpu=parse_cpu(limits.cpu or 0),
         memory_request=parse_size(requests.memory or 0),
         cpu_request=parse_cpu(requests.cpu or 0),
+        priority=spec.priority,
         on_state_loss=_STATE_LOSS[spec.on_state_loss],
         access=granted,
     )
@@ -156,4 +157,10 @@ def preparation_spec(actor: pb.ActorSpec, goal_model: ax.Model | None) -> pb.Act
     if goal_model:  # A provider's variables name its first Model.
         granted.models.sort(key=lambda route: route.name != goal_model.metadata.name)
     memory = max(actor.memory, MIN_PREPARATION_MEMORY)
-    return pb.ActorSpec(image=actor.image, image_digest=actor.image_digest, memory=memory, access=granted)
+    return pb.ActorSpec(
+        image=actor.image,
+        image_digest=actor.image_digest,
+        memory=memory,
+        priority=actor.priority,
+        access=granted,
+    )

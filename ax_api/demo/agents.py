@@ -1,4 +1,4 @@
-"""The workload of `ax demo --agents`: agents that are parked while they wait for their model."""
+"""The workload of `ax demo --agents`: agents that give up their slots while they wait for their model."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from random import Random
 
-# After this many requests to others, an actor that still has its slot has been frozen.
+# After this many requests to others, an actor that is still in memory has been frozen.
 REVISIT_DISTANCE = 5
 REVISIT_EVERY = 10
 

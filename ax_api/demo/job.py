@@ -1,4 +1,4 @@
-"""The workload of `ax demo`: many counters on a few slots, with every reply checked."""
+"""The workload of `ax demo`: many counters in little memory, with every reply checked."""
 
 from __future__ import annotations
 

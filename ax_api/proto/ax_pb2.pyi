@@ -122,6 +122,7 @@ class TaskSpec(_message.Message):
     RUNNER_FIELD_NUMBER: _builtins.int
     ON_STATE_LOSS_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     suspend: _builtins.bool
     image: _builtins.str
     debug: _builtins.bool
@@ -129,6 +130,8 @@ class TaskSpec(_message.Message):
     """"builtin" (the default) or "image"."""
     on_state_loss: _builtins.str
     """"Resume" or "Fail". The default fails only if the lost work had reached anything but a Model."""
+    priority: _builtins.int
+    """Within its atespace, a higher one runs first and leaves memory last."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -160,10 +163,11 @@ class TaskSpec(_message.Message):
         runner: _builtins.str = ...,
         on_state_loss: _builtins.str = ...,
         budget: Global___Budget | None = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "gateway", b"gateway", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "command", b"command", "debug", b"debug", "env", b"env", "gateway", b"gateway", "image", b"image", "models", b"models", "on_state_loss", b"on_state_loss", "resources", b"resources", "runner", b"runner", "suspend", b"suspend", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "command", b"command", "debug", b"debug", "env", b"env", "gateway", b"gateway", "image", b"image", "models", b"models", "on_state_loss", b"on_state_loss", "priority", b"priority", "resources", b"resources", "runner", b"runner", "suspend", b"suspend", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1083,6 +1087,7 @@ class ListTasksRequest(_message.Message):
     LIMIT_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
     atespace: _builtins.str
     limit: _builtins.int
     """50 if not positive."""
@@ -1091,6 +1096,10 @@ class ListTasksRequest(_message.Message):
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Only those that have all of these labels."""
 
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Only those of these, up to 1,000, that exist, in this order. It needs one atespace."""
+
     def __init__(
         self,
         *,
@@ -1098,10 +1107,11 @@ class ListTasksRequest(_message.Message):
         limit: _builtins.int = ...,
         offset: _builtins.int = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        names: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["atespace", b"atespace", "labels", b"labels", "limit", b"limit", "offset", b"offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["atespace", b"atespace", "labels", b"labels", "limit", b"limit", "names", b"names", "offset", b"offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1305,6 +1315,81 @@ class ForkTaskRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ForkTaskRequest: _TypeAlias = ForkTaskRequest  # noqa: Y015
+
+@_typing.final
+class UpdateTasksRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Task]: ...
+    def __init__(
+        self,
+        *,
+        tasks: _abc.Iterable[Global___Task] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tasks", b"tasks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateTasksRequest: _TypeAlias = UpdateTasksRequest  # noqa: Y015
+
+@_typing.final
+class UpdateTasksResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateTasksResponse: _TypeAlias = UpdateTasksResponse  # noqa: Y015
+
+@_typing.final
+class DeleteTasksRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeleteTaskRequest]: ...
+    def __init__(
+        self,
+        *,
+        tasks: _abc.Iterable[Global___DeleteTaskRequest] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tasks", b"tasks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteTasksRequest: _TypeAlias = DeleteTasksRequest  # noqa: Y015
+
+@_typing.final
+class DeleteTasksResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NOT_FOUND_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def not_found(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeleteTaskRequest]: ...
+    def __init__(
+        self,
+        *,
+        not_found: _abc.Iterable[Global___DeleteTaskRequest] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["not_found", b"not_found"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteTasksResponse: _TypeAlias = DeleteTasksResponse  # noqa: Y015
 
 @_typing.final
 class GetGatewayRequest(_message.Message):

@@ -891,6 +891,16 @@ class AXExtensionsStub:
                 request_serializer=ax__api_dot_proto_dot_ax__pb2.ForkTaskRequest.SerializeToString,
                 response_deserializer=ax__api_dot_proto_dot_ax__pb2.ListTasksResponse.FromString,
                 _registered_method=True)
+        self.UpdateTasks = channel.unary_unary(
+                '/ax.v1alpha1.AXExtensions/UpdateTasks',
+                request_serializer=ax__api_dot_proto_dot_ax__pb2.UpdateTasksRequest.SerializeToString,
+                response_deserializer=ax__api_dot_proto_dot_ax__pb2.UpdateTasksResponse.FromString,
+                _registered_method=True)
+        self.DeleteTasks = channel.unary_unary(
+                '/ax.v1alpha1.AXExtensions/DeleteTasks',
+                request_serializer=ax__api_dot_proto_dot_ax__pb2.DeleteTasksRequest.SerializeToString,
+                response_deserializer=ax__api_dot_proto_dot_ax__pb2.DeleteTasksResponse.FromString,
+                _registered_method=True)
 
 
 class AXExtensionsServicer:
@@ -903,6 +913,20 @@ class AXExtensionsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateTasks(self, request, context):
+        """UpdateTask for up to 1,000 Tasks. If one is refused, none is stored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteTasks(self, request, context):
+        """DeleteTask for up to 1,000 Tasks. One that does not exist is no error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AXExtensionsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -910,6 +934,16 @@ def add_AXExtensionsServicer_to_server(servicer, server):
                     servicer.ForkTask,
                     request_deserializer=ax__api_dot_proto_dot_ax__pb2.ForkTaskRequest.FromString,
                     response_serializer=ax__api_dot_proto_dot_ax__pb2.ListTasksResponse.SerializeToString,
+            ),
+            'UpdateTasks': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateTasks,
+                    request_deserializer=ax__api_dot_proto_dot_ax__pb2.UpdateTasksRequest.FromString,
+                    response_serializer=ax__api_dot_proto_dot_ax__pb2.UpdateTasksResponse.SerializeToString,
+            ),
+            'DeleteTasks': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteTasks,
+                    request_deserializer=ax__api_dot_proto_dot_ax__pb2.DeleteTasksRequest.FromString,
+                    response_serializer=ax__api_dot_proto_dot_ax__pb2.DeleteTasksResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -939,6 +973,60 @@ class AXExtensions:
             '/ax.v1alpha1.AXExtensions/ForkTask',
             ax__api_dot_proto_dot_ax__pb2.ForkTaskRequest.SerializeToString,
             ax__api_dot_proto_dot_ax__pb2.ListTasksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateTasks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ax.v1alpha1.AXExtensions/UpdateTasks',
+            ax__api_dot_proto_dot_ax__pb2.UpdateTasksRequest.SerializeToString,
+            ax__api_dot_proto_dot_ax__pb2.UpdateTasksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteTasks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ax.v1alpha1.AXExtensions/DeleteTasks',
+            ax__api_dot_proto_dot_ax__pb2.DeleteTasksRequest.SerializeToString,
+            ax__api_dot_proto_dot_ax__pb2.DeleteTasksResponse.FromString,
             options,
             channel_credentials,
             insecure,

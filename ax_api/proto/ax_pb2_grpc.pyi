@@ -234,12 +234,20 @@ class AXExtensionsStub:
     def __new__(cls, channel: _aio.Channel) -> AXExtensionsAsyncStub: ...
     ForkTask: _grpc.UnaryUnaryMultiCallable[_ax_pb2.ForkTaskRequest, _ax_pb2.ListTasksResponse]
     """Copies a started Task, with its memory and files, into new Tasks."""
+    UpdateTasks: _grpc.UnaryUnaryMultiCallable[_ax_pb2.UpdateTasksRequest, _ax_pb2.UpdateTasksResponse]
+    """UpdateTask for up to 1,000 Tasks. If one is refused, none is stored."""
+    DeleteTasks: _grpc.UnaryUnaryMultiCallable[_ax_pb2.DeleteTasksRequest, _ax_pb2.DeleteTasksResponse]
+    """DeleteTask for up to 1,000 Tasks. One that does not exist is no error."""
 
 @_typing.type_check_only
 class AXExtensionsAsyncStub(AXExtensionsStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     ForkTask: _aio.UnaryUnaryMultiCallable[_ax_pb2.ForkTaskRequest, _ax_pb2.ListTasksResponse]  # type: ignore[assignment]
     """Copies a started Task, with its memory and files, into new Tasks."""
+    UpdateTasks: _aio.UnaryUnaryMultiCallable[_ax_pb2.UpdateTasksRequest, _ax_pb2.UpdateTasksResponse]  # type: ignore[assignment]
+    """UpdateTask for up to 1,000 Tasks. If one is refused, none is stored."""
+    DeleteTasks: _aio.UnaryUnaryMultiCallable[_ax_pb2.DeleteTasksRequest, _ax_pb2.DeleteTasksResponse]  # type: ignore[assignment]
+    """DeleteTask for up to 1,000 Tasks. One that does not exist is no error."""
 
 class AXExtensionsServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -249,5 +257,21 @@ class AXExtensionsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_ax_pb2.ListTasksResponse, _abc.Awaitable[_ax_pb2.ListTasksResponse]]:
         """Copies a started Task, with its memory and files, into new Tasks."""
+
+    @_abc_1.abstractmethod
+    def UpdateTasks(
+        self,
+        request: _ax_pb2.UpdateTasksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_ax_pb2.UpdateTasksResponse, _abc.Awaitable[_ax_pb2.UpdateTasksResponse]]:
+        """UpdateTask for up to 1,000 Tasks. If one is refused, none is stored."""
+
+    @_abc_1.abstractmethod
+    def DeleteTasks(
+        self,
+        request: _ax_pb2.DeleteTasksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_ax_pb2.DeleteTasksResponse, _abc.Awaitable[_ax_pb2.DeleteTasksResponse]]:
+        """DeleteTask for up to 1,000 Tasks. One that does not exist is no error."""
 
 def add_AXExtensionsServicer_to_server(servicer: AXExtensionsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

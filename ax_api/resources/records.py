@@ -11,7 +11,7 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 from redis.asyncio import Redis
@@ -23,34 +23,44 @@ from substrate.storage import keys
 FORMAT = 1
 EVERY_ATESPACE = "*"
 
-_BATCH = 200
+BATCH = 200
+_WRITTEN = 1
 _AFTER_THE_BACKUP = -1  # A new record is a new key, so it waits while a backup lists the keys.
 _BACKUP_POLL_SECONDS = 0.05
 
 R = TypeVar("R", ax.Task, ax.Workspace, ax.Gateway, ax.Model)
+# "saved" and "touched" have a controller look at the record, and "saved" also lists it first.
+Announce = Literal["saved", "touched", ""]
 
 _WRITE = """
-local record, own_index, whole_index, clock, work, backup_starting = unpack(KEYS)
-local expected, version, key, format, body, notes, by_user, channel = unpack(ARGV)
-local found = redis.call('HGET', record, 'version') or ''
-if found == version then return 1 end
-if found ~= expected then return 0 end
-if found == '' and redis.call('EXISTS', backup_starting) == 1 then return -1 end
-if body == '' then
-  redis.call('DEL', record)
-  redis.call('ZREM', own_index, key)
-  redis.call('ZREM', whole_index, key)
-else
-  redis.call('HSET', record, 'format', format, 'version', version, 'body', body, 'notes', notes)
-  if by_user == 'saved' then
-    local order = redis.call('INCR', clock)
-    redis.call('ZADD', own_index, order, key)
-    redis.call('ZADD', whole_index, order, key)
+local clock, work, backup_starting, whole_index = unpack(KEYS, 1, 4)
+local format, by_user, channel, version = unpack(ARGV, 1, 4)
+local function write(record, own_index, key, expected, body, notes)
+  local found = redis.call('HGET', record, 'version') or ''
+  if found == version then return 1 end
+  if found ~= expected then return 0 end
+  if found == '' and redis.call('EXISTS', backup_starting) == 1 then return -1 end
+  if body == '' then
+    redis.call('DEL', record)
+    redis.call('ZREM', own_index, key)
+    redis.call('ZREM', whole_index, key)
+  else
+    redis.call('HSET', record, 'format', format, 'version', version, 'body', body, 'notes', notes)
+    if by_user == 'saved' then
+      local order = redis.call('INCR', clock)
+      redis.call('ZADD', own_index, order, key)
+      redis.call('ZADD', whole_index, order, key)
+    end
   end
+  if by_user ~= '' then redis.call('XADD', work, '*', 'key', key) end
+  redis.call('PUBLISH', channel, key)
+  return 1
 end
-if by_user ~= '' then redis.call('XADD', work, '*', 'key', key) end
-redis.call('PUBLISH', channel, key)
-return 1
+local results = {}
+for n = 1, #ARGV / 4 - 1 do
+  results[n] = write(KEYS[2 * n + 3], KEYS[2 * n + 4], unpack(ARGV, 4 * n + 1, 4 * n + 4))
+end
+return results
 """
 
 
@@ -130,6 +140,19 @@ class Record(Generic[R]):
 
 
 TaskRecord = Record[ax.Task]
+Change = Callable[[Record[R] | None], Record[R] | None]  # None is no record.
+
+
+class _Write(NamedTuple):
+    key: Key
+    expected: str  # The version that it replaces.
+    body: bytes
+    notes: bytes
+
+
+def if_present(change: Callable[[Record[R]], Record[R]]) -> Change[R]:
+    """A change that leaves a missing record missing."""
+    return lambda old: old and change(old)
 
 
 def require_readable(what: object, stored_format: int) -> None:
@@ -140,7 +163,7 @@ def require_readable(what: object, stored_format: int) -> None:
 class Records:
     def __init__(self, redis: Redis) -> None:
         self._redis: Any = redis
-        self._write = redis.register_script(_WRITE)
+        self._script = redis.register_script(_WRITE)
         self._followers: dict[Key, set[asyncio.Event]] = {}
 
     async def get(self, kind: type[R], atespace: str, name: str) -> Record[R] | None:
@@ -174,78 +197,99 @@ class Records:
                             changed.set()
 
     async def edit(
-        self,
-        kind: type[R],
-        atespace: str,
-        name: str,
-        change: Callable[[Record[R] | None], Record[R] | None],
-        *,
-        announce: bool = True,
-        to_front: bool = True,
+        self, kind: type[R], atespace: str, name: str, change: Change[R], announce: Announce = "saved"
     ) -> Record[R] | None:
-        """Replace the record by `change(record)`, where None is no record. A conflict calls `change` again.
+        """Replace the record by `change(record)`. A conflict calls `change` again.
 
-        With `announce`, a controller will look at the result. A change that changes nothing writes nothing.
+        A change that changes nothing writes nothing.
         """
         key = Key.of(kind, atespace, name)
-        touched = [
-            keys.api_record(*key),
-            _index(kind, atespace),
-            _index(kind, EVERY_ATESPACE),
-            keys.API_CLOCK,
-            keys.API_WORK,
-            keys.BACKUP_STARTING,
-        ]
-        by_user = ("saved" if to_front else "touched") if announce else ""
-        while True:
-            old = await self.get(kind, atespace, name)
-            expected, before = (old.version, old.encode()) if old else ("", (b"", b""))
-            new = change(old)
-            after: tuple[bytes, bytes] = new.encode() if new else (b"", b"")
-            if after == before:
-                return new
-            version = uuid.uuid4().hex
-            written = await self._write(
-                touched, [expected, version, str(key), FORMAT, *after, by_user, keys.API_CHANGES]
-            )
-            if written == _AFTER_THE_BACKUP:
+        return (await self.edit_all(kind, {key: change}, announce))[key]
+
+    async def edit_all(
+        self, kind: type[R], changes: Mapping[Key, Change[R]], announce: Announce = "saved"
+    ) -> dict[Key, Record[R] | None]:
+        """`edit` for many records, in two round trips unless there are conflicts."""
+        edited: dict[Key, Record[R] | None] = {}
+        pending = list(changes)
+        while pending:
+            version, writes = uuid.uuid4().hex, []
+            for key, old in zip(pending, await self._read(kind, pending), strict=True):
+                expected, before = (old.version, old.encode()) if old else ("", (b"", b""))
+                new = edited[key] = changes[key](old)
+                after: tuple[bytes, bytes] = new.encode() if new else (b"", b"")
+                if after != before:
+                    writes.append(_Write(key, expected, *after))
+                    if new:
+                        new.version = version
+            results = await self._write(writes, version, announce) if writes else []
+            pending = [write.key for write, result in zip(writes, results, strict=True) if result != _WRITTEN]
+            if _AFTER_THE_BACKUP in results:
                 await asyncio.sleep(_BACKUP_POLL_SECONDS)
-            elif written:
-                if new:
-                    new.version = version
-                return new
+        return edited
+
+    async def save_if_latest(self, record: TaskRecord) -> bool:
+        """Store a controller's changes in one round trip, unless the record was written since it was read."""
+        version, write = uuid.uuid4().hex, _Write(task_key(record.resource), record.version, *record.encode())
+        if written := await self._write([write], version, "") == [_WRITTEN]:
+            record.version = version
+        return written
 
     async def names(self, kind: type[R], atespace: str) -> list[Key]:
         """The resources' keys, most recently saved first."""
         return [Key.parse(key) for key in await self._redis.zrevrange(_index(kind, atespace), 0, -1)]
 
     async def scan(self, kind: type[R], atespace: str) -> AsyncGenerator[Record[R]]:
-        names = await self.names(kind, atespace)
-        for start in range(0, len(names), _BATCH):
-            for record in await self._read(kind, names[start : start + _BATCH]):
+        async with aclosing(self._existing(kind, await self.names(kind, atespace))) as records:
+            async for record in records:
                 yield record
 
     async def select(
-        self, kind: type[R], atespace: str, labels: Mapping[str, str], offset: int = 0, limit: int = 2**31
+        self,
+        kind: type[R],
+        atespace: str,
+        labels: Mapping[str, str],
+        offset: int = 0,
+        limit: int = 2**31,
+        names: Sequence[str] = (),
     ) -> list[R]:
-        if not labels:
-            names = await self._redis.zrevrange(_index(kind, atespace), offset, offset + limit - 1)
-            return [record.resource for record in await self._read(kind, [Key.parse(key) for key in names])]
+        """A page of the resources that have these labels, out of those named or else of all."""
+        if names:
+            candidates = [Key.of(kind, atespace, name) for name in names]
+        elif labels:
+            candidates = await self.names(kind, atespace)
+        else:
+            page = await self._redis.zrevrange(_index(kind, atespace), offset, offset + limit - 1)
+            candidates, offset = [Key.parse(key) for key in page], 0
         found: list[R] = []
-        async with aclosing(self.scan(kind, atespace)) as records:
+        async with aclosing(self._existing(kind, candidates)) as records:
             async for record in records:
-                if labels.items() <= dict(record.resource.metadata.labels).items():
+                if not labels or labels.items() <= dict(record.resource.metadata.labels).items():
                     found.append(record.resource)
                     if len(found) == offset + limit:
                         break
         return found[offset:]
 
-    async def _read(self, kind: type[R], names: Sequence[Key]) -> list[Record[R]]:
+    async def _read(self, kind: type[R], wanted: Sequence[Key]) -> list[Record[R] | None]:
         pipeline = self._redis.pipeline(transaction=False)
-        for key in names:
+        for key in wanted:
             pipeline.hgetall(keys.api_record(*key))
-        rows = zip(names, await pipeline.execute(), strict=True)
-        return [record for key, fields in rows if (record := _decode(kind, key, fields))]
+        return [_decode(kind, *row) for row in zip(wanted, await pipeline.execute(), strict=True)]
+
+    async def _existing(self, kind: type[R], wanted: Sequence[Key]) -> AsyncGenerator[Record[R]]:
+        for start in range(0, len(wanted), BATCH):
+            for record in filter(None, await self._read(kind, wanted[start : start + BATCH])):
+                yield record
+
+    async def _write(self, writes: Sequence[_Write], version: str, announce: Announce) -> list[int]:
+        whole_index = keys.api_index(writes[0].key.kind, EVERY_ATESPACE)
+        touched = [keys.API_CLOCK, keys.API_WORK, keys.BACKUP_STARTING, whole_index]
+        arguments: list[str | bytes | int] = [FORMAT, announce, keys.API_CHANGES, version]
+        for key, expected, body, notes in writes:
+            touched += keys.api_record(*key), keys.api_index(key.kind, key.atespace)
+            arguments += str(key), expected, body, notes
+        results: list[int] = await self._script(touched, arguments)
+        return results
 
 
 def _index(kind: type[R], atespace: str) -> str:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +15,18 @@ from google.protobuf.message import Message
 
 # Strings that YAML 1.2 readers, though not PyYAML, would take for a number or a boolean.
 _AMBIGUOUS = re.compile(r"[-+]?(\.\d+|\d+\.?\d*)([eE][-+]?\d+)?|0o[0-7]+|[yYnN]")
+# Short text with none of YAML's own marks where they count.
+_SIMPLE = re.compile(r"[\w/](?:[-\w./ ,;=()]{0,100}[-\w./)])?", re.ASCII)
+_RESOLVER = yaml.resolver.Resolver()
 
 
 class _Time(str):
     """An RFC 3339 time, written without quotes."""
+
+
+def _looks_typed(text: str) -> bool:
+    """Whether, without quotes, a reader would take it for a number, a time, a boolean or null."""
+    return bool(_AMBIGUOUS.fullmatch(text)) or _RESOLVER.resolve(yaml.ScalarNode, text, (True, False)) != _STR  # type: ignore[no-untyped-call]
 
 
 class _Dumper(yaml.SafeDumper):
@@ -27,7 +35,7 @@ class _Dumper(yaml.SafeDumper):
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         style = "|" if "\n" in text else None
-        if _AMBIGUOUS.fullmatch(text) or self.resolve(yaml.ScalarNode, text, (True, False)) != _STR:  # type: ignore[no-untyped-call]
+        if _looks_typed(text):
             style = '"'
         if re.search("[\x85\u2028\u2029]", text):  # Only escapes carry these line breaks unchanged.
             style = '"'
@@ -48,7 +56,53 @@ def to_dict(message: Message) -> dict[str, Any]:
 
 
 def to_yaml(message: Message) -> str:
-    return yaml.dump(to_dict(message), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+    return "\n".join(_lines(to_dict(message))) + "\n"
+
+
+def dump(data: object) -> str:
+    text: str = yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+    return text
+
+
+def _lines(node: dict[str, Any] | list[Any]) -> list[str]:
+    """What `dump` writes. PyYAML takes milliseconds for a Task, so it gets only the text that needs it."""
+    if not node:
+        return [json.dumps(node)]
+    lines = []
+    for key, value in node.items() if isinstance(node, dict) else ((None, item) for item in node):
+        lead = "-" if key is None else f"{key}:"
+        if key is not None and not _is_plain(key):
+            lines += _dumped_lines({key: value})
+        elif isinstance(value, dict | list) and value:
+            first, *rest = inner = [line and f"  {line}" for line in _lines(value)]
+            lines += [f"-{first[1:]}", *rest] if key is None else [lead, *inner]
+        elif isinstance(value, _Time) or (isinstance(value, str) and _is_plain(value)):
+            lines.append(f"{lead} {value}")
+        elif isinstance(value, str):
+            first, *rest = _text_lines(value)
+            lines += [lead + first, *rest]
+        elif isinstance(value, float):
+            lines.append(lead + _dumped_lines([value])[0][1:])
+        else:
+            lines.append(f"{lead} {json.dumps(value)}")
+    return lines
+
+
+@functools.lru_cache(4096)
+def _is_plain(text: str) -> bool:
+    return bool(_SIMPLE.fullmatch(text)) and not _looks_typed(text)
+
+
+@functools.lru_cache(4096)
+def _text_lines(text: str) -> list[str]:
+    """What follows a key's ":" or an item's "-", and the lines below it."""
+    first, *rest = _dumped_lines([text])
+    return [first[1:], *rest]
+
+
+def _dumped_lines(data: object) -> list[str]:
+    # "..." ends a document whose last text keeps its trailing blank lines.
+    return dump(data).removesuffix("\n").removesuffix("\n...").split("\n")
 
 
 def _tidy(value: Any, schema: Descriptor | None) -> Any:
@@ -84,11 +138,5 @@ def format_one(resource: Message, output: str) -> str:
 
 
 def format_list(resources: Sequence[Message], output: str) -> str:
-    if output == "json":
-        return json.dumps(
-            {"apiVersion": "v1", "kind": "List", "items": list(map(to_dict, resources))}, indent=2
-        )
-    # "..." ends a document whose last text keeps its trailing blank lines.
-    texts = (to_yaml(resource).replace("\n...\n", "\n") for resource in resources)
-    items = "".join("- " + textwrap.indent(text, "  ", lambda line: line != "\n")[2:] for text in texts)
-    return "apiVersion: v1\nkind: List\nitems:" + ("\n" + items.removesuffix("\n") if items else " []")
+    listing = {"apiVersion": "v1", "kind": "List", "items": list(map(to_dict, resources))}
+    return json.dumps(listing, indent=2) if output == "json" else "\n".join(_lines(listing))

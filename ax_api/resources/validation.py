@@ -147,6 +147,10 @@ def _task(spec: ax.TaskSpec) -> Iterator[Problem]:
         yield from _check(("spec", "models", index), check_name, model)
     yield from _one_of(("spec", "runner"), spec.runner, ("builtin", "image"))
     yield from _one_of(("spec", "onStateLoss"), spec.on_state_loss, ("Resume", "Fail"))
+    if spec.priority:
+        from substrate.model.specs import check_priority  # Late, so that `ax apply` starts quickly.
+
+        yield from _check(("spec", "priority"), check_priority, spec.priority)
     if spec.budget.max_tokens < 0:
         yield Problem(("spec", "budget", "maxTokens"), "must not be negative")
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sized
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 import grpc
@@ -14,7 +15,7 @@ from ax_api.controller.translation import image_reference
 from ax_api.proto import ax_pb2 as ax
 from ax_api.proto.ax_pb2_grpc import AXExtensionsServicer, AXServicer
 from ax_api.resources import edits, status
-from ax_api.resources.records import EVERY_ATESPACE, Key, R, Record, Records, TaskRecord
+from ax_api.resources.records import EVERY_ATESPACE, Announce, Key, R, Record, Records, TaskRecord, if_present
 from ax_api.resources.validation import problems
 from ax_api.service.forks import fork
 from substrate.control.api.extension import Context
@@ -22,10 +23,11 @@ from substrate.errors import InvalidArgument
 from substrate.model.names import DEFAULT_ATESPACE
 
 Call: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-Listing = ax.ListTasksRequest | ax.ListGatewaysRequest | ax.ListWorkspacesRequest | ax.ListModelsRequest
+Listing = ax.ListGatewaysRequest | ax.ListWorkspacesRequest | ax.ListModelsRequest
 
 DEFAULT_PAGE = 50
 MAX_FORKS = 1000
+MAX_BATCH = 1000
 _MAX_POSITION = 2**31
 _ENDS_A_WATCH = (status.RUNNING, status.COMPLETED, status.FAILED)
 
@@ -33,6 +35,11 @@ _ENDS_A_WATCH = (status.RUNNING, status.COMPLETED, status.FAILED)
 class Named(Protocol):
     atespace: str
     name: str
+
+
+def _check_batch(items: Sized) -> None:
+    if len(items) > MAX_BATCH:
+        raise InvalidArgument(f"{len(items)} Tasks are too many for one call: the limit is {MAX_BATCH}")
 
 
 class AXService(AXServicer, AXExtensionsServicer):
@@ -47,17 +54,38 @@ class AXService(AXServicer, AXExtensionsServicer):
     async def ListTasks(self, request: ax.ListTasksRequest, context: Call) -> ax.ListTasksResponse:
         offset = min(max(request.offset, 0), _MAX_POSITION)
         limit = min(request.limit, _MAX_POSITION) if request.limit > 0 else DEFAULT_PAGE
-        return ax.ListTasksResponse(tasks=await self._list(ax.Task, request, context, offset, limit))
+        _check_batch(request.names)
+        if request.names and request.atespace in ("", EVERY_ATESPACE):
+            raise InvalidArgument("names need one atespace")
+        atespace = await self._enter(request.atespace or EVERY_ATESPACE, context)
+        found = await self._records.select(
+            ax.Task, atespace, dict(request.labels), offset, limit, request.names
+        )
+        return ax.ListTasksResponse(tasks=found)
 
     async def UpdateTask(self, request: ax.UpdateTaskRequest, context: Call) -> ax.Task:
-        request.task.ClearField("status")
-        # The controller pulls the image with rights of its own, so the caller's are checked here.
-        caller = await self._authorize(context, request.task.metadata.atespace or DEFAULT_ATESPACE)
-        caller.require_image(image_reference(request.task.spec))
         return await self._update(request.task, context, edits.replace_task)
 
+    async def UpdateTasks(self, request: ax.UpdateTasksRequest, context: Call) -> ax.UpdateTasksResponse:
+        _check_batch(request.tasks)
+        changes = {
+            await self._admit(task, context): partial(edits.replace_task, sent=task) for task in request.tasks
+        }
+        await self._records.edit_all(ax.Task, changes)
+        return ax.UpdateTasksResponse()
+
+    async def DeleteTasks(self, request: ax.DeleteTasksRequest, context: Call) -> ax.DeleteTasksResponse:
+        _check_batch(request.tasks)
+        named = {
+            Key.of(ax.Task, await self._enter(one.atespace, context), one.name): one for one in request.tasks
+        }
+        ending = await self._records.edit_all(
+            ax.Task, dict.fromkeys(named, if_present(edits.terminate)), "touched"
+        )
+        return ax.DeleteTasksResponse(not_found=[named[key] for key, record in ending.items() if not record])
+
     async def DeleteTask(self, request: ax.DeleteTaskRequest, context: Call) -> ax.DeleteTaskResponse:
-        await self._edit_task(request, context, edits.terminate, to_front=False)
+        await self._edit_task(request, context, edits.terminate, "touched")
         return ax.DeleteTaskResponse()
 
     async def SuspendTask(self, request: ax.SuspendTaskRequest, context: Call) -> ax.Task:
@@ -155,21 +183,27 @@ class AXService(AXServicer, AXExtensionsServicer):
             return record
         raise Key.of(kind, atespace, request.name).not_found()
 
-    async def _list(
-        self, kind: type[R], request: Listing, context: Call, offset: int = 0, limit: int = _MAX_POSITION
-    ) -> list[R]:
+    async def _list(self, kind: type[R], request: Listing, context: Call) -> list[R]:
         atespace = await self._enter(request.atespace or EVERY_ATESPACE, context)
-        return await self._records.select(kind, atespace, dict(request.labels), offset, limit)
+        return await self._records.select(kind, atespace, dict(request.labels))
 
-    async def _update(self, sent: R, context: Call, replace: Callable[[Record[R] | None, R], Record[R]]) -> R:
-        atespace = await self._enter(sent.metadata.atespace, context)
+    async def _admit(self, sent: R, context: Call) -> Key:
+        """Check that the caller may store this resource, and that it is valid."""
+        atespace = sent.metadata.atespace or DEFAULT_ATESPACE
+        caller = await self._authorize(context, atespace)
+        if isinstance(sent, ax.Task):
+            sent.ClearField("status")
+            # The controller pulls the image with rights of its own, so the caller's are checked here.
+            caller.require_image(image_reference(sent.spec))
         if not sent.ByteSize():
             raise InvalidArgument(f"{type(sent).__name__.lower()} is required")
         if found := problems(sent):
             raise InvalidArgument(str(found[0]))
-        saved = await self._records.edit(
-            type(sent), atespace, sent.metadata.name, lambda old: replace(old, sent)
-        )
+        return Key.of(type(sent), atespace, sent.metadata.name)
+
+    async def _update(self, sent: R, context: Call, replace: Callable[[Record[R] | None, R], Record[R]]) -> R:
+        _, atespace, name = await self._admit(sent, context)
+        saved = await self._records.edit(type(sent), atespace, name, lambda old: replace(old, sent))
         assert saved
         return saved.resource
 
@@ -178,12 +212,14 @@ class AXService(AXServicer, AXExtensionsServicer):
         await self._records.edit(kind, atespace, request.name, lambda _: None)
 
     async def _edit_task(
-        self, request: Named, context: Call, change: Callable[[TaskRecord], TaskRecord], to_front: bool = True
+        self,
+        request: Named,
+        context: Call,
+        change: Callable[[TaskRecord], TaskRecord],
+        announce: Announce = "saved",
     ) -> ax.Task:
         atespace = await self._enter(request.atespace, context)
-        saved = await self._records.edit(
-            ax.Task, atespace, request.name, lambda old: change(old) if old else None, to_front=to_front
-        )
+        saved = await self._records.edit(ax.Task, atespace, request.name, if_present(change), announce)
         if saved is None:
             raise Key.of(ax.Task, atespace, request.name).not_found()
         return saved.resource

@@ -9,7 +9,7 @@ from functools import partial
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import edits, status
 from ax_api.resources.control import UID_LABEL, Control, call
-from ax_api.resources.records import Records, TaskRecord
+from ax_api.resources.records import Key, Records, TaskRecord, if_present
 from substrate.errors import AlreadyExists, Error, InvalidArgument
 from substrate.proto import control_pb2 as pb
 
@@ -22,22 +22,17 @@ async def fork(records: Records, control: Control, parent: TaskRecord, count: in
     if not (started and parent.progress.actor_id) or phase == status.TERMINATING:
         raise InvalidArgument(f'task "{name}" is {phase}, with no sandbox to fork')
     uid = uuid.uuid4().hex
-    children: dict[str, ax.Task] = {}
+    names = [f"{name[:52]}-{secrets.token_hex(5)}" for _ in range(count)]
+    children = {Key.of(ax.Task, atespace, child): edits.fork(parent, child, uid) for child in names}
+    await records.edit_all(ax.Task, {key: partial(_create, child) for key, child in children.items()})
+    source = pb.Ref(atespace=atespace, name=name, id=parent.progress.actor_id)
     try:
-        for _ in range(count):
-            child = f"{name[:52]}-{secrets.token_hex(5)}"
-            record = edits.fork(parent, child, uid)
-            await records.edit(ax.Task, atespace, child, partial(_create, record))
-            children[child] = record.resource
-        source = pb.Ref(atespace=atespace, name=name, id=parent.progress.actor_id)
-        await call(control.Fork(pb.ForkRequest(actor=source, names=list(children), labels={UID_LABEL: uid})))
+        await call(control.Fork(pb.ForkRequest(actor=source, names=names, labels={UID_LABEL: uid})))
     except Error:
-        for child in children:
-            await records.edit(ax.Task, atespace, child, lambda old: old and edits.terminate(old))
+        await records.edit_all(ax.Task, dict.fromkeys(children, if_present(edits.terminate)))
         raise
-    for child in children:
-        await records.edit(ax.Task, atespace, child, lambda old: old and edits.touch(old))
-    return list(children.values())
+    await records.edit_all(ax.Task, dict.fromkeys(children, if_present(edits.touch)))
+    return [child.resource for child in children.values()]
 
 
 def _create(new: TaskRecord, old: TaskRecord | None) -> TaskRecord:

@@ -34,7 +34,7 @@ class Command:
         return self
 
     def __exit__(self, *_):
-        """Tasks that were left would keep taking turns on the slots."""
+        """Tasks that were left would keep taking room on the workers."""
         for left in TASK.select(self.session, self.atespace, Selector()):
             with suppress(NotFound), self.session.calls():
                 TASK.delete(self.session, self.atespace, left.metadata.name)

@@ -15,15 +15,17 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from ax_api.cli.text import report
-from ax_api.cli.top import slot_grid
+from ax_api.cli.top import tables
 from ax_api.demo.agents import python_packages, run_agents
 from ax_api.demo.job import Outcome, run_job
 from substrate.client.blocking import Client
 from substrate.client.endpoint import Endpoint
 from substrate.cluster.launch import ThrowawayCluster
-from substrate.model.units import format_size
+from substrate.model.units import format_size, parse_size
 from substrate.proto import control_pb2 as pb
 
+# Room for a counter in each slot, and no more, so that the others move through the store.
+MEMORY_PER_SLOT = 64 << 20
 TIERS = ("running", "frozen", "cached", "stored")
 # Room for about half of the actors, so that the others come back from the store.
 CACHE_BYTES_PER_ACTOR = 8 << 20
@@ -36,28 +38,41 @@ def _count(name: str, least: int, most: int, **options: Any) -> Callable[[Any], 
 
 @click.command()
 @_count("--actors", 1, 100_000, default=250)
-@_count("--slots", 1, 256, default=8, help="In all.")
+@_count("--slots", 1, 256, default=8, help="How many run at once, in all.")
+@click.option(
+    "--memory", metavar="SIZE", help="For running and frozen actors, in all.  [default: 64Mi a slot]"
+)
 @_count("--rounds", 2, 1000, default=2, help="Visits to each actor.")
-@click.option("--agents", is_flag=True, help="Park agents while they wait for their model, instead.")
-def demo(actors: int, slots: int, rounds: int, agents: bool) -> None:
-    """Run many stateful HTTP servers on a few slots of a throwaway cluster, and check every reply.
+@click.option("--agents", is_flag=True, help="Run agents that mostly wait for their model, instead.")
+def demo(actors: int, slots: int, memory: str | None, rounds: int, agents: bool) -> None:
+    """Run many stateful HTTP servers in little memory on a throwaway cluster, and check every reply.
 
     \b
     Examples:
       ax demo
       ax demo --actors 20 --slots 4
+      ax demo --memory 8Gi
     """
     if agents:
         _demo_agents()
         return
     workers = 1 if slots % 2 else 2
-    report(f"Starting a cluster with {slots} slots on {workers} Ray worker{'s' * (workers > 1)}")
-    settings = {"workers": workers, "slots": slots // workers, "cache_size": actors * CACHE_BYTES_PER_ACTOR}
+    room = slots * MEMORY_PER_SLOT if memory is None else parse_size(memory)
+    if room < workers * MEMORY_PER_SLOT:
+        raise click.UsageError(f"--memory must be at least {workers * MEMORY_PER_SLOT >> 20}Mi")
+    capacity = f"{slots} slots and {format_size(room)}"
+    report(f"Starting a cluster with {capacity} on {workers} Ray worker{'s' * (workers > 1)}")
+    settings = {
+        "workers": workers,
+        "slots": slots // workers,
+        "memory": room // workers,
+        "cache_size": actors * CACHE_BYTES_PER_ACTOR,
+    }
     with ThrowawayCluster(report, **settings) as cluster, Client(Endpoint.of_home(cluster.home)) as client:
         with Display() as display:
             outcome = run_job(client, actors, rounds, display.show)
         stored = _stored_bytes(cluster.home / "store")
-    for line in (*outcome.checker.wrong[:10], *summary(outcome, actors, slots, stored)):
+    for line in (*outcome.checker.wrong[:10], *summary(outcome, actors, capacity, stored)):
         click.echo(line)
     if outcome.checker.wrong:
         raise click.exceptions.Exit(1)
@@ -74,7 +89,7 @@ def _demo_agents() -> None:
         *outcome.wrong[:10],
         f"{AGENTS} agents on {SLOTS} slots: {outcome.calls} model calls, {outcome.tokens} tokens metered",
         f"finished in {outcome.seconds:.0f} s, with {outcome.suspends} snapshots; "
-        f"without parking it takes at least {outcome.unparked_seconds:.0f} s",
+        f"if a waiting agent kept its slot, it would take at least {outcome.unparked_seconds:.0f} s",
         f"wrong transcripts or repeated calls: {len(outcome.wrong)}",
     ]
     click.echo("\n".join(lines))
@@ -83,7 +98,7 @@ def _demo_agents() -> None:
 
 
 class Display(Live):
-    """The slots, live on a terminal. Elsewhere, a line for each tenth of the job."""
+    """The workers and their actors, live on a terminal. Elsewhere, a line for each tenth of the job."""
 
     def __init__(self) -> None:
         super().__init__(console=Console(stderr=True), auto_refresh=False, transient=True)
@@ -92,18 +107,17 @@ class Display(Live):
     def show(self, outcome: Outcome, workers: Sequence[pb.Worker]) -> None:
         count = f"{outcome.done}/{outcome.planned} replies, {len(outcome.checker.wrong)} wrong"
         if self.console.is_terminal:
-            self.update(
-                Group(slot_grid(workers), ProgressBar(outcome.planned, outcome.done, 60), Text(f" {count}")),
-                refresh=True,
-            )
+            listing = Text("\n".join(tables(workers, "name", max(self.console.height - 4, 8))), no_wrap=True)
+            bar = ProgressBar(outcome.planned, outcome.done, 60)
+            self.update(Group(listing, bar, Text(f" {count}")), refresh=True)
         elif (tenths := 10 * outcome.done // outcome.planned) > self._tenths:
             self._tenths = tenths
-            names = " ".join(each.name for worker in workers for each in worker.residents)
-            report(f"{count}; in the slots: {names}")
+            running, frozen = sum(one.running for one in workers), sum(one.frozen for one in workers)
+            report(f"{count}; in memory: {running} running, {frozen} frozen")
 
 
-def summary(outcome: Outcome, actors: int, slots: int, stored: int) -> Iterator[str]:
-    yield f"{actors} gvisor actors on {slots} slots, {outcome.done} requests. Times are in ms."
+def summary(outcome: Outcome, actors: int, capacity: str, stored: int) -> Iterator[str]:
+    yield f"{actors} gvisor actors on {capacity}, {outcome.done} requests. Times are in ms."
     yield "A request includes suspending another actor to make room; a frozen actor wakes within its request."
     yield f"{'tier':8}{'count':>7}{'wake p50':>10}{'p95':>7}{'request p50':>14}{'p95':>7}"
     for tier in TIERS:

@@ -72,7 +72,7 @@ def up(detach: bool, **given: Any) -> None:
     \b
     Examples:
       ax up --detach
-      ax up --workers 4 --slots 8 --store s3://my-bucket/ax
+      ax up --workers 4 --memory 8Gi --store s3://my-bucket/ax
     """
     settings = make_settings(home=find_home(), **given)
     report("Starting the cluster")

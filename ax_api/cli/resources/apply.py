@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import click
 
@@ -15,11 +16,14 @@ from ax_api.cli.text import report
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import manifests
 from ax_api.resources.manifests import Document
-from substrate.errors import Error
+from substrate.errors import Error, Timeout
 from substrate.proto import control_pb2 as pb
 
 # A Task starts with what is stored at that moment, so all that it names goes first.
-ORDER = ("Secret", "Model", "Gateway", "Workspace", "Task")
+ORDER = (kinds.SECRET, kinds.MODEL, kinds.GATEWAY, kinds.WORKSPACE, kinds.TASK)
+BATCH_BYTES = 4 << 20
+
+Key = tuple[str, str, str]  # Kind, atespace and name.
 
 
 @click.command()
@@ -54,45 +58,93 @@ def apply(
       ax apply -f *.yaml --dry-run
     """
     documents = manifests.load(files + more_files, session.chosen_atespace, recursive)
-    outcomes: dict[int, str] = {}
+    outcomes: dict[Key, str] = {}
     try:
-        for index, document in sorted(enumerate(documents), key=lambda item: ORDER.index(item[1].kind)):
-            outcomes[index] = "valid" if dry_run == "client" else _apply(session, document, write=not dry_run)
+        for kind in ORDER:
+            own = [document for document in documents if document.kind == kind.title]
+            if dry_run == "client":
+                outcomes |= dict.fromkeys(map(_key, own), "valid")
+            elif own:
+                outcomes.update(
+                    (_key(one), outcome) for one, outcome in _apply(session, kind, own, not dry_run)
+                )
     finally:
-        for index, outcome in sorted(outcomes.items()):
-            ref = kinds.kind_named(documents[index].kind).ref(documents[index].metadata.name)
-            click.echo(f"{ref} {outcome}{' (dry run)' if dry_run else ''}", err=bool(output))
+        suffix = " (dry run)" if dry_run else ""
+        done = [key for key in map(_key, documents) if key in outcomes]
+        lines = [f"{kinds.kind_named(key[0]).ref(key[2])} {outcomes[key]}{suffix}\n" for key in done]
+        click.echo("".join(lines), nl=False, err=bool(output))
     if output:
         _print(documents, output)
-    changed = [documents[index].resource for index in sorted(outcomes) if outcomes[index] != "unchanged"]
+    changed = [one.resource for one in documents if outcomes[_key(one)] != "unchanged"]
     _warn_missing_egress(None if dry_run == "client" else session, changed, documents)
 
 
-def _apply(session: Session, document: Document, write: bool) -> str:
-    try:
-        return _apply_resource(session, document, write)
-    except Error as error:
-        if error.grpc_status in ("UNAVAILABLE", "UNAUTHENTICATED"):  # Not this document's doing.
-            raise
-        raise type(error)(f"{document.file}:{document.line}: {error}") from error
+def _key(document: Document) -> Key:
+    return document.kind, *_ref(document)
 
 
-def _apply_resource(session: Session, document: Document, write: bool) -> str:
-    resource, kind = document.resource, kinds.kind_named(document.kind)
-    atespace, name = document.metadata.atespace, document.metadata.name
-    stored = kind.find(session, atespace, name)
-    if isinstance(resource, pb.Secret):
-        return put_secret(session, resource, stored) if write else "configured" if stored else "created"
-    if stored and kind is kinds.TASK and stored.status.phase == "Terminating":
+def _ref(document: Document) -> kinds.Ref:
+    return document.metadata.atespace, document.metadata.name
+
+
+def _apply(
+    session: Session, kind: kinds.Kind, documents: list[Document], write: bool
+) -> Iterator[tuple[Document, str]]:
+    """Apply documents of one kind, and yield each with its outcome once that is so."""
+    for batch in _batches(documents) if kind is kinds.TASK else ([one] for one in documents):
+        try:
+            yield from zip(batch, _apply_batch(session, kind, batch, write), strict=True)
+        except Error as error:
+            if error.grpc_status in ("UNAVAILABLE", "UNAUTHENTICATED"):  # Not a document's doing.
+                raise
+            if len(batch) == 1:
+                raise type(error)(f"{batch[0].file}:{batch[0].line}: {error}") from error
+            if isinstance(error, Timeout):
+                raise
+            for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):  # To find the one at fault.
+                yield from _apply(session, kind, half, write)
+
+
+def _batches(documents: list[Document]) -> Iterator[list[Document]]:
+    batch: list[Document] = []
+    size = 0
+    for document in documents:
+        if len(batch) == kinds.PAGE_SIZE or size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(document)
+        size += document.resource.ByteSize()
+    yield batch
+
+
+def _apply_batch(session: Session, kind: kinds.Kind, batch: list[Document], write: bool) -> list[str]:
+    """The outcomes of any number of Tasks, or of one resource of another kind."""
+    stored = kind.find_all(session, [_ref(document) for document in batch])
+    if isinstance(secret := batch[0].resource, pb.Secret):
+        old = stored.get(_ref(batch[0]))
+        return [put_secret(session, secret, old) if write else "configured" if old else "created"]
+    if kind is kinds.TASK:
+        ending = [ref for ref, task in stored.items() if task.status.phase == "Terminating"]
         if write:
-            wait_until_gone(session, [(atespace, name)])
-        stored = None
-    if stored and stored.spec == resource.spec and kind.labels(stored) == kind.labels(resource):
-        return "unchanged"
-    if write:
+            wait_until_gone(session, ending)
+        for ref in ending:
+            del stored[ref]
+    outcomes = [_outcome(stored.get(_ref(document)), document.resource) for document in batch]
+    changed = [one.resource for one, outcome in zip(batch, outcomes, strict=True) if outcome != "unchanged"]
+    if write and changed:
         assert isinstance(kind, kinds.AxKind)
-        kind.update(session, resource)
-    return "configured" if stored else "created"
+        kind.update(session, changed)
+    return outcomes
+
+
+def _outcome(stored: Any, new: Any) -> str:
+    if stored is None:
+        return "created"
+    return (
+        "unchanged"
+        if (stored.spec, stored.metadata.labels) == (new.spec, new.metadata.labels)
+        else "configured"
+    )
 
 
 def _print(documents: Sequence[Document], output: str) -> None:

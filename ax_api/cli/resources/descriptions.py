@@ -12,7 +12,7 @@ from google.protobuf import json_format
 
 from ax_api.cli.resources import kinds
 from ax_api.cli.resources.labels import format_labels
-from ax_api.cli.resources.tables import phase
+from ax_api.cli.resources.tables import RESIDENT_HEADER, phase, resident_cells
 from ax_api.cli.text import NONE, age, printable, since, table
 from ax_api.proto import ax_pb2 as ax
 from substrate.model.units import format_size
@@ -22,13 +22,16 @@ from substrate.proto import control_pb2 as pb
 Field = tuple[str, str | list[str]]
 
 
-def description(kind: kinds.Kind, resource: Any, events: Sequence[pb.Event] = ()) -> list[str]:
+def description(
+    kind: kinds.Kind, resource: Any, events: Sequence[pb.Event] = (), actor: pb.Actor | None = None
+) -> list[str]:
+    """The lines for a resource. An actor comes with its `events`, and a Task with its `actor`."""
     metadata = kind.metadata(resource)
     fields: list[Field] = [
         ("Name", metadata.name),
         ("Atespace", getattr(metadata, "atespace", "")),
         ("Labels", format_labels(kind.labels(resource))),
-        *_FIELDS[kind](resource),
+        *(_task(resource, actor) if kind is kinds.TASK else _FIELDS[kind](resource)),
         ("Events", _table("AGE KIND DETAIL", ((since(e.time), e.kind, e.detail) for e in events))),
     ]
     width = max(len(label) for label, value in fields if value and isinstance(value, str)) + 3
@@ -64,12 +67,22 @@ def _refusals(refusals: Iterable[ax.Refusal | pb.Refusal]) -> Field:
     return "Refused Egress", _table("DESTINATION COUNT REASON RULE-TO-ALLOW", rows)
 
 
-def _task(task: ax.Task) -> Iterator[Field]:
+def _residency(actor: pb.Actor) -> Iterator[Field]:
+    yield "Tier", actor.tier
+    if actor.worker:
+        yield "CPU", f"{actor.cpu:.2f} cores now, {actor.cpu_seconds:.1f} s since it woke"
+        yield "Memory", format_size(actor.resident_memory)
+    yield "Unsaved Work", "yes" if actor.unsaved else "no"
+
+
+def _task(task: ax.Task, actor: pb.Actor | None) -> Iterator[Field]:
     spec, status = task.spec, task.status
     yield "Phase", phase(task)
     yield "Exit Code", str(status.exit_code) if status.HasField("exit_code") else ""
     yield "Actor", status.actor or NONE
     yield "Worker IP", status.worker_ip or NONE
+    if actor:
+        yield from _residency(actor)
     yield "Gateway", spec.gateway.name
     yield "Workspaces", [_details(one.name, path=one.path, goal=one.goal) for one in spec.workspaces]
     yield "Image", status.image or spec.image
@@ -77,6 +90,7 @@ def _task(task: ax.Task) -> Iterator[Field]:
     yield "Models", ", ".join(spec.models)
     for label, amounts in (("Requests", spec.resources.requests), ("Limits", spec.resources.limits)):
         yield label, _details("", cpu=amounts.cpu, memory=amounts.memory)
+    yield "Priority", str(spec.priority or "")
     yield "Token Budget", str(spec.budget.max_tokens or "")
     yield _usage(status.usage)
     conditions = ((one.type, one.status, one.reason, one.message) for one in status.conditions)
@@ -141,6 +155,9 @@ def _spec(spec: pb.ActorSpec) -> Iterator[Field]:
     yield "Command", shlex.join(spec.command)
     yield "Port", str(spec.port or "")
     yield "Limits", _details("", cpu=spec.cpu, memory=spec.memory and format_size(spec.memory))
+    requested = spec.memory_request and format_size(spec.memory_request)
+    yield "Requests", _details("", cpu=spec.cpu_request, memory=requested)
+    yield "Priority", str(spec.priority or "")
     yield "Persist", ", ".join(spec.persist)
     yield "Egress", ", ".join(spec.access.egress) or NONE
 
@@ -156,6 +173,7 @@ def _actor(actor: pb.Actor) -> Iterator[Field]:
     yield "Unsaveable", actor.unsaveable
     yield "Last Error", "" if actor.last_error == actor.unsaveable else actor.last_error
     yield "Worker", actor.worker or NONE
+    yield from _residency(actor)
     yield from _spec(actor.spec)
     yield "Generation", str(actor.generation)
     yield "Rollbacks", str(actor.rollbacks)
@@ -180,14 +198,19 @@ def _worker(worker: pb.Worker) -> Iterator[Field]:
     yield "Node", worker.node
     yield "Address", worker.address
     yield "PID", str(worker.pid)
-    yield "Slots", f"{len(worker.residents)} of {worker.slots} in use"
-    yield "Memory", format_size(worker.memory)
-    residents = ((one.name, one.atespace, "Frozen" if one.frozen else one.state) for one in worker.residents)
-    yield "Actors", _table("NAME ATESPACE STATE", residents)
+    yield "Slots", str(worker.slots)
+    yield "Residents", f"{worker.running} running, {worker.frozen} frozen, of at most {worker.max_residents}"
+    yield "Waiting", _details("", slot=worker.waiting_for_slot, save=worker.waiting_for_save)
+    memory = f"{format_size(worker.memory_used)} of {format_size(worker.memory_capacity)} in use"
+    if worker.memory_capacity < worker.memory:
+        memory += f"; it gets {format_size(worker.memory)} when other programs leave room"
+    yield "Memory", memory
+    yield "Oldest Unsaved", age(worker.oldest_unsaved) if worker.oldest_unsaved else ""
+    residents = sorted((one.name, one.atespace, *resident_cells(one)) for one in worker.residents)
+    yield "Actors", _table(" ".join(("NAME", "ATESPACE", *RESIDENT_HEADER)), residents)
 
 
 _FIELDS: dict[kinds.Kind, Callable[[Any], Iterator[Field]]] = {
-    kinds.TASK: _task,
     kinds.GATEWAY: _gateway,
     kinds.WORKSPACE: _workspace,
     kinds.MODEL: _model,

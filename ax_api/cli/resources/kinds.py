@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import click
 
 from ax_api.cli.resources.labels import Selector
-from ax_api.cli.session import SLOW, Session
+from ax_api.cli.session import SLOW, Item, Session
 from ax_api.cli.text import did_you_mean
 from ax_api.proto import ax_pb2 as ax
 from substrate.errors import InvalidArgument, NotFound
@@ -18,6 +19,12 @@ from substrate.proto import control_pb2 as pb
 
 ALL_ATESPACES = "*"
 PAGE_SIZE = 500
+
+Ref = tuple[str, str]  # Atespace and name.
+
+
+def pages(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+    return (items[start : start + PAGE_SIZE] for start in range(0, len(items), PAGE_SIZE))
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,11 @@ class Kind(ABC):
             return self.get(session, atespace, name)
         except NotFound:
             return None
+
+    def find_all(self, session: Session, refs: Sequence[Ref]) -> dict[Ref, Any]:
+        """Those of these resources that exist."""
+        found = session.map(lambda ref: self.find(session, *ref), refs)
+        return {ref: resource for ref, resource in zip(refs, found, strict=True) if resource}
 
     def select(self, session: Session, atespace: str, selector: Selector) -> list[Any]:
         """The resources that match, sorted by atespace and name."""
@@ -79,8 +91,9 @@ class AxKind(Kind):
     def metadata(self, resource: Any) -> Any:
         return resource.metadata
 
-    def update(self, session: Session, resource: Any) -> None:
-        self._call(session, f"Update{self.title}", **{self.name: resource})
+    def update(self, session: Session, resources: Sequence[Any]) -> None:
+        for resource in resources:
+            self._call(session, f"Update{self.title}", **{self.name: resource})
 
     def delete(self, session: Session, atespace: str, name: str) -> None:
         self._call(session, f"Delete{self.title}", atespace=atespace, name=name)
@@ -97,12 +110,31 @@ class AxKind(Kind):
 
 
 class _Tasks(AxKind):
-    def _list(self, session: Session, atespace: str, labels: dict[str, str]) -> Iterator[Any]:
+    def update(self, session: Session, resources: Sequence[Any]) -> None:
+        session.extensions.UpdateTasks(ax.UpdateTasksRequest(tasks=resources))
+
+    def find_all(self, session: Session, refs: Sequence[Ref]) -> dict[Ref, Any]:
+        found = {}
+        for atespace, group in itertools.groupby(sorted(refs), key=lambda ref: ref[0]):
+            for names in pages([name for _, name in group]):
+                for task in self._list(session, atespace, {}, names):
+                    found[atespace, task.metadata.name] = task
+        return found
+
+    def _list(
+        self, session: Session, atespace: str, labels: dict[str, str], names: Sequence[str] = ()
+    ) -> Iterator[Any]:
         offset, limit = 0, PAGE_SIZE
         while True:
             try:
                 page = self._call(
-                    session, "ListTasks", atespace=atespace, labels=labels, limit=limit, offset=offset
+                    session,
+                    "ListTasks",
+                    atespace=atespace,
+                    labels=labels,
+                    names=names,
+                    limit=limit,
+                    offset=offset,
                 )
             except InvalidArgument:
                 if limit == 1:
@@ -110,9 +142,9 @@ class _Tasks(AxKind):
                 limit //= 2  # These Tasks are too large for so many to fit in a message.
                 continue
             yield from page.tasks
-            if len(page.tasks) < limit:
-                return
             offset += limit
+            if len(page.tasks) < limit or 0 < len(names) <= offset:
+                return
 
 
 class _ControlKind(Kind):

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import click
 
 from ax_api.cli.resources import arguments
-from ax_api.cli.resources.kinds import ACTOR, ALL_ATESPACES, Kind
+from ax_api.cli.resources.kinds import ACTOR, ALL_ATESPACES, TASK, Kind, Ref
 from ax_api.cli.resources.labels import Selector
 from ax_api.cli.resources.tables import resource_table
-from ax_api.cli.session import Session, pass_session
+from ax_api.cli.session import CALLS_AT_ONCE, Session, pass_session
+from substrate.errors import NotFound
 from substrate.proto import control_pb2 as pb
 
 _all_atespaces = click.option("-A", "--all-atespaces", is_flag=True, help="List every atespace.")
@@ -85,15 +87,39 @@ def describe(session: Session, words: Sequence[str], selectors: Sequence[str], a
         resources = _read(session, kind, names, selectors, all_atespaces)
     if not resources:
         click.echo(f"No {kind.name}s found.", err=True)
-    for index, resource in enumerate(resources):
-        events: Sequence[pb.Event] = ()
-        if kind is ACTOR:  # Lists leave out an actor's spec and usage.
-            resource = ACTOR.find(session, resource.atespace, resource.name)
-            if resource is None:
-                continue
-            ref = pb.Ref(atespace=resource.atespace, name=resource.name)
-            events = session.control.ListEvents(ref).events
-        click.echo("\n" * bool(index) + "\n".join(description(kind, resource, events)))
+    if kind is ACTOR:
+        details = filter(None, session.map(partial(_actor_in_full, session), resources))
+        texts = (description(kind, actor, events) for actor, events in details)
+    elif kind is TASK:
+        actors = _actors_of(session, resources)
+        texts = (
+            description(kind, task, actor=actors.get((task.metadata.atespace, task.status.actor)))
+            for task in resources
+        )
+    else:
+        texts = (description(kind, resource) for resource in resources)
+    for index, lines in enumerate(texts):
+        click.echo("\n" * bool(index) + "\n".join(lines))
+
+
+def _actors_of(session: Session, tasks: Sequence[Any]) -> dict[Ref, pb.Actor]:
+    from ax_api.resources.control import ROLE_LABEL  # Late, to start quickly.
+
+    refs = [(task.metadata.atespace, task.status.actor) for task in tasks if task.status.actor]
+    if len(refs) <= CALLS_AT_ONCE:
+        return ACTOR.find_all(session, refs)
+    atespaces, of_tasks = {atespace for atespace, _ in refs}, Selector.parse(f"{ROLE_LABEL}=task")
+    scope = atespaces.pop() if len(atespaces) == 1 else ALL_ATESPACES
+    return {(actor.atespace, actor.name): actor for actor in ACTOR.select(session, scope, of_tasks)}
+
+
+def _actor_in_full(session: Session, listed: pb.Actor) -> tuple[pb.Actor, Sequence[pb.Event]] | None:
+    """The actor with the spec and usage that lists leave out, and its events. None if it is gone."""
+    ref = pb.Ref(atespace=listed.atespace, name=listed.name)
+    try:
+        return session.control.GetActor(ref), session.control.ListEvents(ref).events
+    except NotFound:
+        return None
 
 
 def _read(

@@ -7,8 +7,9 @@ from typing import Any
 
 from ax_api.cli.resources import kinds
 from ax_api.cli.resources.labels import format_labels
-from ax_api.cli.text import NONE, since, table
+from ax_api.cli.text import NONE, age, since, table
 from substrate.model.units import format_size
+from substrate.proto import control_pb2 as pb
 
 Columns = dict[str, Callable[[Any], object]]
 
@@ -16,6 +17,24 @@ Columns = dict[str, Callable[[Any], object]]
 def phase(task: Any) -> str:
     return str(task.status.phase or "Pending")
 
+
+def size(count: int) -> str:
+    """A size as one word, so that a script can split the row at spaces."""
+    return format_size(count).replace(" ", "")
+
+
+def tier(resident: pb.Resident) -> str:
+    """Running or frozen; or, if it is on its way in or out, its state."""
+    return "frozen" if resident.frozen and resident.state == "Running" else resident.state.lower()
+
+
+def resident_cells(resident: pb.Resident) -> tuple[object, ...]:
+    """The cells under RESIDENT_HEADER."""
+    unsaved = "yes" if resident.unsaved else "no"
+    return tier(resident), f"{resident.cpu:.2f}", size(resident.resident_memory), unsaved, resident.priority
+
+
+RESIDENT_HEADER = ("TIER", "CPU", "MEMORY", "UNSAVED", "PRIORITY")
 
 _AX: Columns = {"NAME": lambda r: r.metadata.name, "ATESPACE": lambda r: r.metadata.atespace}
 _CONTROL: Columns = {"NAME": lambda r: r.name, "ATESPACE": lambda r: r.atespace}
@@ -59,16 +78,21 @@ _COLUMNS: dict[kinds.Kind, Columns] = {
     kinds.WORKER: {
         "NAME": lambda worker: worker.name,
         "STATUS": lambda worker: "Draining" if worker.draining else "Ready",
-        "SLOTS": lambda worker: f"{len(worker.residents)}/{worker.slots}",
-        "MEMORY": lambda worker: format_size(worker.memory),
+        "RUNNING": lambda worker: f"{worker.running}/{worker.slots}",
+        "FROZEN": lambda worker: worker.frozen,
+        "WAITING": lambda worker: worker.waiting_for_slot + worker.waiting_for_save,
+        "MEMORY": lambda worker: f"{size(worker.memory_used)}/{size(worker.memory_capacity)}",
+        "OLDEST-UNSAVED": lambda worker: age(worker.oldest_unsaved) if worker.oldest_unsaved else "",
         "NODE": lambda worker: worker.node,
         "ADDRESS": lambda worker: worker.address,
     },
 }
 
 
-def resource_table(kind: kinds.Kind, resources: Sequence[Any], show_labels: bool = False) -> list[str]:
-    columns = _COLUMNS[kind]
+def resource_table(
+    kind: kinds.Kind, resources: Sequence[Any], show_labels: bool = False, without: Sequence[str] = ()
+) -> list[str]:
+    columns = {title: cell for title, cell in _COLUMNS[kind].items() if title not in without}
     if show_labels:
         columns = {**columns, "LABELS": lambda resource: format_labels(kind.labels(resource))}
     rows = [[str(cell(resource)) or NONE for cell in columns.values()] for resource in resources]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import click
 
 from ax_api.cli.resources import arguments
-from ax_api.cli.resources.kinds import ACTOR, TASK
+from ax_api.cli.resources.kinds import ACTOR, TASK, pages
 from ax_api.cli.resources.tables import phase
 from ax_api.cli.sandbox.target import Target
 from ax_api.cli.session import Session, pass_session
@@ -92,13 +92,20 @@ def wait(
     _, names = arguments.split(words, [TASK], selecting=bool(selectors) or everything)
     if not (names := arguments.chosen_names(session, TASK, names, selectors, everything)):
         raise click.ClickException("there is nothing to wait for")
-    for name in names:
-        for task in status.states(session, name, max(0, deadline - time.monotonic())):
-            if reached(task, wanted):
-                break
-            if phase(task) in ("Failed", "Completed", "Terminating"):
-                raise click.ClickException(status.summary(task))
-        click.echo(f"{TASK.ref(name)} condition met")
+    for page in pages(names):
+        found = TASK.find_all(session, [(session.atespace, name) for name in page])
+        for name in page:
+            if not ((task := found.get((session.atespace, name))) and reached(task, wanted)):
+                _wait_for(session, name, wanted, max(0, deadline - time.monotonic()))
+            click.echo(f"{TASK.ref(name)} condition met")
+
+
+def _wait_for(session: Session, name: str, goal: str, timeout: float) -> None:
+    for task in status.states(session, name, timeout):
+        if reached(task, goal):
+            return
+        if phase(task) in ("Failed", "Completed", "Terminating"):
+            raise click.ClickException(status.summary(task))
 
 
 def reached(task: ax.Task, goal: str) -> bool:

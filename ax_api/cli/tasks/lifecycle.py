@@ -28,7 +28,7 @@ _no_wait = click.option("--no-wait", is_flag=True, help="For a Task, return once
 @_no_wait
 @pass_session
 def suspend(session: Session, /, no_wait: bool, **chosen: Any) -> None:
-    """Store a Task's or actor's processes and files, and free its slot.
+    """Store a Task's or actor's processes and files, and free its memory.
 
     It stays suspended until it is resumed or a request reaches it. If the suspend fails, it keeps running.
 
@@ -130,13 +130,20 @@ def _for_each(
     else:
         names = arguments.chosen_names(session, said or TASK, names, selectors, everything)
         targets = [(said or TASK, name) for name in names]
-    failures = []
-    for kind, name in targets:
+
+    def attempt(target: tuple[Kind, str]) -> Error | None:
         try:
-            act(kind, name)
-            click.echo(f"{kind.ref(name)} {outcome}")
+            act(*target)
         except Error as error:
+            return error
+        return None
+
+    failures = []
+    for (kind, name), error in zip(targets, session.map(attempt, targets), strict=True):
+        if error:
             failures.append(f"{kind.ref(name)}: {error}")
+        else:
+            click.echo(f"{kind.ref(name)} {outcome}")
     if failures:
         raise Error("\n".join(failures))
 

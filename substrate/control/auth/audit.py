@@ -20,6 +20,9 @@ _READS = ("Get", "List", "Watch", "Read")
 _OTHERS = ("Check", "Call", "Connect", "WriteProcess")  # The last three are an actor's traffic.
 # The fields that lead from a request to the message that names its subject.
 _WRAPPERS = ("actor", "start", "file", "task", "gateway", "workspace", "model", "metadata")
+# Each Task of a batch gets a line. A refused batch, which changed nothing and may be of any size, gets one.
+_BATCHES = {"UpdateTasks": "UpdateTask", "DeleteTasks": "DeleteTask"}
+_REFUSALS = ("PermissionDenied", "InvalidArgument")
 
 
 def is_change(method: str) -> bool:
@@ -47,6 +50,10 @@ class AuditLog:
 
     def record(self, caller: Caller, method: str, request: Any, reply: Any, outcome: str) -> None:
         """Write one line. `reply` supplies the subject's name if the server generated it."""
+        if method in _BATCHES and outcome not in _REFUSALS:
+            for task in request.tasks:
+                self.record(caller, _BATCHES[method], task, None, outcome)
+            return
         entry = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "caller": str(caller),

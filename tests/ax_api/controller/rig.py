@@ -57,7 +57,7 @@ class Rig:
         self.control = ControlStub(channel)
 
     def call(self, method, **fields):
-        stub = self.extensions if method == "ForkTask" else self.stub
+        stub = self.extensions if hasattr(self.extensions, method) else self.stub
         request = getattr(ax, f"{method}Request")(**fields)
         if hasattr(request, "atespace") and "atespace" not in fields:
             request.atespace = self.atespace

@@ -5,7 +5,7 @@ WAIT = sh("echo started; until [ -e go ]; do sleep 0.1; done; echo ended")
 
 
 def test_tasks_in_every_phase_carry_on_after_down_and_up(tmp_path):
-    cluster = Cluster(tmp_path, workers=1, slots=3)
+    cluster = Cluster(tmp_path, workers=1, max_residents=3)
     with cluster, rig_on(cluster, "default", tidy=False) as rig:
         rig.apply("Workspace", "slow", setup={"commands": ["sleep 600"]})
         rig.apply("Task", "preparing", command=["true"], workspaces=[{"name": "slow"}])

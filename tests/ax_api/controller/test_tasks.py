@@ -142,7 +142,7 @@ def test_a_task_whose_parked_actor_is_suspended_says_so(rig):
     assert rig.reach("a", "Suspended").spec.suspend
 
 
-def test_a_suspend_is_not_undone_by_a_wake_that_was_waiting_for_a_slot(rig):
+def test_a_suspend_is_not_undone_by_a_wake_that_was_waiting_for_room(rig):
     boxes = [rig.client.create(f"box{number}") for number in range(4)]
     with ThreadPoolExecutor(4) as threads:
         try:
@@ -179,6 +179,23 @@ def test_only_a_changed_spec_restarts_and_files_are_kept(rig):
     assert "/workspace/mine keeps its files" in message(rig.task("a"), "WorkspaceComplete")
 
 
+def test_a_changed_priority_restarts_nothing(rig):
+    spec = {"command": COUNT, "resources": {"requests": {"cpu": "250m"}}}
+    rig.apply("Task", "a", priority=5, **spec)
+    rig.reach("a", "Running")
+
+    def actor():
+        return rig.control.GetActor(pb.Ref(atespace=rig.atespace, name="a"), metadata=rig.endpoint.metadata)
+
+    before = actor()
+    assert (before.priority, before.spec.cpu_request) == (5, 0.25)
+    assert rig.apply("Task", "a", **spec).status.phase == "Running"
+    eventually(lambda: actor().priority == 0)
+    assert actor().incarnation == before.incarnation
+    with pytest.raises(InvalidArgument, match=r"^spec\.priority: a priority is from -1000 to 1000"):
+        rig.apply("Task", "a", priority=1001, **spec)
+
+
 def test_delete_gives_the_command_its_grace_and_removes_the_actor(rig):
     rig.apply(
         "Task", "a", command=sh("trap 'sleep 4; echo bye; exit' TERM; echo up; while :; do sleep 0.1; done")
@@ -212,7 +229,7 @@ def test_a_task_whose_actor_is_deleted_runs_again_only_on_request(rig):
     rig.reach("a", "Running")
 
 
-def test_40_tasks_finish_on_4_slots(rig):
+def test_40_tasks_finish_with_room_for_4(rig):
     for number in range(40):
         rig.apply("Task", f"t{number}", command=sh(f"sleep 0.5; echo {number} > out; cat out"))
     for number in range(40):

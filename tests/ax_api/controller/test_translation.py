@@ -81,3 +81,10 @@ def test_an_images_own_runner_is_shown_only_the_fields_of_ax():
     assert yaml.safe_load(actor.env["AX_TASK_YAML"]) == {"metadata": {"name": "t"}, "spec": {"env": env[:1]}}
     assert yaml.safe_load(actor.env["AX_WORKSPACES_YAML"]) == {"spec": {"git": [{"repo": "r"}]}}
     assert "S" in actor.secret_env and workspace.spec.files
+
+
+def test_the_priority_and_the_cpu_request_reach_the_actor():
+    spec = ax.TaskSpec(priority=-3, resources={"requests": {"cpu": "500m"}})
+    actor = translation.actor_spec(spec, "digest", pb.Access())
+    assert (actor.priority, actor.cpu_request) == (-3, 0.5)
+    assert translation.preparation_spec(actor, None).priority == -3

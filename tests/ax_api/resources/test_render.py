@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ax_api.proto import ax_pb2 as ax
-from ax_api.resources.render import to_dict, to_yaml
+from ax_api.resources.render import dump, to_dict, to_yaml
 
 
 def test_keys_are_in_schema_order_and_zero_values_are_left_out():
@@ -43,3 +43,18 @@ def test_whole_numbers_in_parameters_stay_whole():
 def test_any_text_reads_back_unchanged(words):
     spec = ax.TaskSpec(command=words)
     assert json_format.ParseDict(yaml.safe_load(to_yaml(spec)), ax.TaskSpec()) == spec
+
+
+TEXT = st.text() | st.text("a1.-_/ ,;=():#\n'eyT", max_size=6) | st.sampled_from(["true", "2026-01-31", "="])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats(allow_nan=False, allow_infinity=False) | TEXT,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.dictionaries(TEXT, VALUES, max_size=3))
+def test_the_layout_is_pyyamls(parameters):
+    spec = ax.ModelSpec(parameters=parameters)
+    assert to_yaml(spec) == dump(to_dict(spec)).replace("\n...\n", "\n")

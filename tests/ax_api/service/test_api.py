@@ -1,8 +1,12 @@
+import json
+
 import grpc
 import pytest
 
 from ax_api.proto import ax_pb2 as ax
+from substrate.client.endpoint import bearer
 from substrate.errors import InvalidArgument, NotFound
+from substrate.proto import control_pb2 as pb
 from tests.ax_api.controller.rig import eventually
 
 WAITING = {"gateway": {"name": "absent"}}  # Keeps a Task from needing a sandbox.
@@ -56,6 +60,45 @@ def test_tasks_are_paged_newest_first(rig):
     for number in range(53):
         rig.call("DeleteTask", name=f"t{number}")
     eventually(lambda: not rig.call("ListTasks").tasks)
+
+
+def test_tasks_in_batches_are_all_checked_first_and_each_is_audited(rig, cluster):
+    def batch(*wanted):
+        return [{"metadata": {"atespace": rig.atespace, "name": name}, "spec": WAITING} for name in wanted]
+
+    for refused, cause in (
+        (batch("a", "Bad"), "'Bad' is not valid"),
+        (batch("a") * 1001, "the limit is 1000"),
+    ):
+        with pytest.raises(InvalidArgument, match=cause):
+            rig.call("UpdateTasks", tasks=refused)
+    assert not rig.call("ListTasks").tasks
+    rig.call("UpdateTasks", tasks=batch("a", "b", "c"))
+    assert names(rig.call("ListTasks").tasks) == ["c", "b", "a"]
+    assert names(rig.call("ListTasks", names=["a", "absent", "c"]).tasks) == ["a", "c"]
+    named = [{"atespace": rig.atespace, "name": name} for name in ("a", "absent", "b")]
+    assert [one.name for one in rig.call("DeleteTasks", tasks=named).not_found] == ["absent"]
+    eventually(lambda: names(rig.call("ListTasks").tasks) == ["c"])
+
+    lines = (cluster.home / "logs/audit.log").read_text().splitlines()
+    entries = [json.loads(line) for line in lines if rig.atespace in line]
+    assert [each["name"] for each in entries if each["method"] == "UpdateTask"] == ["a", "b", "c"]
+    assert [each["name"] for each in entries if each["method"] == "DeleteTask"] == ["a", "absent", "b"]
+
+
+def test_a_batch_stays_within_the_tokens_atespace(rig):
+    asked = pb.Token(atespace=rig.atespace, name="ci")
+    token = bearer(rig.control.CreateToken(asked, metadata=rig.endpoint.metadata).secret)
+    refs = [{"atespace": atespace, "name": "a"} for atespace in (rig.atespace, "other")]
+    for method, request in (
+        (rig.extensions.UpdateTasks, ax.UpdateTasksRequest(tasks=[{"metadata": ref} for ref in refs])),
+        (rig.extensions.DeleteTasks, ax.DeleteTasksRequest(tasks=refs)),
+        (rig.stub.ListTasks, ax.ListTasksRequest(atespace="other", names=["a"])),
+    ):
+        with pytest.raises(grpc.RpcError) as refusal:
+            method(request, metadata=token)
+        assert refusal.value.code() == grpc.StatusCode.PERMISSION_DENIED
+    assert not rig.call("ListTasks").tasks
 
 
 def test_bad_and_missing_tasks_are_refused(rig):

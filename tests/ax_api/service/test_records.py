@@ -5,7 +5,7 @@ from redis.asyncio import Redis
 
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import edits, status
-from ax_api.resources.records import Records
+from ax_api.resources.records import Key, Records
 from substrate.errors import Incompatible
 from substrate.storage import keys
 
@@ -26,6 +26,23 @@ async def test_concurrent_edits_are_all_kept_and_all_queued(redis):
     await asyncio.gather(*(records.edit(ax.Task, "default", "a", edits.touch) for _ in range(20)))
     assert (await records.get(ax.Task, "default", "a")).intent.generation == 20
     assert await redis.xlen(keys.API_WORK) == 21
+
+
+async def test_overlapping_batches_lose_no_edit(redis):
+    records, named = Records(redis), [Key("task", "default", name) for name in "abc"]
+    await records.edit_all(ax.Task, dict.fromkeys(named, lambda old: edits.replace_task(old, ax.Task())))
+    batches = [dict.fromkeys(named[start:], edits.touch) for start in (0, 1, 2) * 4]
+    await asyncio.gather(*(records.edit_all(ax.Task, batch) for batch in batches))
+    assert [(await records.get(ax.Task, *key[1:])).intent.generation for key in named] == [4, 8, 12]
+
+
+async def test_a_controllers_save_never_overwrites_a_later_write(redis):
+    records = Records(redis)
+    held = await save(records, ax.Task(metadata={"name": "a"}))
+    assert await records.save_if_latest(held) and await records.save_if_latest(held)
+    for change in (edits.touch, lambda _: None):
+        await records.edit(ax.Task, "default", "a", change)
+        assert not await records.save_if_latest(held)
 
 
 async def test_an_unchanged_task_is_not_written(redis):

@@ -44,6 +44,19 @@ def test_a_mistake_in_the_last_file_stops_the_first(ax, tmp_path):
     assert ax("get", "gateways") == "NAME   ATESPACE   LISTENERS   EGRESS-HOSTS\n"
 
 
+def test_a_task_that_the_server_refuses_is_named_and_those_before_it_are_applied(ax):
+    token = ax("token", "create", "ci").strip()
+    tasks = [task(name, **WAITING) for name in "abcde"]
+    tasks[3] = task(
+        "d", image="oci-archive:/no/such.tar", **WAITING
+    )  # Only an administrator may name a file.
+    done = ax.cluster.ax(
+        "apply", "-a", ax.atespace, "-f", "-", input="".join(tasks), env={"AX_TOKEN": token}, check=False
+    )
+    assert done.stdout.split()[::2] == ["task.ax.io/a", "task.ax.io/b", "task.ax.io/c"]
+    assert done.returncode == 1 and done.stderr.startswith("Error: <stdin>:4: ")
+
+
 def test_lists_page_and_select(ax):
     names = [f"t{number:02}" for number in range(60)]
     tasks = (task(name, labels={"odd": str(index % 2)}, **WAITING) for index, name in enumerate(names))

@@ -64,3 +64,15 @@ def test_refusals_come_with_the_rule_that_would_allow_them(kind):
         else pb.Actor(usage={"refusals": refusals})
     )
     assert re.search(r"a.example:443 +3 +not allowed +a.example", "\n".join(description(kind, resource)))
+
+
+def test_an_actor_and_its_task_show_its_tier_and_what_it_uses():
+    actor = pb.Actor(
+        worker="w", tier="frozen", cpu=0.25, resident_memory=3 << 20, unsaved=True, spec={"priority": -2}
+    )
+    task = ax.Task(spec={"priority": -2})
+    for lines in (description(kinds.ACTOR, actor), description(kinds.TASK, task, actor=actor)):
+        wanted = (
+            r"Tier: +frozen\nCPU: +0.25 cores.*\nMemory: +3.0 MiB\nUnsaved Work: +yes\n(?s:.*)Priority: +-2"
+        )
+        assert re.search(wanted, "\n".join(lines))
