@@ -80,7 +80,7 @@ def observe_phase(record: TaskRecord, actor: pb.Actor) -> None:
     workspace = status.condition(current, "WorkspaceReady")
     if actor.explicitly_suspended:
         status.set_phase(current, status.SUSPENDED, "TaskSuspended")
-    elif _cannot_wake(current, actor):
+    elif actor.wake_failed:
         status.set_phase(current, status.RUNNING, "WakeFailed", actor.last_error)
     elif workspace and workspace.status != "True":
         status.set_phase(current, status.RUNNING, workspace.reason, workspace.message)
@@ -93,10 +93,3 @@ def observe_phase(record: TaskRecord, actor: pb.Actor) -> None:
 def _run_number(actor: pb.Actor) -> int:
     """Numbers the actor's runs: a restart changes it, and a loss of state does not."""
     return actor.incarnation - actor.rollbacks
-
-
-def _cannot_wake(current: ax.TaskStatus, actor: pb.Actor) -> bool:
-    """Whether a parked actor's last error is from a failed wake, and not from a rollback."""
-    loss = status.condition(current, "StateLost")
-    is_loss = loss is not None and loss.message.endswith(actor.last_error)
-    return actor.state == "Suspended" and bool(actor.last_error) and not is_loss

@@ -1110,6 +1110,7 @@ class Actor(_message.Message):
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
     UNSAVED_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    WAKE_FAILED_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     UNSAVEABLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
@@ -1148,6 +1149,8 @@ class Actor(_message.Message):
     unsaved: _builtins.bool
     """It has run since its last snapshot."""
     priority: _builtins.int
+    wake_failed: _builtins.bool
+    """It is suspended, and `last_error` is from a wake that failed and not from a rollback."""
     waiting: _builtins.str
     """Why it is not running yet, while something waits for it. Left out of lists."""
     unsaveable: _builtins.str
@@ -1192,12 +1195,13 @@ class Actor(_message.Message):
         cpu_seconds: _builtins.float = ...,
         unsaved: _builtins.bool = ...,
         priority: _builtins.int = ...,
+        wake_failed: _builtins.bool = ...,
         waiting: _builtins.str = ...,
         unsaveable: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "spec", b"spec", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "atespace", b"atespace", "cpu", b"cpu", "cpu_seconds", b"cpu_seconds", "created_at", b"created_at", "exit_code", b"exit_code", "expires_at", b"expires_at", "explicitly_suspended", b"explicitly_suspended", "generation", b"generation", "held_bytes", b"held_bytes", "id", b"id", "incarnation", b"incarnation", "labels", b"labels", "last_error", b"last_error", "name", b"name", "priority", b"priority", "resident_memory", b"resident_memory", "rollbacks", b"rollbacks", "sandbox_class", b"sandbox_class", "spec", b"spec", "state", b"state", "stopped_by_state_loss", b"stopped_by_state_loss", "tier", b"tier", "unsaveable", b"unsaveable", "unsaved", b"unsaved", "uploaded_bytes", b"uploaded_bytes", "usage", b"usage", "waiting", b"waiting", "worker", b"worker", "worker_address", b"worker_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "atespace", b"atespace", "cpu", b"cpu", "cpu_seconds", b"cpu_seconds", "created_at", b"created_at", "exit_code", b"exit_code", "expires_at", b"expires_at", "explicitly_suspended", b"explicitly_suspended", "generation", b"generation", "held_bytes", b"held_bytes", "id", b"id", "incarnation", b"incarnation", "labels", b"labels", "last_error", b"last_error", "name", b"name", "priority", b"priority", "resident_memory", b"resident_memory", "rollbacks", b"rollbacks", "sandbox_class", b"sandbox_class", "spec", b"spec", "state", b"state", "stopped_by_state_loss", b"stopped_by_state_loss", "tier", b"tier", "unsaveable", b"unsaveable", "unsaved", b"unsaved", "uploaded_bytes", b"uploaded_bytes", "usage", b"usage", "waiting", b"waiting", "wake_failed", b"wake_failed", "worker", b"worker", "worker_address", b"worker_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -15,7 +15,10 @@ def test_a_parked_task_is_not_ready_while_it_cannot_be_woken():
         return record.resource.status.phase, reason(record.resource)
 
     assert after() == after(rollbacks=1, last_error="its worker died") == ("Running", "TaskRunning")
-    assert after(rollbacks=1, last_error="no worker has its runsc build") == ("Running", "WakeFailed")
+    assert after(rollbacks=1, last_error="no worker has its runsc build", wake_failed=True) == (
+        "Running",
+        "WakeFailed",
+    )
     assert after(rollbacks=1) == ("Running", "TaskRunning")
 
 
