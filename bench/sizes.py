@@ -10,11 +10,31 @@ from statistics import median
 from bench.harness import Bench, timed
 from bench.large_heap import PAUSE, ask, empty_cache, heap_program
 from bench.usage import MIB, own_memory, sampled
+from substrate.client.blocking import Actor, Client
+from substrate.provision.programs import runsc
+from substrate.worker.sandbox.gvisor.control_socket import CURRENT_VERSION
 
 SIZES_MIB = (256, 1024, 2048)
+WAKE_SIZES_MIB = (64, 1024)
 CHURN_MIB = 16
 CYCLES = 3
 BOOT_SECONDS = 500
+
+
+def heap_server(client: Client, size: int) -> Actor:
+    command = ["python3", "-c", heap_program(size, CHURN_MIB)]
+    return client.create(command=command, port=8080, memory=(size + 256) * MIB, start_timeout=BOOT_SECONDS)
+
+
+def cached_wake(client: Client, size: int, rounds: int) -> float:
+    with heap_server(client, size) as actor:
+        secret, wakes = ask(actor, "/ping")["secret"], []
+        for _ in range(rounds):
+            actor.suspend()
+            time.sleep(4 * PAUSE)  # For the image before to be deleted.
+            wakes.append(timed(partial(ask, actor, "/ping", "cached")))
+        assert ask(actor, "/verify") == {"secret": secret, "count": 0, "intact": True}
+    return median(wakes)
 
 
 def run(bench: Bench) -> None:
@@ -24,11 +44,7 @@ def run(bench: Bench) -> None:
         (worker,) = client.workers()
         with sampled(partial(own_memory, worker.pid), 0.02) as memory:
             for size in sizes:
-                command = ["python3", "-c", heap_program(size, CHURN_MIB)]
-                limit = (size + 256) * MIB
-                with client.create(
-                    command=command, port=8080, memory=limit, start_timeout=BOOT_SECONDS
-                ) as actor:
+                with heap_server(client, size) as actor:
                     secret = ask(actor, "/ping")["secret"]
                     seconds["first suspend"].append(timed(actor.suspend))
                     wakes, suspends = [], []
@@ -42,6 +58,11 @@ def run(bench: Bench) -> None:
                     empty_cache(cluster.home)
                     seconds["stored wake"].append(timed(partial(ask, actor, "/ping", "stored")))
                     assert ask(actor, "/verify") == {"secret": secret, "count": CYCLES, "intact": True}
+        if runsc().version >= CURRENT_VERSION:  # Earlier ones load every page before the actor runs.
+            small, large = (64, 128) if bench.quick else WAKE_SIZES_MIB
+            short, long = (cached_wake(client, size, bench.rounds(7)) * 1000 for size in (small, large))
+            label = f"gvisor, {large} MiB, cached: request to first reply, p50"
+            bench.compare(label, "ms", long, short, f"{small} MiB", at_most=2)
 
     for step, times in seconds.items():
         bench.compare(

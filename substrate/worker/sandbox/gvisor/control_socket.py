@@ -7,6 +7,7 @@ gVisor and may change, which is why a build is adopted only after `self_test`.
 from __future__ import annotations
 
 import base64
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,7 +24,9 @@ from substrate.worker.sandbox.gvisor.runsc import (
     parse_error,
 )
 
+CURRENT_VERSION = "20260714"
 IMAGE_FILES = ("checkpoint.img", "pages_meta.img", "pages.img")
+BACKGROUND_BYTES = 32 << 20  # Fewer pages are loaded by the time that gVisor's own state is.
 LOOPBACK = {
     "Name": "lo",
     "Addresses": [{"Address": "127.0.0.1", "PrefixLen": 8}, {"Address": "::1", "PrefixLen": 128}],
@@ -37,6 +40,8 @@ LOOPBACK = {
 class SocketContainer(Container):
     """A container driven by the socket calls of release 20240729, most of which current ones share."""
 
+    bytes_loaded_later = 0  # The size of its pages, if `restore` returns before they are all loaded.
+
     async def start(self) -> None:
         await self._set_up_loopback()
         await self._call("containerManager.StartRoot", NAME)
@@ -44,7 +49,8 @@ class SocketContainer(Container):
     async def restore(self, ram_dir: Path) -> None:
         self.ipv6_addresses = ipv6_addresses(self.ipv6_addresses, ram_dir)
         await self._set_up_loopback()
-        await self._transfer("containerManager.Restore", {"HavePagesFile": True}, ram_dir, "rb")
+        options = {"HavePagesFile": True, "Background": self.bytes_loaded_later > 0}
+        await self._transfer("containerManager.Restore", options, ram_dir, "rb")
 
     async def pause(self) -> None:
         await self._call("containerManager.Pause", None)
@@ -94,6 +100,15 @@ class CurrentContainer(SocketContainer):
         link = self._loopback(*OUTSIDE_LINK["Addresses"])
         await self._call("containerManager.SetNetworkArgs", {"LoopbackLinks": [link]})
 
+    async def restore(self, ram_dir: Path) -> None:
+        if (size := (ram_dir / "pages.img").stat().st_size) > BACKGROUND_BYTES:
+            self.bytes_loaded_later = size
+        await super().restore(ram_dir)
+
+    async def wait_for_pages(self) -> None:
+        """Wait for `bytes_loaded_later`, as a checkpoint does by itself. A freeze can hold it up for ever."""
+        await self._call("containerManager.WaitRestore", None, deadline=math.inf)
+
     async def _set_up_loopback(self) -> None:
         """Send the link again if the actor has IPv6 addresses, which were unknown when it was first sent."""
         if self.ipv6_addresses:
@@ -103,6 +118,6 @@ class CurrentContainer(SocketContainer):
 def container_for(build: Runsc, folder: Path, short_folder: Path) -> Container:
     if build.version == KNOWN_RELEASE:
         return SocketContainer(build, folder, short_folder)
-    if build.version >= "20260714":
+    if build.version >= CURRENT_VERSION:
         return CurrentContainer(build, folder, short_folder)
     return Container(build, folder, short_folder)

@@ -85,6 +85,7 @@ class KernelImage:
         self.type_ids: dict[str, int] = {}
         self._field_lists: dict[int, int] = {}  # Where each type's names of fields are.
         self._fields: dict[int, dict[str, int]] = {}
+        self._found: dict[str, list[Value]] = {}  # Several checks look at the same structs.
         self._types_at = self.objects_at = 0
         if (name_at := data.find(KERNEL.encode())) > 0:
             self.encoding = CHUNKED if data[name_at - 2] == 0 else PLAIN
@@ -117,7 +118,9 @@ class KernelImage:
 
     def matching(self, type_name: str, test: Callable[[Value], object]) -> Iterator[Value]:
         """The structs that pass `test`. It must read each field used later, to weed out false matches."""
-        for struct in self.structs(type_name):
+        if type_name not in self._found:
+            self._found[type_name] = list(self.structs(type_name))
+        for struct in self._found[type_name]:
             with suppress(*MALFORMED):
                 if test(struct):
                     yield struct

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 import os
 import shutil
 import socket
@@ -14,10 +15,12 @@ from pathlib import Path
 
 from snapshot import Checkout
 from substrate.images import Image, image_folder
+from substrate.system.background import Background
 from substrate.worker.sandbox import HoldsDeletedFiles, SandboxError, Unsaveable, mounts
 from substrate.worker.sandbox.admission import Admission, image_bytes
 from substrate.worker.sandbox.cgroups import CpuLimits, lower_priority
 from substrate.worker.sandbox.gvisor import defects, deleted_files
+from substrate.worker.sandbox.gvisor.control_socket import CurrentContainer
 from substrate.worker.sandbox.gvisor.kernel_memory import KernelMemory
 from substrate.worker.sandbox.gvisor.layout import Layout
 from substrate.worker.sandbox.gvisor.renames import Renames, inherits_folders
@@ -30,6 +33,8 @@ from substrate.worker.sandbox.process_tree import (
     machine_is_busy,
     private_memory,
 )
+
+log = logging.getLogger(__name__)
 
 FREE_DESCRIPTORS = 128  # With none, gVisor cannot even take our call.
 OWN_COST = 65 << 20  # Creating, saving or restoring an empty sandbox takes as long as this much memory.
@@ -49,6 +54,8 @@ class GvisorSandbox:
         self._kernel_memory = KernelMemory(lambda: private_memory(self._tree.root))
         self._paused = self._confined = False
         self._renames: Renames | None = None
+        self._loading_bytes = 0  # Its pages, for as long as some are still being loaded.
+        self._background = Background()
         self._cleanup = AsyncExitStack()
 
     def on_destroy(self, callback: Callable[[], object]) -> None:
@@ -95,11 +102,16 @@ class GvisorSandbox:
             self._attach(path, checkout)
         if inherits_folders(lower for path in self.layout.layers for lower in self._lowers(path, checkout)):
             await self._watch_renames()
-        async with self._admission.permit(OWN_COST + image_bytes(checkout.ram_dir), self.watch_progress()):
+        async with AsyncExitStack() as permit:
+            size = OWN_COST + image_bytes(checkout.ram_dir)
+            await permit.enter_async_context(self._admission.permit(size, self.watch_progress()))
             if checkout.ram_dir:
                 await self._restore(checkout.ram_dir)
             else:
                 await self._container.start()
+            if isinstance(self._container, CurrentContainer) and self._container.bytes_loaded_later:
+                self._loading_bytes = self._container.bytes_loaded_later
+                self._background.start(self._finish_loading(self._container, permit.pop_all()))
 
     async def save(self, ram_dir: Path) -> None:
         if lacks_descriptors(self._tree.root, FREE_DESCRIPTORS):
@@ -116,6 +128,15 @@ class GvisorSandbox:
             ram_dir = await asyncio.to_thread(defects.repair_stored_image, ram_dir, self._slot / "repaired")
         with self._kernel_memory.transfer():
             await self._container.restore(ram_dir)
+
+    async def _finish_loading(self, container: CurrentContainer, permit: AsyncExitStack) -> None:
+        """Hold the permit until the pages are in or the sandbox ends, as it does if one cannot be read."""
+        async with permit:
+            try:
+                await container.wait_for_pages()
+            except SandboxError as error:
+                log.info("a sandbox did not load all its pages: %s", error)
+            self._loading_bytes = 0
 
     async def _checkpoint(self, ram_dir: Path) -> None:
         await self._container.pause()
@@ -156,7 +177,8 @@ class GvisorSandbox:
         with suppress(OSError):
             self._memory_file = self._memory_file or find_memory_file(self._tree.root)
             if self._memory_file:
-                return os.stat(self._memory_file).st_blocks * 512 + self._kernel_memory.charge()
+                pages = max(os.stat(self._memory_file).st_blocks * 512, self._loading_bytes)
+                return pages + self._kernel_memory.charge()
         return 0
 
     def overhead(self) -> int:
