@@ -61,12 +61,14 @@ class Job:
     work: str = ""  # A path to request in each cycle, after the timed one.
     pause: float = 0.0  # Between cycles.
     jitter: float = 0.0  # Each pause is up to this much longer or shorter.
+    runs_on: bool = False  # Each cycle only pauses, checkpoints and resumes it.
 
 
 @dataclass
 class Measured:
     wakes: list[float] = field(default_factory=list)  # From the request to its reply.
     suspends: list[float] = field(default_factory=list)
+    pauses: list[float] = field(default_factory=list)  # With `runs_on`: up to the next reply.
     uploads: list[int] = field(default_factory=list)
     cpu_seconds: float = 0
     seconds: float = 0
@@ -181,6 +183,12 @@ def run(job: Job) -> Measured:
         else:
             sandbox.runsc("pause")
             sandbox.runsc("checkpoint", "--leave-running", "--compression=none", "--image-path", sandbox.ram)
+        if job.runs_on:
+            sandbox.runsc("resume")
+            assert sandbox.request(PING)["secret"] == first["secret"], "the baseline lost its state"
+            measured.pauses.append(time.perf_counter() - began)
+            time.sleep(job.pause)
+            continue
         sandbox.remove()
         measured.suspends.append(time.perf_counter() - began)
         if store:

@@ -77,6 +77,8 @@ class Capture:
 
     async def _write_under_permit(self) -> tuple[Status, Path]:
         async with self.permits.sandbox.permit(self.cost(), self.sandbox.watch_progress()):
+            size = self.sandbox.memory()
+            await make_room(self.snapshots, 2 * size + SAVE_HEADROOM, size + SAVE_HEADROOM)
             self.lap("queue")
             if not self._has_begun:  # While it queued, it went on serving or stayed frozen.
                 self._has_begun = True
@@ -98,7 +100,6 @@ class Capture:
         if status.error:
             raise Unsaveable(status.error[:2000])
         self.lap("barrier")
-        await make_room(self.snapshots, 2 * self.sandbox.memory() + SAVE_HEADROOM)
         try:
             await self.sandbox.save(ram_dir)
         except HoldsDeletedFiles as refusal:

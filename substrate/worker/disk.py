@@ -97,11 +97,14 @@ def measure(root: Path, limits: Limits) -> DiskUse:
     return use
 
 
-async def make_room(snapshots: Snapshots, wanted: int) -> None:
-    """Try to get `wanted` bytes of the disk free: drop unused snapshots, and then residents' RAM images."""
+async def make_room(snapshots: Snapshots, wanted: int, needed: int = SAVE_HEADROOM) -> None:
+    """Drop unused snapshots if the disk has under `wanted` bytes free.
+
+    If it still has under `needed`, drop residents' RAM images too, which makes their next saves slower.
+    """
     if snapshots.free_bytes() < wanted:
         await snapshots.drop_unused()
-        await snapshots.drop_ram_images(wanted - snapshots.free_bytes())
+        await snapshots.drop_ram_images(min(wanted, needed) - snapshots.free_bytes())
 
 
 async def keep_disk_free(snapshots: Snapshots) -> None:
