@@ -47,7 +47,7 @@ def worker_config(settings: Settings, backend: Backend, default_image: str) -> W
     return WorkerConfig(
         name="",
         backend=backend,
-        slots=settings.slots or 4,
+        slots=settings.slots,
         max_residents=settings.max_residents,
         memory=settings.memory,
         workers_on_node=settings.workers,

@@ -44,9 +44,15 @@ def subject_of(message: Any) -> dict[str, str]:
     return subject
 
 
+class _File(RotatingFileHandler):
+    def shouldRollover(self, record: logging.LogRecord) -> bool:
+        """The base class looks the file up twice and formats the line once more, for each command."""
+        return self.stream is not None and self.stream.tell() >= self.maxBytes
+
+
 class AuditLog:
     def __init__(self, file: Path) -> None:
-        self._handler = RotatingFileHandler(file, maxBytes=FILE_BYTES, backupCount=OLD_FILES)
+        self._handler = _File(file, maxBytes=FILE_BYTES, backupCount=OLD_FILES)
 
     def record(self, caller: Caller, method: str, request: Any, reply: Any, outcome: str) -> None:
         """Write one line. `reply` supplies the subject's name if the server generated it."""
