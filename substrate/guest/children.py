@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import resource
 import signal
 import stat
 import termios
-import warnings  # noqa: F401  os.execvpe imports it, and nothing may be imported after a restore.
+from _posixsubprocess import fork_exec  # The core of `subprocess`, whose import would add to every snapshot.
+from collections.abc import Callable
 from contextlib import suppress
 
 from . import descriptors, lineage, loop
 
 _running: dict[int, Child] = {}
 _HANDLED = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1)
+
+Stdio = tuple[int, int, int]
 
 
 class Context:
@@ -43,65 +47,98 @@ class Context:
 class Child:
     """A child process in its own session. If it cannot start, it says why and exits as a shell would."""
 
-    def __init__(self, command: list[str], context: Context, stdio: tuple[int, int, int]) -> None:
+    def __init__(self, command: list[str], context: Context, stdio: Stdio, *, shell: bool = False) -> None:
         self.code: int | None = None
         self.changed = loop.Signal()
         self._tag = lineage.new_tag()
-        # Until the child has dropped our handlers, they would swallow a signal that is meant for it.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
-        try:
-            self.pid = os.fork()
-            if self.pid == 0:
-                _become(command, context, stdio, self._tag)
-        finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        prepare = _take_terminal if os.isatty(stdio[0]) else _prevent_orphaning if shell else None
+        self.pid, failure = _start(command, context, stdio, self._tag, prepare)
+        self._failure_code = _report(failure, command[0], context.cwd, stdio[2]) if failure else None
         _running[self.pid] = self
 
     async def wait(self, timeout: float | None = None) -> bool:
         return await self.changed.until(lambda: self.code is not None, timeout)
 
     def signal(self, number: int) -> None:
-        try:
+        with suppress(ProcessLookupError):
             os.killpg(self.pid, number)
-        except ProcessLookupError:
-            if self.code is None:  # It has not reached setsid yet.
-                os.kill(self.pid, number)
+
+    def on_exit(self, status: int) -> None:
+        code = os.waitstatus_to_exitcode(status)
+        self.code = self._failure_code or (code if code >= 0 else 128 - code)
+        self.changed.notify()
 
     def kill_all(self) -> set[int]:
         """Kill it and all that it started."""
         return lineage.kill(lambda entry: entry.tag == self._tag or self.pid in (entry.pid, entry.session))
 
 
-def _become(command: list[str], context: Context, stdio: tuple[int, int, int], tag: int) -> None:
-    subject, code = context.cwd, 126
+def _start(
+    command: list[str], context: Context, stdio: Stdio, tag: int, prepare: Callable[[], None] | None
+) -> tuple[int, bytes]:
+    """Returns the child's id once its program runs, or else with why that could not start.
+
+    For root, with nothing to `prepare`, this is a vfork. A copy of the guest costs more than most commands.
+    """
+    folders = [""] if "/" in command[0] else context.env.get("PATH", os.defpath).split(":")
+    programs = [os.fsencode(os.path.join(folder, command[0])) for folder in folders]
+    env = [os.fsencode(f"{name}={value}") for name, value in context.env.items()]
+    for descriptor in stdio if context.uid or context.gid else ():  # Or the user could not open /dev/stdout.
+        if os.isatty(descriptor) or stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+            context.give(descriptor)
+    os.setgroups(context.groups)  # The child inherits these, and the tag.
+    resource.setrlimit(resource.RLIMIT_RSS, (tag, resource.RLIM_INFINITY))
+    failures, its_end = os.pipe()
+    arguments = (
+        *(command, programs, False, (), context.cwd, env),  # Our descriptors all close on exec.
+        *(stdio[0], -1, -1, stdio[1], -1, stdio[2], failures, its_end),
+        *(True, True, -1),  # Default signals, and a new session.
+        *(context.gid or None, None, context.uid or None, -1, prepare, True),
+    )
+    with open(failures, "rb", buffering=0) as failure:
+        try:
+            pid = fork_exec(*arguments)  # type: ignore[arg-type]
+        finally:
+            os.close(its_end)
+            resource.setrlimit(resource.RLIMIT_RSS, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+        return pid, failure.read()
+
+
+def _report(failure: bytes, program: str, cwd: str, stderr: int) -> int:
+    """Print why a child could not start, from its `CLASS:ERRNO:STEP`. Returns a shell's exit code for it."""
+    _, digits, step = failure.split(b":", 2)
+    number = int(digits, 16) or errno.EAGAIN  # It has none if `prepare` failed.
+    is_missing = number == errno.ENOENT and not step
+    reason = "command not found" if is_missing else os.strerror(number)
+    with suppress(OSError):  # The name is cut to fit the pipe, which nobody reads until we return.
+        subject = cwd if step.endswith(b"chdir") else program
+        os.write(stderr, f"{subject[:1000]}: {reason}\n".encode(errors="replace"))
+    return 127 if is_missing else 126
+
+
+def _take_terminal() -> None:
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+
+def _prevent_orphaning() -> None:
+    """Keep gVisor from taking the caller's new process group for an orphaned one.
+
+    It hangs up on an orphaned group that has a stopped member each time another member ends, where Linux does
+    so only as the group becomes orphaned. A grandchild that joins from another group ends that state, and
+    gVisor does not count again when the child between them ends.
+    """
+    group = os.getpid()
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
     try:
-        signal.set_wakeup_fd(-1)
-        for number in (*_HANDLED, signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
-        os.setsid()
-        resource.setrlimit(resource.RLIMIT_RSS, (tag, resource.RLIM_INFINITY))
-        for target, source in enumerate(stdio):
-            os.dup2(source, target)
-        if os.isatty(0):
-            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-        os.setgroups(context.groups)
-        if context.uid or context.gid:
-            for descriptor in range(3):  # Or the user could not open /dev/stdout.
-                if os.isatty(descriptor) or stat.S_ISFIFO(os.fstat(descriptor).st_mode):
-                    context.give(descriptor)
-            os.setgid(context.gid)
-            os.setuid(context.uid)
-        os.chdir(context.cwd)
-        subject = command[0]
-        os.execvpe(command[0], command, context.env)
-    except Exception as error:
-        reason = error.strerror if isinstance(error, OSError) else str(error)
-        if isinstance(error, FileNotFoundError) and subject == command[0]:
-            reason, code = "command not found", 127
-        os.write(2, f"{subject}: {reason}\n".encode(errors="replace"))
+        os.setpgid(0, 0)
+        if grandchild := os.fork():
+            os.waitid(os.P_PID, grandchild, os.WEXITED | os.WNOWAIT)  # The guest must be the one to reap it.
+        else:
+            os.setpgid(0, group)
     finally:
-        os._exit(code)
+        os._exit(0)
 
 
 def sessions() -> dict[int, int]:
@@ -134,6 +171,4 @@ async def reap() -> None:
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if child := _running.pop(ended[0], None):
-                    code = os.waitstatus_to_exitcode(ended[1])
-                    child.code = code if code >= 0 else 128 - code
-                    child.changed.notify()
+                    child.on_exit(ended[1])

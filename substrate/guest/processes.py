@@ -46,7 +46,7 @@ class Process:
         os.set_blocking(self._stdin, False)
         self.outputs = [Output(source, self.changed, lossless=foreground) for source in sources]
         try:
-            self.child = Child(request["command"], context, stdio)
+            self.child = Child(request["command"], context, stdio, shell=self.passive)
         except OSError as error:
             self._close_stdin()
             raise Reset(f"no process can be started: {error.strerror}", "NoCapacity") from error

@@ -21,3 +21,26 @@ def test_a_process_is_working_if_any_of_its_threads_is(work, working):
         finally:
             process.kill()
     assert not is_working(process.pid)
+
+
+def test_a_stopped_job_stays_stopped_and_does_not_end_its_shell(client):
+    stop = "sleep 500 & kill -STOP $!; until grep -q '^State:.T' /proc/$!/status; do :; done"
+    with client.create() as box:
+        shell = box.shell()
+        assert shell.run(f"{stop}; /bin/true; ps -o state= $!", timeout=20).stdout == b"T\n"
+        box.suspend()
+        assert shell.run("/bin/true; ps -o state= $!", timeout=20).stdout == b"T\n"
+
+
+def test_a_program_that_cannot_start_says_why_and_exits_as_in_a_shell(client):
+    with client.create() as box:
+        box.write_file("text", "no program")
+        for program, code, reason in (
+            ("absent", 127, "command not found"),
+            ("./text", 126, "Permission denied"),
+            ("./" + "x" * 100_000, 126, "File name too long"),
+        ):
+            done = box.exec([program])
+            assert (done.exit_code, done.stderr) == (code, f"{program[:1000]}: {reason}\n".encode())
+        # Python ignores SIGPIPE, and its children must not.
+        assert box.exec(["bash", "-c", "yes | true; echo ${PIPESTATUS[0]}"]).stdout == b"141\n"
