@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -25,6 +26,7 @@ from substrate.client.endpoint import Endpoint
 from substrate.proto.control_pb2_grpc import ControlStub
 from substrate.system.child_process import ChildProcess
 from substrate.system.socket_paths import short_folder
+from substrate.worker.sandbox.gvisor.spare import MARK
 from substrate.worker.sandbox.python.templates import COMMAND as TEMPLATE_COMMAND
 
 WORKERS, SLOTS = 2, 2
@@ -60,6 +62,17 @@ def is_alive(process: psutil.Process) -> bool:
 def sandboxes_of(worker: int) -> list[psutil.Process]:
     """They are orphans, and so children of the shell that the worker runs under."""
     return descendants(psutil.Process(worker).ppid(), "runsc-sandbox")
+
+
+def spares_of(worker: int) -> dict[Path, psutil.Process]:
+    """The sandboxes that a worker has started ahead of time for no actor, by their slots."""
+    found = {}
+    for sandbox in sandboxes_of(worker):
+        with suppress(psutil.Error, IndexError):  # It has just ended.
+            slot = Path(re.findall(r"--bundle=([^\0]*)", "\0".join(sandbox.cmdline()))[0])
+            if Path(f"/proc/{worker}/root{slot}", MARK).exists():
+                found[slot] = sandbox
+    return found
 
 
 def python_processes_of(worker: int) -> list[psutil.Process]:

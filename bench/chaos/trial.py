@@ -15,7 +15,7 @@ import psutil
 import substrate
 from bench.chaos.faults import FAULTS, Scene
 from bench.chaos.history import Violation
-from bench.chaos.rig import WORKERS, Rig, is_alive, python_processes_of, sandboxes_of
+from bench.chaos.rig import WORKERS, Rig, is_alive, python_processes_of, sandboxes_of, spares_of
 from bench.chaos.subject import PATIENCE_SECONDS, SUBJECTS, Subject, retry
 from substrate.model.specs import WORKSPACE
 from substrate.proto import control_pb2 as pb
@@ -184,10 +184,12 @@ class Trials:
         def no_sandbox_is_left() -> bool:
             if self._class == "python":
                 return all(_activations(each.pid) == len(each.residents) for each in self._client.workers())
+            held = {
+                each.pid: len(each.residents) + len(spares_of(each.pid)) for each in self._client.workers()
+            }
             return all(
-                _mounted_workspaces(each.pid) == len(each.residents)
-                and len(sandboxes_of(each.pid)) <= len(each.residents) + MAX_PRECREATED
-                for each in self._client.workers()
+                _mounted_workspaces(pid) == count and len(sandboxes_of(pid)) <= count + MAX_PRECREATED
+                for pid, count in held.items()
             )
 
         def no_process_is_left() -> bool:

@@ -22,6 +22,7 @@ from snapshot import Snapshots
 from substrate.model.error_mapping import as_user_error
 from substrate.model.specs import CPU_LIMITS, IMAGE_USERS, PYTHON, WORKSPACE
 from substrate.net.tls import link_tls
+from substrate.proto.control_pb2 import ActorSpec
 from substrate.protocol.messages import CACHE_PRUNING
 from substrate.provision import cache_dir
 from substrate.provision.gvisor import Runsc
@@ -43,6 +44,7 @@ from substrate.worker.sandbox.gvisor.layout import Layout
 from substrate.worker.sandbox.gvisor.other_builds import OtherBuild, need_of
 from substrate.worker.sandbox.gvisor.pool import GvisorClass
 from substrate.worker.sandbox.python.templates import PythonClass
+from substrate.worker.starter import Starter
 from substrate.worker.watchdog import exit_when_stuck
 
 log = logging.getLogger("substrate.worker")
@@ -72,7 +74,8 @@ async def serve(config: WorkerConfig) -> None:
 
     gvisor = gvisor_under(adopted)
     by_need = await _classes_by_need(builds, {adopted.build_id: gvisor}, gvisor_under)
-    await gvisor.warm_up(Layout(config.default_image, config.default_image, (WORKSPACE,)))
+    usual = ActorSpec(image_digest=config.default_image, runtime_digest=config.default_image)
+    await gvisor.warm_up(Layout.of(usual, [WORKSPACE]))
     python = PythonClass(directory / "run" / "python", [directory, cache_dir()], permits.sandbox, cpu_limits)
     offers |= python.needs | {CACHE_PRUNING, *by_need}
     classes: dict[str, SandboxClass] = {"gvisor": gvisor, PYTHON: python, **by_need}
@@ -80,8 +83,13 @@ async def serve(config: WorkerConfig) -> None:
         repository, directory / "cache", config.cache_bytes, config.name, limits=config.limits
     )
     memory = config.memory or int(node_memory().total * SHARE_OF_NODE_MEMORY / config.workers_on_node)
+
+    def memory_now() -> int:
+        return node_memory().share(memory, 0, config.workers_on_node)
+
+    starter = Starter(snapshots, permits, gvisor, usual, memory_now, repository.catalog.locate)
     handler = CommandHandler(
-        config.backend.key, snapshots, classes, permits, slots, memory, config.workers_on_node
+        config.backend.key, snapshots, classes, starter, permits, slots, memory, config.workers_on_node
     )
 
     tls = link_tls(config.backend.key, config.host, dialled=False)

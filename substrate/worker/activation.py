@@ -12,27 +12,28 @@ import msgspec
 from msgspec.structs import replace
 
 from scheduler.fleet import Busy, Gone, Launch, Reason, Resident, Saved, Started
-from snapshot import Checkout, Snapshots, TooLarge
+from snapshot import Snapshots, TooLarge
 from substrate.errors import SuspendFailed
 from substrate.guest import frames
 from substrate.model.actor_status import EXIT_CODE, KILLED_FOR
 from substrate.model.limits import Limit
-from substrate.model.specs import PYTHON, layer_paths
+from substrate.model.specs import PYTHON
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.protocol import messages
 from substrate.system.background import Background
 from substrate.worker import lifecycle
 from substrate.worker.capture import Capture
-from substrate.worker.compatibility import SnapshotMeta, require_known_guest
+from substrate.worker.compatibility import SnapshotMeta
 from substrate.worker.cpu_meter import CpuMeter
-from substrate.worker.disk import SAVE_HEADROOM, DiskWatch, make_room
+from substrate.worker.disk import DiskWatch
 from substrate.worker.guest_channel import GuestChannel, Status
 from substrate.worker.lifecycle import Effect
 from substrate.worker.limit_checks import LimitChecks
 from substrate.worker.permits import Permits
 from substrate.worker.run_queue import Need, Runner
-from substrate.worker.sandbox import Sandbox, SandboxClass, SandboxError
+from substrate.worker.sandbox import SandboxClass, SandboxError
 from substrate.worker.sandbox.log_files import LogFiles
+from substrate.worker.starter import Starter
 
 META = msgspec.json.encode(SnapshotMeta())
 # Of a core: enough to keep a slot, and to refuse an eviction. An idle gVisor sandbox uses about 3%.
@@ -77,6 +78,7 @@ class Activation:
         launch: Launch,
         spec: ActorSpec,
         sandbox_class: SandboxClass,
+        starter: Starter,
         snapshots: Snapshots,
         permits: Permits,
         listener: Listener,
@@ -93,7 +95,7 @@ class Activation:
         )
         self._state_lock = threading.RLock()  # The lease's thread fences.
         self._launch, self._spec, self._class = launch, spec, sandbox_class
-        self._snapshots, self._permits, self._listener = snapshots, permits, listener
+        self._starter, self._snapshots, self._permits, self._listener = starter, snapshots, permits, listener
         self._buffered_frames: list[bytes] = []
         self._resuming: asyncio.Task[None] | None = None
         self._timed_since: float | None = None  # When it was frozen, if a time-out may have been running.
@@ -106,18 +108,11 @@ class Activation:
 
     async def start(self) -> messages.Woken:
         watch = Stopwatch()
-        await make_room(self._snapshots, SAVE_HEADROOM)
-        async with self._permits.download(self._launch.size):
-            checkout = self._checkout = await self._check_out()
-        self._booted = checkout.ram_dir is None
-        watch.lap("checkout")
+        checkout, self._sandbox = await self._starter.start(self._launch, self._spec, self._class, watch.lap)
+        self._checkout, self._booted = checkout, checkout.ram_dir is None
         async with AsyncExitStack() as undo:
             undo.push_async_callback(checkout.close, keep=False)
-            if checkout.ram_dir:
-                require_known_guest(checkout.meta)
-            self._sandbox: Sandbox = await self._class.start(self._spec, checkout)
             undo.push_async_callback(self._sandbox.destroy)
-            watch.lap("sandbox")
             uppers = {mount: layer.upper for mount, layer in checkout.layers.items()}
             self.disk = DiskWatch(uppers, self._sandbox.deleted_bytes, self._snapshots.limits)
             self._channel = GuestChannel(self._forward, self._append_log, self.lose, self._on_status)
@@ -348,15 +343,6 @@ class Activation:
     def _explain_loss(self, reason: str) -> str:
         reason = self.limits.killed_for or reason
         return reason or f"its sandbox ended unexpectedly. {self._sandbox.error_output()}".strip()
-
-    async def _check_out(self) -> Checkout:
-        launch, layers = self._launch, layer_paths(self._spec)
-        seeds = {path: seed.id for path, seed in self._spec.seeds.items()}
-        if launch.snapshot is None:
-            return await self._snapshots.fresh(layers, seeds)
-        return await self._snapshots.checkout(
-            launch.snapshot, shared=launch.shared, ram=not launch.boot, layers=layers, seeds=seeds
-        )
 
     def _forward(self, data: bytes) -> None:
         self._listener.send(messages.Frames(self.activation_id, data))

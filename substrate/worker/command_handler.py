@@ -28,6 +28,7 @@ from substrate.worker.limit_enforcer import LimitEnforcer
 from substrate.worker.load_reporter import LoadReporter
 from substrate.worker.permits import Permits
 from substrate.worker.sandbox import SandboxClass, Unsaveable
+from substrate.worker.starter import Starter
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +43,14 @@ class CommandHandler:
         key: bytes,
         snapshots: Snapshots,
         classes: Mapping[str, SandboxClass],
+        starter: Starter,
         permits: Permits,
         slots: int,
         memory_budget: int,
         workers_on_node: int,
     ) -> None:
         self._key, self._snapshots, self._classes, self._permits = key, snapshots, classes, permits
+        self._starter = starter
         self._loop = asyncio.get_running_loop()
         self._activations: dict[ActivationId, Activation] = {}
         self._link: Link | None = None
@@ -79,6 +82,7 @@ class CommandHandler:
         self._background.keep_running(self._reporter.run)
         self._background.keep_running(partial(keep_disk_free, self._snapshots))
         self._background.keep_running(partial(keep_pruning, self._snapshots))
+        self._background.keep_running(self._starter.keep_stocked)
 
     # The lease's thread calls these three.
 
@@ -176,6 +180,7 @@ class CommandHandler:
             case messages.ListResidents():
                 return self._residents()
             case messages.PruneCache():
+                await self._starter.drop_deleted()
                 await self._snapshots.drop_forgotten()
                 return None
             case messages.ReadLog(activation_id, offset):
@@ -201,7 +206,9 @@ class CommandHandler:
         # A RAM image that needs a certain build of gVisor has a class under the name of that need.
         needed = set() if launch.boot else launch.ram_needs & self._classes.keys()
         sandbox_class = self._classes[min(needed, default=spec.sandbox_class)]
-        activation = Activation(launch, spec, sandbox_class, self._snapshots, self._permits, self._dispatcher)
+        activation = Activation(
+            launch, spec, sandbox_class, self._starter, self._snapshots, self._permits, self._dispatcher
+        )
         self._activations[activation.activation_id] = activation
         async with activation.lock:
             try:

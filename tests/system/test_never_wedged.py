@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import substrate
-from bench.chaos.rig import sandboxes_of
+from bench.chaos.rig import sandboxes_of, spares_of
 from tests.support.cluster import Cluster
 from tests.support.command import Command, task
 from tests.support.programs import eventually
@@ -33,7 +33,11 @@ def worker_of(client, actor):
 
 def sandbox_of(client, actor):
     """A pre-created one has fewer processes. The actor must be its worker's only one, or the busiest."""
-    return max(sandboxes_of(worker_of(client, actor).pid), key=lambda sandbox: len(sandbox.children(True)))
+    worker = worker_of(client, actor).pid
+    return max(
+        set(sandboxes_of(worker)) - set(spares_of(worker).values()),
+        key=lambda sandbox: len(sandbox.children(True)),
+    )
 
 
 def make_unsaveable(client, actor):

@@ -11,7 +11,7 @@ from substrate.worker.permits import Permits
 
 
 async def test_nothing_crosses_the_link_without_a_lease_and_nothing_is_dropped():
-    handler = CommandHandler(b"key", None, {}, Permits(2, 2), 1, 0, 1)
+    handler = CommandHandler(b"key", None, {}, None, Permits(2, 2), 1, 0, 1)
     link = WorkerLink(b"key", print, None)
     async with await asyncio.get_running_loop().create_server(handler.accept, "127.0.0.1") as server:
         address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"

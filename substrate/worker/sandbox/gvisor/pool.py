@@ -22,9 +22,16 @@ from substrate.worker.sandbox.cgroups import CpuLimits
 from substrate.worker.sandbox.gvisor.control_socket import container_for
 from substrate.worker.sandbox.gvisor.layout import Layout
 from substrate.worker.sandbox.gvisor.precreated import Precreated
+from substrate.worker.sandbox.gvisor.runsc import Container
 from substrate.worker.sandbox.gvisor.sandbox import OWN_COST, GvisorSandbox
+from substrate.worker.sandbox.gvisor.spare import SpareSandbox
 from substrate.worker.sandbox.gvisor.tools import assemble_tools
 from substrate.worker.sandbox.process_tree import machine_is_quiet
+
+
+def local_addresses(spec: ActorSpec) -> frozenset[str]:
+    """The IPv6 addresses that an actor's egress rules name, on which its guest must be able to listen."""
+    return frozenset(address for address, _ in ipv6_literals(spec))
 
 
 class GvisorClass:
@@ -58,20 +65,46 @@ class GvisorClass:
 
     async def start(self, spec: ActorSpec, checkout: Checkout) -> Sandbox:
         layout = Layout.of(spec, checkout.layers)
-        sandbox = await self._take_precreated(layout) or await self._create(layout)
+        sandbox = await self._take_precreated(layout) or await self._create(
+            layout, self._new_container(), self._admission
+        )
         try:
-            if spec.cpu and self._cpu_limits:
-                sandbox.limit_cpu(self._cpu_limits, spec.cpu)
-            await sandbox.run(checkout, {address for address, _ in ipv6_literals(spec)})
+            self._limit_cpu(sandbox, spec)
+            await sandbox.run(checkout, set(local_addresses(spec)))
         except BaseException:
             await sandbox.destroy()
             raise
         self._precreated.restock(layout)
         return sandbox
 
+    async def make_spare(
+        self, layout: Layout, checkout: Checkout, ipv6_addresses: frozenset[str]
+    ) -> SpareSandbox:
+        container = self._new_container()
+        # With permits of its own, since no start or save may have to wait for it.
+        spare = SpareSandbox(await self._create(layout, container, Admission(1)), container)
+        try:
+            await spare.prepare(checkout, set(ipv6_addresses))
+        except BaseException:
+            await spare.destroy()
+            raise
+        return spare
+
+    async def claim(self, spare: SpareSandbox, spec: ActorSpec) -> Sandbox:
+        """Let a spare run, as the sandbox of an actor. After an error, the caller destroys it."""
+        if not spare.is_alive():
+            raise SandboxError("the spare sandbox has ended")
+        self._limit_cpu(spare.sandbox, spec)
+        await spare.release()
+        return spare.sandbox
+
     async def warm_up(self, layout: Layout) -> None:
         """Pre-create a first sandbox. Raises if this machine cannot create sandboxes."""
         await self._precreated.add(layout)
+
+    def _limit_cpu(self, sandbox: GvisorSandbox, spec: ActorSpec) -> None:
+        if spec.cpu and self._cpu_limits:
+            sandbox.limit_cpu(self._cpu_limits, spec.cpu)
 
     async def _take_precreated(self, layout: Layout) -> GvisorSandbox | None:
         if (creating := self._precreated.take(layout)) is None:
@@ -87,15 +120,17 @@ class GvisorClass:
         return None
 
     async def _precreate(self, layout: Layout) -> GvisorSandbox:
-        sandbox = await self._create(layout)
+        sandbox = await self._create(layout, self._new_container(), self._admission)
         sandbox.freeze()  # Even before it starts, a sandbox burns 3% of a core.
         return sandbox
 
-    async def _create(self, layout: Layout) -> GvisorSandbox:
-        image, tools = await self._find_image(layout.image), await self._tools_for(layout.runtime)
+    def _new_container(self) -> Container:
         name = f"slot-{next(self._numbers)}"
-        container = container_for(self._build, self._folder / name, self._short_folder / name)
-        sandbox = GvisorSandbox(container, self._folder / name, layout, image, self._admission)
+        return container_for(self._build, self._folder / name, self._short_folder / name)
+
+    async def _create(self, layout: Layout, container: Container, admission: Admission) -> GvisorSandbox:
+        image, tools = await self._find_image(layout.image), await self._tools_for(layout.runtime)
+        sandbox = GvisorSandbox(container, container.folder, layout, image, admission)
         root = self._use_root(layout, image)
         sandbox.on_destroy(lambda: self._leave_root(layout))
         try:

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from substrate.system.background import Background
 
-MAX_PRECREATED = 3
+MAX_PRECREATED = 6  # runsc fixes a sandbox's limits when it creates it, so each pair of limits is a kind.
 PER_KIND = 2  # So that replacing one can wait for an idle moment, and takes no CPU from a wake or a save.
 IDLE_POLLS, IDLE_POLL_SECONDS = 50, 0.02
 

@@ -60,16 +60,20 @@ class Container:
     """One runsc container. All its state is in `folder`, so removing that replaces `runsc delete`."""
 
     def __init__(self, build: Runsc, folder: Path, short_folder: Path) -> None:
-        self._build, self._folder, self._short_folder = build, folder, short_folder
+        self._build, self.folder, self._short_folder = build, folder, short_folder
         self.ipv6_addresses: list[str] = []  # To make local at the start. The command line cannot.
 
     async def create(self, channel: socket.socket, errors: int) -> int:
         """Returns the sandbox's process id. The guest gets `channel` as stdin and stdout."""
-        pid_file = self._folder / "pid"
+        pid_file = self.folder / "pid"
         await self._run(
-            "create", "--pid-file", pid_file, "--bundle", self._folder, stdio=(channel.fileno(), errors)
+            "create", "--pid-file", pid_file, "--bundle", self.folder, stdio=(channel.fileno(), errors)
         )
         return int(pid_file.read_text())
+
+    def gofer_pid(self) -> int:
+        (state,) = self.folder.glob("*.state")
+        return int(json.loads(state.read_bytes())["goferPid"])
 
     async def add_outside_addresses(self) -> None:
         """Add them by an internal call of runsc. If it refuses, only host names reach the outside."""
@@ -86,7 +90,7 @@ class Container:
         await self._run("start")
 
     async def restore(self, ram_dir: Path) -> None:
-        await self._run("restore", "--detach", "--image-path", ram_dir, "--bundle", self._folder)
+        await self._run("restore", "--detach", "--image-path", ram_dir, "--bundle", self.folder)
 
     async def pause(self) -> None:
         await self._run("pause")
@@ -113,7 +117,7 @@ class Container:
         raise ConnectionError("the sandbox ended")
 
     async def _run(self, verb: str, *arguments: str | Path, stdio: tuple[int, int] | None = None) -> None:
-        log_file = self._folder / f"{verb}.log"
+        log_file = self.folder / f"{verb}.log"
         options: list[str | Path] = ["--root", self._short_folder, "--log", log_file, "--log-format=json"]
         options += flags_for(self._build.version)
         channel, errors = stdio or (subprocess.DEVNULL, subprocess.DEVNULL)
@@ -124,7 +128,7 @@ class Container:
         try:
             # A thread and `subprocess`, because uvloop's own way forks the whole worker.
             status = await asyncio.to_thread(
-                partial(create_with_limits, self._folder, call) if verb == "create" else call
+                partial(create_with_limits, self.folder, call) if verb == "create" else call
             )
         except TimeoutError:
             raise SandboxError(f"runsc {verb} did not finish within {deadline} s") from None
