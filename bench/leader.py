@@ -1,16 +1,18 @@
-"""What a wake and its eviction cost the real scheduler and Redis, on simulated pools of several sizes."""
+"""What a wake and its eviction cost the real scheduler and Redis, on simulated workers with full memory."""
 
 from __future__ import annotations
 
 import asyncio
+import math
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 
 import psutil
 
 from bench.harness import Bench
 from scheduler import (
     ActivationId,
+    Actor,
     Launch,
     NewActor,
     Policy,
@@ -20,15 +22,19 @@ from scheduler import (
     Saved,
     Scheduler,
     Started,
+    State,
     WorkerInfo,
     WorkerLease,
 )
+from scheduler.records.protocol import Change
 from substrate.cluster.redis_server import RedisServer
 from substrate.storage.backend import connect_redis
 
-POOLS = (64, 512, 4096)  # Slots.
-SLOTS_A_WORKER = 16
-CALLERS = 32
+# Workers, and residents on each. The first is the baseline.
+CLUSTERS = ((4, 16), (16, 4096), (512, 16))
+QUICK_CLUSTERS = ((4, 16), (4, 256))
+SLOTS, ACTOR_BYTES = 16, 32 << 20
+CALLERS, WARM_UP = 32, 100
 LEASE_SECONDS = 3600  # So that no worker need renew.
 
 
@@ -37,15 +43,18 @@ class InstantFleet:
 
     def __init__(self) -> None:
         self._held: defaultdict[str, dict[ActivationId, Resident]] = defaultdict(dict)
+        self.saves = 0
+
+    def hold(self, activation_id: ActivationId) -> None:
+        self._held[activation_id.worker][activation_id] = Resident(activation_id, False, ACTOR_BYTES)
 
     async def start(self, launch: Launch) -> Started:
-        self._held[launch.activation_id.worker][launch.activation_id] = Resident(
-            launch.activation_id, False, 1
-        )
-        return Started("cached", 1)
+        self.hold(launch.activation_id)
+        return Started("cached", ACTOR_BYTES)
 
     async def save(self, activation_id: ActivationId, snapshot: str, reason: Reason) -> Saved:
-        return Saved(True, frozenset(), False, 1, 1, 1)
+        self.saves += 1
+        return Saved(True, frozenset(), False, ACTOR_BYTES, 1, 1)
 
     async def release(self, activation_id: ActivationId, committed: bool) -> None:
         self._held[activation_id.worker].pop(activation_id, None)
@@ -57,53 +66,75 @@ class InstantFleet:
 
     async def terminate(self, activation_id: ActivationId) -> None: ...
 
-    async def freeze(self, activation_id: ActivationId) -> None: ...
-
     async def thaw(self, activation_id: ActivationId) -> None: ...
 
 
-async def _measure(server: RedisServer, slots: int, cycles: int) -> tuple[float, float]:
+async def _fill(records: RedisRecords, fleet: InstantFleet, workers: list[str], each: int) -> list[str]:
+    """Leave running actors for the scheduler to take over, which is quicker than waking them."""
+    term = await records.acquire("filler", "", LEASE_SECONDS)
+    assert term
+    ids = []
+    for sequence, worker in enumerate(workers, 1):
+        actors = [
+            Actor(id, "default", id, b"", ACTOR_BYTES, 0.0, state=State.RUNNING, worker=worker, epoch=1)
+            for id in (f"{worker}-{number}" for number in range(each))
+        ]
+        await records.write(term, sequence, [Change([(None, actor) for actor in actors])])
+        for actor in actors:
+            fleet.hold(ActivationId(worker, actor.id, actor.epoch))
+            ids.append(actor.id)
+    await records.resign(term)
+    return ids
+
+
+async def measure(server: RedisServer, workers: int, each: int, cycles: int) -> tuple[float, float]:
     """CPU milliseconds for each cycle, in the leader and in Redis."""
     redis = await connect_redis(server.url)
     await redis.flushall()
-    for name in map(str, range(slots // SLOTS_A_WORKER)):
-        info = WorkerInfo(name, name, name, 1, "", SLOTS_A_WORKER, SLOTS_A_WORKER)
+    names, records, fleet = list(map(str, range(workers))), RedisRecords(redis), InstantFleet()
+    for name in names:
+        info = WorkerInfo(name, name, name, 1, "", SLOTS, each * ACTOR_BYTES, max_residents=2 * each)
         await WorkerLease(redis, info, LEASE_SECONDS).register()
-    scheduler = Scheduler(RedisRecords(redis), InstantFleet(), Policy())
+    residents = await _fill(records, fleet, names, each)
+    # With no reserve of memory, every placement evicts one actor, and nothing else does.
+    scheduler = Scheduler(records, fleet, Policy(reserve_after=math.inf))
     await scheduler.start("bench")
-    names = deque(f"a{number}" for number in range(slots + cycles))
-
-    async def create() -> None:
-        while names:
-            ids.append((await scheduler.create(NewActor("default", names.pop(), b"", 1))).id)
 
     async def wake(waiting: list[str]) -> None:
         while waiting:
             async with scheduler.acquire(waiting.pop(), timeout=60):
                 pass
 
+    async def cycle(ids: list[str]) -> None:
+        await asyncio.gather(*(wake(ids) for _ in range(CALLERS)))
+
     def cpu() -> tuple[float, float]:
         return time.process_time(), sum(psutil.Process(server.pid).cpu_times()[:2])
 
-    ids: list[str] = []
-    await asyncio.gather(*(create() for _ in range(CALLERS)))
-    filling, evicting = ids[:slots], ids[slots:]
-    await asyncio.gather(*(wake(filling) for _ in range(CALLERS)))
-    before = cpu()
-    await asyncio.gather(*(wake(evicting) for _ in range(CALLERS)))
-    leader, records = (1000 * (end - start) / cycles for start, end in zip(before, cpu(), strict=True))
+    await cycle(residents)  # So that each has a last use.
+    new = [NewActor("default", f"a{number}", b"", ACTOR_BYTES) for number in range(WARM_UP + cycles)]
+    ids = [actor.id for actor in await asyncio.gather(*map(scheduler.create, new))]
+    await cycle(ids[:WARM_UP])
+    before, saves = cpu(), fleet.saves
+    await cycle(ids[WARM_UP:])
+    leader, in_redis = (1000 * (end - start) / cycles for start, end in zip(before, cpu(), strict=True))
+    assert fleet.saves - saves == cycles, f"{cycles} placements caused {fleet.saves - saves} evictions"
     await scheduler.stop()
     await redis.aclose()
-    return leader, records
+    return leader, in_redis
 
 
 def run(bench: Bench) -> None:
     server = RedisServer(bench.scratch / "leader-redis")
     server.start()
     try:
-        for slots in POOLS[:1] if bench.quick else POOLS:
-            leader, records = asyncio.run(_measure(server, slots, bench.rounds(2000)))
-            bench.compare(f"{slots:,} full slots: the scheduler's CPU for a cycle", "ms", leader)
-            bench.compare(f"{slots:,} full slots: Redis's CPU for a cycle", "ms", records)
+        baseline, baseline_name = None, ""
+        for workers, each in QUICK_CLUSTERS if bench.quick else CLUSTERS:
+            leader, records = asyncio.run(measure(server, workers, each, bench.rounds(3000)))
+            size = f"{workers * each:,} residents on {workers} workers"
+            name, at_most = f"{size}: the leader's CPU for a placement that evicts", baseline and 1.5
+            bench.compare(name, "ms", leader, baseline, baseline_name, at_most=at_most)
+            bench.compare(f"{size}: Redis's CPU for it", "ms", records)
+            baseline, baseline_name = baseline or leader, baseline_name or size
     finally:
         server.stop()

@@ -92,6 +92,15 @@ class Actor(msgspec.Struct, frozen=True, array_like=True):
     def __str__(self) -> str:
         return f"{self.atespace}/{self.name}"
 
+    @property
+    def has_times(self) -> bool:
+        """Whether it may be in any `Timer` index. Most actors are in none."""
+        return bool(self.alarms) or (self.expires_at, self.wake_at, self.timer_wake_from) != (
+            None,
+            None,
+            None,
+        )
+
     def references(self) -> list[str]:
         """The snapshots that it keeps alive, once for each reason."""
         held = (self.snapshot, self.pending, *self.pins, *(kept.snapshot for kept in self.checkpoints))

@@ -23,7 +23,7 @@ from scheduler.leader.leadership import Leadership
 from scheduler.leader.operations import Operations, grant_of
 from scheduler.leader.placer import Placer
 from scheduler.leader.snapshot_commit import Saver
-from scheduler.leader.state import Activation, Entry, WakeReason
+from scheduler.leader.state import Activation, Entry, WakeReason, Worker
 from scheduler.leader.timers import DueTimes, Timers
 from scheduler.leader.wake import Waker
 from scheduler.leader.worker_calls import WorkerCalls
@@ -47,6 +47,12 @@ def _update(
     step = lifecycle.Update(spec, None if labels is None else dict(labels), dict(annotations or {}), priority)
     require_storable(step, lifecycle.Update)
     return step
+
+
+def _in_saving_order(workers: Iterable[Worker]) -> list[Activation]:
+    """Clean residents, which need no save, and then the oldest unsaved work, so that it keeps its bound."""
+    activations = (activation for worker in workers for activation in worker.activations)
+    return sorted(activations, key=lambda activation: (not activation.clean, activation.unsaved_since))
 
 
 class Scheduler:
@@ -125,7 +131,7 @@ class Scheduler:
         """
         self._lead.require_records()
         self._waker.close()
-        entries = [each.entry for worker in self._placer.workers.values() for each in worker.activations]
+        entries = [each.entry for each in _in_saving_order(self._placer.workers.values())]
         wakes = [entry.waking for entry in self._actors.entries.values() if entry.waking]
         work = {entry: self._operations.park(entry, "shutdown", resume=True) for entry in entries}
         failures = await self._park_each(work)
@@ -154,7 +160,7 @@ class Scheduler:
                 await self._records.mark_draining(self._lead.term, worker.info.id)
             worker.draining = True
             worker.changed()
-        work = {each.entry: self._operations.drain(each) for worker in workers for each in worker.activations}
+        work = {each.entry: self._operations.drain(each) for each in _in_saving_order(workers)}
         if failures := await self._park_each(work):
             raise SuspendFailed(f"worker {worker_name} is not empty: {'; '.join(why for _, why in failures)}")
 
@@ -417,6 +423,8 @@ class Scheduler:
             if activation := self._activation(usage.activation_id):
                 if usage.frozen and not activation.frozen:
                     self._lead.emit(Event("frozen", activation.entry.actor))
+                if activation.clean:
+                    activation.unsaved_since = self._lead.now()
                 activation.usage, activation.frozen = usage, usage.frozen
                 self._placer.resize(activation, usage.memory)
 

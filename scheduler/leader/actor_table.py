@@ -31,7 +31,8 @@ class ActorTable:
         self._on_write, self._on_operation_end = on_write, on_operation_end
         self._ids: dict[tuple[str, str], str] = {}
         self._recent: OrderedDict[str, None] = OrderedDict()  # May be dropped unless they are in use.
-        self._loading: dict[str, asyncio.Task[None]] = {}
+        self._loading: dict[str, asyncio.Task[set[str]]] = {}
+        self._unsent: tuple[list[str], asyncio.Task[set[str]]] | None = None  # A read that others may join.
 
     async def lookup(self, atespace: str, name: str) -> str:
         id = self._ids.get((atespace, name))
@@ -47,22 +48,31 @@ class ActorTable:
         while (entry := self.entries.get(id)) is None:
             # One read at a time, or a slow one could bring back a record that has since changed.
             if id not in self._loading:
-                self._loading[id] = self._lead.spawn(self._load(id))
-            await self._lead.result(self._loading[id])
+                # A batch is small beside the recent actors, or it would push its own first ones out.
+                if self._unsent is None or len(self._unsent[0]) >= self._lead.policy.recent_actors // 8:
+                    ids: list[str] = []
+                    self._unsent = ids, self._lead.spawn(self._load(ids))
+                self._unsent[0].append(id)
+                self._loading[id] = self._unsent[1]
+            if id not in await self._lead.result(self._loading[id]):
+                raise NotFound(f"the actor with id {id} does not exist")
         if id in self._recent:
             self._recent.move_to_end(id)
         return entry
 
-    async def _load(self, id: str) -> None:
+    async def _load(self, ids: list[str]) -> set[str]:
+        """Read the records that were asked for together, in one round trip. Returns the ids that exist."""
+        self._unsent = None
         try:
-            found = await self._lead.records.load([id])
+            found = await self._lead.records.load(ids)
         finally:
-            del self._loading[id]
-        if not found:
-            raise NotFound(f"the actor with id {id} does not exist")
-        if found[0].state is not State.SUSPENDED:  # Ours are all in memory, so a successor woke it.
-            raise Deposed(f"the record of actor {found[0]} changed behind this server's back")
-        self.admit(found[0])
+            for id in ids:
+                del self._loading[id]
+        for actor in found:
+            if actor.state is not State.SUSPENDED:  # Ours are all in memory, so a successor woke it.
+                raise Deposed(f"the record of actor {actor} changed behind this server's back")
+            self.admit(actor)
+        return {actor.id for actor in found}
 
     def admit(self, actor: Actor) -> Entry:
         entry = self.entries[actor.id] = Entry(actor)

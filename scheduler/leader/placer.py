@@ -89,7 +89,7 @@ class Placer:
         """Count an actor that an earlier leader placed."""
         worker = self.workers.get(worker_id) or self.occupancy.lost_worker(worker_id)
         entry.activation = self._occupy(entry, worker, Demand.of(entry.actor))
-        entry.activation.epoch = entry.actor.epoch
+        entry.activation.epoch, entry.activation.placed_at = entry.actor.epoch, -math.inf
 
     def _place(self, entry: Entry, room: Room[Activation], demand: Demand) -> Activation:
         activation = self._occupy(entry, self.workers[room.worker.id], demand)
@@ -99,6 +99,7 @@ class Placer:
     def _occupy(self, entry: Entry, worker: Worker, demand: Demand) -> Activation:
         now = self._lead.now()
         activation = Activation(entry, worker, demand.charge(worker.info), placed_at=now, wanted_at=now)
+        activation.unsaved_since = now
         worker.activations[activation] = None
         activation.changed()
         return activation
@@ -153,7 +154,9 @@ class Placer:
         """Give free room to the first in the queue, and start just enough evictions for the next."""
         placed: list[tuple[Ticket, Activation]] = []
         passed, promises_left = 0, self.occupancy.slots + self.occupancy.slow_leaving
-        # For each kind of ticket, the least memory with which one was passed over. More would fare no better.
+        # For each kind of ticket, the least memory that was not free, and that could not be had at all.
+        # Room only shrinks during a round, so a ticket that needs as much need not look.
+        not_free: dict[tuple[object, ...], int] = {}
         hopeless: dict[tuple[object, ...], int] = {}
         for ticket in self.queue:
             if passed >= _LOOKAHEAD or (promises_left <= 0 and not self._rooms.any_startable()):
@@ -162,35 +165,38 @@ class Placer:
             demand, background = ticket.demand, not ticket.entry.awaited
             kind = demand.needs, demand.worker, demand.memory, background
             size = demand.measured_memory or demand.memory
-            if size >= hopeless.get(kind, math.inf):
-                passed += 1
-            elif room := self._rooms.free(demand, background=background):
-                placed.append((ticket, self._place(ticket.entry, room, demand)))
-                self.occupancy.refresh()
-            elif promises_left > 0 and self._make_room(demand, background):
-                promises_left -= not background
-            else:
-                passed, hopeless[kind] = passed + 1, size
+            if size < not_free.get(kind, math.inf):
+                if room := self._rooms.free(demand, background=background):
+                    placed.append((ticket, self._place(ticket.entry, room, demand)))
+                    self.occupancy.refresh()
+                    continue
+                not_free[kind] = size
+            if promises_left > 0 and size < hopeless.get(kind, math.inf):
+                if self._make_room(ticket, background):
+                    promises_left -= not background
+                    continue
+                hopeless[kind] = size
+            passed += 1
         return placed
 
-    def _make_room(self, demand: Demand, background: bool) -> bool:
+    def _make_room(self, ticket: Ticket, background: bool) -> bool:
         """Set aside room that is coming, or evict for it. Says whether enough is on its way."""
-        rooms, now = self._rooms, self._lead.now()
-        if room := rooms.coming(demand):
+        rooms, demand = self._rooms, ticket.demand
+        if room := rooms.coming(demand, ticket.promised):
             if not room.may_promise(background):
                 return False
-            rooms.promise(room, demand, background=background)
-            return True
-        if choice := rooms.to_make(demand, now, background=background):
+        elif choice := rooms.to_make(demand, self._lead.now(), background=background):
             room, victims = choice
             self._evict(victims, "evicted")
-            rooms.promise(room, demand, background=background)
-            return True
-        if room := rooms.to_await(demand, background=background):
-            # Each leaves at its first idle moment: they may never all be idle at once.
-            self._evict([victim for _, victim in room.in_eviction_order(now)], "evicted")
-            rooms.promise(room, demand, background=background, close=True)
-        return False
+        else:
+            if room := rooms.to_await(demand, background=background):
+                # Each leaves at its first idle moment: they may never all be idle at once.
+                self._evict([victim for _, victim in room.in_eviction_order(self._lead.now())], "evicted")
+                rooms.promise(room, demand, background=background, close=True)
+            return False
+        rooms.promise(room, demand, background=background)
+        ticket.promised = room
+        return True
 
     def _evict(self, victims: list[Activation], why: str) -> None:
         for victim in victims:

@@ -96,7 +96,7 @@ class Saver:
             await self._activations.reconcile(activation, str(error))
             raise
         require_present(entry)
-        activation.save_failures = 0
+        activation.save_failures, activation.unsaved_since = 0, began
         activation.changed()
         kind = "suspended" if park else "checkpointed"
         self._lead.emit(Event(kind, entry.actor, why, self._lead.now() - began))

@@ -77,6 +77,7 @@ class Activation:
     calls: int = 0  # Calls so far.
     usage: Usage | None = None  # As last reported.
     frozen: bool = False  # Reported so, and not touched since.
+    unsaved_since: float = 0.0  # Roughly when its oldest unsaved work was done, unless it is clean.
     checkpointing: bool = False  # A periodic save is pending.
     idle_until: float | None = None  # The end of a wait that it has announced.
     protected_until: float = 0.0  # It is not evicted before this.
@@ -173,6 +174,7 @@ class Ticket:
     timer_wake: bool
     since: float
     served: asyncio.Future[Activation | None]  # None if it was withdrawn.
+    promised: Room[Activation] | None = None  # Where room was last set aside for it.
 
 
 @dataclass(slots=True, eq=False)

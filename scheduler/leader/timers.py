@@ -35,7 +35,7 @@ class DueTimes:
             self.changed.set()
 
     def on_write(self, actor: Actor) -> None:
-        for timer, earliest in self.earliest.items():
+        for timer, earliest in self.earliest.items() if actor.has_times else ():
             if (at := timer.of(actor)) is not None and at < earliest:
                 self.earliest[timer] = at
                 self.changed.set()

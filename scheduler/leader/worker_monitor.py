@@ -155,7 +155,7 @@ class WorkerMonitor:
                     await self._release_stray(worker, resident)
             worker.audited = True
             worker.changed()
-            self._placer.replan(even_if_nobody_waits=True)
+            self._placer.replan()
             self._placer.on_vacancy()
 
     async def _release_stray(self, worker: Worker, resident: Resident) -> None:

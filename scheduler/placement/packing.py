@@ -93,6 +93,10 @@ def _can_start(room: Room[T], background: bool) -> bool:
     return room.free_places > 0 and room.free_memory >= 0 and room.starts(background) > 0
 
 
+def _is_coming(room: Room[T], demand: Demand) -> bool:
+    return room.coming_places > 0 and room.coming_memory >= demand.charge(room.worker)
+
+
 def _emptiness(room: Room[T]) -> Key:
     return room.free_memory, room.free_places
 
@@ -122,7 +126,7 @@ class Rooms(Generic[T]):
             ranking.update(room)
 
     def remove(self, room: Room[T]) -> None:
-        offers = room.worker.offers
+        offers, room.open = room.worker.offers, False
         for ranking in self._by_offers[offers]:
             ranking.remove(room)
         for index, key in ((self._by_name, room.worker.name), (self._by_node, room.worker.node)):
@@ -161,28 +165,21 @@ class Rooms(Generic[T]):
     def free(self, demand: Demand, *, background: bool, keep_reserve: bool = False) -> Room[T] | None:
         """A worker on which the actor can start now: on its last node, or else the emptiest."""
 
-        def best(rooms: Iterable[Room[T]]) -> Room[T] | None:
-            free = (
-                room
-                for room in rooms
-                if room.free_memory
-                >= demand.charge(room.worker) + (keep_reserve and room.reserve(arriving=1))
-                and _can_start(room, background)
-            )
-            return max(free, key=_emptiness, default=None)
+        def has_room(room: Room[T]) -> bool:
+            reserve = room.reserve(arriving=1) if keep_reserve else 0
+            return room.free_memory >= demand.charge(room.worker) + reserve and _can_start(room, background)
 
-        return best(_fitting(demand, self._by_node.get(demand.node or "", ()))) or best(
-            self._first(demand, lambda by: by.startable_in_background if background else by.startable)
-        )
+        near = self._by_node.get(demand.node or "")
+        if not (near and (rooms := list(filter(has_room, _fitting(demand, near))))):
+            first = self._first(demand, lambda by: by.startable_in_background if background else by.startable)
+            rooms = list(filter(has_room, first))
+        return max(rooms, key=_emptiness, default=None)
 
-    def coming(self, demand: Demand) -> Room[T] | None:
+    def coming(self, demand: Demand, promised: Room[T] | None = None) -> Room[T] | None:
         """A worker that needs no further eviction: the actor only waits for one to end, or for a start."""
-        enough = (
-            room
-            for room in self._first(demand, lambda by: by.coming)
-            if room.coming_places > 0 and room.coming_memory >= demand.charge(room.worker)
-        )
-        return next(enough, None)
+        if promised and promised.open and not promised.closed and _is_coming(promised, demand):
+            return promised
+        return next((r for r in self._first(demand, lambda by: by.coming) if _is_coming(r, demand)), None)
 
     def to_make(self, demand: Demand, now: float, *, background: bool) -> tuple[Room[T], list[T]] | None:
         """A worker on which room costs little, and the actors that must leave it."""

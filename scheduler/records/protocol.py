@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -29,7 +29,7 @@ class Change(msgspec.Struct, frozen=True):
     minted: str | None = None  # The one snapshot id whose count may rise from nothing.
 
     def reference_deltas(self) -> dict[str, int]:
-        deltas: Counter[str] = Counter()
+        deltas: defaultdict[str, int] = defaultdict(int)
         for before, after in self.actors:
             for snapshot in before.references() if before else ():
                 deltas[snapshot] -= 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 
 from scheduler.actor import Actor, State, Timer
 from scheduler.records import codec
@@ -135,7 +135,7 @@ def program(change: Change) -> list[Word]:
     """The arguments that make the write script apply `change`."""
     checks: list[Word] = []
     writes: list[Word] = []
-    shares: Counter[bytes] = Counter()
+    shares: defaultdict[bytes, int] = defaultdict(int)
     for before, after in change.actors:
         actor = before or after
         assert actor is not None
@@ -182,7 +182,7 @@ def _reindex(actor: Actor, before: Actor | None, after: Actor | None) -> list[Wo
             words += ("ZADD", "labels", 0, codec.label_key(label) + entry)
     if _is_active(before) != _is_active(after):
         words += ("SADD" if _is_active(after) else "SREM", "active", actor.id, "")
-    for timer in _TIMERS:
+    for timer in _TIMERS if _has_times(before) or _has_times(after) else ():
         was, at = timer.of(before) if before else None, timer.of(after) if after else None
         if was != at:
             words += (
@@ -192,6 +192,10 @@ def _reindex(actor: Actor, before: Actor | None, after: Actor | None) -> list[Wo
 
 
 _TIMERS = tuple(Timer)
+
+
+def _has_times(actor: Actor | None) -> bool:
+    return actor is not None and actor.has_times
 
 
 def _is_active(actor: Actor | None) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from redis.asyncio import Redis
 
-from scheduler import Event, Policy, RedisRecords
+from scheduler import Event, Policy, RedisRecords, Scheduler
 from snapshot import Repository
 from substrate.control.actors.actors import Actors
 from substrate.control.actors.events import Events
@@ -32,7 +32,6 @@ from substrate.control.maintenance.collecting import Collection
 from substrate.control.metrics.gauges import read_gauges
 from substrate.control.metrics.held_bytes import HeldBytes
 from substrate.control.metrics.operations import Operations
-from substrate.control.reopening import ReopeningScheduler
 from substrate.control.streams.sessions import Sessions
 from substrate.control.workers.attacher import SessionAttacher
 from substrate.control.workers.boot import Booter
@@ -89,7 +88,7 @@ class Leader:
             queue_limit=settings.queue_limit,
         )
         events, late = Events(), _LateFleet(lambda: fleet)
-        scheduler = ReopeningScheduler(RedisRecords(redis), cast(Fleet, late), policy, events)
+        scheduler = Scheduler(RedisRecords(redis), cast(Fleet, late), policy, events)
         secrets = Secrets(redis, key, settings.secrets_dir)
 
         exit_handler = ExitHandler(scheduler, events)

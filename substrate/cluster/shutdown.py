@@ -173,7 +173,7 @@ class Shutdown:
         """Park the actors that call models: on a joined cluster their next calls would find no server."""
         scheduler = leader.scheduler
         running = {each.id for worker in scheduler.workers() for each in worker.residents} & attempt.callers
-        scheduler.ignores_data = True
+        scheduler.ignore_data()
         self.progress = f"Suspending the actors that call models: {len(running)}"
         with suppress(TimeoutError):
             async with asyncio.timeout(HANDOVER_SECONDS):

@@ -52,7 +52,9 @@ def ending_at(actor: Actor, checkpoint: str) -> dict[str, str]:
 
 
 def reached(actor: Actor) -> dict[str, str]:
-    return {REACHED: f"{actor.id}/{actor.generation}/{actor.rollbacks}"}
+    """An actor runs while a checkpoint is stored, so what it does then may be missing from that one too."""
+    checkpointing = actor.state is State.RUNNING and actor.pending is not None
+    return {REACHED: f"{actor.id}/{actor.generation + checkpointing}/{actor.rollbacks}"}
 
 
 def is_stopped_by_loss(actor: Actor, spec: ActorSpec) -> bool:
@@ -75,7 +77,7 @@ def _lost_work_that_reached(actor: Actor) -> bool:
     accepted_since = int(losses_accepted) if owner == actor.id else 0
     # A snapshot without RAM starts the command again, and so repeats the work of every generation.
     reboots = actor.files_only and exit_code(actor) is None and work.startswith(f"{actor.id}/")
-    lost = reboots or work == f"{actor.id}/{actor.generation}"
+    lost = reboots or work in (f"{actor.id}/{actor.generation}", f"{actor.id}/{actor.generation + 1}")
     return lost and accepted_since <= int(losses_before) < actor.rollbacks
 
 

@@ -58,6 +58,7 @@ class UnsavedWork(Generic[Key]):
         self._requests: dict[Key, _Request] = {}
         self._backlog = 0.0  # Seconds to save all of `_dirty`.
         self._due = 0
+        self._peak, self._peak_at = 0, 0.0  # The most that were dirty at once lately.
         self._progress_at = 0.0
         self._mean_bytes = float(_TYPICAL_BYTES)
         self._mean_seconds = _TYPICAL_BYTES * _FIRST_SECONDS_PER_BYTE
@@ -128,14 +129,16 @@ class UnsavedWork(Generic[Key]):
                 if work := self._take_dirty(key):
                     self._failing[key] = work
         self._backlog = sum(self._cost(work.size) for work in self._dirty.values())
-        even_gap = self.interval * min(BACKLOG_SHARE / max(len(self._dirty), 1), _WIDEST_GAP)
+        # By the recent peak, or each save would widen the gap, and so make the next one due at once.
+        if len(self._dirty) >= self._peak or now - self._peak_at > self.interval:
+            self._peak, self._peak_at = len(self._dirty), now
+        even_gap = self.interval * min(BACKLOG_SHARE / max(self._peak, 1), _WIDEST_GAP)
         self._due, ends_at = 0, now
         for count, key in enumerate(self._unrequested(), 1):
             work = self._dirty[key]
             ends_at += max(self._cost(work.size) / BACKLOG_SHARE, even_gap)
-            if ends_at >= work.since + self.interval:
-                self._due = count
-                break
+            if (late := ends_at - work.since - self.interval) >= 0:
+                self._due = max(self._due, min(count, 1 + int(late / even_gap)))
 
     def saves_to_request(self, now: float) -> list[Key]:
         """The residents whose saves should be requested now. Call it after `review`, and as saves end."""

@@ -89,13 +89,14 @@ async def test_a_new_leader_settles_what_the_old_one_left(operation, delay):
     await asyncio.sleep(delay)
     world.connection.cut_until = now() + 10
     await world.lead()
+    if id in world.records.actors:
+        assert (world.sandbox(id).saved_as, world.records.actors[id].pending) == (None, None)
     await asyncio.wait_for(old.deposed(), 10)
     await asyncio.gather(under_way, return_exceptions=True)
     with pytest.raises(Unavailable):
         await old.resume(id)
     if id in world.records.actors:
         assert await world.write(id) == ("saved", "unsaved")
-        assert (world.sandbox(id).saved_as, world.records.actors[id].pending) == (None, None)
     else:
         assert (operation, world.sandbox(id)) == ("delete", None)
 
@@ -145,6 +146,7 @@ async def test_what_park_all_suspended_is_resumed_by_the_next_start():
     await world.write(running, 1)
     await world.write(stuck)
     assert [actor.name for actor, _ in await scheduler.park_all()] == ["b"]
+    scheduler.stay_closed()
     with pytest.raises(Unavailable, match="shutting down"):
         await scheduler.resume(running)
     scheduler.reopen()
@@ -212,3 +214,22 @@ async def test_a_save_that_crosses_the_news_of_a_crash_gives_its_reason():
     scheduler.sandbox_lost(activation_id, "out of memory")
     with pytest.raises(SuspendFailed, match="out of memory"):
         await suspending
+
+
+@pytest.mark.parametrize("decision", ["reopen", "stay_closed", None])
+@virtual_time
+async def test_a_wake_during_a_shutdown_waits_to_see_whether_it_is_called_off(decision):
+    world, scheduler = await cluster(1, recent_actors=1)
+    resident, queued, late = [await world.create(name) for name in "abc"]
+    async with scheduler.acquire(resident):
+        waits = [world.spawn(world.write(queued, 1, timeout=10))]
+        await asyncio.sleep(0.1)
+        assert await scheduler.park_all() == []
+    waits += [world.spawn(world.write(id, 1, timeout=10)) for id in (late, resident)]
+    await asyncio.sleep(5)
+    assert (any(wait.done() for wait in waits), world.calls["start"]) == (False, 1)
+    if decision:
+        getattr(scheduler, decision)()
+    outcome = {"reopen": "(1,)", "stay_closed": "shutting down", None: "every actor is being suspended"}
+    for result in await asyncio.gather(*waits, return_exceptions=True):
+        assert outcome[decision] in str(result)

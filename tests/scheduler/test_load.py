@@ -1,12 +1,10 @@
 """Background work is paced, and an actor that cannot be saved holds up nobody."""
 
 import asyncio
-from random import Random
 
 import pytest
 
 from scheduler import RamNotSaved, State, Timeout
-from scheduler.placement.spreading import count_due
 from tests.scheduler.fakes.clock import now, virtual_time
 from tests.scheduler.fakes.world import MIB, cluster
 
@@ -23,20 +21,6 @@ async def unsaveable(world, name):
     await world.write(id, 1)
     world.sandbox(id).unsaveable = True
     return id
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_spread_saves_are_never_late_and_never_crowd(seed):
-    random, started = Random(seed), []
-    deadlines = sorted(random.choice([60, random.uniform(60, 120)]) for _ in range(random.randint(1, 300)))
-    count = len(deadlines)
-    for tick in range(1202):
-        due = count_due(deadlines, tick / 10, 60, count)
-        assert all(deadline > tick / 10 - 0.1 for deadline in deadlines[:due])
-        started += [tick / 10] * due
-        del deadlines[:due]
-    assert not deadlines
-    assert all(later - earlier >= 1 for earlier, later in zip(started, started[7:], strict=False))
 
 
 @virtual_time
@@ -101,7 +85,7 @@ async def test_actors_that_fall_idle_together_leave_a_few_at_a_time():
 
 
 @virtual_time
-async def test_actors_that_cannot_be_saved_give_up_their_slots_and_keep_their_state():
+async def test_actors_that_cannot_be_saved_leave_room_for_others_and_keep_their_state():
     world, scheduler = await cluster(2)
     stuck = [await unsaveable(world, name) for name in "abcd"]
     assert await world.write(await world.create("new"), 7, timeout=2) == (7,)
@@ -112,7 +96,7 @@ async def test_actors_that_cannot_be_saved_give_up_their_slots_and_keep_their_st
     await asyncio.sleep(70)
     assert not any(world.records.actors[id].unsaveable for id in stuck)
     await world.write(await world.create("last"))
-    assert scheduler.stats().slots_used == 2
+    assert scheduler.stats().residents == 2
 
 
 @virtual_time

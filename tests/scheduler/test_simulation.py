@@ -1,5 +1,6 @@
 import pytest
 
+from substrate.worker import lifecycle
 from tests.scheduler.simulation.load import Load
 from tests.scheduler.simulation.run import simulate
 from tests.scheduler.simulation.sabotage import SABOTAGE, unpaced
@@ -23,6 +24,14 @@ def test_the_model_of_cpu_shows_an_unpaced_cluster_collapse():
         world = simulate(0, Load).world
     assert world.machine.longest_run_queue > 500
     assert any("leases were lost" in violation for violation in world.violations)
+
+
+def test_the_workers_table_takes_every_kind_of_step():
+    kinds = {kind.__name__ for _, kind in lifecycle.RULES}
+    for seed in range(100):
+        if not (kinds := kinds - simulate(seed).world.steps.keys()):
+            return
+    pytest.fail(f"never taken: {sorted(kinds)}")
 
 
 def test_a_seed_replays_exactly():

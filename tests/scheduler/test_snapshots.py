@@ -163,7 +163,7 @@ async def test_delete_is_prompt_from_any_state(state):
     await asyncio.wait_for(scheduler.delete(id), 1)
     with pytest.raises(NotFound):
         await under_way
-    assert (world.sandbox(id), scheduler.stats().slots_used, world.records.references) == (None, 0, {})
+    assert (world.sandbox(id), scheduler.stats().residents, world.records.references) == (None, 0, {})
     assert await world.create("a") != id
 
 
@@ -194,3 +194,21 @@ async def test_a_record_that_cannot_be_stored_is_refused(fields):
     with pytest.raises(Invalid):
         await scheduler.create(NewActor(**{"atespace": "s", "name": "a", "spec": b"", "memory": 0} | fields))
     assert not world.records.actors
+
+
+@virtual_time
+async def test_an_actor_serves_during_the_upload_of_the_one_save_that_its_worker_asked_for():
+    world, scheduler = await cluster(1)
+    id = await world.create("a")
+    await world.write(id, 1)
+    world.save_seconds, box = 4, world.sandbox(id)
+    for _ in range(3):
+        scheduler.save_due(box.id)
+    await asyncio.sleep(0.1)
+    assert await world.write(id, 2) == (1, 2)
+    assert world.records.actors[id].pending
+    await asyncio.sleep(10)
+    assert world.store[world.records.actors[id].snapshot] == (1,)
+    assert [event.detail for event in world.happened("checkpointed")] == ["periodic"]
+    await scheduler.suspend(id)
+    assert await world.write(id) == (1, 2)

@@ -58,17 +58,17 @@ async def test_500_sleepers_keep_within_their_share_and_none_is_stranded():
 
 
 @virtual_time
-async def test_a_sleeper_takes_a_free_slot_and_ignores_the_idle_timeout():
+async def test_a_sleeper_takes_free_room_and_ignores_the_idle_timeout():
     world, scheduler = await cluster(1, idle_timeout=5)
     (sleeper,) = await sleepers(world, 1)
     other = await world.create("other")
     await world.write(other)
     await scheduler.suspend(other)
     await world.until(sleeper, State.RUNNING, within=0.5)
-    calls = world.calls["freeze"] + world.calls["save"]
+    calls = world.calls["save"]
     await asyncio.sleep(100)
     assert world.state(sleeper) is State.RUNNING
-    assert world.calls["freeze"] + world.calls["save"] - calls < 20
+    assert world.calls["save"] - calls < 20
 
 
 @virtual_time
@@ -118,7 +118,7 @@ async def test_a_wake_for_data_is_retried_until_the_store_is_back():
 
 
 @virtual_time
-async def test_a_trickle_neither_thrashes_nor_pins_the_slot():
+async def test_a_trickle_neither_thrashes_nor_keeps_others_out():
     world, scheduler = await cluster(1)
     ids = [await parked(world, name) for name in "ab"]
     starts = world.calls["start"]

@@ -6,7 +6,8 @@ import pytest
 
 from scheduler import Invalid, NoCapacity, NotFound, NoWorkerFits, StartFailed, State, Timeout
 from tests.scheduler.fakes.clock import now, virtual_time
-from tests.scheduler.fakes.world import MIB, FakeWorker, World, cluster
+from tests.scheduler.fakes.worker import FakeWorker
+from tests.scheduler.fakes.world import MIB, World, cluster
 
 
 async def tier_of(scheduler, id):
@@ -46,7 +47,7 @@ async def test_reaching_a_running_actor_does_no_io():
 
 
 @virtual_time
-async def test_250_actors_share_8_slots_and_the_leader_forgets_the_rest():
+async def test_250_actors_share_room_for_8_and_the_leader_forgets_the_rest():
     world, scheduler = await cluster(4, 4, recent_actors=10)
     ids = [await world.create(f"a{n}") for n in range(250)]
     for round in (1, 2):
@@ -139,14 +140,16 @@ async def test_a_timer_wake_does_not_pull_a_moving_actor_back(monkeypatch):
 @virtual_time
 async def test_memory_limits_packing_and_growth_evicts():
     world = World()
-    world.add_worker("w", slots=8, memory=25 * MIB)
+    world.add_worker("w", max_residents=8, memory=25 * MIB)
     scheduler = await world.lead()
     first, second, third = [await world.create(name) for name in "abc"]
     for id in (first, second, third):
         await world.write(id)
     assert world.state(first) is State.SUSPENDED
-    scheduler.report_memory(world.sandbox(third).launch.activation_id, 40 * MIB)
-    await world.until(second, State.SUSPENDED, within=1)
+    async with scheduler.acquire(third) as grant:
+        world.sandbox(third).memory = 40 * MIB
+        scheduler.report_memory(grant.activation_id, 40 * MIB)
+        await world.until(second, State.SUSPENDED, within=1)
     await scheduler.suspend(third)
     assert await tier_of(scheduler, third) == "cached", "outgrowing every worker must not strand it"
     with pytest.raises(NoWorkerFits, match="100 MiB and the largest has 25 MiB"):
@@ -175,7 +178,7 @@ async def test_a_failed_start_keeps_its_code_and_is_no_rollback():
     await asyncio.sleep(10)
     actor = await scheduler.get_by_id(id)
     assert (failure.value.code, actor.state, actor.rollbacks) == ("code-7", State.SUSPENDED, 0)
-    assert (scheduler.stats().slots_used, world.calls["start"]) == (0, 1)
+    assert (scheduler.stats().residents, world.calls["start"]) == (0, 1)
 
 
 @virtual_time
@@ -202,7 +205,7 @@ async def test_a_waiter_that_gives_up_leaves_the_queue():
     world, scheduler = await cluster(1)
     blocker, id = await world.create("a"), await world.create("b")
     async with scheduler.acquire(blocker):
-        with pytest.raises(Timeout, match="no slot came free"):
+        with pytest.raises(Timeout, match="no worker has room"):
             await world.write(id, timeout=1)
     await asyncio.sleep(1)
     assert (scheduler.stats().queue_depth, world.state(id)) == (0, State.SUSPENDED)
@@ -235,7 +238,7 @@ async def test_drain_empties_a_worker_and_outlasts_the_leader():
 
 
 @virtual_time
-async def test_an_actor_in_demand_keeps_its_slot_while_others_change_hands_but_starves_nobody():
+async def test_an_actor_in_demand_stays_while_others_come_and_go_but_starves_nobody():
     world, scheduler = await cluster(1, 3)
     busy, *others = [await world.create(f"a{n}") for n in range(12)]
 
@@ -258,7 +261,7 @@ async def test_an_actor_in_demand_keeps_its_slot_while_others_change_hands_but_s
 
 async def small_and_large(count):
     world = World()
-    world.add_worker("w", slots=4, memory=40 * MIB)
+    world.add_worker("w", max_residents=4, memory=40 * MIB)
     await world.lead()
     return (
         world,

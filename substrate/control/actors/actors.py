@@ -142,8 +142,9 @@ class Actors:
     async def mark_reached(self, actor_id: str) -> None:
         """Record that the actor has had effects outside. Call it before it sends to anything but a model."""
         actor = await self._scheduler.get_by_id(actor_id)
-        if not actor_status.reached(actor).items() <= actor.annotations.items():
-            await self._scheduler.update(actor_id, annotations=actor_status.reached(actor))
+        # A save may begin during the write.
+        while not actor_status.reached(actor).items() <= actor.annotations.items():
+            actor = await self._scheduler.update(actor_id, annotations=actor_status.reached(actor))
 
     async def _wake_to_terminate(self, actor: Actor) -> None:
         """Wake a suspended job that has not finished, so that it gets its SIGTERM and grace period."""

@@ -3,6 +3,8 @@
 from collections import Counter
 
 from scheduler import State
+from substrate.worker.lifecycle import Phase
+from tests.scheduler.fakes.rescan import miscounts
 
 
 class Invariants:
@@ -28,12 +30,17 @@ class Invariants:
     def _on_release(self, worker, box):
         """The sandbox stays alive until its snapshot is committed."""
         actor = self.world.records.actors.get(box.launch.activation_id.actor)
-        if actor is None or actor.state is State.DELETING or actor.id in self.discarding or not box.touched:
+        if (
+            actor is None
+            or actor.state is State.DELETING
+            or actor.id in self.discarding
+            or not box.written_at
+        ):
             return
-        if worker.info.id not in self.world.records.workers:
+        if worker.info.id not in self.world.records.workers or box.state.lost:
             return
         if box.launch.activation_id.epoch < actor.epoch:  # A leader fell between its commit and its release.
-            self.require(box.state.is_paused, f"a stale copy of {actor} was not paused")
+            self.require(box.state.held, f"a stale copy of {actor} was not paused")
         else:
             durable = self.world.store.get(actor.snapshot)
             self.require(durable == box.history, f"{actor} was ended with work that is not committed")
@@ -54,9 +61,10 @@ class Invariants:
         running = [
             activation_id.actor
             for worker in self.world.workers.values()
-            if worker.sandboxes and worker.may_run
             for activation_id, box in worker.sandboxes.items()
-            if not box.state.is_paused
+            if (
+                worker.may_run if box.starting else not (box.state.held or box.state.fenced or box.state.lost)
+            )
         ]
         if len(set(running)) < len(running):
             [(id, copies)] = Counter(running).most_common(1)
@@ -76,6 +84,10 @@ class Invariants:
         self.dead_snapshots.update(records.released_ids)
         self.require(not self.dead_snapshots & references.keys(), "a released snapshot is referenced again")
 
+    def check_sums(self, scheduler):
+        wrong = miscounts(scheduler)
+        self.require(not wrong, f"these differ from a rescan: {', '.join(wrong)}")
+
     def discrepancies(self, scheduler):
         """What is in between, leaked or miscounted at this moment."""
         actors = self.world.records.actors.values()
@@ -89,7 +101,9 @@ class Invariants:
             (
                 activation_id.worker,
                 activation_id.actor,
-                activation_id.epoch if not box.state.is_paused else "paused",
+                activation_id.epoch
+                if box.state.phase is Phase.RUNNING and not box.state.lost
+                else "in between",
             )
             for worker in self.world.workers.values()
             for activation_id, box in worker.sandboxes.items()
@@ -97,8 +111,8 @@ class Invariants:
         if recorded != held:
             found.append(f"the records and the workers differ on {sorted(map(str, recorded ^ held))}")
         stats = scheduler.stats()
-        if stats.slots_used != len(recorded):
-            found.append(f"{stats.slots_used} slots are used by {len(recorded)} actors")
+        if stats.residents != len(recorded):
+            found.append(f"{stats.residents} residents are counted for {len(recorded)} actors")
         if +Counter(stats.states) != Counter(actor.state for actor in actors):
             found.append(f"the counts by state are wrong: {stats.states}")
         return found

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from scheduler import ActivationId, NewActor, SchedulerError, State
-from substrate.worker.lifecycle import Thaw
+from substrate.worker import lifecycle
 from tests.scheduler.fakes import clock
 from tests.scheduler.fakes.clock import now, wall
 from tests.scheduler.fakes.records import Connection
@@ -67,9 +67,9 @@ class Simulation:
                 del self.servers[scheduler]
             await asyncio.sleep(self.random.uniform(0, 2))
 
-    async def supervise(self, name, slots):
+    async def supervise(self, name, max_residents):
         while True:
-            worker = self.world.add_worker(name, slots, memory=35 * MIB)
+            worker = self.world.add_worker(name, max_residents, memory=35 * MIB)
             while not worker.dead:
                 await asyncio.sleep(1)
 
@@ -81,14 +81,19 @@ class Simulation:
                 self.world.store.pop(snapshot, None)
                 await self.world.records.acknowledge_released([snapshot])
 
+    async def check_sums(self):
+        while True:
+            await asyncio.sleep(self.random.expovariate(5))
+            for scheduler in self.servers:
+                self.invariants.check_sums(scheduler)
+
     # Users
 
     async def use(self):
         actions = {
             self.request: 30, self.suspend: 6, self.checkpoint: 3, self.create: 4, self.fork: 1,
             self.delete: 1, self.rollback: 1, self.reboot: 1, self.move: 2, self.alarm: 2,
-            self.wake_for_data: 2,
-            self.impatient: 2,
+            self.wake_for_data: 2, self.impatient: 2, self.prioritize: 1, self.expect_idle: 1,
         }  # fmt: skip
         while True:
             await asyncio.sleep(self.random.expovariate(4))
@@ -117,12 +122,15 @@ class Simulation:
         async with scheduler.acquire(id, timeout=5) as grant:
             await asyncio.sleep(self.random.choice([0, 0, 0.01, 0.3]))
             worker = self.world.workers[grant.activation_id.worker]
-            box = worker.sandboxes.get(grant.activation_id)
-            if box is None or box.state.is_paused or not worker.may_run:
+            try:
+                async with asyncio.timeout(1):
+                    box = await worker.deliver(grant.activation_id)
+            except TimeoutError:
+                return False
+            if box is None or not worker.may_run:
                 return False
             self.compare(id, box.history, grant.rollbacks)
-            box.apply(Thaw())
-            box.history, box.touched = (*box.history, next(self.numbers)), True
+            box.write(next(self.numbers))
             box.busy_until = now() + self.random.choice([0, 0, 0.2])
             self.known[id].seen = box.history
             return True
@@ -185,6 +193,12 @@ class Simulation:
     async def wake_for_data(self, scheduler, id):
         scheduler.wake_for_data(id)
 
+    async def prioritize(self, scheduler, id):
+        await scheduler.update(id, priority=self.random.randint(-1, 1))
+
+    async def expect_idle(self, scheduler, id):
+        scheduler.expect_idle(id, self.random.choice([0, 10]))
+
     async def impatient(self, scheduler, id):
         action = self.random.choice([self.request, self.suspend, self.move, self.fork])
         with contextlib.suppress(TimeoutError):
@@ -198,6 +212,7 @@ class Simulation:
             self.kill_worker, self.stall_worker, self.deafen_worker, self.crash_sandbox,
             self.report_old_crash, self.grow_sandbox, self.lose_messages, self.stop_redis, self.fail_store,
             self.cut_off_leader, self.stop_leader, self.shut_down_and_relent, self.block_saves,
+            self.lose_sandbox, self.squeeze_memory,
         ]  # fmt: skip
         faults = self.random.sample(faults, self.random.randint(2, len(faults)))
         while True:
@@ -226,9 +241,20 @@ class Simulation:
 
     def crash_sandbox(self, worker, _):
         for activation_id in list(worker.sandboxes)[:1]:
-            del worker.sandboxes[activation_id]
+            worker.remove(activation_id)
             for scheduler in self.servers if self.random.random() < 0.7 else ():
                 scheduler.sandbox_lost(activation_id, "it crashed")
+
+    def lose_sandbox(self, worker, _):
+        """Unlike a crash, it goes through the worker's table, which keeps the sandbox until its release."""
+        kind = self.random.choice([lifecycle.Lose, lifecycle.Kill, lifecycle.InterruptSave])
+        boxes = sorted(worker.sandboxes.values(), key=lambda box: box.state.phase is lifecycle.Phase.RUNNING)
+        for box in boxes[:1]:
+            worker.apply(box, kind("it broke a limit"))
+
+    def squeeze_memory(self, worker, until):
+        worker.memory = self.random.choice([0, 15, 25]) * MIB
+        asyncio.get_running_loop().call_at(until, setattr, worker, "memory", worker.info.memory)
 
     def report_old_crash(self, worker, _):
         for activation_id, scheduler in itertools.product(worker.sandboxes, self.servers):
@@ -279,11 +305,14 @@ class Simulation:
     async def play(self):
         world = self.world
         asyncio.get_running_loop().after_step = self.invariants.after_step
-        for name, slots in (("w0", 1), ("w1", 2), ("w2", 2)):
-            world.spawn(self.supervise(name, slots))
+        for name, max_residents in (("w0", 1), ("w1", 2), ("w2", 8)):  # The last is limited by its memory.
+            world.spawn(self.supervise(name, max_residents))
         for work in (self.serve(), self.serve(), self.collect()):
             world.spawn(work)
-        storm = [world.spawn(work) for work in (self.misbehave(), *(self.use() for _ in range(4)))]
+        storm = [
+            world.spawn(work)
+            for work in (self.misbehave(), self.check_sums(), *(self.use() for _ in range(4)))
+        ]
         done, _ = await asyncio.wait(storm, timeout=STORM_SECONDS)
         for task in done:
             task.result()
@@ -321,6 +350,7 @@ class Simulation:
 
     async def require_quiet_moment(self, scheduler):
         """Timer wakes and checkpoints never stop, so look for one moment at which nothing is under way."""
+        self.invariants.check_sums(scheduler)
         for _ in range(1000):
             if not (problems := self.invariants.discrepancies(scheduler)):
                 return

@@ -6,12 +6,13 @@ from unittest import mock
 
 from scheduler import Reason
 from scheduler.fleet import Saved
-from scheduler.leader import periodic_saves
 from scheduler.leader.actor_table import ActorTable
-from scheduler.leader.slot_pool import SlotPool
 from scheduler.leader.snapshot_commit import Saver
+from scheduler.leader.state import Activation
+from scheduler.placement.room import Room
 from substrate.worker import lifecycle
 from substrate.worker.sandbox.admission import Admission
+from substrate.worker.unsaved_work import UnsavedWork
 from tests.scheduler.fakes.records import MemoryRecords
 
 
@@ -58,6 +59,24 @@ def worker_adopts_uncommitted_snapshot():
     return mock.patch.dict(lifecycle.RULES, {key: lambda state, _: proceed(state, lifecycle.Proceed(True))})
 
 
+def no_fence():
+    """A worker whose lease has run out lets its actors run on."""
+    ignored = {key: lambda state, _: (state, ()) for key in lifecycle.RULES if key[1] is lifecycle.Fence}
+    return mock.patch.dict(lifecycle.RULES, ignored)
+
+
+def uncounted_change():
+    """The leader's running sums are not told that an actor has begun or ceased to leave."""
+    return mock.patch.object(
+        Activation, "set_leaving", lambda self, leaving: setattr(self, "leaving", leaving)
+    )
+
+
+def no_admission():
+    """A worker lets any number of its actors have unsaved work."""
+    return mock.patch.object(UnsavedWork, "_has_room", lambda *_: True)
+
+
 @contextlib.contextmanager
 def unpaced():
     """Saves and wakes start when they fall due, and a job that has waited 1 s for a permit goes without."""
@@ -70,22 +89,29 @@ def unpaced():
                     await held.enter_async_context(permit(self, *job))
             yield
 
+    def all_that_are_due(self, now):
+        due = [key for key in self._unrequested() if now >= self._dirty[key].since + self.interval]
+        self._due = len(due)
+
     permit = Admission.permit
     with (
         mock.patch.object(Admission, "permit", impatient),
-        mock.patch.object(periodic_saves, "count_due", lambda times, now, *_: sum(at <= now for at in times)),
-        mock.patch.object(periodic_saves.PeriodicSaves, "_has_room", lambda self: self._lead.leading),
-        mock.patch.object(SlotPool, "_background_starts", lambda self, worker, now: worker.info.slots),
+        no_admission(),
+        mock.patch.object(UnsavedWork, "review", all_that_are_due),
+        mock.patch.object(UnsavedWork, "_room", lambda *_, **__: 10_000),
+        mock.patch.object(Room, "starts", lambda *_, **__: 10_000),
     ):
         yield
 
 
-LOAD_SABOTAGE = {unpaced.__name__: unpaced}
+LOAD_SABOTAGE = {bug.__name__: bug for bug in (unpaced, no_admission)}
 SABOTAGE = {
     bug.__name__: bug
     for bug in (
         no_epoch_check,
+        no_fence,
         no_leader_fence,
+        uncounted_change,
         pointer_before_data,
         release_before_commit,
         worker_adopts_uncommitted_snapshot,

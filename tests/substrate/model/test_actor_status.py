@@ -1,6 +1,6 @@
 from msgspec.structs import replace
 
-from scheduler import Actor
+from scheduler import Actor, State
 from substrate.model import actor_status
 from substrate.model.limits import Limit
 from substrate.proto.control_pb2 import ActorSpec
@@ -19,6 +19,15 @@ def test_a_loss_stops_an_actor_only_if_the_lost_work_had_reached_out():
     assert not actor_status.is_stopped_by_loss(lose(reached), ActorSpec())
     assert not actor_status.is_stopped_by_loss(lose(ACTOR), CAREFUL)
     assert not actor_status.is_stopped_by_loss(lose(replace(reached, generation=4)), CAREFUL)
+
+
+def test_work_done_while_a_checkpoint_is_stored_is_not_in_that_checkpoint():
+    storing = replace(ACTOR, state=State.RUNNING, pending="snapshot")
+    reached = replace(ACTOR, annotations=actor_status.reached(storing))
+    stopped = [
+        actor_status.is_stopped_by_loss(lose(replace(reached, generation=n)), CAREFUL) for n in (3, 4, 5)
+    ]
+    assert stopped == [True, True, False]
 
 
 def test_accepting_covers_one_loss_of_one_actor():
