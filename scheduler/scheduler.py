@@ -51,8 +51,13 @@ def _update(
 
 def _in_saving_order(workers: Iterable[Worker]) -> list[Activation]:
     """Clean residents, which need no save, and then the oldest unsaved work, so that it keeps its bound."""
-    activations = (activation for worker in workers for activation in worker.activations)
-    return sorted(activations, key=lambda activation: (not activation.clean, activation.unsaved_since))
+
+    def unsaved_since(activation: Activation) -> float:
+        if not activation.clean:
+            return activation.unsaved_since
+        return -math.inf if activation.frozen else activation.wanted_at  # It was touched since its report.
+
+    return sorted((each for worker in workers for each in worker.activations), key=unsaved_since)
 
 
 class Scheduler:

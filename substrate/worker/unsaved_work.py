@@ -22,6 +22,8 @@ ANSWER_SECONDS, RETRY_SECONDS = 0.25, 5.0
 _PATIENT_SHARE = 4  # While callers wait, one admission in this many goes to an actor with none.
 _FIXED_BYTES, _TYPICAL_BYTES = 4 << 20, 256 << 20
 _FIRST_SECONDS_PER_BYTE, _SMOOTHING = 0.0025 / (1 << 20), 0.1
+# With this many dirty, a wrong guess at the cost of a save could make some late, so a few are saved early.
+_MANY_DIRTY, _FIRST_SAMPLES = 32, 8
 _WIDEST_GAP = 1 / 60  # Of the interval. A few actors need not be saved much earlier than they are due.
 
 
@@ -60,6 +62,7 @@ class UnsavedWork(Generic[Key]):
         self._due = 0
         self._peak, self._peak_at = 0, 0.0  # The most that were dirty at once lately.
         self._progress_at = 0.0
+        self._samples = 0
         self._mean_bytes = float(_TYPICAL_BYTES)
         self._mean_seconds = _TYPICAL_BYTES * _FIRST_SECONDS_PER_BYTE
 
@@ -139,6 +142,8 @@ class UnsavedWork(Generic[Key]):
             ends_at += max(self._cost(work.size) / BACKLOG_SHARE, even_gap)
             if (late := ends_at - work.since - self.interval) >= 0:
                 self._due = max(self._due, min(count, 1 + int(late / even_gap)))
+        if len(self._dirty) >= _MANY_DIRTY:
+            self._due = max(self._due, _FIRST_SAMPLES - self._samples - len(self._requests))
 
     def saves_to_request(self, now: float) -> list[Key]:
         """The residents whose saves should be requested now. Call it after `review`, and as saves end."""
@@ -222,5 +227,7 @@ class UnsavedWork(Generic[Key]):
     def _measure(self, size: int, seconds: float) -> None:
         size += _FIXED_BYTES
         weight = min(1.0, _TYPICAL_BYTES / size)  # One huge save says little about the others.
-        self._mean_bytes += _SMOOTHING * (size * weight - self._mean_bytes)
-        self._mean_seconds += _SMOOTHING * (min(seconds * weight, SLOW_SECONDS) - self._mean_seconds)
+        self._samples += 1
+        smoothing = max(_SMOOTHING, 1 / (self._samples + 1))
+        self._mean_bytes += smoothing * (size * weight - self._mean_bytes)
+        self._mean_seconds += smoothing * (min(seconds * weight, SLOW_SECONDS) - self._mean_seconds)

@@ -89,8 +89,8 @@ async def test_a_new_leader_settles_what_the_old_one_left(operation, delay):
     await asyncio.sleep(delay)
     world.connection.cut_until = now() + 10
     await world.lead()
-    if id in world.records.actors:
-        assert (world.sandbox(id).saved_as, world.records.actors[id].pending) == (None, None)
+    assert not any(box.saved_as for box in world.workers["w0.0"].sandboxes.values())
+    assert not any(actor.pending for actor in world.records.actors.values())
     await asyncio.wait_for(old.deposed(), 10)
     await asyncio.gather(under_way, return_exceptions=True)
     with pytest.raises(Unavailable):

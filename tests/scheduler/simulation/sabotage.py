@@ -8,7 +8,7 @@ from scheduler import Reason
 from scheduler.fleet import Saved
 from scheduler.leader.actor_table import ActorTable
 from scheduler.leader.snapshot_commit import Saver
-from scheduler.leader.state import Activation
+from scheduler.leader.state import Entry
 from scheduler.placement.room import Room
 from substrate.worker import lifecycle
 from substrate.worker.sandbox.admission import Admission
@@ -66,10 +66,8 @@ def no_fence():
 
 
 def uncounted_change():
-    """The leader's running sums are not told that an actor has begun or ceased to leave."""
-    return mock.patch.object(
-        Activation, "set_leaving", lambda self, leaving: setattr(self, "leaving", leaving)
-    )
+    """The leader's running sums are not told of an operation on an actor, or of a write to its record."""
+    return mock.patch.object(Entry, "changed", lambda self: None)
 
 
 def no_admission():
