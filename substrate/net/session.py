@@ -10,7 +10,8 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from copy import copy
 from typing import Any, Protocol
 
@@ -110,12 +111,29 @@ class Stream:
         notice, self._notice = self._notice, ""
         return notice
 
-    async def let_run(self, seconds: float) -> None:
-        """Wait until the actor has had `seconds` in which it could run."""
-        deadline = self._session.running_time() + seconds
-        await asyncio.sleep(seconds)
-        while (left := deadline - self._session.running_time()) > 0:
-            await asyncio.sleep(max(left, 0.05))
+    def call_later(self, seconds: float, callback: Callable[[], object]) -> Callable[[], None]:
+        """Call back once the actor has had `seconds` in which it could run. Returns what cancels that."""
+        loop, deadline = asyncio.get_running_loop(), self._session.running_time() + seconds
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            if (left := deadline - self._session.running_time()) > 0:
+                timer = loop.call_later(max(left, 0.05), check)
+            else:
+                callback()
+
+        timer = loop.call_later(seconds, check)
+        return lambda: timer.cancel()
+
+    @contextmanager
+    def timeout(self, seconds: float, error: errors.Error) -> Iterator[None]:
+        """Fail the stream with `error` if the body outlasts `seconds` in which the actor could run."""
+        cancel = self.call_later(seconds, lambda: self.fail(error))
+        try:
+            yield
+        finally:
+            cancel()
 
     def fail(self, error: errors.Error) -> None:
         """Reset it, and have its reader and writer raise `error`."""

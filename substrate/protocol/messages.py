@@ -7,7 +7,6 @@ from enum import IntEnum
 from msgspec import Raw, Struct
 
 from scheduler.fleet import ActivationId, Launch, Reason, Report, Started
-from scheduler.policy import Policy
 
 # A deploy drains the old workers over their links, so a server must still speak the version before its own.
 VERSION = 1
@@ -23,8 +22,13 @@ class Hello(Message):
     """A leader's first message, with the periods of its policy that workers keep."""
 
     term: int
-    freeze_after: float = Policy().freeze_after
-    checkpoint_every: float = Policy().checkpoint_every
+    freeze_after: float = 0.0
+    checkpoint_every: float = 0.0
+
+    @property
+    def takes_reports(self) -> bool:
+        """False for release 0.1.0, which may lead again during an upgrade, and then drains new workers."""
+        return bool(self.checkpoint_every)
 
 
 class Start(Message):
@@ -54,6 +58,12 @@ class Release(Message):
     committed: bool
 
 
+class Freeze(Message):
+    """Only release 0.1.0 sends it."""
+
+    activation_id: ActivationId
+
+
 class Thaw(Message):
     activation_id: ActivationId
 
@@ -76,7 +86,7 @@ class LogPiece(Struct):
     data: bytes
 
 
-Command = Start | Save | Proceed | Release | Thaw | ListResidents | PruneCache | ReadLog
+Command = Start | Save | Proceed | Release | Freeze | Thaw | ListResidents | PruneCache | ReadLog
 
 
 class Call(Message):
@@ -128,6 +138,12 @@ class SaveDue(Message):
     activation_id: ActivationId
 
 
+class Captured(Message):
+    """A Python actor's checkpoint has been captured, so calls may begin while it is stored."""
+
+    activation_id: ActivationId
+
+
 class Stalled(Message):
     """Whether an actor with a call open is being kept from running. Its time-outs stand still meanwhile."""
 
@@ -149,5 +165,6 @@ class Timing(Message):
 
 
 ToWorker = Hello | Call | Frames
-Notification = Frames | Lost | MemoryUse | SaveDue | Stalled | Load | Timing
+Reports = SaveDue | Captured | Stalled | Load
+Notification = Frames | Lost | MemoryUse | Timing | Reports
 ToServer = Reply | Notification

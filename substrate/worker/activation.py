@@ -48,7 +48,7 @@ class Listener(Protocol):
     def send(self, message: messages.Message, /) -> None: ...
 
     def on_step(self, activation: Activation, event: lifecycle.Event, before: lifecycle.State) -> None:
-        """Called when the activation's phase has changed."""
+        """Called when the activation's phase has changed, or it has been lost."""
 
     def thaw(self, activation: Activation) -> None:
         """It has something to do, though no frames have come for it."""
@@ -224,7 +224,7 @@ class Activation:
     def apply(self, event: lifecycle.Event) -> None:
         before = self.state
         self._carry_out(self._step(event))
-        if self.state.phase is not before.phase:
+        if self.state.phase is not before.phase or self.state.lost != before.lost:
             self._listener.on_step(self, event, before)
 
     async def _apply_and_wait(self, event: lifecycle.Event) -> None:

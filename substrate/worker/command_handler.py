@@ -54,7 +54,7 @@ class CommandHandler:
         self._loop = asyncio.get_running_loop()
         self._activations: dict[ActivationId, Activation] = {}
         self._link: Link | None = None
-        self._term = 0
+        self._hello = messages.Hello(term=0)
         self._background = Background()
         self._has_fenced = False
         self._leased_until = -math.inf
@@ -129,18 +129,18 @@ class CommandHandler:
 
     def _follow(self, link: Link, hello: messages.Hello) -> None:
         """Accept commands from one leader at a time, and never from an earlier term than the latest seen."""
-        if hello.term < self._term:
+        if hello.term < self._hello.term:
             link.close()
             return
         if self._link:
             self._link.close()
-        self._link, self._term = link, hello.term
+        self._link, self._hello = link, hello
         self._dispatcher.follow(hello)
         self._reporter.start_afresh()
         self._set_reading(True)
 
     def _send(self, message: messages.Message) -> None:
-        if self._link:
+        if self._link and (self._hello.takes_reports or not isinstance(message, messages.Reports)):
             self._under_lease(partial(self._link.send, message))
 
     def _on_change(self, activation: Activation) -> None:
@@ -186,6 +186,8 @@ class CommandHandler:
             case messages.ReadLog(activation_id, offset):
                 activation = _require_usable(self._activations.get(activation_id))
                 return messages.LogPiece(*activation.read_log(offset))
+            case messages.Freeze():
+                raise Busy("this worker decides for itself when to freeze")
             case messages.Thaw(activation_id):
                 self._dispatcher.thaw(_require_usable(self._activations.get(activation_id)))
                 return None
@@ -220,6 +222,7 @@ class CommandHandler:
     async def _release(self, activation: Activation, committed: bool) -> None:
         if not committed:
             activation.interrupt_save()
+            self._dispatcher.cancel_start(activation)
         async with activation.lock:
             try:
                 await activation.release(committed)

@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable
 
-from scheduler.fleet import Busy, Reason, Saved
+from scheduler.fleet import Busy, Gone, Reason, Saved
 from scheduler.policy import Policy
 from substrate.guest import frames
 from substrate.protocol import messages
@@ -26,6 +26,10 @@ REVIEW_SECONDS = 0.25
 _AWAKE = (Place.RUNNING, Place.UNFROZEN)
 
 
+def _is_in_python_call(activation: Activation) -> bool:
+    return activation.runner.only_serves_calls and activation.runner.streams is Streams.CALL
+
+
 class Dispatcher:
     """Connects the activations to the two policies, `RunQueue` and `UnsavedWork`."""
 
@@ -39,15 +43,18 @@ class Dispatcher:
     ) -> None:
         """`on_change` is called when an activation has been frozen, thawed, saved or ended."""
         self.queue = RunQueue[Activation](slots, Policy().freeze_after, self._admit)
-        self.unsaved = UnsavedWork[Activation](Policy().checkpoint_every, saves_at_once, minimum=slots)
+        self.unsaved = UnsavedWork[Activation](
+            Policy().checkpoint_every, saves_at_once, slots, _is_in_python_call
+        )
         self.send, self._on_change, self.on_lost = send, on_change, on_lost
-        self._starts: dict[Activation, asyncio.Event] = {}
+        self._starts: dict[Activation, asyncio.Future[None]] = {}
         self._stalled: set[Activation] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._tick_at, self._review_at = math.inf, 0.0
 
     def follow(self, hello: messages.Hello) -> None:
-        self.queue.freeze_after, self.unsaved.interval = hello.freeze_after, hello.checkpoint_every
+        if hello.takes_reports:
+            self.queue.freeze_after, self.unsaved.interval = hello.freeze_after, hello.checkpoint_every
         self._stalled.clear()
 
     # Commands from the leader
@@ -56,15 +63,19 @@ class Dispatcher:
         """Start it once it is admitted, since a sandbox that starts has unsaved work."""
         try:
             if not self.unsaved.admit(activation, activation.size, time.monotonic()):
-                self._starts[activation] = admitted = asyncio.Event()
+                self._starts[activation] = admitted = asyncio.get_running_loop().create_future()
                 self._review_saves()
-                await admitted.wait()
+                await admitted
             return await activation.start()
         except BaseException:
             self._forget(activation)
             raise
         finally:
             self._starts.pop(activation, None)
+
+    def cancel_start(self, activation: Activation) -> None:
+        if admitted := self._starts.pop(activation, None):
+            admitted.set_exception(Gone("it was ended while it waited to start"))
 
     async def save(self, activation: Activation, snapshot: str, reason: Reason) -> Saved:
         self.unsaved.begin(activation, time.monotonic())
@@ -88,7 +99,9 @@ class Dispatcher:
         if data:
             activation.deliver(data)
             # A new leader's handshake can wait for the next request, and so leaves the actor clean.
-            if not (data[0] == frames.ATTACH and runner.place is Place.IDLE and activation.state.clean):
+            if not (
+                data[0] == frames.ATTACH and runner.place is Place.AWAITING_DATA and activation.state.clean
+            ):
                 self.queue.on_data(runner, now)
         if runner.place is not Place.RUNNING or self.queue.waiting:
             self._plan(now)
@@ -117,9 +130,11 @@ class Dispatcher:
                 runner.active_at = now
             case lifecycle.FinishCapture(files_only=False) | lifecycle.SkipSave():
                 self.unsaved.capture(activation)
+                if runner.only_serves_calls and not state.held:
+                    self.send(messages.Captured(activation.activation_id))
             case lifecycle.Proceed(committed) if not state.files_only:
                 (self.unsaved.commit if committed else self.unsaved.fail)(activation, now)
-        if state.held and not before.held:
+        if state.lost or (state.held and not before.held):
             self.queue.hold(runner, now)
         elif runner.place is Place.HELD and state.is_usable and not state.held:
             self.queue.release(runner, now)
@@ -149,8 +164,8 @@ class Dispatcher:
             self._review_at = now + min(REVIEW_SECONDS, self.unsaved.interval / 4)
             self.unsaved.review(now)
         for activation in self.unsaved.admit_waiting(now):
-            if admitted := self._starts.get(activation):
-                admitted.set()
+            if admitted := self._starts.pop(activation, None):
+                admitted.set_result(None)
             self.queue.unblock(activation.runner, now)
         self._plan(now)
         for activation in self.unsaved.saves_to_request(now):

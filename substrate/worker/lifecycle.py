@@ -225,12 +225,14 @@ def _lose(state: State, event: Lose) -> Outcome:
     """Mark the sandbox lost. During a save it is not reported yet, since the snapshot may be good."""
     if state.lost:
         return state, ()
-    return replace(state, lost=event.reason), (Effect.REPORT_LOSS,) if state.phase is _RUNNING else ()
+    if state.phase is _RUNNING:
+        return replace(state, lost=event.reason), (Effect.REPORT_LOSS,)
+    return replace(state, lost=event.reason), () if state.held else (Effect.KILL,)
 
 
 def _kill(state: State, event: Lose) -> Outcome:
     state, effects = _lose(state, event)
-    return state, (*effects, Effect.KILL)
+    return state, effects if Effect.KILL in effects else (*effects, Effect.KILL)
 
 
 _TABLE: list[tuple[type[Event], tuple[Phase, ...], Rule]] = [

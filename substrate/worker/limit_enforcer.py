@@ -6,6 +6,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Collection
+from contextlib import nullcontext
 
 from snapshot import Snapshots
 from substrate.model.limits import Limit
@@ -13,6 +14,7 @@ from substrate.model.units import format_size
 from substrate.system.background import Background
 from substrate.worker.activation import Activation
 from substrate.worker.disk import RESERVE_BYTES, make_room
+from substrate.worker.lifecycle import Phase
 from substrate.worker.node_memory import choose_victim, node_memory
 
 log = logging.getLogger(__name__)
@@ -63,7 +65,7 @@ class LimitEnforcer:
                     activation.limits.kill_if_far_over_memory()
 
     def _check(self, activation: Activation) -> None:
-        activation.limits.check_memory(saving=activation.state.is_saving)
+        activation.limits.check_memory(saving=activation.state.phase is Phase.CAPTURING)
         if activation.disk.is_due():
             self._background.start(self._check_disk(activation))
         if activation.limits.is_process_check_due():
@@ -72,7 +74,8 @@ class LimitEnforcer:
     async def _check_disk(self, activation: Activation) -> None:
         await make_room(self._snapshots, RESERVE_BYTES)
         if reason := await activation.disk.check():
-            async with activation.lock:  # Not in the middle of a save.
+            # A save that has it paused fails by itself, and leaves it running.
+            async with activation.lock if activation.state.held else nullcontext():
                 activation.lose(reason)
 
     def _protect_node_memory(self) -> None:

@@ -37,8 +37,8 @@ class Place(Enum):
     UNFROZEN = auto()  # Idle with no slot, and left unfrozen so that a time-out is neither early nor late.
     READY = auto()  # Frozen, and waiting for a slot.
     BLOCKED = auto()  # Frozen, and waiting to be admitted.
-    ASLEEP = auto()  # Frozen, and thawed now and then in case it has a timer.
-    IDLE = auto()  # Frozen until data comes.
+    AWAITING_TIMER = auto()  # Frozen, and thawed now and then in case it has a timer.
+    AWAITING_DATA = auto()  # Frozen until data comes.
 
 
 class Need(Enum):
@@ -141,7 +141,7 @@ class RunQueue(Generic[T]):
             runner.has_timers = not runner.only_serves_calls
         if streams is Streams.NONE:
             runner.used = 0.0
-        elif runner.place is Place.IDLE:
+        elif runner.place is Place.AWAITING_DATA:
             self._sleep(runner, now)
 
     def on_status(self, runner: Runner[T], has_timers: bool, has_timeout: bool, now: float) -> None:
@@ -267,7 +267,7 @@ class RunQueue(Generic[T]):
             self._sleep(runner, now)
 
     def _sleep(self, runner: Runner[T], now: float) -> None:
-        self._move(runner, Place.IDLE, now)
+        self._move(runner, Place.AWAITING_DATA, now)
         runner.need, runner.working_samples, quiet = Need.TIMER, 0, now - runner.active_at
         if runner.streams is not Streams.NONE or runner.has_timers:
             runner.until = now + _sleep_seconds(quiet, len(self._asleep))
@@ -275,7 +275,7 @@ class RunQueue(Generic[T]):
             return
         else:  # A server that has replied gets one more look, for what it does afterwards.
             runner.until = max(runner.active_at + self.freeze_after, now + _SHORTEST_SLEEP)
-        runner.place = Place.ASLEEP
+        runner.place = Place.AWAITING_TIMER
         self._asleep.add(runner)
 
     def _make_ready(self, runner: Runner[T], need: Need, now: float) -> None:
@@ -294,7 +294,7 @@ class RunQueue(Generic[T]):
         if runner.place is Place.READY:
             self._ready[runner.need].remove(runner)
             self._awaiting_boost.pop(runner, None)
-        elif runner.place is Place.ASLEEP:
+        elif runner.place is Place.AWAITING_TIMER:
             self._asleep.remove(runner)
         for table, its_place in ((self.running, Place.RUNNING), (self.unfrozen, Place.UNFROZEN)):
             table.pop(runner, None)

@@ -7,7 +7,7 @@ residents than it can save in one interval, so past that a clean one waits for a
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -17,7 +17,8 @@ Key = TypeVar("Key", bound=Hashable)
 
 BACKLOG_SHARE = 0.75  # Of the interval. The rest is for saves that take longer than expected.
 SLOW_SECONDS, SLOW_FACTOR = 5.0, 4  # Slower saves do not count toward the limit, up to this many times it.
-STUCK_SECONDS = 10.0  # With no save ending for this long, making actors wait would gain nothing.
+# With no save ending for this long, and this many times what was expected, waiting would gain nothing.
+STUCK_SECONDS, STUCK_FACTOR = 10.0, 8
 ANSWER_SECONDS, RETRY_SECONDS = 0.25, 5.0
 _PATIENT_SHARE = 4  # While callers wait, one admission in this many goes to an actor with none.
 _FIXED_BYTES, _TYPICAL_BYTES = 4 << 20, 256 << 20
@@ -38,24 +39,29 @@ class _Work:
 @dataclass(slots=True)
 class _Request:
     asked_at: float
+    size: int
     is_retry: bool
     began_at: float | None = None
 
-    def counts(self, now: float) -> bool:
-        return now - self.asked_at < (ANSWER_SECONDS if self.began_at is None else SLOW_SECONDS)
-
 
 class UnsavedWork(Generic[Key]):
-    """`limit` saves run at once, and `minimum` residents may always be dirty. Sizes are in bytes."""
+    """`limit` saves run at once, and `minimum` residents may always be dirty. Sizes are in bytes.
 
-    def __init__(self, interval: float, limit: int, minimum: int) -> None:
-        self.interval, self._limit, self._minimum = interval, limit, minimum
+    `is_in_call` says whether a resident is in a call that must return before it can be saved.
+    """
+
+    def __init__(
+        self, interval: float, limit: int, minimum: int, is_in_call: Callable[[Key], bool] = lambda _: False
+    ) -> None:
+        self.interval, self._limit, self._minimum, self._is_in_call = interval, limit, minimum, is_in_call
         # Clean residents that want to run, with their sizes: for a caller, and for any other reason.
         self._urgent: dict[Key, int] = {}
         self._patient: dict[Key, int] = {}
         self._admissions = 0
         self._dirty: dict[Key, _Work] = {}  # The oldest first.
-        self._failing: dict[Key, _Work] = {}  # Dirty too, but they hold up nobody.
+        self._retrying: dict[
+            Key, _Work
+        ] = {}  # Dirty too, but they cannot be saved now, so they hold up nobody.
         self._captured: dict[Key, _Work] = {}
         self._requests: dict[Key, _Request] = {}
         self._backlog = 0.0  # Seconds to save all of `_dirty`.
@@ -67,7 +73,7 @@ class UnsavedWork(Generic[Key]):
         self._mean_seconds = _TYPICAL_BYTES * _FIRST_SECONDS_PER_BYTE
 
     def __bool__(self) -> bool:
-        return bool(self._dirty or self._failing or self._captured or self.waiting)
+        return bool(self._dirty or self._retrying or self._captured or self.waiting)
 
     @property
     def waiting(self) -> int:
@@ -77,7 +83,7 @@ class UnsavedWork(Generic[Key]):
         """The age of the oldest work that no committed snapshot holds."""
         works = (
             *itertools.islice(self._dirty.values(), 1),
-            *self._failing.values(),
+            *self._retrying.values(),
             *self._captured.values(),
         )
         return max((now - work.since for work in works), default=0.0)
@@ -86,7 +92,7 @@ class UnsavedWork(Generic[Key]):
 
     def admit(self, key: Key, size: int, now: float, *, urgent: bool = True) -> bool:
         """Whether the resident may run now. If not, `admit_waiting` names it later."""
-        if key in self._dirty or key in self._failing:
+        if key in self._dirty or key in self._retrying:
             return True
         if self.waiting or not self._has_room(size, now):
             if urgent:
@@ -116,7 +122,7 @@ class UnsavedWork(Generic[Key]):
 
     def remove(self, key: Key, now: float) -> None:
         self._take_dirty(key)
-        for table in (self._urgent, self._patient, self._failing, self._captured):
+        for table in (self._urgent, self._patient, self._retrying, self._captured):
             table.pop(key, None)
         if self._requests.pop(key, None):
             self._progress_at = now
@@ -126,11 +132,13 @@ class UnsavedWork(Generic[Key]):
     def review(self, now: float) -> None:
         """Work out how many saves must start now, if they are to be evenly apart and none late."""
         for key, request in list(self._requests.items()):
-            if request.began_at is None and now - request.asked_at > RETRY_SECONDS:
-                # As for a Python actor in a long call, which cannot be saved until that returns.
+            waited = 0.0 if request.began_at is not None else now - request.asked_at
+            if waited > ANSWER_SECONDS and self._is_in_call(key):
                 del self._requests[key]
-                if work := self._take_dirty(key):
-                    self._failing[key] = work
+                if work := self._take_dirty(key) or self._retrying.get(key):
+                    self._retrying[key], work.retry_at = work, now + RETRY_SECONDS
+            elif waited > RETRY_SECONDS:
+                del self._requests[key]
         self._backlog = sum(self._cost(work.size) for work in self._dirty.values())
         # By the recent peak, or each save would widen the gap, and so make the next one due at once.
         if len(self._dirty) >= self._peak or now - self._peak_at > self.interval:
@@ -139,8 +147,9 @@ class UnsavedWork(Generic[Key]):
         self._due, ends_at = 0, now
         for count, key in enumerate(self._unrequested(), 1):
             work = self._dirty[key]
+            own_end = ends_at + max(self._duration(work.size) / BACKLOG_SHARE, even_gap)
             ends_at += max(self._cost(work.size) / BACKLOG_SHARE, even_gap)
-            if (late := ends_at - work.since - self.interval) >= 0:
+            if (late := own_end - work.since - self.interval) >= 0:
                 self._due = max(self._due, min(count, 1 + int(late / even_gap)))
         if len(self._dirty) >= _MANY_DIRTY:
             self._due = max(self._due, _FIRST_SAMPLES - self._samples - len(self._requests))
@@ -151,25 +160,27 @@ class UnsavedWork(Generic[Key]):
         keys = list(itertools.islice(self._unrequested(), min(wanted, self._room(now, retries=False))))
         self._due = max(self._due - len(keys), 0)
         due = (
-            key for key, work in self._failing.items() if work.retry_at <= now and key not in self._requests
+            key for key, work in self._retrying.items() if work.retry_at <= now and key not in self._requests
         )
-        retries = sorted(due, key=lambda key: self._failing[key].retry_at)[: self._room(now, retries=True)]
-        if not self._requests:
-            self._progress_at = now
+        retries = sorted(due, key=lambda key: self._retrying[key].retry_at)[: self._room(now, retries=True)]
         for key in keys + retries:
-            self._requests[key] = _Request(now, is_retry=key in self._failing)
+            self._requests[key] = _Request(
+                now, (self._dirty.get(key) or self._retrying[key]).size, key in self._retrying
+            )
         for key in retries:
-            self._failing[key].retry_at = now  # So that the others come before its next try.
+            self._retrying[key].retry_at = now  # So that the others come before its next try.
         return keys + retries
 
     def begin(self, key: Key, now: float) -> None:
         """A save has been ordered, whoever asked for it."""
         if request := self._requests.get(key):
+            if all(each.began_at is None for each in self._requests.values()):
+                self._progress_at = now
             request.began_at = now
 
     def capture(self, key: Key) -> None:
         """A save holds all the resident's work so far. To run on, it must be admitted again."""
-        if work := self._take_dirty(key) or self._failing.pop(key, None):
+        if work := self._take_dirty(key) or self._retrying.pop(key, None):
             self._captured[key] = work
 
     def commit(self, key: Key, now: float) -> None:
@@ -187,14 +198,14 @@ class UnsavedWork(Generic[Key]):
         """A save failed or was not committed, so its work is still unsaved."""
         self._requests.pop(key, None)
         self._progress_at = now
-        newer = self._take_dirty(key) or self._failing.pop(key, None)
+        newer = self._take_dirty(key) or self._retrying.pop(key, None)
         if work := self._captured.pop(key, newer):
             work.retry_at = now + backoff(work.failures, min(RETRY_SECONDS, self.interval), self.interval)
             work.failures += 1
-            self._failing[key] = work
+            self._retrying[key] = work
 
     def _add(self, key: Key, size: int, now: float) -> None:
-        if key not in self._failing:
+        if key not in self._retrying:
             self._dirty[key] = _Work(now, size)
             self._backlog += self._cost(size)
 
@@ -207,22 +218,31 @@ class UnsavedWork(Generic[Key]):
         return (key for key in self._dirty if key not in self._requests)
 
     def _has_room(self, size: int, now: float) -> bool:
-        if len(self._dirty) < self._minimum or (self._requests and now - self._progress_at > STUCK_SECONDS):
+        if len(self._dirty) < self._minimum or self._is_stuck(now):
             return True
         if (oldest := next(self._unrequested(), None)) is None:
             return True
         on_time = now - self._dirty[oldest].since <= self.interval
         return on_time and self._backlog + self._cost(size) <= BACKLOG_SHARE * self.interval
 
+    def _is_stuck(self, now: float) -> bool:
+        if (waited := now - self._progress_at) < STUCK_SECONDS:
+            return False
+        begun = [self._duration(each.size) for each in self._requests.values() if each.began_at is not None]
+        return bool(begun) and waited > STUCK_FACTOR * sum(begun)
+
     def _room(self, now: float, *, retries: bool) -> int:
         requests = [request for request in self._requests.values() if request.is_retry == retries]
         begun = sum(request.began_at is not None for request in requests)
-        prompt = sum(request.counts(now) for request in requests)
+        prompt = sum(now - request.asked_at < SLOW_SECONDS for request in requests)
         return max(min(self._limit - prompt, SLOW_FACTOR * self._limit - begun), 0)
+
+    def _duration(self, size: int) -> float:
+        return (size + _FIXED_BYTES) * self._mean_seconds / self._mean_bytes
 
     def _cost(self, size: int) -> float:
         """The seconds for which a save holds up the next."""
-        return min((size + _FIXED_BYTES) * self._mean_seconds / self._mean_bytes, SLOW_SECONDS)
+        return min(self._duration(size), SLOW_SECONDS)
 
     def _measure(self, size: int, seconds: float) -> None:
         size += _FIXED_BYTES

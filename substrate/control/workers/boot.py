@@ -11,11 +11,10 @@ from substrate.control.workers import git_settings
 from substrate.errors import StartFailed
 from substrate.images.image import extra_groups, resolve_user
 from substrate.model import access, actor_status, specs
-from substrate.net.session import Session, Stream
+from substrate.net.session import Session
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.storage.images import StoredImages
 from substrate.storage.secrets import Secrets
-from substrate.system.background import Background
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 LISTEN_SECONDS = 30
@@ -31,15 +30,9 @@ def all_workers_offer(scheduler: Scheduler, feature: str) -> bool:
     return all(feature in worker.offers for worker in scheduler.worker_infos())
 
 
-async def _fail_after(seconds: float, stream: Stream) -> None:
-    await stream.let_run(seconds)
-    stream.fail(StartFailed("its guest does not answer"))
-
-
 class Booter:
     def __init__(self, images: StoredImages, secrets: Secrets, scheduler: Scheduler) -> None:
         self._images, self._secrets, self._scheduler = images, secrets, scheduler
-        self._background = Background()
         # A company's proxy may sign what it relays, so programs must trust what this server trusts.
         bundle = os.environ.get("SSL_CERT_FILE", "")
         self._trusted = Path(bundle).read_text(errors="replace") if os.path.isfile(bundle) else ""
@@ -54,13 +47,10 @@ class Booter:
         if not specs.is_server(spec):
             request["ending"] = actor_status.ending(actor) if actor.files_only else None
         stream = session.open(request)
-        deadline = self._background.start(_fail_after(request["timeout"] + ANSWER_SECONDS, stream))
-        try:
+        with stream.timeout(request["timeout"] + ANSWER_SECONDS, StartFailed("its guest does not answer")):
             await stream.write(spec.log_preface)
             stream.write_eof()
             await stream.read()
-        finally:
-            deadline.cancel()
 
     async def _request(self, atespace: str, spec: ActorSpec) -> dict[str, Any]:
         image = await self._images.get(spec.image_digest)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -94,7 +93,7 @@ class Fleet:
         session = self.sessions.find(activation_id)
         if session and reason is Reason.IDLE and session.streams:
             raise Busy("it has connections open")
-        # No stream goes on from a checkpoint, so frames may flow. But no Python call may begin.
+        # A sandbox runs on after a checkpoint, so frames may keep coming. But no Python call may begin.
         if session and (reason is not Reason.CHECKPOINT or is_python):
             session.pause()
         try:
@@ -133,10 +132,11 @@ class Fleet:
         if activation_id.actor not in self.python_calls.in_progress and (
             session := self.sessions.find(activation_id)
         ):
-            with suppress(errors.Error, TimeoutError):
+            with suppress(errors.Error):
                 stream = session.open({"op": "terminate", "grace": GRACE_SECONDS})
                 stream.write_eof()
-                await asyncio.wait_for(stream.read(), GRACE_SECONDS + 2)
+                with stream.timeout(GRACE_SECONDS + 2, errors.Timeout()):
+                    await stream.read()
             await self.log_followers.let_catch_up(activation_id.actor)
 
     async def thaw(self, activation_id: ActivationId) -> None:

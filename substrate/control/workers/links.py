@@ -116,6 +116,9 @@ class WorkerLinks:
                 self._scheduler.report_memory(activation_id, memory)
             case messages.SaveDue(activation_id):
                 self._scheduler.save_due(activation_id)
+            case messages.Captured(activation_id):
+                if session := self._sessions.find(activation_id):
+                    session.unpause()
             case messages.Stalled(activation_id, stalled):
                 if session := self._sessions.find(activation_id):
                     session.set_stalled(stalled)

@@ -15,7 +15,7 @@ async def test_nothing_crosses_the_link_without_a_lease_and_nothing_is_dropped()
     link = WorkerLink(b"key", print, None)
     async with await asyncio.get_running_loop().create_server(handler.accept, "127.0.0.1") as server:
         address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        await link.dial(WorkerInfo("id", "name", "node", 0, address, 1, 1), messages.Hello(1))
+        await link.dial(WorkerInfo("id", "name", "node", 0, address, 1, 1), messages.Hello(1, 1.0, 60.0))
         handler.extend_lease(lease_clock() + 60)
         assert await link.call(messages.ListResidents(), list[Resident]) == []
 

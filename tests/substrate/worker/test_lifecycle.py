@@ -83,6 +83,10 @@ def test_a_loss_is_reported_at_once_except_during_a_save():
     assert run(BeginCapture(), Lose("x"), AbortSave())[1] == [Effect.FLUSH_FRAMES, Effect.ABANDON_SAVE]
 
 
+def test_a_sandbox_that_is_lost_while_it_runs_on_during_its_upload_is_killed():
+    assert run(*CAPTURED, Thaw(), FinishResume(), Lose("x"))[1][-1] is Effect.KILL
+
+
 def test_a_release_interrupts_only_a_save_that_is_under_way():
     assert run(BeginCapture(), InterruptSave("x"))[1][-1] is Effect.KILL
     assert Effect.KILL not in run(InterruptSave("x"))[1] + run(*SAVED, InterruptSave("x"))[1]

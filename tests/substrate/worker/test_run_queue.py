@@ -57,7 +57,7 @@ def test_a_quiet_server_is_frozen_for_good_and_thawed_by_data():
     worker.run(0.9)
     assert server.place is Place.RUNNING
     worker.run(60)
-    assert server.place is Place.IDLE and worker.thaws[server] == 1
+    assert server.place is Place.AWAITING_DATA and worker.thaws[server] == 1
     worker.send(server)
     assert server.place is Place.RUNNING
 

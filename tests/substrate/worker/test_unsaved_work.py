@@ -95,8 +95,35 @@ def test_callers_do_not_wait_for_ever_for_a_store_that_hangs():
     worker = Worker(0.1)
     worker.stuck = set(range(1000))
     assert sum(worker.use(key) for key in range(1000)) < 1000
-    worker.run(STUCK_SECONDS + 1)
+    worker.run(4 * STUCK_SECONDS)
     assert len(worker.dirty_since) == 1000
+
+
+def test_large_saves_are_not_taken_for_stuck_and_begin_early_enough():
+    unsaved, asked = UnsavedWork(INTERVAL, 2, 1), []
+    unsaved.admit("alone", 8 << 30, 0)
+    unsaved.review(40)
+    assert unsaved.saves_to_request(40) == ["alone"]
+
+    unsaved = UnsavedWork(INTERVAL, 2, 1)
+    assert sum(unsaved.admit(key, 2 << 30, 0) for key in range(400)) < 20
+    for now in range(30):
+        unsaved.review(now)
+        for key in unsaved.saves_to_request(now):
+            unsaved.begin(key, now)
+            asked.append(key)
+        assert not unsaved.admit_waiting(now)
+    assert asked
+
+
+def test_a_slow_leader_keeps_callers_waiting_and_a_python_call_does_not():
+    for in_call in (False, True):
+        unsaved = UnsavedWork(INTERVAL, 2, 4, lambda _, in_call=in_call: in_call)
+        assert sum(unsaved.admit(key, SIZE, 0) for key in range(400)) < 400
+        for now in range(20):
+            unsaved.review(now)
+            unsaved.saves_to_request(now)
+        assert bool(unsaved.admit_waiting(20)) == in_call
 
 
 def test_a_request_that_the_leader_ignores_is_repeated():

@@ -44,7 +44,7 @@ class ProcessMethods(Methods):
         read = {"op": "output", "id": request.process.id, "offsets": offsets, "follow": request.follow}
         seconds = check_seconds(request.hold_seconds, "hold_seconds")
         async with self.stream_into(context, actor, ref, read, pin=bool(seconds)) as stream:
-            with suppress(Timeout), feeding(stream, _time_out(seconds, stream)) if seconds else nullcontext():
+            with suppress(Timeout), stream.timeout(seconds, Timeout()) if seconds else nullcontext():
                 async for output in read_output(stream, until_exit=request.follow):
                     yield output
 
@@ -70,11 +70,6 @@ class ProcessMethods(Methods):
             with feeding(stream, _pass_bytes(first.data, requests, stream)):
                 while data := await stream.read():
                     yield pb.Chunk(data=data)
-
-
-async def _time_out(seconds: float, stream: Stream) -> None:
-    await stream.let_run(seconds)
-    raise Timeout()
 
 
 async def _pass_input(requests: AsyncIterator[pb.ExecInput], stream: Stream) -> None:

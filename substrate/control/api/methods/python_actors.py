@@ -113,24 +113,21 @@ class PythonActorMethods(Methods):
         await stream.write(request.arguments)
         stream.write_eof()
         reason = f"{request.method or 'its constructor'} did not stop when its {request.timeout:g} s were up"
-
-        async def end_if_stuck() -> None:
-            await stream.let_run(request.timeout + INTERRUPT_SECONDS)
-            self.sessions.lose(grant.activation_id, reason)
-
-        backstop, reply = None, bytearray()
+        cancel_backstop, reply = None, bytearray()
         if request.timeout and not (reply := bytearray((await stream.read())[len(BEGUN) :])):
-            backstop = self._background.start(end_if_stuck())
+            cancel_backstop = stream.call_later(
+                request.timeout + INTERRUPT_SECONDS, lambda: self.sessions.lose(grant.activation_id, reason)
+            )
         try:
             while data := await stream.read():
-                if backstop:
-                    backstop.cancel()
+                if cancel_backstop:
+                    cancel_backstop()
                 reply += data
                 if len(reply) > MAX_VALUE_BYTES + 2 * MAX_TRACEBACK:
                     raise errors.InvalidArgument(f"{request.method} ran, but its answer is over the limit")
         finally:
-            if backstop:
-                backstop.cancel()
+            if cancel_backstop:
+                cancel_backstop()
         return _result(reply)
 
     async def _store(self, actor: Actor, grant: Grant) -> None:
