@@ -39,7 +39,7 @@ async def test_far_more_actors_than_slots_stay_resident_and_start_a_few_at_a_tim
     world, scheduler = await with_room_for(100, 100, slots=3)
     ids = [await world.create(f"a{number}") for number in range(150)]
     await asyncio.gather(*(world.write(id) for id in ids))
-    assert (parked(world, ids), world.calls["save"]) == ([], 0)
+    assert (parked(world, ids), world.happened("suspended")) == ([], [])
     assert [worker.most_starting for worker in world.workers.values()] == [3, 3]
     assert all(60 < view.resident_count < 90 for view in scheduler.workers())
 
