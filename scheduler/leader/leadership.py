@@ -36,6 +36,7 @@ class Leadership:
         self.records = records
         self.policy = policy
         self.wall = wall
+        self.now: Callable[[], float] = asyncio.get_running_loop().time
         self.term = Term(0, "")
         self.ended = asyncio.Event()
         self._observer = observer
@@ -48,10 +49,6 @@ class Leadership:
         self._callers: dict[asyncio.Future[Any], None] = {}
         self._unwritten: list[tuple[Change, asyncio.Future[Outcome]]] = []
         self._writable = asyncio.Event()
-
-    @staticmethod
-    def now() -> float:
-        return asyncio.get_running_loop().time()
 
     def new_id(self) -> str:
         return base64.b32encode(self.random.randbytes(10)).decode().lower()

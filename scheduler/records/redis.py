@@ -102,7 +102,9 @@ class RedisRecords:
         return None if address is None else str(address, "utf-8")
 
     async def write(self, term: Term, sequence: int, changes: Sequence[Change]) -> list[Outcome]:
-        words = [word for change in changes for word in scripts.program(change)]
+        program = (word for change in changes for word in scripts.program(change))
+        # The client would encode text too, but at several times the cost.
+        words = [word.encode() if isinstance(word, str) else word for word in program]
         return [
             Outcome(Refusal(refusal.decode()) if refusal else None, subject.decode(), references)
             for refusal, subject, references in await self._fenced(scripts.WRITE, term, sequence, *words)

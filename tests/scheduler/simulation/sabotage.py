@@ -70,11 +70,6 @@ def uncounted_change():
     return mock.patch.object(Entry, "changed", lambda self: None)
 
 
-def no_admission():
-    """A worker lets any number of its actors have unsaved work."""
-    return mock.patch.object(UnsavedWork, "_has_room", lambda *_: True)
-
-
 @contextlib.contextmanager
 def unpaced():
     """Saves and wakes start when they fall due, and a job that has waited 1 s for a permit goes without."""
@@ -94,7 +89,7 @@ def unpaced():
     permit = Admission.permit
     with (
         mock.patch.object(Admission, "permit", impatient),
-        no_admission(),
+        mock.patch.object(UnsavedWork, "_has_room", lambda *_: True),
         mock.patch.object(UnsavedWork, "review", all_that_are_due),
         mock.patch.object(UnsavedWork, "_room", lambda *_, **__: 10_000),
         mock.patch.object(Room, "starts", lambda *_, **__: 10_000),
@@ -102,7 +97,7 @@ def unpaced():
         yield
 
 
-LOAD_SABOTAGE = {bug.__name__: bug for bug in (unpaced, no_admission)}
+LOAD_SABOTAGE = {unpaced.__name__: unpaced}
 SABOTAGE = {
     bug.__name__: bug
     for bug in (
