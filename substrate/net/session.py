@@ -187,7 +187,8 @@ class Session:
         self._name = secrets.token_hex(8)
         self._transmit: Callable[[bytes], None] | None = None
         self._calls: set[int] = set()  # The streams that we opened, other than connections.
-        self._paused = self._stalled = False
+        self._paused = False
+        self.stalled = False  # Its worker keeps the actor from running while a call is open.
         self._clock_stopped_at: float | None = None
         self._clock_lag = 0.0
         self.has_request = False  # The backlog holds data from a client's connection.
@@ -234,7 +235,7 @@ class Session:
         return (self._clock_stopped_at or time.monotonic()) - self._clock_lag
 
     def set_stalled(self, stalled: bool) -> None:
-        self._stalled = stalled
+        self.stalled = stalled
         self._update_clock()
 
     def open(self, request: Mapping[str, Any]) -> Stream:
@@ -272,7 +273,7 @@ class Session:
 
     def attach(self, activation_id: ActivationId, transmit: Callable[[bytes], None]) -> None:
         """`transmit` passes on `open_streams` too. It gets no bytes when only that has changed."""
-        self.activation_id, self._transmit, self._stalled = activation_id, transmit, False
+        self.activation_id, self._transmit, self.stalled = activation_id, transmit, False
         self._handshake_id, self._inherited = secrets.randbits(63) + 1, list(self.streams.values())
         history = {"actor": self.actor, "session": self._name, "sent": self._sent, "received": self._received}
         transmit(frames.encode(frames.ATTACH, self._handshake_id, msgspec.json.encode(history)))
@@ -315,7 +316,7 @@ class Session:
                 raise ProtocolError(f"a frame of the unknown kind {kind}")
 
     def _update_clock(self) -> None:
-        if self._paused or self._stalled:
+        if self._paused or self.stalled:
             self._clock_stopped_at = self._clock_stopped_at or time.monotonic()
         elif self._clock_stopped_at:
             self._clock_lag += time.monotonic() - self._clock_stopped_at

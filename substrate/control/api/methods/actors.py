@@ -15,7 +15,7 @@ from substrate.control.actors.actors import PAGE, pages
 from substrate.control.actors.events import MAX_UNREAD, Events
 from substrate.control.actors.templates import ActorFactory, make_up_name
 from substrate.control.api.methods.base import Context, Methods, seen_rollbacks
-from substrate.control.api.methods.views import show_actor
+from substrate.control.api.methods.views import show_actor, why_stalled
 from substrate.control.streams.sessions import Sessions
 from substrate.errors import InvalidArgument, Unavailable
 from substrate.model import actor_status, specs
@@ -180,6 +180,8 @@ class ActorMethods(Methods):
         usage = await self.egress.ledger.usage(actor.id)
         shown = show_actor(actor, self.scheduler, with_spec=True, usage=usage)
         shown.waiting = self.scheduler.why_waiting(actor.id)
+        if not shown.waiting and (session := self.sessions.by_actor.get(actor.id)) and session.stalled:
+            shown.waiting = why_stalled(actor, self.scheduler)
         return shown
 
     async def _delete_all(self, scope: str | None, labels: dict[str, str]) -> int:

@@ -50,6 +50,18 @@ def show_actor(
     )
 
 
+def why_stalled(actor: Actor, scheduler: Scheduler) -> str:
+    """Why a resident with a call open does not run, as far as its worker's last report shows."""
+    worker = next((view for view in scheduler.workers(residents=False) if view.info.id == actor.worker), None)
+    if worker is None:
+        return ""
+    if (used := scheduler.usage(actor.id)) and used.clean and worker.waiting_for_save:
+        return f"it waits for worker {worker.info.name} to save other unsaved work"
+    if actor.pending:
+        return f"it is being saved on worker {worker.info.name}"
+    return f"it waits for a slot on worker {worker.info.name}"
+
+
 def _tier(actor: Actor, used: Usage | None) -> str:
     if actor.worker:
         return "frozen" if used and used.frozen else "running"

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from scheduler import ActivationId, Actor, State, Usage, WorkerInfo, WorkerView
 from scheduler.views import ResidentView
-from substrate.control.api.methods.views import show_actor, show_worker
+from substrate.control.api.methods.views import show_actor, show_worker, why_stalled
 
 INFO = WorkerInfo("id", "worker-0", "node", 7, "host:1", 4, 1000, max_residents=9)
 OURS = ResidentView("1", "ours", "a", State.RUNNING, frozen=True, memory=10, clean=True)
@@ -37,3 +37,15 @@ def test_an_actor_shows_its_tier_and_whether_it_has_unsaved_work():
     assert shown(snapshot="s") == ("stored", False, 0)
     assert shown(**resident) == ("running", True, 0)
     assert shown(frozen, **resident) == ("frozen", False, 10)
+
+
+def test_only_a_clean_resident_waits_for_the_save_of_another():
+    def why(clean, waiting_for_save, **fields):
+        view = WorkerView(INFO, [], False, 0, True, waiting_for_save=waiting_for_save)
+        usage = Usage(ActivationId("id", "1", 1), 10, 2.0, 0.0, frozen=True, clean=clean)
+        scheduler = SimpleNamespace(workers=lambda residents: [view], usage=lambda _: usage)
+        return why_stalled(Actor("1", "ours", "a", b"", 0, 0.0, worker="id", **fields), scheduler)
+
+    assert why(True, 1) == "it waits for worker worker-0 to save other unsaved work"
+    assert why(False, 1) == why(True, 0) == "it waits for a slot on worker worker-0"
+    assert why(False, 0, pending="s") == "it is being saved on worker worker-0"
