@@ -335,9 +335,8 @@ class Simulation:
         for actor in world.records.actors.values():
             waits = actor.state is State.SUSPENDED and not actor.paused_by_user and actor.spec != b"broken"
             if waits and actor.id not in ran and (actor.retry_at or 0) < wall() - 10:
-                world.require(
-                    not (actor.needs_timer_wakes and actor.timer_wake_from), f"{actor} gets no timer wakes"
-                )
+                waited = wall() - (actor.timer_wake_from or wall())  # It may have been resident until now.
+                world.require(not actor.needs_timer_wakes or waited < 10, f"{actor} gets no timer wakes")
                 world.require(not actor.alarms and not actor.wake_at, f"{actor} was not woken")
             world.require(actor.expires_at is None, f"{actor} outlived its time to live")
         for actor in list(world.records.actors.values()):
