@@ -15,7 +15,7 @@ from redis.exceptions import RedisError
 from ax_api.controller.attempt import Attempt, Superseded
 from ax_api.controller.dependencies import edit_dependents
 from ax_api.controller.lookups import Lookups
-from ax_api.controller.reconcile import Reconciler, Requeue
+from ax_api.controller.reconcile import Blocked, Reconciler, Requeue
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import edits
 from ax_api.resources.control import ROLE_LABEL
@@ -113,10 +113,10 @@ class Controller:
             if not await self._queue.lock(key):
                 return _LOCKED
             await self._handle(key)
-        except Superseded:
-            pass
         except Requeue:
             return _WAITING
+        except (Superseded, Blocked):
+            pass
         except _OUTAGES as error:
             log.warning("%s will be tried again: %s", key, error, extra=about)
             return _FAILING

@@ -27,7 +27,11 @@ _PERMANENT_ERRORS = (errors.InvalidArgument, errors.Incompatible, errors.Corrupt
 _RETRIED_ERRORS = (errors.ImageError, errors.StartFailed)
 
 
-class Requeue(Exception):
+class Blocked(Exception):
+    """The Task waits for an AX resource, whose arrival queues it again."""
+
+
+class Requeue(Blocked):
     """The Task waits for something that causes no event, so it must be polled."""
 
 
@@ -50,7 +54,7 @@ class Reconciler:
         self._actor: pb.Actor | None = None
 
     async def run(self) -> None:
-        """Raises Requeue or an Error when the Task needs another attempt."""
+        """Raises Blocked or an Error when the Task needs another attempt."""
         try:
             await self._find_actor()
             if self._status.phase == status.TERMINATING:
@@ -58,7 +62,7 @@ class Reconciler:
                 return
             await self._advance()
             await self._observe()
-        except (Requeue, errors.Error) as error:
+        except (Blocked, errors.Error) as error:
             if self._actor:
                 observation.observe_facts(self._attempt.record, self._actor)
             if isinstance(error, errors.Error):
@@ -162,7 +166,7 @@ class Reconciler:
             await self._apply_request()
         if found.missing:
             self._set_pending(f"{found.missing[0][0]}NotFound", f"waiting for {missing}")
-            raise Requeue
+            raise Requeue if any(kind == "Secret" for kind, _ in found.missing) else Blocked
         await self._start(access, found)
 
     def _labels(self, boot: str) -> dict[str, str]:

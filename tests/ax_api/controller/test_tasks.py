@@ -88,6 +88,16 @@ def test_a_task_waits_for_what_it_names(rig):
     rig.reach("a", "Completed")
 
 
+def test_tasks_that_wait_for_a_gateway_start_however_its_arrival_falls(rig):
+    """Nothing polls for it, so none may be missed."""
+    names = [f"t{number}" for number in range(20)]
+    for name in names:
+        rig.apply("Task", name, suspend=True, gateway={"name": "late"})
+    rig.apply("Gateway", "late")
+    for name in names:
+        rig.reach(name, "Suspended")
+
+
 def test_suspend_keeps_the_processes_and_a_request_wakes_them(rig):
     rig.apply("Task", "a", command=COUNT)
     assert rig.reach("a", "Running").status.worker_ip
