@@ -29,6 +29,7 @@ class Event(msgspec.Struct, frozen=True):
     seconds: float = 0.0
     tier: str = ""
     queued: float = 0.0  # Seconds spent in the queue.
+    lost_work: bool = False  # It is a rollback that no user asked for.
 
 
 class Observer(Protocol):

@@ -150,7 +150,7 @@ class Activations:
         await self._actors.apply(entry, lifecycle.Lose(activation.epoch, reason, crashed))
         self._placer.vacate(activation)
         if entry.actor.rollbacks > rollbacks:
-            self._lead.emit(Event("rolled-back", entry.actor, entry.actor.rollback_reason))
+            self._lead.emit(Event("rolled-back", entry.actor, entry.actor.rollback_reason, lost_work=True))
 
     async def release(self, activation: Activation, committed: bool) -> None:
         activation.leave()

@@ -17,7 +17,6 @@ from redis.exceptions import RedisError
 
 from scheduler import Event, SchedulerError, State
 from substrate.cluster.leader import Leader
-from substrate.control.actors.events import lost_work
 from substrate.errors import SuspendFailed, Unavailable
 from substrate.proto import control_pb2 as pb
 from substrate.system.background import Background
@@ -80,7 +79,7 @@ class Shutdown:
         """Record the rollbacks and failed saves that happen during a shutdown, for its report."""
         if not (self._embedded and self.under_way):
             return
-        if lost_work(event):
+        if event.lost_work:
             self._attempt.lost[str(event.actor)] = event.detail
         elif event.kind == "suspend-failed":
             self._attempt.causes[str(event.actor)] = event.detail

@@ -27,11 +27,6 @@ class PastEvent(NamedTuple):
     detail: str
 
 
-def lost_work(event: Event) -> bool:
-    """Whether it is a rollback that no user asked for."""
-    return event.kind == "rolled-back" and event.detail != "requested"
-
-
 class Events:
     def __init__(self) -> None:
         self.listeners: list[Callable[[Event], None]] = []

@@ -8,7 +8,6 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from scheduler import Busy, Event, Failed, Reason
 from substrate import errors
-from substrate.control.actors.events import lost_work
 from substrate.model import limits
 from substrate.model.specs import PYTHON
 from substrate.protocol.messages import Timing
@@ -86,7 +85,7 @@ class Operations:
             self._uploaded.labels(sandbox_class).inc(event.actor.uploaded_bytes)
             if event.detail in _EVICTIONS:  # A save that finds any change uploads at least a manifest.
                 self._evictions.labels("dirty" if event.actor.uploaded_bytes else "clean").inc()
-        elif lost_work(event):
+        elif event.lost_work:
             self._rollbacks.inc()
             self._lost_work.labels("limit" if limits.is_own(event.detail) else "platform").inc()
 

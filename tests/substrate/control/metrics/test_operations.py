@@ -6,10 +6,12 @@ from substrate.control.metrics.operations import Operations
 from substrate.model.limits import Limit
 
 
-def counted(name, label, kind, detail, **fields):
+def counted(name, label, kind, detail, lost_work=False, **fields):
     """The values of `label` that one event adds to."""
     registry = CollectorRegistry()
-    Operations(registry).event(Event(kind, Actor("id", "default", "a", b"", 0, 0.0, **fields), detail))
+    Operations(registry).event(
+        Event(kind, Actor("id", "default", "a", b"", 0, 0.0, **fields), detail, lost_work=lost_work)
+    )
     samples = (sample for family in registry.collect() for sample in family.samples)
     return [sample.labels[label] for sample in samples if sample.name == name and sample.value]
 
@@ -24,7 +26,7 @@ def counted(name, label, kind, detail, **fields):
     ],
 )
 def test_lost_work_is_counted_by_whose_fault_it_was(detail, causes):
-    assert counted("ax_lost_work_total", "cause", "rolled-back", detail) == causes
+    assert counted("ax_lost_work_total", "cause", "rolled-back", detail, detail != "requested") == causes
 
 
 @pytest.mark.parametrize(
