@@ -2,7 +2,7 @@ import pytest
 
 from substrate.worker import lifecycle
 from tests.scheduler.simulation.load import Load
-from tests.scheduler.simulation.run import simulate
+from tests.scheduler.simulation.run import Simulation, simulate
 from tests.scheduler.simulation.sabotage import SABOTAGE, unpaced
 
 DEPOSED_DURING_A_SAVE = 1976
@@ -38,7 +38,13 @@ def test_a_seed_replays_exactly():
     assert simulate(7).story == simulate(7).story
 
 
+class CutOffLeaders(Simulation):
+    def choose_faults(self):
+        return [self.cut_off_leader]
+
+
 @pytest.mark.parametrize("bug", SABOTAGE)
 def test_a_deliberate_bug_is_caught(bug):
+    scenario = CutOffLeaders if bug == "no_leader_fence" else Simulation  # Few seeds have such a fault.
     with SABOTAGE[bug]():
-        assert any(simulate(seed).world.violations for seed in range(100))
+        assert any(simulate(seed, scenario).world.violations for seed in range(100))

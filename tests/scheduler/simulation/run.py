@@ -207,14 +207,17 @@ class Simulation:
 
     # Faults
 
-    async def misbehave(self):
+    def choose_faults(self):
         faults = [
             self.kill_worker, self.stall_worker, self.deafen_worker, self.crash_sandbox,
             self.report_old_crash, self.grow_sandbox, self.lose_messages, self.stop_redis, self.fail_store,
             self.cut_off_leader, self.stop_leader, self.shut_down_and_relent, self.block_saves,
             self.lose_sandbox, self.squeeze_memory,
         ]  # fmt: skip
-        faults = self.random.sample(faults, self.random.randint(2, len(faults)))
+        return self.random.sample(faults, self.random.randint(2, len(faults)))
+
+    async def misbehave(self):
+        faults = self.choose_faults()
         while True:
             await asyncio.sleep(self.random.expovariate(0.5))
             # Most faults wait for a moment at which some actor is in between.

@@ -27,7 +27,11 @@ def no_epoch_check():
 
 
 def no_leader_fence():
-    return mock.patch.object(MemoryRecords, "fence", lambda self, term: None)
+    def fence(self, term):
+        if term.token != self.term.token:
+            self.batch = (0, [])  # Or the old leader's write might pass for a repeat of the new one's.
+
+    return mock.patch.object(MemoryRecords, "fence", fence)
 
 
 def pointer_before_data():
