@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from substrate.errors import ImageError
@@ -33,6 +34,7 @@ def has_file(image: Image, path: str) -> bool:
     return os.path.isfile(_host_path(image, path))
 
 
+@lru_cache(64)  # Every boot asks, and an image never changes.
 def resolve_user(image: Image) -> tuple[int, int, str]:
     """The uid, gid and home folder of the image's USER, by Docker's rules."""
     user, _, group = image.user.partition(":")

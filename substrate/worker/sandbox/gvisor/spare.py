@@ -35,6 +35,7 @@ class SpareSandbox:
             else:
                 await self.sandbox.run(checkout, ipv6_addresses)
                 await self._wait_for_guest()
+                self.sandbox.memory()  # The first measurement has to search for the memory file.
         self.sandbox.freeze()
 
     def is_alive(self) -> bool:
