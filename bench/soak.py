@@ -10,10 +10,11 @@ import psutil
 from bench.harness import Bench
 from bench.locust import runner
 from bench.usage import MIB, family, own_memory, total
+from substrate.worker.spare_demand import REMEMBERED_SECONDS
 
 MINUTES = 30
 ROUNDS = 6
-SETTLE_SECONDS = 12  # Two passes of collection.
+SETTLE_SECONDS = REMEMBERED_SECONDS + 12  # For spare sandboxes to go, and two passes of collection.
 CACHE_MIB = 128  # Small enough to fill in the first round.
 TOLERANCE = (
     1.1  # Allocators and pools of connections and of sandboxes come to rest at slightly different sizes.
