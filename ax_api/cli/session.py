@@ -80,7 +80,7 @@ class Session:
         plain = channel.unary_unary
 
         def unary_unary(*args: Any, **kwargs: Any) -> Callable[..., Any]:
-            return self.calls()(functools.partial(plain(*args, **kwargs)))
+            return self.calls()(functools.partial(plain(*args, **kwargs), timeout=QUICK))
 
         channel.unary_unary = unary_unary
         return cast("grpc.Channel", channel)

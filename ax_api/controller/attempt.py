@@ -52,6 +52,8 @@ class Attempt:
                 result = await work
                 watching.cancel()
         except ExceptionGroup as failures:
+            if (task := asyncio.current_task()) and task.cancelling():  # A group's failure hides that.
+                raise asyncio.CancelledError from None
             raise failures.exceptions[0] from None
         return result
 

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import time
 
-from ax_api.controller import dependencies, observation, translation
+from ax_api.controller import dependencies, observation, probes, translation
 from ax_api.controller.attempt import Attempt
 from ax_api.controller.dependencies import Dependencies
 from ax_api.controller.lookups import Lookups
-from ax_api.resources import control, edits, status
+from ax_api.resources import edits, status
 from ax_api.resources.control import BOOT_LABEL, ROLE_LABEL, TASK_LABEL, UID_LABEL, Control, call, if_found
 from ax_api.resources.records import TaskRecord
 from ax_api.resources.validation import binding_path
@@ -261,7 +261,7 @@ class Reconciler:
         for folder in sorted(set(seeding.folders) - kept):
             if any(is_within(folder, outer) for outer in kept):
                 async with self._attempt.idle():
-                    taken = await control.may_exist(self._control, self._ref, folder)
+                    taken = await probes.may_exist(self._control, self._ref, folder)
                 if taken:
                     seeding.folders.remove(folder)
                     seeding.seeds.pop(folder, None)
@@ -351,7 +351,7 @@ class Reconciler:
             awaited = self._task.spec.runner == "image" and not progress.runner_ready
             if awaited and actor.state == "Running" and not observation.is_finished(actor):
                 async with self._attempt.idle():
-                    progress.runner_ready = await control.runner_is_ready(self._control, self._ref)
+                    progress.runner_ready = await probes.runner_is_ready(self._control, self._ref)
             observation.observe_phase(self._attempt.record, actor)
             if awaited and not progress.runner_ready and self._status.phase == status.RUNNING:
                 raise Requeue

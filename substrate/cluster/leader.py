@@ -97,7 +97,8 @@ class Leader:
         attacher, booter = SessionAttacher(scheduler, sessions, links), Booter(images, secrets, scheduler)
         python_calls, followers = PythonCalls(enabled=settings.runs_python_actors), LogFollowers()
         fleet: Fleet = Fleet(scheduler, links, sessions, booter, python_calls, followers, operations.failure)
-        actors = Actors(scheduler, attacher, open_calls := OpenCalls(scheduler))
+        open_calls = OpenCalls(scheduler)
+        actors = Actors(scheduler, attacher, open_calls)
         events.listeners += [open_calls.on_event, sessions.on_event, exit_handler.on_event]
 
         def nodes() -> list[str]:

@@ -156,8 +156,17 @@ class Server:
                         await asyncio.wait([following])
                     config = worker_config(settings, backend, default_image)
                     await term.enter_async_context(workers.managed(config, leader.scheduler))
-                    parts = settings, guard, redis, metrics.operations, api, forwarder.authenticated
-                    await term.enter_async_context(serving_api(leader.api_methods, *parts))
+                    await term.enter_async_context(
+                        serving_api(
+                            leader.api_methods,
+                            settings,
+                            guard,
+                            redis,
+                            metrics.operations,
+                            api,
+                            forwarder.authenticated,
+                        )
+                    )
                     router = Router(leader.actors, guard)
                     term.push_async_callback(router.close)
                     term.enter_context(forwarder.leading(router.handle, self._is_healthy))

@@ -328,8 +328,8 @@ class RedisCatalog:
     async def _send_waiting(self) -> None:
         while self._waiting:
             batch, self._waiting = self._waiting[:_CALLS_AT_ONCE], self._waiting[_CALLS_AT_ONCE:]
-            calls = msgspec.json.encode([call for call, _ in batch])
             try:
+                calls = msgspec.json.encode([call for call, _ in batch])
                 results = await self._script(_KEYS, (_VERSION, calls))
             except (RedisError, OSError) as error:
                 results = [StoreError(f"cannot use the snapshot records in Redis: {error}") for _ in batch]

@@ -15,7 +15,7 @@ from substrate.errors import NotFound, Timeout, Unavailable
 def reason(task: ax.Task) -> str:
     """Why the Task is not Ready, if its status says."""
     ready = condition(task.status, "Ready")
-    return ready.message or ready.reason if ready and ready.status != "True" else ""
+    return (ready.message or ready.reason) if ready and ready.status != "True" else ""
 
 
 def summary(task: ax.Task) -> str:

@@ -79,7 +79,7 @@ class Container:
         """Add them by an internal call of runsc. If it refuses, only host names reach the outside."""
         try:
             problem = await self._ask("Network.CreateLinksAndRoutes", {"LoopbackLinks": [OUTSIDE_LINK]})
-        except FileNotFoundError as error:
+        except (FileNotFoundError, KeyError) as error:
             problem = repr(error)
         except OSError as error:
             raise SandboxError(f"the new sandbox does not answer: {error}") from None
