@@ -1,48 +1,13 @@
-"""Local files to and from a stream of tar data, in constant memory."""
+"""Unpacks a download, in constant memory."""
 
 from __future__ import annotations
 
-import io
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from substrate.client.arguments import CHUNK_BYTES
 from substrate.client.extract import extract, open_stream
 from substrate.errors import Corrupt
-
-
-def pack(folder: Path) -> Iterator[bytes]:
-    """The folder's content. Links stay links; sockets, pipes and devices have no content and are left out."""
-    pending = bytearray()
-    with tarfile.open(fileobj=io.BytesIO(), mode="w") as describer:
-        for piece in _pack_entries(describer, folder, folder):
-            pending += piece
-            if len(pending) >= CHUNK_BYTES:
-                yield bytes(pending)
-                pending.clear()
-    yield bytes(pending) + bytes(2 * tarfile.BLOCKSIZE)
-
-
-def _pack_entries(describer: tarfile.TarFile, root: Path, folder: Path) -> Iterator[bytes]:
-    for path in sorted(folder.iterdir()):
-        member = describer.gettarinfo(path, str(path.relative_to(root)))
-        if member is None or member.isdev():
-            continue
-        member.uid = member.gid = 0
-        member.uname = member.gname = ""
-        yield member.tobuf(tarfile.PAX_FORMAT)
-        if member.isdir():
-            yield from _pack_entries(describer, root, path)
-        elif member.isreg():
-            with path.open("rb") as file:
-                left = member.size
-                while left:
-                    if not (piece := file.read(min(left, CHUNK_BYTES))):
-                        raise OSError(f"{path} shrank while it was being read")
-                    left -= len(piece)
-                    yield piece
-            yield bytes(-member.size % tarfile.BLOCKSIZE)
 
 
 def unpack(chunks: Iterator[bytes], destination: Path, name: str) -> list[str]:

@@ -18,14 +18,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from substrate.errors import InvalidArgument
+from substrate.guest.archive import STREAM_BUFFER, write_content
 
-_BUFFER_BYTES = 1 << 18
 _STAGING = ".ax-download-"
 
 
 def open_stream(chunks: Iterator[bytes]) -> tarfile.TarFile:
     """Read `chunks` as a tar archive, from front to back."""
-    return tarfile.open(fileobj=io.BufferedReader(_Reader(chunks), _BUFFER_BYTES), mode="r|")
+    return tarfile.open(fileobj=io.BufferedReader(_Reader(chunks)), mode="r|", bufsize=STREAM_BUFFER)
 
 
 def extract(
@@ -61,8 +61,13 @@ class _StagedCopy:
         self._root, self._top_name, self._strict, self._file_mode = root, top_name, strict, file_mode
         self._symlinks: dict[Path, tarfile.TarInfo] = {}  # Made last, so that no write passes through one.
         self._skipped: list[str] = []
+        self._folders: dict[str, str] = {}  # Where those that were checked and made are, by their names.
 
     def add(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+        parent, _, leaf = member.name.rpartition("/")
+        if member.isreg() and parent in self._folders and leaf not in ("", ".", ".."):
+            self._write(archive, member, f"{self._folders[parent]}/{leaf}")
+            return
         path = self._place(member.name)
         source = self._place(member.linkname) if member.islnk() else path
         if not (path and source):
@@ -71,18 +76,22 @@ class _StagedCopy:
         path.parent.mkdir(parents=True, exist_ok=True)
         if member.isdir():
             path.mkdir(member.mode & 0o777 | 0o700, exist_ok=True)
+            self._folders[member.name] = str(path)
         elif member.issym():
             self._symlinks[path] = member
         elif member.islnk() and source.is_file():
             path.hardlink_to(source)
-        elif member.isreg() and (content := archive.extractfile(member)):
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            with open(os.open(path, flags, self._file_mode(member.mode)), "wb") as file:
-                shutil.copyfileobj(content, file, _BUFFER_BYTES)
-            with suppress(OverflowError, ValueError):
-                os.utime(path, (member.mtime, member.mtime))
+        elif member.isreg():
+            self._write(archive, member, str(path))
         else:
             self._skipped.append(member.name)
+
+    def _write(self, archive: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> None:
+        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self._file_mode(member.mode))
+        try:
+            write_content(archive, member, file)
+        finally:
+            os.close(file)
 
     def move_to(self, destination: Path) -> list[str]:
         """Move the staged files to `destination`, and return the names left out."""
@@ -98,7 +107,7 @@ class _StagedCopy:
                 self._check_fit(path, destination / path.relative_to(self._root))
         self._skipped += [link.name for path, link in links.items() if not path.is_symlink()]
         made = [path for path in links if path.is_symlink()]
-        _move(self._root, destination)
+        _move(str(self._root), str(destination), merge=_is_folder(destination))
         for path in made:  # It may still lead out by way of a link that the destination already had.
             moved = destination / path.relative_to(self._root)
             if not Path(os.path.realpath(moved)).is_relative_to(real):
@@ -141,25 +150,31 @@ class _StagedCopy:
             there = "a folder" if _is_folder(destination) else "not a folder"
             raise InvalidArgument(f"cannot overwrite {destination}, which is {there}; nothing was copied")
         elif _is_folder(source):
-            for child in list(source.iterdir()):
-                self._check_fit(child, destination / child.name)
+            for name in _folders_among(source) | _folders_among(destination):  # Files replace each other.
+                if os.path.lexists(source / name):
+                    self._check_fit(source / name, destination / name)
 
 
 def _is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
-def _move(source: Path, destination: Path) -> None:
-    if _is_folder(destination):
-        for child in list(source.iterdir()):
-            _move(child, destination / child.name)
+def _folders_among(folder: Path | str) -> set[str]:
+    return {entry.name for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=False)}
+
+
+def _move(source: str, destination: str, *, merge: bool) -> None:
+    if merge:
+        folders = _folders_among(destination)
+        for name in os.listdir(source):
+            _move(f"{source}/{name}", f"{destination}/{name}", merge=name in folders)
         return
     try:
-        source.replace(destination)
+        os.replace(source, destination)
     except OSError as error:
         if error.errno != errno.EXDEV:  # Another file system is mounted inside the destination.
             raise
-        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=_STAGING) as staging:
+        with tempfile.TemporaryDirectory(dir=Path(destination).parent, prefix=_STAGING) as staging:
             os.replace(shutil.move(source, Path(staging, "top")), destination)
 
 

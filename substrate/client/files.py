@@ -12,6 +12,7 @@ from substrate.client import archive, arguments
 from substrate.client.arguments import Text
 from substrate.client.link import Link, sending
 from substrate.errors import InvalidArgument
+from substrate.guest.archive import pack
 from substrate.proto import control_pb2 as pb
 
 
@@ -43,7 +44,7 @@ async def upload(link: Link, local: Text, remote: Text) -> None:
     source, target = Path(local).expanduser(), _remote(remote)
     mode = source.stat().st_mode
     if stat.S_ISDIR(mode):
-        await write(link, target, archive.pack(source), packed=True)
+        await write(link, target, pack(str(source), "", special=False), packed=True)
         return
     with source.open("rb") as file:
         target += source.name if target.endswith("/") else ""

@@ -47,6 +47,7 @@ class Actor:
             "output": processes.read,
             "input": processes.write,
             "read": files.read,
+            "pack_file": files.pack,
             "write": files.write,
         }
         for service, port in request["services"].items():

@@ -1,36 +1,227 @@
-"""A program of its own, run in the sandbox: `pack PATH` to stdout, or `unpack FOLDER` from stdin."""
+"""Folders as tar streams. In the sandbox it is a program: `pack PATH` to stdout, `unpack FOLDER` from stdin.
 
+The client packs with it too. A plain file costs four system calls, where `tarfile` makes tens, and each is
+slow in a sandbox.
+"""
+
+from __future__ import annotations
+
+import errno
 import os
+import stat
 import sys
-import tarfile
+
+TYPE_CHECKING = False  # Importing `typing` or `tarfile` takes longer than packing a small folder.
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from tarfile import TarFile, TarInfo
 
 MISSING = 2
+BLOCK = 512
+STREAM_BUFFER = 1 << 16
+_PIECE = 1 << 18
+_NAME_FIELD, _NUMBER_LIMIT = 100, 8**11
+_SPECIAL = {stat.S_IFIFO: b"6", stat.S_IFCHR: b"3", stat.S_IFBLK: b"4"}
 
 
-def pack(path: str) -> None:
-    os.stat(path)
-    with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", bufsize=1 << 16) as archive:
-        archive.add(os.path.realpath(path), arcname=os.path.basename(os.path.abspath(path)) or ".")
+def pack(path: str, name: str, *, special: bool = True) -> Iterator[bytes]:
+    """The archive of `path` as `name`, in chunks. Links stay links. `special` keeps pipes and devices."""
+    pending = bytearray()
+    for piece in _Packer(special).tree(os.path.realpath(path), name):
+        pending += piece
+        if len(pending) >= _PIECE:
+            yield bytes(pending)
+            pending.clear()
+    yield bytes(pending) + bytes(2 * BLOCK)
+
+
+class _Packer:
+    def __init__(self, special: bool) -> None:
+        self._special = _SPECIAL if special else {}
+        self._first_names: dict[tuple[int, int], str] = {}  # Of files that have several.
+
+    def tree(self, top: str, top_name: str) -> Iterator[bytes]:
+        """With no `top_name`, only what is in the folder."""
+        if not os.path.isdir(top):
+            yield from self._entry(None, top, top_name, os.path.isfile(top))
+            return
+        folders = [(top, top_name)]
+        while folders:
+            path, name = folders.pop()
+            folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                if name:
+                    yield _header(name, b"5", os.fstat(folder))
+                prefix = f"{name}/" if name else ""
+                for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append((os.path.join(path, entry.name), prefix + entry.name))
+                    else:
+                        is_file = entry.is_file(follow_symlinks=False)
+                        yield from self._entry(folder, entry.name, prefix + entry.name, is_file)
+            except OSError as error:
+                if isinstance(error.filename, str):
+                    error.filename = os.path.join(path, error.filename)
+                raise
+            finally:
+                os.close(folder)
+
+    def _entry(self, folder: int | None, path: str, name: str, is_file: bool) -> Iterator[bytes]:
+        if not is_file:
+            status = os.lstat(path, dir_fd=folder)
+            if stat.S_ISLNK(status.st_mode):
+                yield _header(name, b"2", status, link=os.readlink(path, dir_fd=folder))
+            elif kind := self._special.get(stat.S_IFMT(status.st_mode)):
+                yield _header(name, kind, status)
+            return
+        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        try:
+            status = os.fstat(file)
+            identity, left = (status.st_dev, status.st_ino), status.st_size
+            if status.st_nlink > 1 and self._first_names.setdefault(identity, name) != name:
+                yield _header(name, b"1", status, link=self._first_names[identity])
+                return
+            yield _header(name, b"0", status, size=left)
+            while left:
+                if not (piece := os.read(file, min(left, _PIECE))):
+                    raise OSError(f"{name} shrank while it was being read")
+                left -= len(piece)
+                yield piece
+            yield bytes(-status.st_size % BLOCK)
+        finally:
+            os.close(file)
+
+
+def _header(name: str, kind: bytes, status: os.stat_result, *, size: int = 0, link: str = "") -> bytes:
+    """A ustar header, after a pax one for whatever its fields cannot hold."""
+    path, target = os.fsencode(name), os.fsencode(link)
+    seconds, fraction = divmod(status.st_mtime_ns, 10**9)
+    records = b""
+    if len(path) > _NAME_FIELD:
+        records += _record(b"path", path)
+    if len(target) > _NAME_FIELD:
+        records += _record(b"linkpath", target)
+    if size >= _NUMBER_LIMIT:
+        records, size = records + _record(b"size", b"%d" % size), 0
+    if fraction or not 0 <= seconds < _NUMBER_LIMIT:
+        records, seconds = records + _record(b"mtime", b"%.9f" % status.st_mtime), seconds % _NUMBER_LIMIT
+    header = _block(path, stat.S_IMODE(status.st_mode), size, seconds, kind, target)
+    if not records:
+        return header
+    return (
+        _block(b"@PaxHeader", 0, len(records), 0, b"x", b"") + records + bytes(-len(records) % BLOCK) + header
+    )
+
+
+def _record(key: bytes, value: bytes) -> bytes:
+    rest = b" %s=%s\n" % (key, value)
+    digits = len(str(len(rest) + len(str(len(rest)))))  # The length counts its own digits.
+    return b"%d%s" % (len(rest) + digits, rest)
+
+
+def _block(path: bytes, mode: int, size: int, mtime: int, kind: bytes, target: bytes) -> bytes:
+    path, target = path[:_NAME_FIELD], target[:_NAME_FIELD]
+    numbers = b"%07o\0%07o\0%07o\0%011o\0%011o\0" % (mode, 0, 0, size, mtime)
+    magic = b"ustar\x0000"
+    checksum = b"%06o\0 " % sum(path + numbers + b" " * 8 + kind + target + magic)
+    fields = path.ljust(_NAME_FIELD, b"\0"), numbers, checksum, kind, target.ljust(_NAME_FIELD, b"\0"), magic
+    return b"".join(fields).ljust(BLOCK, b"\0")
+
+
+def write_content(archive: TarFile, member: TarInfo, file: int) -> None:
+    """Write the content and time of the plain file that a streamed archive has just come to."""
+    from tarfile import ReadError
+
+    # `extractfile` builds a buffered reader, which costs more than a small file's system calls.
+    source = archive.extractfile(member) if member.issparse() else archive.fileobj
+    left = member.size
+    while left > 0:
+        if not (source and (piece := memoryview(source.read(min(left, _PIECE))))):
+            raise ReadError("unexpected end of data")
+        left -= len(piece)
+        while piece:
+            piece = piece[os.write(file, piece) :]
+    if abs(member.mtime) < 2**62:
+        os.utime(file, (member.mtime, member.mtime))
 
 
 def unpack(folder: str) -> None:
+    import tarfile
+
     os.makedirs(folder, exist_ok=True)
-    with tarfile.open(fileobj=sys.stdin.buffer, mode="r|", bufsize=1 << 16) as archive:
-        archive.extractall(folder, filter=_as_ours)
+    with tarfile.open(fileobj=sys.stdin.buffer, mode="r|", bufsize=STREAM_BUFFER) as archive:
+        archive.extractall(folder, _write_plain_files(archive, folder), filter=_as_ours)
 
 
-def _as_ours(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
-    parent = tarfile.tar_filter(member.replace(name=os.path.dirname(member.name.rstrip("/"))), folder)
+def _write_plain_files(archive: TarFile, folder: str) -> Iterator[TarInfo]:
+    """Write the plain files of folders that `tarfile` has checked and made, and yield the other members."""
+    checked: set[str] = set()
+    os.umask(umask := os.umask(0))
+    for member in archive:
+        parent, _, leaf = member.name.rpartition("/")
+        if member.isreg() and parent in checked and leaf not in ("", ".", ".."):
+            file, is_new = _open_to_write(f"{folder}/{member.name}", member.mode & 0o777)
+            try:
+                write_content(archive, member, file)
+                if not is_new or member.mode & umask:
+                    _set_owner_and_mode(file, member.mode & 0o777)
+            finally:
+                os.close(file)
+            continue
+        yield member
+        if member.issym() or member.islnk():  # A checked name may now lead elsewhere.
+            checked.clear()
+        else:
+            checked.add(member.name if member.isdir() else parent)
+
+
+def _open_to_write(path: str, mode: int) -> tuple[int, bool]:
+    """Also says whether the file is new. An older file is written in place, and a link is replaced."""
+    try:
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), True
+    except FileExistsError:
+        try:
+            return os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW), False
+        except OSError as error:
+            if error.errno != errno.ELOOP:
+                raise
+    os.unlink(path)
+    return _open_to_write(path, mode)
+
+
+def _set_owner_and_mode(file: int, mode: int) -> None:
+    try:
+        if os.geteuid() == 0:
+            os.fchown(file, 0, os.getgid())
+        os.fchmod(file, mode)
+    except PermissionError:
+        return  # Another user's file, which we may only write.
+
+
+def _as_ours(member: TarInfo, folder: str) -> TarInfo:
+    from tarfile import tar_filter
+
+    parent = tar_filter(member.replace(name=os.path.dirname(member.name.rstrip("/"))), folder)
     earlier = os.path.join(folder, parent.name, os.path.basename(member.name))
     if os.path.islink(earlier) and not member.isdir():  # It is replaced, wherever it leads.
         os.unlink(earlier)
-    checked = tarfile.tar_filter(member, folder)
+    elif member.islnk() and member.linkname != member.name and os.path.isfile(earlier):
+        os.unlink(earlier)  # Or `tarfile` would look back in the stream for the content.
+    checked = tar_filter(member, folder)
     return checked.replace(mode=member.mode & 0o777, uid=os.getuid(), gid=os.getgid(), uname="", gname="")
 
 
-if __name__ == "__main__":
+def main(action: str, path: str) -> None:
     try:
-        {"pack": pack, "unpack": unpack}[sys.argv[1]](sys.argv[2])
-    except (OSError, tarfile.TarError) as error:
+        if action == "pack":
+            os.stat(path)
+            sys.stdout.buffer.writelines(pack(path, os.path.basename(os.path.abspath(path)) or "."))
+        else:
+            unpack(path)
+    except Exception as error:
         print(error, file=sys.stderr)
         sys.exit(MISSING if isinstance(error, FileNotFoundError) else 1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -7,7 +7,7 @@ import stat
 from contextlib import suppress
 from io import BufferedRandom
 
-from . import frames, loop
+from . import archive, frames, loop
 from .channel import Request, Stream
 from .children import Context
 from .flow import Reset
@@ -25,6 +25,12 @@ class Files:
         with open(path, "rb", buffering=0) as file:
             while data := file.read(frames.MAX_DATA):
                 await stream.write(data)
+
+    async def pack(self, stream: Stream, request: Request) -> None:
+        """Send a plain file as an archive, which saves starting a program. Anything else gives no data."""
+        if os.path.isfile(path := self._context.path(request["path"])):
+            for chunk in archive.pack(path, os.path.basename(path)):
+                await stream.write(chunk)
 
     async def write(self, stream: Stream, request: Request) -> None:
         path = os.path.realpath(self._context.path(request["path"]))

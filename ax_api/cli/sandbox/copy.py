@@ -24,6 +24,7 @@ from ax_api.cli.text import output_to, printable, report
 from substrate.client.extract import extract, open_stream
 from substrate.client.link import sending
 from substrate.errors import ConnectionLost, InvalidArgument, Missing, NotFound, PermissionDenied
+from substrate.guest.archive import pack
 from substrate.proto import control_pb2 as pb
 
 CHUNK_SIZE = 1 << 18
@@ -138,9 +139,7 @@ def _upload(session: Session, source: str, file: pb.FileRequest) -> None:
         return
     # Packed before any is sent, so that an unreadable file leaves the sandbox as it was.
     with tempfile.TemporaryFile() as packed:
-        with tarfile.open(fileobj=packed, mode="w") as archive:
-            for child in sorted(Path(source).iterdir()):
-                archive.add(child, child.name)
+        packed.writelines(pack(source, ""))
         packed.flush()
         os.lseek(packed.fileno(), 0, os.SEEK_SET)
         file.archive = True

@@ -64,7 +64,7 @@ async def read_output(stream: Stream, *, until_exit: bool) -> AsyncIterator[pb.P
                 continue
             if not (data := await stream.read()):
                 break
-            for kind, offset, payload in decoder.feed(data):
+            for kind, offset, payload in _joined(decoder.feed(data)):
                 if kind == frames.STDOUT:
                     yield pb.ProcessOutput(stdout=payload, offset=offset)
                 elif kind == frames.STDERR:
@@ -77,6 +77,18 @@ async def read_output(stream: Stream, *, until_exit: bool) -> AsyncIterator[pb.P
         raise ConnectionLost(f"the guest broke the channel's protocol: {error}") from None
     if until_exit:
         raise ConnectionLost("the process's output ended without an exit code")
+
+
+def _joined(records: list[tuple[int, int, bytes]]) -> list[tuple[int, int, bytes]]:
+    """Join pieces of output that follow on each other: a gRPC message costs more than its bytes do."""
+    runs: list[tuple[int, int, list[bytes]]] = []
+    following = None
+    for kind, offset, payload in records:
+        if (kind, offset) != following:
+            runs.append((kind, offset, []))
+        runs[-1][2].append(payload)
+        following = (kind, offset + len(payload)) if kind in (frames.STDOUT, frames.STDERR) else None
+    return [(kind, offset, b"".join(pieces)) for kind, offset, pieces in runs]
 
 
 def _size(size: pb.TerminalSize) -> list[int]:

@@ -1,11 +1,14 @@
 import io
 import os
+import subprocess
+import sys
 import tarfile
 
 import pytest
 
 import substrate
 from substrate.client import archive
+from substrate.guest import archive as guests
 
 
 def tar(*entries):
@@ -60,3 +63,75 @@ def test_a_cut_off_download_keeps_the_old_file(tmp_path):
     with pytest.raises(substrate.Corrupt):
         archive.unpack(iter([tar(("file", tarfile.REGTYPE, bytes(5000)))[:2000]]), tmp_path / "file", "file")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]
+
+
+def tree(folder):
+    """Each entry's type, mode and content or target, and a file's names and time."""
+    found = {}
+    for path in folder.rglob("*"):
+        status = path.lstat()
+        if path.is_symlink() or path.is_dir():
+            details = path.is_symlink() and os.readlink(path)
+        else:
+            details = path.read_bytes(), status.st_nlink, round(status.st_mtime, 3)
+        found[path.relative_to(folder)] = status.st_mode, details
+    return found
+
+
+@pytest.fixture
+def source(tmp_path):
+    folder = tmp_path / "source"
+    (deep := folder / ("d" * 90) / "caf\xe9 \n").mkdir(parents=True)
+    (folder / "empty").mkdir()
+    # The length of a name's pax record gains a digit in this range.
+    for size in (0, 1, 511, 512, 513, 300_000, *range(80, 105)):
+        (deep / f"{size}").write_bytes(os.urandom(size))
+        (folder / ("n" * min(size + 1, 250))).write_bytes(bytes(size))
+    (folder / os.fsdecode(b"\xff" * 120)).write_text("not UTF-8")
+    (folder / "hard").hardlink_to(deep / "1")
+    (folder / "link").symlink_to((deep / "513").relative_to(folder))
+    (folder / ("l" * 92)).symlink_to("n" * 92)
+    (deep / "1").chmod(0o755)
+    for name, time in (("0", -1.5), ("511", 1_700_000_000), ("512", 9e9)):
+        os.utime(deep / name, (time, time))
+    return folder
+
+
+def unpack_as_the_guest(data, folder):
+    command = [sys.executable, "-I", "-S", guests.__file__, "unpack", folder]
+    return subprocess.run(command, input=data, capture_output=True)
+
+
+def test_a_packed_folder_comes_out_the_same_by_every_reader(source, tmp_path):
+    data = b"".join(guests.pack(str(source), "top"))
+    for _ in range(2):  # The second time over the first copy.
+        assert archive.unpack(iter([data]), tmp_path / "client", "top") == []
+        assert unpack_as_the_guest(data, tmp_path / "guest").stderr == b""
+    subprocess.run(["tar", "-x"], input=data, cwd=tmp_path, check=True, capture_output=True)
+    assert tree(tmp_path / "client") == tree(tmp_path / "guest/top") == tree(tmp_path / "top") == tree(source)
+
+
+def test_an_upload_sets_modes_and_writes_through_no_link_that_leads_out(tmp_path):
+    (tmp_path / "private").write_text("mine")
+    (tmp_path / "out/sub").mkdir(parents=True)
+    (tmp_path / "out/sub/second").symlink_to(tmp_path / "private")
+    (tmp_path / "out/via").symlink_to("sub")
+    data = tar(
+        *((f"via/{name}", tarfile.REGTYPE, b"new") for name in ("first", "second", "third")),
+        ("via", tarfile.SYMTYPE, str(tmp_path)),
+        ("via/private", tarfile.REGTYPE, b"new"),
+    )
+    assert b"outside the destination" in unpack_as_the_guest(data, tmp_path / "out").stderr
+    assert (tmp_path / "private").read_text() == "mine"
+    written = [(path.lstat().st_mode, path.read_text()) for path in (tmp_path / "out/sub").iterdir()]
+    assert written == [(0o100777, "new")] * 3
+
+
+def test_a_file_does_not_replace_a_folder_nor_a_folder_a_file(tmp_path):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "file").write_text("old")
+    for entry in (("top/folder", tarfile.REGTYPE, b""), ("top/file", tarfile.DIRTYPE, "")):
+        data = tar(("top", tarfile.DIRTYPE, ""), ("top/a", tarfile.REGTYPE, b""), entry)
+        with pytest.raises(substrate.InvalidArgument, match="nothing was copied"):
+            archive.unpack(iter([data]), tmp_path, "top")
+    assert sorted(os.listdir(tmp_path)) == ["file", "folder"]

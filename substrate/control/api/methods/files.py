@@ -19,7 +19,14 @@ from substrate.control.api.methods.base import Context, Methods, feeding, first_
 from substrate.control.streams.processes import read_output, send_input, start_request
 from substrate.control.workers.links import WorkerLinks
 from substrate.control.workers.log_followers import LogFollowers
-from substrate.errors import ROLLBACKS_KEY, ConnectionLost, InvalidArgument, Missing, Unavailable
+from substrate.errors import (
+    ROLLBACKS_KEY,
+    ConnectionLost,
+    Incompatible,
+    InvalidArgument,
+    Missing,
+    Unavailable,
+)
 from substrate.guest.archive import MISSING
 from substrate.model import actor_status, specs
 from substrate.model.error_mapping import as_user_error
@@ -54,20 +61,28 @@ class FileMethods(Methods):
     async def _read_live(
         self, context: Context, actor: Actor, request: pb.FileRequest, guest_request: dict[str, Any]
     ) -> AsyncGenerator[bytes, None]:
+        first = {"op": "pack_file", "path": request.path} if request.archive else guest_request
         async with AsyncExitStack() as opened:
             try:
                 stream = await opened.enter_async_context(
-                    self.stream_into(context, actor, request.actor, guest_request, pin=True)
+                    self.stream_into(context, actor, request.actor, first, pin=True)
                 )
             except (scheduler.StartFailed, scheduler.NoCapacity, scheduler.Timeout) as error:
                 async for data in self._read_stored(context, actor, request, error):
                     yield data
                 return
-            if request.archive:
-                async for data in _archivers_output(stream):
-                    yield data
-            else:
+            is_done = not request.archive
+            try:
                 while data := await stream.read():
+                    is_done = True
+                    yield data
+            except Incompatible:  # The guests of release 0.1.0 have no `pack_file`.
+                if is_done:
+                    raise
+            if is_done:
+                return
+            async with self.stream_into(context, actor, request.actor, guest_request, pin=True) as stream:
+                async for data in _archivers_output(stream):
                     yield data
 
     async def _read_stored(
