@@ -99,6 +99,8 @@ class Actor(Identity):
         """Go back to a checkpoint, which stays usable."""
         actor = await self._link.transport.call("Rollback", self._checkpoint_ref(mark))
         self._link.acknowledge(actor.rollbacks)
+        for shell in self._shells.values():
+            shell._process = None  # Or it would wait a moment for output that is gone.
 
     async def drop_checkpoint(self, mark: str) -> None:
         await self._link.transport.call("DropCheckpoint", self._checkpoint_ref(mark))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import secrets
 import signal
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 from substrate.client import arguments, files, shell_protocol
 from substrate.client.arguments import Duration
 from substrate.client.link import Link
-from substrate.client.process import MAX_OUTPUT, Capture, OnOutput, Process, Transcript, execute
+from substrate.client.process import MAX_OUTPUT, Capture, OnOutput, Process, Transcript, Until, execute
 from substrate.client.results import Output, ShellResult
 from substrate.client.shell_protocol import Framed
 from substrate.errors import AlreadyExists, ConnectionLost, Error, NotFound, StartFailed
@@ -20,6 +21,7 @@ from substrate.proto import control_pb2 as pb
 
 INTERRUPT_ATTEMPTS = 3
 INTERRUPT_GRACE = 1.5
+REATTACH_SECONDS = 0.25
 KILLED = 128 + signal.SIGKILL
 
 
@@ -31,7 +33,7 @@ class Shell:
         self._link = link
         self._lock = link.transport.new_lock()
         self._pid_file = f"/tmp/.ax-shell-{name}"
-        self._process: Process | None = None
+        self._process: Process | None = None  # The shell of the last command.
         self._offsets = (0, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,20 +62,18 @@ class Shell:
             return stdout.status is not None and stderr.status is not None
 
         async with self._lock:
-            if not (process := await self._reattach()):
+            process, self._process = self._process, None
+            transcript, in_time = Transcript(stdout, stderr, *self._offsets), None
+            if process:
+                async with self._interrupting(process, nonce):
+                    in_time = await self._run_in_last(process, script, transcript, limit, ended)
+            if not process or in_time is None:
                 process = await self._find()
-                script = shell_protocol.definitions(self._pid_file, self._link.id) + script
-            transcript = Transcript(stdout, stderr, *self._offsets)
-            try:
-                await process.write(script)
-                timed_out = not await process._attend(transcript, limit, ended)
-            except Error:
-                raise
-            except BaseException:
-                with suppress(Error):
-                    await self._interrupt(process, nonce)
-                raise
-            if timed_out:
+                transcript = Transcript(stdout, stderr, *self._offsets)
+                async with self._interrupting(process, nonce):
+                    await process.write(shell_protocol.definitions(self._pid_file, self._link.id) + script)
+                    in_time = await process._attend(transcript, limit, ended)
+            if not in_time:
                 for _ in range(INTERRUPT_ATTEMPTS):
                     await self._interrupt(process, nonce)
                     if await process._attend(transcript, INTERRUPT_GRACE, ended):
@@ -83,7 +83,7 @@ class Shell:
                     await process._attend(transcript, None)
             self._process = None if transcript.exit else process
             self._offsets = transcript.offsets["stdout"], transcript.offsets["stderr"]
-        return self._result(stdout, stderr, transcript.exit, timed_out)
+        return self._result(stdout, stderr, transcript.exit, timed_out=not in_time)
 
     async def close(self) -> None:
         """End the shell and its jobs. A later command starts a new one."""
@@ -93,19 +93,52 @@ class Shell:
             await process.signal(signal.SIGKILL)
             await process._attend(Transcript(Capture(0), Capture(0), *self._offsets), None)
 
-    async def _reattach(self) -> Process | None:
-        """The shell of this handle's last command, with the offsets moved to the end of its output."""
-        process, self._process = self._process, None
-        if process:
-            with suppress(NotFound):
-                # Reading one byte back shows whether a rollback has made the output shorter.
-                output = await process.read(*(max(offset - 1, 0) for offset in self._offsets))
-                if output.exit_code is not None:
-                    raise self._ended_early(output.exit_code)
-                if output.stdout and output.stderr:
-                    self._offsets = output.stdout_offset, output.stderr_offset
-                    return process
-        return None
+    async def _run_in_last(
+        self, process: Process, script: str, transcript: Transcript, limit: float | None, ended: Until
+    ) -> bool | None:
+        """Run the script in the last command's shell. Says whether it ended in time, or None if not sent.
+
+        The call that follows the output starts one byte back, and the script is sent once that byte has come
+        on both streams. It never does if a rollback or a boot has left the shell of this id with less output.
+        """
+        seconds, unseen = min(limit or REATTACH_SECONDS, REATTACH_SECONDS), set(transcript.offsets)
+        transcript.offsets = {stream: max(offset - 1, 0) for stream, offset in transcript.offsets.items()}
+
+        async def after_sending() -> AsyncGenerator[pb.ProcessOutput, None]:
+            async with aclosing(process._messages(transcript, follow=True, hold=seconds)) as messages:
+                async for message in messages:
+                    if not unseen:
+                        yield message
+                    elif (stream := message.WhichOneof("output")) == "exit":
+                        raise self._ended_early(message.exit.code)
+                    elif stream in transcript.offsets:
+                        transcript.offsets[stream] = message.offset + len(getattr(message, stream))
+                        unseen.discard(stream)
+                        if not unseen:
+                            await process.write(script)
+
+        try:
+            in_time = await transcript.read(after_sending(), ended)
+        except NotFound:
+            if not unseen:
+                raise
+        if unseen:
+            return None
+        if in_time or limit == seconds:
+            return in_time
+        return await process._attend(transcript, limit and limit - seconds, ended)
+
+    @asynccontextmanager
+    async def _interrupting(self, process: Process, nonce: str) -> AsyncIterator[None]:
+        """Interrupt the command if its caller is interrupted."""
+        try:
+            yield
+        except Error:
+            raise
+        except BaseException:
+            with suppress(Error):
+                await self._interrupt(process, nonce)
+            raise
 
     async def _find(self) -> Process:
         """Find or start the shell, a numbered process. An id starts only one, so all handles agree on it."""

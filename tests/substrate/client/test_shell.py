@@ -37,6 +37,14 @@ def test_state_lasts_over_suspends_forks_and_rollbacks(client, box, shell):
     assert shell.run("echo $A", timeout=20).stdout == b"\n"
 
 
+def test_a_handle_finds_the_shell_that_another_started_after_a_boot(client, box, shell):
+    shell.run("seq 10000; seq 10000 >&2")
+    box.suspend()
+    box.resume(boot=True)
+    client.get(box.name).shell().run("A=new")
+    assert shell.run("echo $A; echo once >>ran; cat ran", timeout=20).stdout == b"new\nonce\n"
+
+
 def test_awkward_commands_do_not_wedge_it(shell):
     for command, code, stdout in [
         ("printf 'no newline'", 0, b"no newline"),
