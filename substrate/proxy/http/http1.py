@@ -25,17 +25,38 @@ class _Peer:
         self._stream = stream
         self._http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
         self._sends_chunks = False
+        self._peeked: object = h11.NEED_DATA
 
     def _translate(self, error: h11.RemoteProtocolError) -> Error:
         raise NotImplementedError
 
     async def _next(self) -> object:
-        try:
-            while (event := self._http.next_event()) is h11.NEED_DATA:
-                self._http.receive_data(await self._stream.read())
-        except h11.RemoteProtocolError as error:
-            raise self._translate(error) from None
+        while (event := self._peek()) is h11.NEED_DATA:
+            self._http.receive_data(await self._stream.read())
+        self._peeked = h11.NEED_DATA
+        if isinstance(event, h11.RemoteProtocolError):
+            raise self._translate(event)
         return event
+
+    def _peek(self) -> object:
+        """The next event or error, as far as the bytes that have arrived show it."""
+        if self._peeked is h11.NEED_DATA:
+            try:
+                self._peeked = self._http.next_event()
+            except h11.RemoteProtocolError as error:
+                self._peeked = error
+        return self._peeked
+
+    def take_body(self) -> bytes:
+        """The piece of the body that came with the head, so that both can be passed on in one write."""
+        if not isinstance(event := self._peek(), h11.Data):
+            return b""
+        self._peeked = h11.NEED_DATA
+        return bytes(event.data)
+
+    @property
+    def body_has_arrived(self) -> bool:
+        return isinstance(self._peek(), h11.EndOfMessage)
 
     def _headers_of(self, event: h11.Request | h11.InformationalResponse | h11.Response) -> Headers:
         headers = event.headers.raw_items()
@@ -44,8 +65,11 @@ class _Peer:
             raise self._translate(h11.RemoteProtocolError("the headers are too large", 431))
         return headers
 
-    async def _send(self, kind: Callable[..., h11.Event], **fields: Any) -> None:
-        if data := self._http.send(kind(**fields)):
+    async def _send(self, kind: Callable[..., h11.Event], body: bytes = b"", **fields: Any) -> None:
+        data = self._http.send(kind(**fields)) or b""
+        if body:
+            data += self._http.send(h11.Data(body))
+        if data:
             await self._stream.write(data)
 
     async def read_body(self) -> bytes | Headers:
@@ -76,6 +100,7 @@ class Http1Caller(_Peer):
     def _reset_request(self) -> None:
         self.request = Request(b"", b"", [], has_body=False)
         self.replying = False
+        self._peeked = h11.NEED_DATA
 
     def _translate(self, error: h11.RemoteProtocolError) -> Error:
         if error.error_status_hint == 431:
@@ -126,7 +151,7 @@ class Http1Caller(_Peer):
             headers = [*headers, (b"connection", b"close")]
         self._sends_chunks = not (self.is_http10 or values(headers, b"content-length"))
         self.replying = True
-        await self._send(h11.Response, status_code=status, headers=headers, reason=reason)
+        await self._send(h11.Response, reply.body, status_code=status, headers=headers, reason=reason)
 
     @property
     def is_http10(self) -> bool:
@@ -167,24 +192,24 @@ class Http1Backend(_Peer):
         return ConnectionLost(f"the actor's reply is not valid HTTP/1: {str(error)[:200]}")
 
     async def send_request(self, request: Request) -> None:
-        headers = list(request.headers)
+        method, headers = request.method, list(request.headers)
         if not values(headers, b"host"):  # HTTP/1.0 needs none.
             headers.append((b"Host", b"localhost"))
         if not values(headers, b"content-length"):
             if request.has_body:
                 self._sends_chunks = True
                 headers.append((b"Transfer-Encoding", b"chunked"))
-            elif request.method in (b"POST", b"PUT", b"PATCH"):
+            elif method in (b"POST", b"PUT", b"PATCH"):
                 headers.append((b"Content-Length", b"0"))
         if request.upgrade:
             headers += [(b"Connection", b"Upgrade"), (b"Upgrade", request.upgrade)]
         else:
             headers.append((b"Connection", b"close"))
-        await self._send(h11.Request, method=request.method, target=request.target, headers=headers)
+        await self._send(h11.Request, request.body, method=method, target=request.target, headers=headers)
 
-    async def _send(self, kind: Callable[..., h11.Event], **fields: Any) -> None:
+    async def _send(self, kind: Callable[..., h11.Event], body: bytes = b"", **fields: Any) -> None:
         try:
-            await super()._send(kind, **fields)
+            await super()._send(kind, body, **fields)
         except h11.LocalProtocolError as error:  # HTTP/2 lets through what HTTP/1 cannot say.
             raise InvalidArgument(f"the request is not valid HTTP: {str(error)[:200]}") from None
 

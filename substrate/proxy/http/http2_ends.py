@@ -41,6 +41,7 @@ class Http2Caller(Http2Stream):
     async def send_reply(self, reply: Reply) -> None:
         self.replying = reply.status >= 200
         await self.write_head([(b":status", b"%d" % reply.status), *reply.headers], reply.ended)
+        await self.write_body(reply.body)
 
 
 class GrpcBackend(Http2Stream):

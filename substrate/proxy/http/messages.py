@@ -34,6 +34,7 @@ class Request:
     has_body: bool
     upgrade: bytes = b""  # The protocols that an HTTP/1.1 caller may switch to.
     grpc: bool = False
+    body: bytes = b""  # The start of the body, to be sent with the head.
 
 
 @dataclass(slots=True)
@@ -42,6 +43,7 @@ class Reply:
     headers: Headers
     reason: bytes = b""
     ended: bool = False  # Nothing follows the head. gRPC tells this apart from an empty body.
+    body: bytes = b""  # The start of the body, to be sent with the head.
 
 
 class Caller(Protocol):
@@ -69,27 +71,27 @@ def tokens(headers: Headers, name: bytes) -> list[bytes]:
     return [item.strip().lower() for value in values(headers, name) for item in value.split(b",")]
 
 
-def _end_to_end(headers: Headers) -> Headers:
+def _hop_by_hop(headers: Headers) -> frozenset[bytes]:
     dropped = _HOP_BY_HOP.union(tokens(headers, b"connection")) - _FRAMING
-    if values(headers, b"transfer-encoding"):  # It overrides any length, which may then be false.
-        dropped |= {b"content-length"}
-    return [header for header in headers if header[0].lower() not in dropped]
+    # It overrides any length, which may then be false.
+    return dropped | {b"content-length"} if values(headers, b"transfer-encoding") else dropped
 
 
 def request_headers(headers: Headers) -> Headers:
     """The headers that a proxy passes on. It answers Expect itself, since HTTP/1.0 servers never do."""
-    return [header for header in _end_to_end(headers) if header[0].lower() not in (b"ate-token", b"expect")]
+    dropped = _hop_by_hop(headers) | {b"ate-token", b"expect"}
+    return [header for header in headers if header[0].lower() not in dropped]
 
 
 def reply_headers(headers: Headers) -> Headers:
     """The headers that a proxy passes back. Only we may set the `ate-` ones."""
-    return [header for header in _end_to_end(headers) if not header[0].lower().startswith(b"ate-")]
+    dropped = _hop_by_hop(headers)
+    return [each for each in headers if (name := each[0].lower()) not in dropped and name[:4] != b"ate-"]
 
 
 async def send_whole(caller: Caller, status: int, headers: Headers, body: bytes) -> None:
     """Send a complete reply, adding its Content-Length."""
     headers = [*headers, (b"content-length", b"%d" % len(body))]
-    await caller.send_reply(Reply(status, headers, HTTPStatus(status).phrase.encode()))
-    if body and caller.request.method != b"HEAD":
-        await caller.write_body(body)
+    sent = b"" if caller.request.method == b"HEAD" else body
+    await caller.send_reply(Reply(status, headers, HTTPStatus(status).phrase.encode(), body=sent))
     await caller.end_body([])

@@ -10,7 +10,7 @@ from substrate.errors import ConnectionLost
 from substrate.net.sockets import ByteStream, SocketStream, splice
 from substrate.proxy.http.http1 import Http1Backend, Http1Caller
 from substrate.proxy.http.http2_ends import GrpcBackend
-from substrate.proxy.http.messages import Caller, reply_headers, request_headers, values
+from substrate.proxy.http.messages import Caller, Reply, Request, reply_headers, request_headers, values
 from substrate.proxy.interfaces import Connection
 
 Backend = Http1Backend | GrpcBackend
@@ -24,11 +24,14 @@ async def forward(caller: Caller, client: SocketStream, connection: Connection) 
     try:
         # A failed write is ignored: the read then fails with a better error, such as that nothing listens.
         with suppress(ConnectionLost):
-            await backend.send_request(replace(request, headers=request_headers(request.headers)))
-            if request.has_body:
-                upload = asyncio.create_task(_upload(caller, backend, wire))
-            else:
+            http1 = caller if request.has_body and isinstance(caller, Http1Caller) else None
+            await backend.send_request(_passed_on(request, http1.take_body() if http1 else b""))
+            if not request.has_body:
                 await backend.end_body([])
+            elif not (http1 and http1.body_has_arrived):
+                upload = asyncio.create_task(_upload(caller, backend, wire))
+            elif failure := await _upload(caller, backend, wire):
+                raise failure
         while (reply := await backend.read_reply()).status < 200 and reply.status != 101:
             if reply.status != 100:
                 await caller.send_reply(replace(reply, headers=reply_headers(reply.headers)))
@@ -49,7 +52,8 @@ async def forward(caller: Caller, client: SocketStream, connection: Connection) 
                 client.unread(early)
             await splice(client, wire)
         else:
-            await caller.send_reply(replace(reply, headers=headers))
+            body = backend.take_body() if isinstance(backend, Http1Backend) else b""
+            await caller.send_reply(Reply(reply.status, headers, reply.reason, reply.ended, body))
             while isinstance(piece := await backend.read_body(), bytes):
                 await caller.write_body(piece)
             await caller.end_body(reply_headers(piece))
@@ -61,6 +65,13 @@ async def forward(caller: Caller, client: SocketStream, connection: Connection) 
     finally:
         if upload:
             upload.cancel()
+
+
+def _passed_on(request: Request, body: bytes) -> Request:
+    headers = request_headers(request.headers)
+    return Request(
+        request.method, request.target, headers, request.has_body, request.upgrade, request.grpc, body
+    )
 
 
 async def _upload(caller: Caller, backend: Backend, wire: ByteStream) -> Exception | None:

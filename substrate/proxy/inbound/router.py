@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from h2.events import RequestReceived
 
@@ -124,24 +124,14 @@ class Router:
             except InvalidArgument as error:
                 await send_error(caller, error)
                 break
-            await self._route_until_client_leaves(caller, client)
+            with suppress(TimeoutError):
+                async with _until_client_leaves(caller, client):
+                    await self._route(caller, client)
             if caller.is_http10 and not (caller.replied or caller.upgraded):
                 return  # With a reset, since a close is how an HTTP/1.0 body ends.
             if not caller.keep_alive():
                 break
         await client.close(peer_is_sending=caller.still_sending and caller.replied)
-
-    async def _route_until_client_leaves(self, caller: Http1Caller, client: SocketStream) -> None:
-        routing = self._background.start(self._route(caller, client))
-        try:
-            await asyncio.wait([routing, client.ended], return_when=asyncio.FIRST_COMPLETED)
-            if caller.upgraded:  # Now the end of the client's input is only a half-close.
-                await asyncio.wait([routing, client.broken], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            if not routing.done():
-                if not caller.replied:
-                    routing.cancel()
-                await asyncio.wait([routing])
 
     async def _serve_http2(self, client: SocketStream) -> None:
         calls: set[asyncio.Task[None]] = set()
@@ -188,6 +178,28 @@ class Router:
                 async with asyncio.timeout(_DISCARD_SECONDS):
                     while isinstance(await stream.read_body(), bytes):
                         pass
+
+
+@asynccontextmanager
+async def _until_client_leaves(caller: Http1Caller, client: SocketStream) -> AsyncIterator[None]:
+    """End the block with TimeoutError if the client leaves before it has its reply."""
+
+    def left(_: object) -> None:
+        # After an upgrade, the end of the client's input is only a half-close.
+        gone = client.broken.done() or not caller.upgraded
+        if watching and gone and not caller.replied and not scope.expired():
+            scope.reschedule(0)
+
+    async with asyncio.timeout(None) as scope:
+        watching = True
+        client.ended.add_done_callback(left)
+        client.broken.add_done_callback(left)
+        try:
+            yield
+        finally:
+            watching = False
+            client.ended.remove_done_callback(left)
+            client.broken.remove_done_callback(left)
 
 
 async def _opens_with_http2(client: SocketStream) -> bool:

@@ -21,19 +21,20 @@ def route_of(request: Request) -> tuple[Target, str]:
     """The request's target, and its token."""
     if request.method == b"CONNECT":
         raise InvalidArgument("the router does not take CONNECT: send the request itself, or an Upgrade")
-    actor = _single(request.headers, "ate-target-actor")
+    ours = [header for header in request.headers if header[0][:4].lower() == b"ate-"]
+    actor = _single(ours, "ate-target-actor")
     if not actor:
         raise InvalidArgument("name the actor in the header 'ate-target-actor: ATESPACE/NAME'")
     atespace, name = actor.split("/", 1) if "/" in actor else (DEFAULT_ATESPACE, actor)
-    port = _single(request.headers, "ate-target-port")
+    port = _single(ours, "ate-target-port")
     if port and not (port.isdecimal() and len(port) <= 5 and 0 < int(port) < 65536):
         raise InvalidArgument(f"ate-target-port {port[:80]!r} is not valid: use a number from 1 to 65535")
-    seen = _single(request.headers, ROLLBACKS_KEY)
+    seen = _single(ours, ROLLBACKS_KEY)
     if seen and not (seen.isdecimal() and len(seen) < 19):
         raise InvalidArgument(
             f"{ROLLBACKS_KEY} {seen[:80]!r} is not valid: send the number from an earlier reply"
         )
-    id, token = _single(request.headers, "ate-target-id"), _single(request.headers, "ate-token")
+    id, token = _single(ours, "ate-target-id"), _single(ours, "ate-token")
     names = check_name(atespace, "atespace"), check_name(name, "actor name")
     return Target(*names, int(port or 0), int(seen) if seen else None, id), token
 
