@@ -11,8 +11,8 @@ from substrate.proxy.outbound.models import inputs
 from substrate.proxy.outbound.models.inputs import Input
 from substrate.proxy.outbound.models.requests import as_object, google_config
 
-UNCAPPED_OUTPUT = 128_000  # What a call that sets no limit is taken to reach.
-USUAL_MAXIMA = (65_536, 32_768, 16_384, 8192, 4096)  # Of models' outputs.
+UNCAPPED_OUTPUT = 128_000  # The limit that a call with none gets, under a budget.
+USUAL_MAXIMA = (65_536, 32_768, 16_384, 8192, 4096, 1024)  # Of models' outputs.
 MIN_THINKING = 1024  # Anthropic's least `budget_tokens`, which must also be below `max_tokens`.
 MIN_RESPONSE = 16  # OpenAI's least `max_output_tokens`.
 DEFAULT_FALLBACKS = 2
@@ -34,6 +34,7 @@ class Cost:
     least_output: int
     choices: int
     passes: int  # A compaction or a fallback runs the model again.
+    capped: bool  # The request itself limits its output.
 
     @property
     def most(self) -> int:
@@ -45,6 +46,14 @@ class Cost:
 
     def output_within(self, tokens: int) -> int:
         return (tokens // self.passes - self.input.most) // self.choices
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """Where to start, the next time that a limit is added to a call of the same model."""
+
+    limit: int
+    older_name: bool
 
 
 def cost_of(api: Api, body: Json, size: int) -> Cost:
@@ -59,7 +68,7 @@ def cost_of(api: Api, body: Json, size: int) -> Cost:
     choices = max(1, *(_number(settings.get(name)) or 1 for name in _CHOICES))
     passes = len(attempts) + DEFAULT_FALLBACKS * isinstance(body.get("fallbacks"), str)
     passes *= 1 + _compacts(body)
-    return Cost(inputs.bound(api, body, size), output, min(least, output), choices, passes)
+    return Cost(inputs.bound(api, body, size), output, min(least, output), choices, passes, own is not None)
 
 
 def shortened(api: Api, body: Json, limit: int, *, compatible: bool) -> Iterator[Json]:
@@ -76,6 +85,12 @@ def shortened(api: Api, body: Json, limit: int, *, compatible: bool) -> Iterator
     for name in reversed(_LIMITS[api]) if api is Api.CHAT and compatible else _LIMITS[api][:1]:
         for tried in (limit, *(usual for usual in USUAL_MAXIMA if usual < limit)):
             yield _with_settings(api, body, _lowered(api, unset | {name: tried}, tried))
+
+
+def accepted(api: Api, body: Json) -> Accepted:
+    """What it shows that a provider took this body, after it had refused earlier ones from `shortened`."""
+    limit = _limit(api, _settings(api, body))
+    return Accepted(limit if limit in USUAL_MAXIMA else UNCAPPED_OUTPUT, "max_tokens" in body)
 
 
 def _lowered(api: Api, settings: Json, limit: int) -> Json:

@@ -37,7 +37,7 @@ _COUNTED_FIELDS = {
 class Input:
     most: int
     why_large: str = ""  # What the request's size does not show.
-    open_ended: bool = False  # More is added while the call runs, so no count made beforehand holds.
+    open_ended: bool = False  # More is added while the call runs, and no request can bound it.
 
 
 def bound(api: Api, body: Json, size: int) -> Input:

@@ -5,7 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    nullcontext,
+    suppress,
+)
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 from urllib.parse import parse_qsl, urlencode
@@ -26,8 +32,9 @@ from substrate.proxy.outbound.dialer import Dialer
 from substrate.proxy.outbound.ledger import Ledger, Reservation
 from substrate.proxy.outbound.ledger import Request as BudgetRequest
 from substrate.proxy.outbound.models import budget, inputs, requests
-from substrate.proxy.outbound.models.budget import Cost
+from substrate.proxy.outbound.models.budget import Accepted, Cost
 from substrate.proxy.outbound.models.calls import CUT_CAUSE, CallCut, Calls, CallStream
+from substrate.proxy.outbound.models.history import History
 from substrate.proxy.outbound.models.meter import BYTES_PER_TOKEN, Meter
 from substrate.proxy.outbound.upstream import Upstream
 from substrate.storage.secrets import Secrets
@@ -56,6 +63,7 @@ class Call:
     cost: Cost | None  # None for a token count, which is free.
     hide_usage: bool
     compatible: bool  # The server is not the provider's own.
+    model: str  # As the body names it. Google's calls name it in the path.
 
     @property
     def target(self) -> str:
@@ -106,7 +114,9 @@ def prepare(route: pb.ModelRoute, path: str, request: Request, body: bytes) -> C
     # Encoded anew, so that the provider reads exactly what we read.
     body = msgspec.json.encode(fields)
     cost = None if api is Api.COUNT else budget.cost_of(api, fields, len(body))
-    return Call(api, url, path, query, headers, body, cost, hide_usage, compatible)
+    return Call(
+        api, url, path, query, headers, body, cost, hide_usage, compatible, str(fields.get("model"))[:200]
+    )
 
 
 class Models:
@@ -114,7 +124,7 @@ class Models:
         self.tokens: Counter[tuple[str, str]] = Counter()  # By provider, and "prompt" or "completion".
         self.calls = Calls()
         self._dialer, self._secrets, self._ledger = dialer, secrets, ledger
-        self._bodies = upstream.Bodies()
+        self._bodies, self._history = upstream.Bodies(), History()
 
     async def call(self, connection: OutboundConnection, stream: CallStream, caller: Http1Caller) -> None:
         """Serve one call. An error is sent to the caller and also raised, so that it can be counted."""
@@ -145,6 +155,8 @@ class Models:
         """Reserve the call's tokens and send it. During a shutdown it waits, with nothing reserved."""
         stream, actor, prepared = exchange.stream, exchange.actor, exchange.call
         limit = spec_of(actor.spec).access.max_tokens if exchange.call.cost else 0
+        if limit and prepared.cost and prepared.cost.input.open_ended:
+            raise PermissionDenied(f"a token budget cannot cover this call: {prepared.cost.input.why_large}")
         while True:
             was_closed = not self.calls.is_open
             await stream.wait_until_open()
@@ -158,15 +170,24 @@ class Models:
                     continue
                 exchange.call = call
                 async with stream.in_flight(exchange.route.name):
-                    last = await self._send(exchange, reservation)
+                    with self._waiting_for_model(exchange):
+                        last = await self._send(exchange, reservation)
             await self._ledger.save()  # Before the reply ends, so that whoever has it also sees its count.
             await exchange.caller.write_body(last)
             await exchange.caller.end_body([])
             return
 
+    def _waiting_for_model(self, exchange: Exchange) -> AbstractContextManager[None]:
+        if not exchange.call.cost:  # A token count is quick.
+            return nullcontext()
+        actor, scheduler = exchange.actor, exchange.connection.scheduler
+        return self._history.waiting(
+            actor.id, f"{actor.atespace}/{exchange.route.name}", scheduler.expect_idle
+        )
+
     async def _counted(self, call: Call) -> Call:
         """The call with the provider's count of its input, if there is one, in place of our loose bound."""
-        if not call.cost or call.cost.input.open_ended:
+        if not call.cost:
             return call
         path, fields = inputs.count_request(call.api, call.path, call.fields())
         headers = [
@@ -188,10 +209,11 @@ class Models:
         """Send the call, relay its reply and charge for it. Returns the reply's last, unwritten bytes."""
         connection, call = exchange.connection, exchange.call
         meter: Meter | None = None  # Set while the provider may bill the call.
-        cut = ""
+        asked = f"{exchange.actor.id} {call.url.authority} {call.path[:200]} {call.model}"
+        cut, refused = "", False
         try:
             async with AsyncExitStack() as attempt:
-                for body in _bodies(call, reservation.tokens):
+                for body in _bodies(call, reservation.tokens, self._history.accepted(asked)):
                     await attempt.aclose()
                     meter = None
                     provider = await attempt.enter_async_context(self._connected(call.url))
@@ -202,6 +224,9 @@ class Models:
                         reply = await provider.ask(b"POST", call.target, call.headers, body)
                     if reply.status != HTTPStatus.BAD_REQUEST:
                         break
+                    refused = True
+                if refused and reply.status == HTTPStatus.OK:
+                    self._history.record_accepted(asked, budget.accepted(call.api, msgspec.json.decode(body)))
                 content_type = b"".join(values(reply.headers, b"content-type")).lower()
                 exchange.streamed = b"text/event-stream" in content_type
                 meter = _meter(call, events=exchange.streamed) if reply.status < 300 else None
@@ -225,7 +250,7 @@ class Models:
         at_most = 0
         if cost and reservation.tokens and not meter.is_final:
             at_most = reservation.tokens
-            if cost.passes == 1 and not cost.input.open_ended:
+            if cost.passes == 1:
                 at_most = min(at_most, meter.most(cost.input.most, at_most - cost.input.most))
             # Only the provider's own count may take a call past its reservation.
             prompt = min(prompt, at_most)
@@ -250,13 +275,14 @@ def _budget_request(model: str, call: Call) -> BudgetRequest:
     return BudgetRequest(model, estimate, cost.least, cost.most, cost.input.why_large)
 
 
-def _bodies(call: Call, reserved: int) -> Iterable[bytes]:
-    """The request bodies to try in order, shortened to fit the reservation. One that fits is unchanged."""
-    if not call.cost or reserved in (0, call.cost.most):
+def _bodies(call: Call, reserved: int, accepted: Accepted | None) -> Iterable[bytes]:
+    """The request bodies to try in order. None can pass the reservation; one that fits is unchanged."""
+    if not (cost := call.cost) or not reserved or (cost.capped and reserved == cost.most):
         return [call.body]
-    limit = call.cost.output_within(reserved)
-    shorter = budget.shortened(call.api, call.fields(), limit, compatible=call.compatible)
-    return map(msgspec.json.encode, shorter)
+    limit, compatible = cost.output_within(reserved), call.compatible
+    if accepted and not cost.capped:
+        limit, compatible = max(min(limit, accepted.limit), cost.least_output), accepted.older_name
+    return map(msgspec.json.encode, budget.shortened(call.api, call.fields(), limit, compatible=compatible))
 
 
 def _meter(call: Call, *, events: bool) -> Meter | None:

@@ -179,6 +179,20 @@ def test_a_call_with_no_limit_gets_one_that_its_model_accepts(rig):
     assert tokens(actor) == (10, 5)
 
 
+def test_a_large_budget_limits_every_reply_and_refuses_tools_that_the_provider_runs(rig):
+    def script(call):
+        return Answer(status=400 if call.body["max_tokens"] > 32_768 else 200)
+
+    def chat(body):
+        return output(actor, "sh", "-c", 'curl -sS -d "$0" $OPENAI_BASE_URL/chat/completions', body)
+
+    with FakeProvider(script, KEY) as server:
+        actor = rig.create(access={"models": rig.models(server, "openai"), "max_tokens": 10**9})
+        assert "Hello." in chat("{}") and "Hello." in chat("{}")
+        assert "cannot cover this call: `web_search_options`" in chat('{"web_search_options": {}}')
+    assert [call.body["max_tokens"] for call in server.calls] == [128_000, 65_536, 32_768, 32_768]
+
+
 def test_a_stream_that_may_hide_reasoning_is_read_to_its_count_or_costs_its_reservation(rig):
     chat = """curl -sS -N -d '{"stream": true, "max_tokens": 900}' $OPENAI_BASE_URL/chat/completions"""
     gone = threading.Event()
