@@ -8,7 +8,7 @@ from typing import IO, Any, TypedDict
 
 from substrate.errors import InvalidArgument
 from substrate.model.names import check_labels
-from substrate.model.units import parse_cpu, parse_duration, parse_size
+from substrate.model.units import MAX_PRIORITY, parse_cpu, parse_duration, parse_size
 from substrate.proto import control_pb2 as pb
 
 CHUNK_BYTES = 2**20
@@ -28,6 +28,7 @@ class SpecOptions(TypedDict, total=False):
     cwd: Text | None
     memory: int | str | None
     cpu: float | str | None
+    priority: int | None
     egress: Sequence[str] | None
     persist: Sequence[Text] | None
 
@@ -50,6 +51,8 @@ def actor_spec(options: SpecOptions) -> pb.ActorSpec:
         spec.memory = int(_positive(parse_size(memory), "memory"))
     if (cpu := options.get("cpu")) is not None:
         spec.cpu = _positive(parse_cpu(cpu), "cpu")
+    if (priority := options.get("priority")) is not None:
+        spec.priority = whole_number(priority, "priority", least=-MAX_PRIORITY, most=MAX_PRIORITY)
     if (egress := options.get("egress")) is not None:
         spec.access.CopyFrom(pb.Access(egress=texts(egress, "egress")))
     for variable, source in (options.get("secret_env") or {}).items():

@@ -117,11 +117,12 @@ class Client:
         timeout: Duration | None = None,
         env: Mapping[str, str] | None = None,
         memory: int | str | None = None,
+        priority: int | None = None,
         labels: Mapping[str, str] | None = None,
         ttl: Duration | None = None,
     ) -> Actor:
         """Make `cls(*args, **kwargs)` an actor, and store it. If the constructor raises, so does this."""
-        spec = arguments.actor_spec({"env": env, "memory": memory})
+        spec = arguments.actor_spec({"env": env, "memory": memory, "priority": priority})
         request = pb.SpawnRequest(
             atespace=self.atespace,
             name="" if name is None else _name(name),
@@ -129,6 +130,7 @@ class Client:
             arguments=calls.pack_arguments(args, {} if kwargs is None else kwargs),
             env=spec.env,
             memory=spec.memory,
+            priority=spec.priority,
             labels=arguments.labels(labels),
             ttl=arguments.seconds(ttl, "ttl"),
             seed=None if seed is None else calls.seed(seed),

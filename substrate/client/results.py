@@ -35,6 +35,12 @@ class ActorInfo:
     # With defaults, since an actor's stored state may hold an ActorInfo from before these fields.
     waiting: str = ""
     unsaveable: str = ""
+    priority: int = 0
+    tier: str = ""  # running, frozen, stored or new
+    resident_memory: int = 0
+    cpu: float = 0.0  # The cores that it has used lately.
+    cpu_seconds: float = 0.0  # Since its last wake.
+    unsaved: bool = False  # It has run since its last snapshot.
 
     @classmethod
     def of(cls, actor: pb.Actor) -> ActorInfo:

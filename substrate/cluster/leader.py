@@ -87,7 +87,14 @@ class Leader:
             checkpoint_every=settings.checkpoint_every,
             queue_limit=settings.queue_limit,
         )
-        events, late = Events(), _LateFleet(lambda: fleet)
+
+        def notify(event: Event) -> None:
+            for part in (open_calls, sessions, exit_handler, egress):
+                part.on_event(event)
+            on_event(event)
+            operations.event(event)
+
+        events, late = Events(notify), _LateFleet(lambda: fleet)
         scheduler = Scheduler(RedisRecords(redis), cast(Fleet, late), policy, events)
         secrets = Secrets(redis, key, settings.secrets_dir)
 
@@ -99,7 +106,6 @@ class Leader:
         fleet: Fleet = Fleet(scheduler, links, sessions, booter, python_calls, followers, operations.failure)
         open_calls = OpenCalls(scheduler)
         actors = Actors(scheduler, attacher, open_calls)
-        events.listeners += [open_calls.on_event, sessions.on_event, exit_handler.on_event]
 
         def nodes() -> list[str]:
             workers = [worker.address for worker in scheduler.worker_infos()]
@@ -107,10 +113,11 @@ class Leader:
 
         own = own_ports.OwnPorts(own_ports.services(settings, os.environ), nodes)
         dialer = Dialer(settings.allow_loopback, own.includes, urllib.request.getproxies())
-        ledger, kept = Ledger(redis), KeptCalls(redis, key)
-        egress = Egress(scheduler, events, actors.mark_reached, secrets, ledger, dialer, sessions, kept)
+        ledger, kept = Ledger(redis, lambda actor: egress.on_usage_stored(actor)), KeptCalls(redis, key)
+        egress: Egress = Egress(
+            scheduler, events.event, actors.mark_reached, secrets, ledger, dialer, sessions, kept
+        )
         services: dict[str, Service] = {"metadata": Metadata(scheduler).serve, **egress.services}
-        events.listeners += [on_event, operations.event]
 
         factory, backups = ActorFactory(redis, scheduler, images, secrets, default_image), Backups(redis, key)
         collection = Collection(redis, scheduler, repository, backups, factory.release_stray_goldens)

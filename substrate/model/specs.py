@@ -10,7 +10,7 @@ import msgspec
 
 from substrate.errors import InvalidArgument
 from substrate.model import access
-from substrate.model.units import format_size
+from substrate.model.units import MAX_PRIORITY, format_size
 from substrate.proto.control_pb2 import ActorSpec
 
 WORKSPACE = "/workspace"
@@ -21,7 +21,6 @@ DEFAULT_MEMORY_REQUEST = 32 << 20
 MAX_SPEC_BYTES = 2 << 20
 MAX_LAYERS = 32
 MAX_START_SECONDS = 500
-MAX_PRIORITY = 1000
 MAX_ARGUMENT_BYTES = (128 << 10) - 1  # Linux's limit for one argument or variable.
 MAX_ESCAPED_BYTES = 3 << 20  # They reach the guest as JSON, in one frame.
 SANDBOX_CLASSES = ("gvisor",)

@@ -8,6 +8,8 @@ from decimal import Decimal
 
 from substrate.errors import InvalidArgument
 
+MAX_PRIORITY = 1000  # And as far below 0.
+
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)"
 _QUANTITY = re.compile(rf"\+?({_NUMBER}(?:[eE][-+]?\d{{1,2}})?)\s*([A-Za-z]*)", re.ASCII)
 _DURATION_PART = re.compile(rf"({_NUMBER})(ns|us|µs|ms|s|m|h|d)", re.ASCII)

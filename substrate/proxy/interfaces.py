@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from scheduler import Event
 from substrate.net.session import Service, Session, SessionState
 from substrate.net.sockets import ByteStream
 
@@ -33,12 +32,6 @@ class Connector(Protocol):
 class Authorizer(Protocol):
     def admit(self, token: str, atespace: str) -> AbstractAsyncContextManager[None]:
         """Check the token: raises `Unauthenticated` or `PermissionDenied`. Revoking it ends the block."""
-
-
-class EventBus(Protocol):
-    listeners: list[Callable[[Event], None]]
-
-    def event(self, event: Event) -> None: ...
 
 
 class SessionTable(Protocol):

@@ -28,8 +28,8 @@ class PastEvent(NamedTuple):
 
 
 class Events:
-    def __init__(self) -> None:
-        self.listeners: list[Callable[[Event], None]] = []
+    def __init__(self, on_event: Callable[[Event], None]) -> None:
+        self._listeners = [on_event]  # And one for each watch.
         self._history: OrderedDict[str, deque[PastEvent]] = OrderedDict()
 
     def event(self, event: Event) -> None:
@@ -38,7 +38,7 @@ class Events:
         level = logging.WARNING if event.kind in _FAILURES else logging.DEBUG
         if log.isEnabledFor(level):
             log.log(level, "%s", event.detail, extra={"actor": str(event.actor), "operation": event.kind})
-        for listener in tuple(self.listeners):
+        for listener in tuple(self._listeners):
             listener(event)
 
     def history(self, actor: Actor) -> list[PastEvent]:
@@ -53,11 +53,11 @@ class Events:
             if wanted(event.actor) and unread.qsize() <= MAX_UNREAD:
                 unread.put_nowait(event)
 
-        self.listeners.append(listen)
+        self._listeners.append(listen)
         try:
             yield unread
         finally:
-            self.listeners.remove(listen)
+            self._listeners.remove(listen)
 
     def _remember(self, event: Event) -> None:
         history = self._history.pop(event.actor.id, None) or deque(maxlen=REMEMBERED_EVENTS)

@@ -68,10 +68,8 @@ class Reservation:
 
 
 class Ledger:
-    def __init__(self, redis: Redis) -> None:
-        self.listeners: list[
-            Callable[[str], object]
-        ] = []  # Each gets the id of an actor whose usage changed.
+    def __init__(self, redis: Redis, on_stored: Callable[[str], None] = lambda _: None) -> None:
+        self._on_stored = on_stored  # Gets the id of an actor whose usage changed.
         self._store = UsageStore(redis)
         self._records: OrderedDict[str, Record | None] = OrderedDict()
         self._waiting: dict[str, list[Edit]] = {}  # For records that have not been read yet.
@@ -295,8 +293,7 @@ class Ledger:
                 del self._accounts[name]
         for actor, record in batch.records.items():
             if record and _to_proto(record) != pb.Usage():  # Users do not see the joining of an account.
-                for listener in self.listeners:
-                    listener(actor)
+                self._on_stored(actor)
 
     def _trim(self) -> None:
         """Drop the oldest cached records. Requires that no write is under way."""

@@ -21,7 +21,7 @@ from substrate.net.session import Service, Session, Stream
 from substrate.net.sockets import SocketStream, splice
 from substrate.proxy.http.error_replies import send_error
 from substrate.proxy.http.http1 import Http1Caller
-from substrate.proxy.interfaces import EventBus, SessionTable
+from substrate.proxy.interfaces import SessionTable
 from substrate.proxy.outbound import checks, repositories
 from substrate.proxy.outbound.connection import OutboundConnection, spec_of
 from substrate.proxy.outbound.dialer import Dialer
@@ -54,7 +54,7 @@ class Egress:
     def __init__(
         self,
         scheduler: Scheduler,
-        events: EventBus,
+        publish: Callable[[Event], None],
         mark_reached: Callable[[str], Awaitable[None]],
         secrets: Secrets,
         ledger: Ledger,
@@ -63,7 +63,7 @@ class Egress:
         kept: KeptCalls,
     ) -> None:
         self._sessions, self._kept = sessions, kept
-        self._scheduler, self._events, self._mark_reached = scheduler, events, mark_reached
+        self._scheduler, self._publish, self._mark_reached = scheduler, publish, mark_reached
         self.ledger, self._dialer = ledger, dialer
         self._models = Models(dialer, secrets, ledger)
         self.calls = self._models.calls
@@ -81,8 +81,6 @@ class Egress:
         }
         self._restored: set[str] = set()  # Actors whose kept calls are still stored.
         self._started = asyncio.Event()
-        events.listeners.append(self._on_event)
-        ledger.listeners.append(lambda actor: self._background.start(self._publish_usage(actor)))
 
     async def start(self) -> None:
         """Resume the last leader's kept calls and take over its ledger. Requires that this server leads."""
@@ -221,7 +219,7 @@ class Egress:
         if spec_of(actor.spec).access.max_tokens:
             self.ledger.join(actor.id, account_of(actor))
 
-    def _on_event(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if event.kind in ("woke", "deleted") and event.actor.id in self._restored:
             self._restored.remove(event.actor.id)
             self._background.start(self._kept.forget(event.actor.id))
@@ -231,9 +229,12 @@ class Egress:
         elif event.kind == "deleted":
             self.ledger.forget(event.actor.id)
 
+    def on_usage_stored(self, actor_id: str) -> None:
+        self._background.start(self._publish_usage(actor_id))
+
     async def _publish_usage(self, actor_id: str) -> None:
         if actor := await self._find(actor_id):
-            self._events.event(Event("usage", actor))
+            self._publish(Event("usage", actor))
 
     async def _find(self, actor: str) -> Actor | None:
         try:

@@ -22,10 +22,9 @@ class OneJob:
     def __init__(self):
         self.actor = Actor("id", "default", "job", SPEC, 0, 0.0, state=State.RUNNING)
         self.saves = self.failing_saves = 0
-        self.exit_handler = exit_handler.ExitHandler(self, events := Events())
-        self.sessions = Sessions(self, self.exit_handler.on_exit)
         self.events = asyncio.Queue()
-        events.listeners.append(self.events.put_nowait)
+        self.exit_handler = exit_handler.ExitHandler(self, Events(self.events.put_nowait))
+        self.sessions = Sessions(self, self.exit_handler.on_exit)
 
     def change(self, **fields):
         self.actor = replace(self.actor, **fields)
