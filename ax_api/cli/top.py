@@ -64,7 +64,9 @@ def tables(workers: Sequence[pb.Worker], order: str = "cpu", height: int | None 
         workers, key=lambda one: (-one.memory_used / max(one.memory_capacity, 1), one.name)
     )
     shown = fullest_first[: _rows_in(height and height // 3, len(workers))]
-    lines = resource_table(WORKER, sorted(shown, key=lambda one: one.name), without=("NODE", "ADDRESS"))
+    lines = resource_table(
+        WORKER, sorted(shown, key=lambda one: one.name), without=("NODE", "ADDRESS"), gap=2
+    )
     if len(shown) < len(workers):
         lines.append(f"... and {len(workers) - len(shown)} emptier workers; `ax get workers` lists all")
     residents = [(worker.name, one) for worker in workers for one in worker.residents]

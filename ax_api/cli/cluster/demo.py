@@ -24,8 +24,8 @@ from substrate.cluster.launch import ThrowawayCluster
 from substrate.model.units import format_size, parse_size
 from substrate.proto import control_pb2 as pb
 
-# Room for a counter in each slot, and no more, so that the others move through the store.
-MEMORY_PER_SLOT = 64 << 20
+# A counter takes about 32 MiB. Few fit, so that the others move through the store.
+MEMORY_PER_SLOT, LEAST_FOR_A_WORKER = 48 << 20, 64 << 20
 TIERS = ("running", "frozen", "cached", "stored")
 # Room for about half of the actors, so that the others come back from the store.
 CACHE_BYTES_PER_ACTOR = 8 << 20
@@ -40,7 +40,7 @@ def _count(name: str, least: int, most: int, **options: Any) -> Callable[[Any], 
 @_count("--actors", 1, 100_000, default=250)
 @_count("--slots", 1, 256, default=8, help="How many run at once, in all.")
 @click.option(
-    "--memory", metavar="SIZE", help="For running and frozen actors, in all.  [default: 64Mi a slot]"
+    "--memory", metavar="SIZE", help="For running and frozen actors, in all.  [default: 48Mi a slot]"
 )
 @_count("--rounds", 2, 1000, default=2, help="Visits to each actor.")
 @click.option("--agents", is_flag=True, help="Run agents that mostly wait for their model, instead.")
@@ -57,9 +57,10 @@ def demo(actors: int, slots: int, memory: str | None, rounds: int, agents: bool)
         _demo_agents()
         return
     workers = 1 if slots % 2 else 2
-    room = slots * MEMORY_PER_SLOT if memory is None else parse_size(memory)
-    if room < workers * MEMORY_PER_SLOT:
-        raise click.UsageError(f"--memory must be at least {workers * MEMORY_PER_SLOT >> 20}Mi")
+    least = workers * LEAST_FOR_A_WORKER
+    room = max(slots * MEMORY_PER_SLOT, least) if memory is None else parse_size(memory)
+    if room < least:
+        raise click.UsageError(f"--memory must be at least {least >> 20}Mi")
     capacity = f"{slots} slots and {format_size(room)}"
     report(f"Starting a cluster with {capacity} on {workers} Ray worker{'s' * (workers > 1)}")
     settings = {

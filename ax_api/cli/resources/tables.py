@@ -78,7 +78,8 @@ _COLUMNS: dict[kinds.Kind, Columns] = {
     kinds.WORKER: {
         "NAME": lambda worker: worker.name,
         "STATUS": lambda worker: "Draining" if worker.draining else "Ready",
-        "RUNNING": lambda worker: f"{worker.running}/{worker.slots}",
+        "SLOTS": lambda worker: worker.slots,
+        "RUNNING": lambda worker: worker.running,
         "FROZEN": lambda worker: worker.frozen,
         "WAITING": lambda worker: worker.waiting_for_slot + worker.waiting_for_save,
         "MEMORY": lambda worker: f"{size(worker.memory_used)}/{size(worker.memory_capacity)}",
@@ -90,10 +91,14 @@ _COLUMNS: dict[kinds.Kind, Columns] = {
 
 
 def resource_table(
-    kind: kinds.Kind, resources: Sequence[Any], show_labels: bool = False, without: Sequence[str] = ()
+    kind: kinds.Kind,
+    resources: Sequence[Any],
+    show_labels: bool = False,
+    without: Sequence[str] = (),
+    gap: int = 3,
 ) -> list[str]:
     columns = {title: cell for title, cell in _COLUMNS[kind].items() if title not in without}
     if show_labels:
         columns = {**columns, "LABELS": lambda resource: format_labels(kind.labels(resource))}
     rows = [[str(cell(resource)) or NONE for cell in columns.values()] for resource in resources]
-    return table([list(columns), *rows])
+    return table([list(columns), *rows], gap)

@@ -17,7 +17,7 @@ def test_each_actor_has_a_row_and_the_busiest_come_first():
     figures = {"running": 2, "frozen": 1, "memory_used": 6 << 20, "memory_capacity": 1 << 30}
     workers = [pb.Worker(name="w0", slots=3, residents=residents, oldest_unsaved=12.5, **figures)]
     assert [line.split() for line in tables(workers) if line.startswith("w0")] == [
-        ["w0", "Ready", "2/3", "1", "0", "6.0MiB/1.0GiB", "12s"],
+        ["w0", "Ready", "3", "2", "1", "0", "6.0MiB/1.0GiB", "12s"],
         ["w0", "busy", "running", "1.50", "1.0MiB", "yes", "7"],
         ["w0", "team/coming", "resuming", "0.00", "0B", "no", "0"],
         ["w0", r"[bold]\x1b", "frozen", "0.00", "5.0MiB", "no", "0"],
