@@ -75,6 +75,8 @@ def aimed_at(atespace, message):
             "model",
         ):
             aimed_at(atespace, getattr(message, field.name))
+        elif field.name == "tasks":
+            aimed_at(atespace, message.tasks.add())
     return message
 
 
