@@ -36,8 +36,10 @@ log = logging.getLogger(__name__)
 SHARE_OF_MEMORY = 0.05
 SPARE_BYTES = 32 << 20  # Beside its RAM image.
 REVIEW_SECONDS = 2
-# A spare is made in a lull. On a machine that has none, it is made between starts, this far from the last.
-POLL_SECONDS, QUIET_POLLS, PATIENCE_SECONDS = 0.015, 3, 2
+POLL_SECONDS, QUIET_POLLS = 0.015, 3
+# On a machine that has no lull, a spare is made once nothing has started for this long. A kind's first is
+# made sooner: the next start would otherwise do the same work.
+PATIENCE_SECONDS, PATIENCE_FOR_FIRST = 2, 0.25
 
 
 class Kind(NamedTuple):
@@ -83,7 +85,7 @@ class Starter:
         self._memory, self._locate = memory, locate
         self._demand = Demand(Kind.of(usual, None, ""), SPARE_BYTES)
         self._stock: defaultdict[Kind, deque[asyncio.Task[_Spare | None]]] = defaultdict(deque)
-        self._starting = 0
+        self._starting, self._last_start = 0, 0.0
         self._started = asyncio.Event()
         self._background = Background()
 
@@ -100,8 +102,9 @@ class Starter:
             checkout, sandbox = spare or await self._start_anew(launch, spec, sandbox_class, lap)
         finally:
             self._starting -= 1
+            self._last_start = time.monotonic()
         lap("sandbox")
-        if kind:
+        if kind and checkout.layers.keys() == set(kind.layout.layers):  # A snapshot may have more.
             self._demand.record(kind, SPARE_BYTES + image_bytes(checkout.ram_dir), time.monotonic())
             self._started.set()
         return checkout, sandbox
@@ -114,8 +117,8 @@ class Starter:
             if time.monotonic() >= review_at:
                 review_at = time.monotonic() + REVIEW_SECONDS
                 await self.drop_deleted()
-            if await self._trim():
-                await self._wait_for_lull()
+            if short := await self._trim():
+                await self._wait_for_lull(PATIENCE_SECONDS if short in self._stock else PATIENCE_FOR_FIRST)
                 if kind := await self._trim():
                     self._stock[kind].append(making := self._background.start(self._make(kind)))
                     await asyncio.wait([making])
@@ -200,11 +203,12 @@ class Starter:
         if not self._stock[kind]:
             del self._stock[kind]
 
-    async def _wait_for_lull(self) -> None:
-        deadline, quiet_polls = time.monotonic() + PATIENCE_SECONDS, 0
+    async def _wait_for_lull(self, patience: float) -> None:
+        began, quiet_polls = time.monotonic(), 0
         while quiet_polls < QUIET_POLLS:
             await asyncio.sleep(POLL_SECONDS)
-            may_go = not self._starting and (time.monotonic() > deadline or machine_is_quiet())
+            is_overdue = time.monotonic() > max(began, self._last_start) + patience
+            may_go = not self._starting and (is_overdue or machine_is_quiet())
             quiet_polls = quiet_polls + 1 if may_go else 0
 
 

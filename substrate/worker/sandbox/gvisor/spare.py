@@ -48,7 +48,7 @@ class SpareSandbox:
         await self._finish_restore()
 
     async def destroy(self) -> None:
-        with suppress(SandboxError):
+        with suppress(SandboxError, OSError):
             self.sandbox.kill()
             await self._finish_restore()  # It fails now. A gofer that stayed stopped would never end.
         await self.sandbox.destroy()
