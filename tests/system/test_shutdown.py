@@ -135,15 +135,19 @@ def test_a_failed_shutdown_harms_nobody_and_force_stops_a_stopped_server(tmp_pat
         stubborn.call.hold_a_lock()
         caller = start(rig, server, "first", asking("first", "second"))
         rig.park(caller)
-        busy = client.create().start(["sleep", "600"])
+        busy = client.create()
+        # A call in progress keeps it in memory, so that the next actor has to queue.
+        script, holds = "echo; until [ -e done ]; do sleep 0.1; done", threading.Event()
+        holding = threads.submit(busy.exec, ["sh", "-c", script], on_stdout=lambda _: holds.set())
+        assert holds.wait(PATIENCE)
         waiter = threads.submit(client.create().exec, ["true"])
         eventually(lambda: rig.call("GetCluster", Empty()).queue_depth)
 
         with pytest.raises(SuspendFailed, match=r"stays up.*default/stubborn"):
             stopping.stop_through_api(cluster.endpoint, ShutdownRequest(grace=0), print)
         may_answer.set()
-        busy.signal(signal.SIGKILL)
-        assert waiter.result().exit_code == 0
+        busy.write_file("done", b"")
+        assert holding.result().exit_code == waiter.result().exit_code == 0
         assert (ended(caller).exit_code, caller.info().usage.cut_calls) == (0, 0)
 
         processes = family(cluster.process.pid)
