@@ -13,7 +13,7 @@ from substrate.client.arguments import Duration
 from substrate.client.endpoint import Endpoint
 from substrate.client.link import Link
 from substrate.client.results import Item, Value
-from substrate.client.transport import Transport, finish, iterate
+from substrate.client.transport import BlockingTransport, finish, iterate
 from substrate.model.names import DEFAULT_ATESPACE
 
 P = ParamSpec("P")
@@ -137,7 +137,7 @@ class Client:
     """The client of one atespace. Any number of threads may share it and its handles."""
 
     def __init__(self, endpoint: Endpoint, atespace: str = DEFAULT_ATESPACE) -> None:
-        self._inner = finish(client.Client(Transport, endpoint, atespace))
+        self._inner = finish(client.Client(BlockingTransport, endpoint, atespace))
         self.endpoint = endpoint
         self.atespace = self._inner.atespace
 

@@ -16,7 +16,7 @@ from typing import Any, Generic
 from substrate.client import arguments, calls
 from substrate.client.link import Link
 from substrate.client.results import Item, Outcome, Value
-from substrate.client.transport import Transport, finish
+from substrate.client.transport import BlockingTransport, finish
 from substrate.errors import ConnectionLost, Error, InvalidArgument, RolledBackByLimit
 from substrate.model import limits
 from substrate.proto import control_pb2 as pb
@@ -55,7 +55,7 @@ class Forks:
         self._swept = False
 
     def start(self) -> Future[None]:
-        self._transport = Transport.acquire(self._parent.transport.endpoint)
+        self._transport = BlockingTransport.acquire(self._parent.transport.endpoint)
         self._forked.set_running_or_notify_cancel()
         threading.Thread(target=self._fork, name="substrate-fork", daemon=True).start()
         atexit.register(self._sweep_at_exit)

@@ -206,7 +206,7 @@ class Transport:
 
 
 class BlockingTransport(Transport):
-    """The name of `Transport` in the handles that release 0.1.0 pickled."""
+    """The blocking client's transport. Pickled handles name it, and every release must load them."""
 
 
 class BlockingCall:
