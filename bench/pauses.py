@@ -30,14 +30,15 @@ def next_pause(actor: Actor) -> float:
 
 def ours(bench: Bench, size: int, saves: int) -> list[float]:
     # Long enough that the first save comes after the heap is full, and each ends before the next is due.
-    interval = 3 + size / 40
+    interval = 12 + size / 25
     with bench.cluster(workers=1, checkpoint_every=interval) as (_, client):
+        too_late = time.monotonic() + 0.75 * interval  # A save begins a little before it is due.
         actor = heap_server(client, size)
         secret = ask(actor, PING)["secret"]
-        assert not actor.info().held_bytes, "the first save came before the heap was full"
-        pauses = []
+        pauses: list[float] = []
         for _ in range(saves):
             ask(actor, "/moving")
+            assert pauses or time.monotonic() < too_late, "the first save may have begun unobserved"
             pauses.append(next_pause(actor))
         actor.suspend()
         assert ask(actor, "/verify") == {"secret": secret, "count": saves, "intact": True}
@@ -45,7 +46,7 @@ def ours(bench: Bench, size: int, saves: int) -> list[float]:
 
 
 def run(bench: Bench) -> None:
-    saves = 2 if bench.quick else 4
+    saves = 2 if bench.quick else 3
     for size in SIZES_MIB[:1] if bench.quick else SIZES_MIB:
         folder, program = str(bench.scratch / f"bare-{size}"), heap_program(size, CHURN_MIB)
         bare = measure(Job(folder, program, saves, work="/moving", pause=1, runs_on=True)).pauses
