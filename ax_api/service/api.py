@@ -19,6 +19,7 @@ from ax_api.resources.records import EVERY_ATESPACE, Announce, Key, R, Record, R
 from ax_api.resources.validation import problems
 from ax_api.service.forks import fork
 from substrate.control.api.extension import Context
+from substrate.control.auth.audit import MAX_BATCH
 from substrate.errors import InvalidArgument
 from substrate.model.names import DEFAULT_ATESPACE
 
@@ -27,7 +28,6 @@ Listing = ax.ListGatewaysRequest | ax.ListWorkspacesRequest | ax.ListModelsReque
 
 DEFAULT_PAGE = 50
 MAX_FORKS = 1000
-MAX_BATCH = 1000
 _MAX_POSITION = 2**31
 _ENDS_A_WATCH = (status.RUNNING, status.COMPLETED, status.FAILED)
 

@@ -19,7 +19,7 @@ from substrate.proto import control_pb2 as pb
 if TYPE_CHECKING:
     import httpx
 
-# A request may wait in the queue for a slot before it starts.
+# A request may wait in the queue for a worker before it starts.
 REQUEST_TIMEOUT = 600
 
 
@@ -70,7 +70,7 @@ class Actor(Identity):
         return [Event(event.time, event.kind, event.detail) for event in found.events]
 
     async def suspend(self) -> ActorInfo:
-        """Save the actor and free its slot. Returns once the snapshot is durable."""
+        """Save the actor and free its memory. Returns once the snapshot is durable."""
         return self._seen(await self._link.call("SuspendActor", pb.SuspendRequest(actor=self._link.ref)))
 
     async def resume(self, worker: str | None = None, *, boot: bool = False) -> ActorInfo:

@@ -6,7 +6,6 @@ slow in a sandbox.
 
 from __future__ import annotations
 
-import errno
 import os
 import stat
 import sys
@@ -176,17 +175,23 @@ def _write_plain_files(archive: TarFile, folder: str) -> Iterator[TarInfo]:
 
 
 def _open_to_write(path: str, mode: int) -> tuple[int, bool]:
-    """Also says whether the file is new. An older file is written in place, and a link is replaced."""
+    """Also says whether the file is new. An older file is written in place, unless it is a link of either kind."""
     try:
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), True
     except FileExistsError:
-        try:
+        if not _is_link(path):
             return os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW), False
-        except OSError as error:
-            if error.errno != errno.ELOOP:
-                raise
     os.unlink(path)
     return _open_to_write(path, mode)
+
+
+def _is_link(path: str) -> bool:
+    """Whether writing to this name would change what another name holds."""
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return False
+    return stat.S_ISLNK(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_nlink > 1)
 
 
 def _set_owner_and_mode(file: int, mode: int) -> None:
@@ -203,9 +208,10 @@ def _as_ours(member: TarInfo, folder: str) -> TarInfo:
 
     parent = tar_filter(member.replace(name=os.path.dirname(member.name.rstrip("/"))), folder)
     earlier = os.path.join(folder, parent.name, os.path.basename(member.name))
-    if os.path.islink(earlier) and not member.isdir():  # It is replaced, wherever it leads.
+    is_own_link = member.islnk() and member.linkname == member.name
+    if _is_link(earlier) and not (member.isdir() or is_own_link):  # It is replaced, wherever it leads.
         os.unlink(earlier)
-    elif member.islnk() and member.linkname != member.name and os.path.isfile(earlier):
+    elif member.islnk() and not is_own_link and os.path.isfile(earlier):
         os.unlink(earlier)  # Or `tarfile` would look back in the stream for the content.
     checked = tar_filter(member, folder)
     return checked.replace(mode=member.mode & 0o777, uid=os.getuid(), gid=os.getgid(), uname="", gname="")

@@ -13,7 +13,7 @@ def test_a_priority_passes_to_actors_from_templates_updates_restarts_and_forks(c
     client.create_template("urgent", priority=7)
     actor = client.create(template="urgent")
     assert actor.info().priority == 7
-    assert client.create(template="urgent", priority=-3).info().priority == -3
+    assert [client.create(template="urgent", priority=each).info().priority for each in (-3, 0)] == [-3, 0]
 
     with client.endpoint.channel() as channel:
 

@@ -13,7 +13,7 @@ from ax_api.cli.session import SLOW, Session, pass_session
 from ax_api.cli.text import printable
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources.control import ROLE_LABEL
-from substrate.errors import NotFound, Timeout
+from substrate.errors import Error, NotFound, Timeout
 
 NOTICE_AFTER = 1.0
 POLLED_AT_ONCE = 100
@@ -73,14 +73,19 @@ def delete(
         wait_until_gone(session, ending)
     for _, name in ending:
         click.echo(f"{kinds.TASK.ref(name)} {'terminating' if no_wait else 'deleted'}")
+    failures: list[Error] = []
     others = [target for target in targets if target[0] is not kinds.TASK]
     for (kind, _, name), error in zip(others, session.map(partial(_delete, session), others), strict=True):
         if not error:
             click.echo(f"{kind.ref(name)} deleted")
+        elif not isinstance(error, NotFound):
+            failures.append(error)
         elif kind in _FORGIVING:
             click.echo(f"Note: {printable(str(error))}.", err=True)
         else:
             missing.append(str(error))
+    if failures:
+        raise type(failures[0])("\n".join([*map(str, failures), *([] if ignore_not_found else missing)]))
     if missing and not ignore_not_found:
         raise NotFound("\n".join(missing))
 
@@ -110,12 +115,12 @@ def _terminate(session: Session, tasks: Sequence[kinds.Ref]) -> set[kinds.Ref]:
     return absent
 
 
-def _delete(session: Session, target: Target) -> NotFound | None:
+def _delete(session: Session, target: Target) -> Error | None:
     kind, atespace, name = target
     try:
         kind.get(session, atespace, name)
         kind.delete(session, atespace, name)
-    except NotFound as error:
+    except Error as error:
         return error
     return None
 

@@ -55,7 +55,7 @@ class ExitHandler:
                 pause = min(2 * pause, MAX_RETRY_SECONDS)
 
     async def _store_exit(self, session: Session) -> None:
-        """Save the actor, which commits its exit code with the snapshot, and free its slot if idle."""
+        """Save the actor, which commits its exit code with the snapshot, and park it if idle."""
         if session.streams:  # The command's own connections are about to close.
             await asyncio.sleep(CLOSING_SECONDS)
         # Until a boot is recorded, the record has the exit code of the run before.

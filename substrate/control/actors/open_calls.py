@@ -19,7 +19,7 @@ from substrate.system.background import Background
 class OpenCall:
     stream: Stream
     is_command: bool
-    pinned: bool  # It keeps its actor in a slot.
+    pinned: bool  # It keeps its actor in memory.
     keep_suspended: bool
     pinning: asyncio.Task[None] | None = None
 

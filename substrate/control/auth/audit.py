@@ -20,9 +20,11 @@ _READS = ("Get", "List", "Watch", "Read")
 _OTHERS = ("Check", "Call", "Connect", "WriteProcess")  # The last three are an actor's traffic.
 # The fields that lead from a request to the message that names its subject.
 _WRAPPERS = ("actor", "start", "file", "task", "gateway", "workspace", "model", "metadata")
-# Each Task of a batch gets a line. A refused batch, which changed nothing and may be of any size, gets one.
+# Each Task of a batch gets a line. A refused batch changed nothing and may be of any size, so it gets one
+# for each of its first few atespaces.
 _BATCHES = {"UpdateTasks": "UpdateTask", "DeleteTasks": "DeleteTask"}
-_REFUSALS = ("PermissionDenied", "InvalidArgument")
+_REFUSALS = ("PermissionDenied", "InvalidArgument", "NoCapacity")
+MAX_BATCH, _MOST_ATESPACES = 1000, 8
 
 
 def is_change(method: str) -> bool:
@@ -55,18 +57,27 @@ class AuditLog:
         self._handler = _File(file, maxBytes=FILE_BYTES, backupCount=OLD_FILES)
 
     def record(self, caller: Caller, method: str, request: Any, reply: Any, outcome: str) -> None:
-        """Write one line. `reply` supplies the subject's name if the server generated it."""
-        if method in _BATCHES and outcome not in _REFUSALS:
-            for task in request.tasks:
-                self.record(caller, _BATCHES[method], task, None, outcome)
+        """Write a call's lines. `reply` supplies the subject's name if the server generated it."""
+        if method not in _BATCHES:
+            self._write(caller, method, subject_of(reply) | subject_of(request), outcome)
             return
-        entry = {
-            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "caller": str(caller),
-            "method": method,
-            **(subject_of(reply) | subject_of(request)),
-            "outcome": outcome,
-        }
+        subjects = [subject_of(task) for task in request.tasks[:MAX_BATCH]]
+        if outcome in _REFUSALS or len(request.tasks) > MAX_BATCH:
+            for subject in list({each["atespace"]: each for each in subjects}.values())[:_MOST_ATESPACES]:
+                self._write(caller, method, subject, outcome)
+            return
+        absent = {tuple(subject_of(task).values()) for task in getattr(reply, "not_found", ())}
+        for subject in subjects:
+            self._write(
+                caller,
+                _BATCHES[method],
+                subject,
+                "NotFound" if tuple(subject.values()) in absent else outcome,
+            )
+
+    def _write(self, caller: Caller, method: str, subject: dict[str, str], outcome: str) -> None:
+        time = datetime.now(UTC).isoformat(timespec="milliseconds")
+        entry = {"time": time, "caller": str(caller), "method": method, **subject, "outcome": outcome}
         self._handler.handle(logging.makeLogRecord({"msg": json.dumps(entry)}))
 
     def close(self) -> None:

@@ -83,7 +83,8 @@ def test_tasks_in_batches_are_all_checked_first_and_each_is_audited(rig, cluster
     lines = (cluster.home / "logs/audit.log").read_text().splitlines()
     entries = [json.loads(line) for line in lines if rig.atespace in line]
     assert [each["name"] for each in entries if each["method"] == "UpdateTask"] == ["a", "b", "c"]
-    assert [each["name"] for each in entries if each["method"] == "DeleteTask"] == ["a", "absent", "b"]
+    deletes = [(each["name"], each["outcome"]) for each in entries if each["method"] == "DeleteTask"]
+    assert deletes == [("a", "ok"), ("absent", "NotFound"), ("b", "ok")]
 
 
 def test_a_batch_stays_within_the_tokens_atespace(rig):

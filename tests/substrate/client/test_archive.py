@@ -135,3 +135,17 @@ def test_a_file_does_not_replace_a_folder_nor_a_folder_a_file(tmp_path):
         with pytest.raises(substrate.InvalidArgument, match="nothing was copied"):
             archive.unpack(iter([data]), tmp_path, "top")
     assert sorted(os.listdir(tmp_path)) == ["file", "folder"]
+
+
+@pytest.mark.parametrize("with_folder", [True, False])
+def test_an_upload_over_hard_links_changes_only_the_names_that_it_has(tmp_path, with_folder):
+    (tmp_path / "top").mkdir()
+    (tmp_path / "outside").write_text("old")
+    for name in "ab":
+        (tmp_path / "top" / name).hardlink_to(tmp_path / "outside")
+    files = [(f"top/{name}", tarfile.REGTYPE, name.encode()) for name in "ab"]
+    assert (
+        unpack_as_the_guest(tar(*[("top", tarfile.DIRTYPE, "")] * with_folder, *files), tmp_path).stderr
+        == b""
+    )
+    assert [(tmp_path / name).read_text() for name in ("top/a", "top/b", "outside")] == ["a", "b", "old"]

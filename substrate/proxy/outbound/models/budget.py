@@ -54,6 +54,7 @@ class Accepted:
 
     limit: int
     older_name: bool
+    input: int  # A provider may refuse only because the input left no room, so a smaller one starts afresh.
 
 
 def cost_of(api: Api, body: Json, size: int) -> Cost:
@@ -87,10 +88,10 @@ def shortened(api: Api, body: Json, limit: int, *, compatible: bool) -> Iterator
             yield _with_settings(api, body, _lowered(api, unset | {name: tried}, tried))
 
 
-def accepted(api: Api, body: Json) -> Accepted:
+def accepted(api: Api, body: Json, input: int) -> Accepted:
     """What it shows that a provider took this body, after it had refused earlier ones from `shortened`."""
     limit = _limit(api, _settings(api, body))
-    return Accepted(limit if limit in USUAL_MAXIMA else UNCAPPED_OUTPUT, "max_tokens" in body)
+    return Accepted(limit if limit in USUAL_MAXIMA else UNCAPPED_OUTPUT, "max_tokens" in body, input)
 
 
 def _lowered(api: Api, settings: Json, limit: int) -> Json:

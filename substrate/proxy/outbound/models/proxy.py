@@ -225,8 +225,9 @@ class Models:
                     if reply.status != HTTPStatus.BAD_REQUEST:
                         break
                     refused = True
-                if refused and reply.status == HTTPStatus.OK:
-                    self._history.record_accepted(asked, budget.accepted(call.api, msgspec.json.decode(body)))
+                if refused and call.cost and reply.status == HTTPStatus.OK:
+                    accepted = budget.accepted(call.api, msgspec.json.decode(body), call.cost.input.most)
+                    self._history.record_accepted(asked, accepted)
                 content_type = b"".join(values(reply.headers, b"content-type")).lower()
                 exchange.streamed = b"text/event-stream" in content_type
                 meter = _meter(call, events=exchange.streamed) if reply.status < 300 else None
@@ -280,7 +281,7 @@ def _bodies(call: Call, reserved: int, accepted: Accepted | None) -> Iterable[by
     if not (cost := call.cost) or not reserved or (cost.capped and reserved == cost.most):
         return [call.body]
     limit, compatible = cost.output_within(reserved), call.compatible
-    if accepted and not cost.capped:
+    if accepted and not cost.capped and cost.input.most >= accepted.input:
         limit, compatible = max(min(limit, accepted.limit), cost.least_output), accepted.older_name
     return map(msgspec.json.encode, budget.shortened(call.api, call.fields(), limit, compatible=compatible))
 

@@ -193,6 +193,21 @@ def test_a_large_budget_limits_every_reply_and_refuses_tools_that_the_provider_r
     assert [call.body["max_tokens"] for call in server.calls] == [128_000, 65_536, 32_768, 32_768]
 
 
+def test_a_long_prompt_that_left_little_room_does_not_cut_later_replies_short(rig):
+    def script(call):
+        room = 2000 if len(call.body["messages"][0]["content"]) > 1000 else 40_000
+        return Answer(status=400 if call.body["max_tokens"] > room else 200)
+
+    with FakeProvider(script, KEY) as server:
+        actor = rig.create(access={"models": rig.models(server, "openai"), "max_tokens": 10**9})
+        for prompt in ("x" * 5000, "x"):
+            body = json.dumps({"messages": [{"role": "user", "content": prompt}]})
+            assert "Hello." in output(
+                actor, "sh", "-c", 'curl -sS -d "$0" $OPENAI_BASE_URL/chat/completions', body
+            )
+    assert server.calls[-1].body["max_tokens"] == 32_768
+
+
 def test_a_stream_that_may_hide_reasoning_is_read_to_its_count_or_costs_its_reservation(rig):
     chat = """curl -sS -N -d '{"stream": true, "max_tokens": 900}' $OPENAI_BASE_URL/chat/completions"""
     gone = threading.Event()
