@@ -29,6 +29,7 @@ class BackgroundSaves:
             await asyncio.sleep(min(max(policy.idle_timeout / 4, 0.01), policy.poll_every))
             self._placer.free_memory()
             self._park_timed_out()
+            self._checkpoint_for_old_workers()
 
     def _park_timed_out(self) -> None:
         """A few at a time, since actors that were used together fall idle together."""
@@ -36,6 +37,15 @@ class BackgroundSaves:
             if worker.silent_since is None:
                 for activation in itertools.islice(timed_out, max(worker.room.background_evictions, 0)):
                     self.evict(activation, "idle", Reason.IDLE)
+
+    def _checkpoint_for_old_workers(self) -> None:
+        """A worker of release 0.1.0 asks for no periodic saves, and serves until an upgrade replaces it."""
+        due = self._lead.now() - self._lead.policy.checkpoint_every
+        for worker in self._placer.occupancy.old_workers:
+            for activation in worker.activations:
+                if activation.undisturbed and activation.unsaved_since <= due:
+                    activation.unsaved_since = self._lead.now()  # Or a failure would be retried at once.
+                    self.checkpoint(activation)
 
     def evict(self, activation: Activation, why: str, reason: Reason = Reason.EVICT) -> None:
         activation.set_leaving(True)

@@ -38,12 +38,12 @@ class Totals(NamedTuple):
     memory_used: int = 0
     waiting_for_slot: int = 0
     waiting_for_save: int = 0
-    spare_starts: int = 0  # How many actors with no caller could start now, outside the reserve.
+    background_starts: int = 0  # How many actors with no caller could start now, outside the reserve.
 
     @classmethod
     def of(cls, worker: Worker) -> Totals:
         room, load = worker.room, worker.room.load
-        spare = room.open and room.free_memory > room.reserve(arriving=1)
+        has_room = room.open and room.free_memory > room.reserve(arriving=1)
         return cls(
             min(load.residents - load.frozen, worker.info.slots),
             load.residents,
@@ -53,7 +53,7 @@ class Totals(NamedTuple):
             load.memory,
             worker.report.waiting_for_slot,
             worker.report.waiting_for_save,
-            max(min(room.free_places, room.starts(background=True)), 0) if spare else 0,
+            max(min(room.free_places, room.starts(background=True)), 0) if has_room else 0,
         )
 
 
@@ -74,6 +74,7 @@ class Occupancy:
     _policy: Policy
     _now: Callable[[], float]
     workers: dict[str, Worker] = field(default_factory=dict)
+    old_workers: dict[Worker, None] = field(default_factory=dict)  # Those of release 0.1.0.
     rooms: Rooms[Activation] = field(default_factory=Rooms)
     slots: int = 0
     slow_leaving: int = 0  # Activations whose leaving has made way for the next.
@@ -97,6 +98,8 @@ class Occupancy:
     def add_worker(self, info: WorkerInfo) -> Worker:
         worker = self.workers[info.id] = Worker.of(info, self._changes)
         self.slots += info.slots
+        if not info.max_residents:
+            self.old_workers[worker] = None
         self.rooms.add(worker.room)
         worker.changed()
         return worker
@@ -113,7 +116,7 @@ class Occupancy:
         self.slots -= worker.info.slots
         self.rooms.remove(worker.room)
         self._by_oldest_unsaved.remove(worker)
-        for index in (self.overfull, self.below_reserve, self._unsummed):
+        for index in (self.old_workers, self.overfull, self.below_reserve, self._unsummed):
             index.pop(worker, None)
         self._totals = Totals._make(map(sub, self._totals, self._summed.pop(worker, Totals())))
         for activation in worker.activations:

@@ -11,6 +11,7 @@ from scheduler.actor import Actor
 from scheduler.errors import NoCapacity, NotFound, NoWorkerFits
 from scheduler.leader.leadership import Leadership
 from scheduler.leader.occupancy import Occupancy
+from scheduler.leader.standing import NEWCOMER_SECONDS
 from scheduler.leader.state import Activation, Entry, Ticket, Worker
 from scheduler.placement.packing import Demand
 from scheduler.placement.queue import FairQueue
@@ -77,7 +78,7 @@ class Placer:
     # Activations
 
     def take_free(self, entry: Entry) -> Activation | None:
-        """Place an actor with no caller in memory that is spare, unless other actors are queued."""
+        """Place an actor with no caller in free memory, unless other actors are queued."""
         if self.queue:
             return None
         self.occupancy.refresh()
@@ -190,8 +191,10 @@ class Placer:
             self._evict(victims, "evicted")
         else:
             if room := rooms.to_await(demand, background=background):
-                # Each leaves at its first idle moment: they may never all be idle at once.
-                self._evict([victim for _, victim in room.in_eviction_order(self._lead.now())], "evicted")
+                # Those in use leave at their first idle moment: they may never all be idle at once.
+                now = self._lead.now()
+                idle = (victim for _, victim in room.in_eviction_order(now))
+                self._evict([each for each in idle if now - each.wanted_at < NEWCOMER_SECONDS], "evicted")
                 rooms.promise(room, demand, background=background, close=True)
             return False
         rooms.promise(room, demand, background=background)

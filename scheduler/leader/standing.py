@@ -9,7 +9,7 @@ from scheduler.leader.state import Activation
 from scheduler.placement.room import Load
 from scheduler.policy import Policy, backoff
 
-_NEWCOMER_SECONDS = 5.0
+NEWCOMER_SECONDS = 5.0
 _LONGEST_IDLE_RETRY_SECONDS = 600.0
 
 
@@ -25,7 +25,7 @@ class Standing(NamedTuple):
 def standing_of(activation: Activation, now: float, policy: Policy) -> Standing:
     memory, leaving, place = activation.memory, activation.leaving, not activation.unsaveable
     evictable_at, in_demand_until = activation.evictable_at(), activation.in_demand_until
-    new_until, timeout_at = activation.placed_at + _NEWCOMER_SECONDS, _timeout_at(activation, policy)
+    new_until, timeout_at = activation.placed_at + NEWCOMER_SECONDS, _timeout_at(activation, policy)
     if leaving:
         evictable_at, slow_at = math.inf, activation.left_at + policy.slow_after
     else:

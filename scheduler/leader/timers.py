@@ -115,10 +115,10 @@ class Timers:
         return max(1, self._placer.occupancy.slots // TIMER_WAKE_SHARE) - self._overdue_under_way
 
     async def _start_timer_wakes(self) -> None:
-        """Fill spare memory, and otherwise wake overdue actors, up to their share of the slots."""
+        """Fill free memory, and otherwise wake overdue actors, up to their share of the slots."""
         overdue_from = self._lead.wall() - self._lead.policy.timer_wake_interval
         earliest = self._due.earliest[Timer.TIMER_WAKE]
-        free = 0 if self._placer.queue else self._placer.occupancy.totals().spare_starts
+        free = 0 if self._placer.queue else self._placer.occupancy.totals().background_starts
         share = self._share_left()
         if earliest < math.inf and (free > 0 or (share > 0 and earliest <= overdue_from)):
             for id, since in await self._first(Timer.TIMER_WAKE, max(free, share)):
@@ -136,11 +136,13 @@ class Timers:
         elif (placed := self._placer.take_free(entry)) is not None:
             await self._waker.wake_in_background(entry, WakeReason.TIMER_WAKE, placed)
         elif self._lead.wall() - since < policy.timer_wake_interval:
-            await asyncio.sleep(1.0)  # No spare room suits it. Let the next in line try.
+            await asyncio.sleep(1.0)  # No free room suits it. Let the next in line try.
         elif self._share_left() > 0:
             self._overdue_under_way += 1
             try:
-                await self._waker.wake_in_background(entry, WakeReason.TIMER_WAKE)
+                # One that finds no room stays queued, and leaves its share to the others.
+                waking = self._waker.wake_in_background(entry, WakeReason.TIMER_WAKE)
+                await asyncio.wait([waking], timeout=policy.timer_wake_interval)
                 self.late_timer_wakes += self._lead.wall() - since > 1.25 * policy.timer_wake_interval
                 await asyncio.sleep(policy.min_residency)
             finally:

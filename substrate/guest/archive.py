@@ -175,7 +175,7 @@ def _write_plain_files(archive: TarFile, folder: str) -> Iterator[TarInfo]:
 
 
 def _open_to_write(path: str, mode: int) -> tuple[int, bool]:
-    """Also says whether the file is new. An older file is written in place, unless it is a link of either kind."""
+    """Also says whether the file is new. An older one is written in place, unless it is any kind of link."""
     try:
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), True
     except FileExistsError:

@@ -17,7 +17,7 @@ from substrate.provision import conda
 # Raise this with any change to what the image holds, so that caches build it again.
 RECIPE = 2
 
-PYTHON = "python3.13"
+PYTHON = "python3.13"  # The guest calls this version's private `_posixsubprocess.fork_exec`.
 GLIBC = "2.34"
 CONFIG = Config(env={"PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin", "LANG": "C.UTF-8"}, user="", cwd="/")
 MTIME = 1_700_000_000

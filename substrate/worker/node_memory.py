@@ -31,8 +31,9 @@ class NodeMemory(NamedTuple):
 
     def share(self, budget: int, used: int, workers: int) -> int:
         """What a worker that holds `used` may fill now. It shrinks well before the node is short."""
-        spare = self.available - min(3 * RESERVE_BYTES, self.total // 5)
-        return min(budget, max(used + spare // workers, LEAST_SHARE))
+        free = self.available - min(3 * RESERVE_BYTES, self.total // 5)
+        # Any one worker may take what is free, and all of them give back a part of what is missing.
+        return min(budget, max(used + max(free, free // workers), LEAST_SHARE))
 
 
 class MemoryUse(NamedTuple):

@@ -30,7 +30,7 @@ class _History:
         return sorted([0, 0, *(burst.starts for burst in self.bursts)])[-2]
 
 
-class Demand(Generic[Kind]):
+class SpareDemand(Generic[Kind]):
     def __init__(self, usual: Kind, size: int) -> None:
         """One spare of the `usual` kind, which takes `size` bytes, is wanted even if nothing starts."""
         self._usual = usual

@@ -29,7 +29,7 @@ from substrate.worker.sandbox.gvisor.layout import Layout
 from substrate.worker.sandbox.gvisor.pool import GvisorClass, local_addresses
 from substrate.worker.sandbox.gvisor.spare import SpareSandbox
 from substrate.worker.sandbox.process_tree import machine_is_quiet
-from substrate.worker.spare_demand import Demand
+from substrate.worker.spare_demand import SpareDemand
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +66,10 @@ class _Spare:
     sandbox: SpareSandbox
 
     async def destroy(self) -> None:
-        await self.sandbox.destroy()
-        await self.checkout.close(keep=False)
+        try:
+            await self.sandbox.destroy()
+        finally:
+            await self.checkout.close(keep=False)
 
 
 class Starter:
@@ -83,7 +85,7 @@ class Starter:
         """`memory` is what the worker may fill now. `locate` gives None for a snapshot that was deleted."""
         self._snapshots, self._permits, self._gvisor = snapshots, permits, gvisor
         self._memory, self._locate = memory, locate
-        self._demand = Demand(Kind.of(usual, None, ""), SPARE_BYTES)
+        self._demand = SpareDemand(Kind.of(usual, None, ""), SPARE_BYTES)
         self._stock: defaultdict[Kind, deque[asyncio.Task[_Spare | None]]] = defaultdict(deque)
         self._starting, self._last_start = 0, 0.0
         self._started = asyncio.Event()
@@ -111,20 +113,24 @@ class Starter:
 
     async def keep_stocked(self) -> None:
         """Make and end spares, one at a time, until they match the demand."""
-        review_at = 0.0
+        review_at, short_since = 0.0, time.monotonic()
         while True:
             self._started.clear()
             if time.monotonic() >= review_at:
                 review_at = time.monotonic() + REVIEW_SECONDS
                 await self.drop_deleted()
+                await self._drop_dead()
             if short := await self._trim():
-                await self._wait_for_lull(PATIENCE_SECONDS if short in self._stock else PATIENCE_FOR_FIRST)
+                patience = PATIENCE_SECONDS if short in self._stock else PATIENCE_FOR_FIRST
+                if not await self._wait_for_lull(short_since, patience):
+                    continue
                 if kind := await self._trim():
                     self._stock[kind].append(making := self._background.start(self._make(kind)))
                     await asyncio.wait([making])
             else:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._started.wait(), REVIEW_SECONDS)
+            short_since = time.monotonic()
 
     async def drop_deleted(self) -> None:
         """End the spares that hold the data of a deleted snapshot."""
@@ -133,6 +139,14 @@ class Starter:
                 if None in [await self._locate(source) for source in kind.sources()]:
                     self._demand.forget(kind)
                     await self._shrink(kind, 0)
+
+    async def _drop_dead(self) -> None:
+        for stock in list(self._stock.values()):
+            for making in list(stock):
+                spare = making.result() if making.done() and making in stock else None
+                if spare and not spare.sandbox.is_alive():
+                    stock.remove(making)
+                    await spare.destroy()
 
     async def _start_anew(
         self, launch: Launch, spec: ActorSpec, sandbox_class: SandboxClass, lap: Callable[[str], None]
@@ -203,13 +217,15 @@ class Starter:
         if not self._stock[kind]:
             del self._stock[kind]
 
-    async def _wait_for_lull(self, patience: float) -> None:
-        began, quiet_polls = time.monotonic(), 0
-        while quiet_polls < QUIET_POLLS:
+    async def _wait_for_lull(self, began: float, patience: float) -> bool:
+        """False if none comes before the stock is due for another review."""
+        give_up_at, quiet_polls = time.monotonic() + REVIEW_SECONDS, 0
+        while quiet_polls < QUIET_POLLS and (quiet_polls or time.monotonic() < give_up_at):
             await asyncio.sleep(POLL_SECONDS)
             is_overdue = time.monotonic() > max(began, self._last_start) + patience
             may_go = not self._starting and (is_overdue or machine_is_quiet())
             quiet_polls = quiet_polls + 1 if may_go else 0
+        return bool(quiet_polls)
 
 
 def _seeds(spec: ActorSpec) -> dict[str, str]:

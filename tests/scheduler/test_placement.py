@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from contextlib import AsyncExitStack
 from random import Random
 
 import pytest
@@ -365,3 +366,54 @@ def test_priorities_never_change_which_atespace_is_served_next(seed):
         assert [item.atespace for item in ranked] == [item.atespace for item in plain]
         priorities = [item.priority for item in ranked if item.atespace == "a"]
         assert priorities == sorted(priorities, reverse=True)
+
+
+@virtual_time
+async def test_an_actor_that_no_longer_fits_holds_up_no_other_timer_wake():
+    world = World(timer_wake_interval=5.0)
+    worker = world.add_worker("w", 4096, memory=100 * MIB, slots=4)
+    scheduler = await world.lead()
+
+    async def park_sleeper(name, size):
+        world.sandbox_memory = size
+        await world.write(sleeper := await world.create(name, b"sleeper"), 1)
+        world.sandbox_memory = 10 * MIB
+        await world.write(pusher := await world.create(f"{name}-pusher", memory=85 * MIB))
+        worker.memory = 90 * MIB
+        await asyncio.sleep(1)
+        await scheduler.delete(pusher)
+        return sleeper
+
+    await park_sleeper("large", 95 * MIB)
+    await asyncio.sleep(8)
+    small = await park_sleeper("small", 10 * MIB)
+    await asyncio.sleep(20)
+    assert world.state(small) is State.RUNNING
+
+
+@virtual_time
+async def test_a_large_actor_that_long_calls_keep_out_does_not_empty_the_worker():
+    world = World()
+    world.add_worker("w", 4096, memory=400 * MIB, slots=4)
+    scheduler = await world.lead()
+    idle = [await world.create(f"idle-{number}") for number in range(30)]
+    for id in idle:
+        await world.write(id, 1)
+    await asyncio.sleep(6)
+    async with AsyncExitStack() as calls:
+        for number in range(3):
+            await calls.enter_async_context(scheduler.acquire(await world.create(f"busy-{number}")))
+        with pytest.raises(Timeout):
+            await world.write(await world.create("large", memory=380 * MIB), timeout=15)
+    assert all(world.state(id) is State.RUNNING for id in idle)
+
+
+@virtual_time
+async def test_the_leader_times_the_periodic_saves_of_a_worker_of_the_first_release():
+    world = World()
+    worker = world.add_worker("w", max_residents=0, slots=2)
+    worker.unsaved.interval = 1e9
+    scheduler = await world.lead()
+    await world.write(id := await world.create("a"), 1)
+    await asyncio.sleep(62)
+    assert (await scheduler.get_by_id(id)).generation == 1

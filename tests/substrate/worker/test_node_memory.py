@@ -44,4 +44,5 @@ def test_other_programs_shrink_a_workers_share_before_the_node_is_short():
     assert NodeMemory(24 * GIB, 20 * GIB).share(8 * GIB, GIB, workers=2) == 8 * GIB
     pressed = NodeMemory(24 * GIB, GIB)
     assert not pressed.is_short and 3 * GIB < pressed.share(8 * GIB, 4 * GIB, workers=2) < 4 * GIB
+    assert NodeMemory(4 * GIB, 3 * GIB).share(2 * GIB, 0, workers=2) == 2 * GIB
     assert NodeMemory(24 * GIB, 0).share(8 * GIB, 0, workers=2) > 0

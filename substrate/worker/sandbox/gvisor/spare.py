@@ -18,7 +18,7 @@ from substrate.worker.sandbox.gvisor.runsc import COMMAND_SECONDS, Container
 from substrate.worker.sandbox.gvisor.sandbox import GvisorSandbox
 
 POLL_SECONDS, IDLE_POLLS = 0.025, 2
-MARK = "unclaimed"  # This file in its slot tells a spare from an actor's sandbox, or from a leaked one.
+MARK = "unclaimed"  # This file in its folder tells a spare from an actor's sandbox, or from a leaked one.
 
 
 class SpareSandbox:
@@ -48,10 +48,12 @@ class SpareSandbox:
         await self._finish_restore()
 
     async def destroy(self) -> None:
-        with suppress(SandboxError, OSError):
-            self.sandbox.kill()
-            await self._finish_restore()  # It fails now. A gofer that stayed stopped would never end.
-        await self.sandbox.destroy()
+        try:
+            with suppress(SandboxError, OSError):
+                self.sandbox.kill()
+                await self._finish_restore()  # It fails now. A gofer that stayed stopped would never end.
+        finally:
+            await self.sandbox.destroy()
 
     async def _wait_for_guest(self) -> None:
         channel, decoder = self.sandbox.channel, frames.Decoder()
