@@ -76,7 +76,7 @@ class Actor(msgspec.Struct, frozen=True, array_like=True):
     held_bytes: int = 0
     uploaded_bytes: int = 0
 
-    paused_by_user: bool = False
+    explicitly_suspended: bool = False
     needs_timer_wakes: bool = False
     timer_wake_from: float | None = None  # When it began to wait for a timer wake.
     alarms: tuple[float, ...] = ()  # Sorted.
@@ -120,7 +120,7 @@ class Timer(enum.StrEnum):
             return None
         if self is Timer.EXPIRY:
             return actor.expires_at
-        if actor.paused_by_user:
+        if actor.explicitly_suspended:
             return None
         if self is Timer.TIMER_WAKE:
             waits = actor.state is State.SUSPENDED and actor.needs_timer_wakes and actor.wake_at is None

@@ -8,7 +8,12 @@ from typing import Protocol
 import msgspec
 
 # A deploy drains old workers over their links, so these fields keep the names that those workers use.
-_ON_THE_WIRE = {"activation_id": "activation", "needs_timer_wakes": "needs_turns", "annotations": "notes"}
+_ON_THE_WIRE = {
+    "activation_id": "activation",
+    "needs_timer_wakes": "needs_turns",
+    "annotations": "notes",
+    "awaiting_commit": "paused",
+}
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):
@@ -80,9 +85,9 @@ class Saved(msgspec.Struct, frozen=True, rename=_ON_THE_WIRE):
 
 class Resident(msgspec.Struct, frozen=True, rename=_ON_THE_WIRE):
     activation_id: ActivationId
-    paused: bool  # Saved, and waiting for `proceed` or `release`. After a checkpoint it runs meanwhile.
+    awaiting_commit: bool  # Saved, and waiting for `proceed` or `release`. It may be running meanwhile.
     memory: int
-    snapshot: str | None = None  # While paused: the id that `save` was given.
+    snapshot: str | None = None  # While it awaits that: the id that `save` was given.
     booted: bool = False  # It had no RAM image, so only a `start` that returned has made it ready.
 
 

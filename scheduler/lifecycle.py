@@ -209,7 +209,7 @@ def _start(actor: Actor, event: Start, now: float) -> Actor:
     return replace(
         _serve(actor, event, now),
         state=State.RUNNING,
-        paused_by_user=False,
+        explicitly_suspended=False,
         timer_wake_from=None,
         unsaveable="",
         boot=actor.boot or event.boot,
@@ -291,7 +291,7 @@ def _lose(actor: Actor, event: Lose, now: float) -> Actor:
 
 
 def _pause(actor: Actor, event: Pause, now: float) -> Actor:
-    return replace(actor, paused_by_user=True, wake_at=None, retry_at=None)
+    return replace(actor, explicitly_suspended=True, wake_at=None, retry_at=None)
 
 
 def _schedule_wake(actor: Actor, event: ScheduleWake, now: float) -> Actor:

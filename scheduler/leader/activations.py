@@ -32,7 +32,7 @@ def was_committed(actor: Actor, resident: Resident) -> bool:
     """Whether the save that a resident has not yet heard the end of became the actor's snapshot."""
     if resident.snapshot is not None:
         return resident.snapshot == actor.snapshot
-    return resident.paused and actor.pending is None and actor.epoch == resident.activation_id.epoch
+    return resident.awaiting_commit and actor.pending is None and actor.epoch == resident.activation_id.epoch
 
 
 @dataclass(eq=False)
@@ -111,7 +111,7 @@ class Activations:
         else:
             activation.memory = resident.memory
             activation.changed()
-            if resident.paused:
+            if resident.awaiting_commit:
                 await self.proceed(activation, was_committed(entry.actor, resident))
             if entry.actor.state is State.RESUMING:
                 await self._actors.apply(entry, lifecycle.Start(activation.epoch, boot))

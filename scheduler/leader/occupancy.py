@@ -17,14 +17,14 @@ from typing import NamedTuple
 from sortedcontainers import SortedList
 
 from scheduler.fleet import WorkerInfo
-from scheduler.leader.standing import Standing, standing_of
+from scheduler.leader.accounting import Accounting, accounting_of
 from scheduler.leader.state import Activation, Changes, Worker
 from scheduler.placement.packing import Rooms
 from scheduler.placement.ranking import Ranking
 from scheduler.placement.room import Load
 from scheduler.policy import Policy
 
-_ABSENT = Standing()
+_ABSENT = Accounting()
 
 
 class Totals(NamedTuple):
@@ -62,7 +62,7 @@ class _Counted:
     """How an activation was last counted."""
 
     serial: int
-    standing: Standing = _ABSENT
+    accounting: Accounting = _ABSENT
     review_at: float = math.inf
     ranked_by: tuple[object, ...] | None = None  # What its place in the eviction order was made from.
 
@@ -175,8 +175,8 @@ class Occupancy:
             if not present:
                 return
             counted = self._counted[activation] = _Counted(next(self._serials))
-        old, new = counted.standing, standing_of(activation, now, self._policy) if present else _ABSENT
-        counted.standing = new
+        old, new = counted.accounting, accounting_of(activation, now, self._policy) if present else _ABSENT
+        counted.accounting = new
         if new.load != old.load or new.idle != old.idle or new.in_demand != old.in_demand:
             change = Load._make(map(sub, new.load, old.load))
             worker.room.load = Load._make(map(add, worker.room.load, change))
@@ -210,7 +210,7 @@ class Occupancy:
     def _set_review(self, activation: Activation, counted: _Counted) -> None:
         if counted.review_at < math.inf:
             self._reviews.remove((counted.review_at, counted.serial, activation))
-        counted.review_at = counted.standing.until
+        counted.review_at = counted.accounting.until
         if counted.review_at < math.inf:
             self._reviews.add((counted.review_at, counted.serial, activation))
 
@@ -219,7 +219,9 @@ def _rank(activation: Activation, counted: _Counted) -> None:
     """Keep the activation in its worker's eviction order just while it is idle, so that none is skipped."""
     order, actor, history = activation.worker.room.idle, activation.entry.actor, activation.entry.history
     size, clean, idle_until = activation.memory, activation.clean, activation.idle_until
-    ranked_by = (history.used_at, size, clean, idle_until, actor.priority) if counted.standing.idle else None
+    ranked_by = (
+        (history.used_at, size, clean, idle_until, actor.priority) if counted.accounting.idle else None
+    )
     if ranked_by == counted.ranked_by:
         return
     if counted.ranked_by is not None:

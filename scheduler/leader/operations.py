@@ -75,7 +75,7 @@ class Operations:
                     activation, Reason.EXPLICIT, "explicit" if explicit else "requested", then
                 )
             elif explicit:
-                was_paused = entry.actor.paused_by_user
+                was_paused = entry.actor.explicitly_suspended
                 await self._actors.apply(entry, lifecycle.Pause())
                 if not was_paused:
                     self._lead.emit(Event("paused", entry.actor))

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from scheduler.actor import Actor
 from scheduler.errors import NoCapacity, NotFound, NoWorkerFits
+from scheduler.leader.accounting import NEWCOMER_SECONDS
 from scheduler.leader.leadership import Leadership
 from scheduler.leader.occupancy import Occupancy
-from scheduler.leader.standing import NEWCOMER_SECONDS
 from scheduler.leader.state import Activation, Entry, Ticket, Worker
 from scheduler.placement.packing import Demand
 from scheduler.placement.queue import FairQueue

@@ -47,7 +47,7 @@ class Waker:
     _activations: Activations
     closed: bool = False  # For a shutdown. Callers wait until it is called off or made final.
     _final: bool = False
-    _held: dict[Entry, None] = field(default_factory=dict)  # The actors that those callers wait for.
+    _deferred: dict[Entry, None] = field(default_factory=dict)  # The actors that those callers wait for.
 
     def touch(self, activation: Activation, *, continued: bool = False) -> None:
         """Record traffic. It is `continued` if it belongs to a call that began earlier."""
@@ -105,7 +105,7 @@ class Waker:
             raise
 
     def why_waiting(self, entry: Entry) -> str:
-        if entry.waiters and entry in self._held:
+        if entry.waiters and entry in self._deferred:
             return "every actor is being suspended"
         return why_waiting(entry, self._placer.occupancy, len(self._placer.queue))
 
@@ -125,15 +125,15 @@ class Waker:
 
     def reopen(self) -> None:
         self.closed = self._final = False
-        held, self._held = self._held, {}
-        for entry in held:
+        deferred, self._deferred = self._deferred, {}
+        for entry in deferred:
             if entry.waiters:
                 self._begin(entry)
 
     def stay_closed(self) -> None:
         self._final = self.closed
-        held, self._held = self._held, {}
-        for entry in held:
+        deferred, self._deferred = self._deferred, {}
+        for entry in deferred:
             self._refuse(entry, Unavailable(_CLOSED))
 
     def _begin(self, entry: Entry, placed: Activation | None = None) -> asyncio.Task[None]:
@@ -144,7 +144,7 @@ class Waker:
     async def _wake(self, entry: Entry, placed: Activation | None) -> None:
         worker_failures = 0
         try:
-            while placed or entry.wake_reason or (entry.waiters and entry not in self._held):
+            while placed or entry.wake_reason or (entry.waiters and entry not in self._deferred):
                 reserved, placed = placed, None
                 try:
                     await self._try_wake(entry, reserved)
@@ -206,12 +206,12 @@ class Waker:
                 await self._actors.apply(entry, lifecycle.Serve())
             return False
         actor = entry.actor
-        if actor.paused_by_user and entry.wake_reason is not WakeReason.REQUEST:
+        if actor.explicitly_suspended and entry.wake_reason is not WakeReason.REQUEST:
             entry.wake_reason = WakeReason.NONE
         if self._final:
             self._refuse(entry, Unavailable(_CLOSED))
         elif self.closed and entry.waiters:
-            self._held[entry] = None
+            self._deferred[entry] = None
         if self.closed or (not entry.waiters and (actor.retry_at or 0) > self._lead.wall()):
             wake_reason, entry.wake_reason = entry.wake_reason, WakeReason.NONE
             if wake_reason >= WakeReason.DATA:

@@ -148,7 +148,7 @@ class WorkerMonitor:
             for activation_id, (activation, revision) in known.items():
                 resident = residents.get(activation_id)
                 unchanged = activation.undisturbed and activation.entry.actor.revision == revision
-                if unchanged and (resident is None or resident.paused):
+                if unchanged and (resident is None or resident.awaiting_commit):
                     self._reconcile(activation, "")
             for activation_id, resident in residents.items():
                 if activation_id not in known and self._actors.activation_of(activation_id) is None:

@@ -1,7 +1,8 @@
 """How an actor is laid out in Redis.
 
 A record is a header (format, epoch, revision), two digests, and the remaining fields as a MessagePack
-array. The digests name blobs, stored once however many actors share them: the spec, and the traits.
+array. The digests name blobs, stored once however many actors share them: the spec, and the traits:
+the fields that forks and clones have in common, such as the sandbox class and the checkpoints.
 """
 
 from __future__ import annotations

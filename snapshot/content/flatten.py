@@ -1,4 +1,4 @@
-"""Merges a stack of listings into one that an overlay shows alike. No file data moves."""
+"""Merges the listings of several file layers into one equivalent layer. No file data moves."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

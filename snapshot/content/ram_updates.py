@@ -1,4 +1,4 @@
-"""Spares the disk most of a resident's periodic saves.
+"""Updates a resident's RAM image on disk in place, so that a periodic save writes only its changed pages.
 
 The next save needs the last RAM image to compare with. Keeping each new one would have the kernel write all
 of it to disk. So the changed pages go into free slots of the previous image's files, and the new image is

@@ -15,9 +15,9 @@ from scheduler.fleet import Busy, Gone, Reason
 from snapshot import Checkout, Snapshots
 from substrate.errors import SuspendFailed
 from substrate.guest import frames
-from substrate.worker.disk import SAVE_HEADROOM, make_room
 from substrate.worker.guest_channel import GuestChannel, Status
 from substrate.worker.lifecycle import BeginCapture, Event, FinishCapture
+from substrate.worker.node_disk import SAVE_HEADROOM, make_room
 from substrate.worker.permits import Permits
 from substrate.worker.sandbox import HoldsDeletedFiles, RetryableSaveError, Sandbox, SandboxError, Unsaveable
 

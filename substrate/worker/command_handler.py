@@ -21,11 +21,11 @@ from substrate.protocol import messages
 from substrate.system.background import Background
 from substrate.worker import lifecycle
 from substrate.worker.activation import Activation
-from substrate.worker.disk import keep_disk_free, keep_pruning
 from substrate.worker.dispatcher import Dispatcher
 from substrate.worker.lease import lease_clock
 from substrate.worker.limit_enforcer import LimitEnforcer
 from substrate.worker.load_reporter import LoadReporter
+from substrate.worker.node_disk import keep_disk_free, keep_pruning
 from substrate.worker.permits import Permits
 from substrate.worker.sandbox import SandboxClass, Unsaveable
 from substrate.worker.starter import Starter

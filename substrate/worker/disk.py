@@ -1,4 +1,4 @@
-"""Watches the node's disk, and what a running sandbox keeps on it."""
+"""Measures what a running sandbox keeps on the node's disk, and checks it against the limits."""
 
 from __future__ import annotations
 
@@ -12,17 +12,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from snapshot import Limits, SnapshotError, Snapshots
+from snapshot import Limits
 from substrate.model.limits import Limit
 from substrate.model.units import format_size
+from substrate.worker.node_disk import RESERVE_BYTES
 
 POLL_SECONDS = 0.5
 WALK_SHARE = 0.01  # Of a core, for each sandbox, while the disk is not filling.
 FILLING_BYTES = 256 << 20
-RESERVE_BYTES = 2 << 30
-SAVE_HEADROOM = 256 << 20
-MIN_FREE_BYTES, IDLE_POLL_SECONDS = 32 << 20, 1
-PRUNE_SECONDS, MAX_PRUNE_SECONDS = 30, 600
 MAX_DEPTH = 2048
 BLOCK = 4096
 DELETED = "deleted files that are still open"
@@ -95,35 +92,6 @@ def measure(root: Path, limits: Limits) -> DiskUse:
         for descriptor, _ in levels:
             os.close(descriptor)
     return use
-
-
-async def make_room(snapshots: Snapshots, wanted: int, needed: int = SAVE_HEADROOM) -> None:
-    """Drop unused snapshots if the disk has under `wanted` bytes free.
-
-    If it still has under `needed`, drop residents' RAM images too, which makes their next saves slower.
-    """
-    if snapshots.free_bytes() < wanted:
-        await snapshots.drop_unused()
-        await snapshots.drop_ram_images(min(wanted, needed) - snapshots.free_bytes())
-
-
-async def keep_disk_free(snapshots: Snapshots) -> None:
-    """Keeps a little of the disk free even while no actor runs: a Redis on it must record the next wake."""
-    while True:
-        await asyncio.sleep(IDLE_POLL_SECONDS)
-        with suppress(SnapshotError):
-            await make_room(snapshots, MIN_FREE_BYTES)
-
-
-async def keep_pruning(snapshots: Snapshots) -> None:
-    """Removes deleted actors' files from the cache. The larger the cache, the less often."""
-    while True:
-        began = time.monotonic()
-        with suppress(SnapshotError):
-            await snapshots.drop_forgotten()
-        await asyncio.sleep(
-            min(max(PRUNE_SECONDS, (time.monotonic() - began) / WALK_SHARE), MAX_PRUNE_SECONDS)
-        )
 
 
 class DiskWatch:

@@ -16,14 +16,14 @@ from substrate.protocol.messages import Streams
 from substrate.worker import lifecycle
 from substrate.worker.activation import Activation
 from substrate.worker.guest_channel import Status
-from substrate.worker.run_queue import MOMENT_SECONDS, Need, Place, Runner, RunQueue
+from substrate.worker.run_queue import MOMENT_SECONDS, Need, Runner, RunQueue, RunState
 from substrate.worker.unsaved_work import UnsavedWork
 
 log = logging.getLogger(__name__)
 
 SAMPLE_SECONDS = 0.1  # While nobody waits for a slot, and for actors that were last seen idle.
 REVIEW_SECONDS = 0.25
-_AWAKE = (Place.RUNNING, Place.UNFROZEN)
+_AWAKE = (RunState.RUNNING, RunState.UNFROZEN)
 
 
 def _is_in_python_call(activation: Activation) -> bool:
@@ -100,10 +100,12 @@ class Dispatcher:
             activation.deliver(data)
             # A new leader's handshake can wait for the next request, and so leaves the actor clean.
             if not (
-                data[0] == frames.ATTACH and runner.place is Place.AWAITING_DATA and activation.state.clean
+                data[0] == frames.ATTACH
+                and runner.run_state is RunState.AWAITING_DATA
+                and activation.state.clean
             ):
                 self.queue.on_data(runner, now)
-        if runner.place is not Place.RUNNING or self.queue.waiting:
+        if runner.run_state is not RunState.RUNNING or self.queue.waiting:
             self._plan(now)
             self._report_stall(activation)
 
@@ -136,7 +138,7 @@ class Dispatcher:
                 (self.unsaved.commit if committed else self.unsaved.fail)(activation, now)
         if state.lost or (state.held and not before.held):
             self.queue.hold(runner, now)
-        elif runner.place is Place.HELD and state.is_usable and not state.held:
+        elif runner.run_state is RunState.UNQUEUED and state.is_usable and not state.held:
             self.queue.release(runner, now)
         self._on_change(activation)
         self._review_saves()
@@ -173,8 +175,8 @@ class Dispatcher:
 
     def _plan(self, now: float) -> None:
         # Thaws go first, since a caller may be waiting.
-        for runner in sorted(self.queue.plan(now), key=lambda each: each.place not in _AWAKE):
-            if runner.place is not Place.HELD and runner.owner.state.is_usable:
+        for runner in sorted(self.queue.plan(now), key=lambda each: each.run_state not in _AWAKE):
+            if runner.run_state is not RunState.UNQUEUED and runner.owner.state.is_usable:
                 try:
                     self._move(runner, now)
                 except Exception:  # The others must still be moved.
@@ -193,7 +195,7 @@ class Dispatcher:
 
     def _move(self, runner: Runner[Activation], now: float) -> None:
         activation = runner.owner
-        if (runner.place in _AWAKE) == activation.state.frozen:
+        if (runner.run_state in _AWAKE) == activation.state.frozen:
             if activation.state.frozen:
                 activation.thaw(now)
                 if self.queue.needs_probe(runner, now):
@@ -229,6 +231,6 @@ class Dispatcher:
             period = SAMPLE_SECONDS if runner.idle else MOMENT_SECONDS
             if activation.state.is_usable and now - max(activation.cpu.read_at, runner.since) >= 0.9 * period:
                 self.queue.on_sample(runner, *activation.sample(now), now)
-                if runner.place in _AWAKE and runner.idle and self.queue.needs_probe(runner, now):
+                if runner.run_state in _AWAKE and runner.idle and self.queue.needs_probe(runner, now):
                     activation.probe()
         self._review_saves()

@@ -13,8 +13,8 @@ from substrate.model.limits import Limit
 from substrate.model.units import format_size
 from substrate.system.background import Background
 from substrate.worker.activation import Activation
-from substrate.worker.disk import RESERVE_BYTES, make_room
 from substrate.worker.lifecycle import Phase
+from substrate.worker.node_disk import RESERVE_BYTES, make_room
 from substrate.worker.node_memory import choose_victim, node_memory
 
 log = logging.getLogger(__name__)

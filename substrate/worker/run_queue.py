@@ -31,8 +31,8 @@ _STARVED_SECONDS, _OVERDUE_SHARE = 3.0, 0.2  # The share is of one slot.
 _LARGEST_LEAD = 2.0  # CPU seconds that a newcomer may be ahead of, or behind, those that wait.
 
 
-class Place(Enum):
-    HELD = auto()  # Out of the queue: it is starting, or being saved.
+class RunState(Enum):
+    UNQUEUED = auto()  # It is starting, or being saved.
     RUNNING = auto()  # It has a slot.
     UNFROZEN = auto()  # Idle with no slot, and left unfrozen so that a time-out is neither early nor late.
     READY = auto()  # Frozen, and waiting for a slot.
@@ -56,7 +56,7 @@ class Runner(Generic[T]):
     priority: int = 0
     weight: float = 1.0  # The cores that it asked for.
     only_serves_calls: bool = False  # It has nothing to do while no stream is open.
-    place: Place = Place.HELD
+    run_state: RunState = RunState.UNQUEUED
     need: Need = Need.REQUEST
     streams: Streams = Streams.NONE
     has_timers: bool = True  # It has processes that work unprompted, or has not said otherwise.
@@ -65,7 +65,7 @@ class Runner(Generic[T]):
     probed_at: float = 0.0
     idle: bool = False  # Its latest sample showed no work.
     active_at: float = 0.0
-    since: float = 0.0  # When it took its present place.
+    since: float = 0.0  # When it entered its present state.
     until: float = 0.0  # Asleep: when it is thawed. Running: the end of its slice.
     protected_until: float = 0.0
     boost_at: float = 0.0  # Batch work with steady traffic jumps the queue no sooner than this.
@@ -84,11 +84,11 @@ class Runner(Generic[T]):
     @property
     def wants_cpu(self) -> bool:
         """Whether it is frozen with work in hand."""
-        return self.place in (Place.READY, Place.BLOCKED) and self.need is not Need.TIMER
+        return self.run_state in (RunState.READY, RunState.BLOCKED) and self.need is not Need.TIMER
 
 
 class RunQueue(Generic[T]):
-    """Each method only records what happened. `plan` then says which runners changed their places.
+    """Each method only records what happened. `plan` then says which runners changed state.
 
     `admit` says whether a frozen runner may run at all. If it refuses, call `unblock` when it may.
     """
@@ -122,12 +122,12 @@ class RunQueue(Generic[T]):
     def on_data(self, runner: Runner[T], now: float) -> None:
         """Frames have come for it."""
         self.on_output(runner, now)
-        if runner.place is Place.HELD:
+        if runner.run_state is RunState.UNQUEUED:
             runner.need = Need.REQUEST
-        elif runner.place is Place.RUNNING:
+        elif runner.run_state is RunState.RUNNING:
             if runner.idle or runner.need is Need.TIMER:
                 self._start(runner, Need.REQUEST, now)
-        elif runner.place is Place.READY and runner.need is Need.BATCH and now < runner.boost_at:
+        elif runner.run_state is RunState.READY and runner.need is Need.BATCH and now < runner.boost_at:
             self._awaiting_boost[runner] = None
         elif runner.need is not Need.REQUEST or not runner.wants_cpu:
             self._make_ready(runner, Need.REQUEST, now)
@@ -141,7 +141,7 @@ class RunQueue(Generic[T]):
             runner.has_timers = not runner.only_serves_calls
         if streams is Streams.NONE:
             runner.used = 0.0
-        elif runner.place is Place.AWAITING_DATA:
+        elif runner.run_state is RunState.AWAITING_DATA:
             self._sleep(runner, now)
 
     def on_status(self, runner: Runner[T], has_timers: bool, has_timeout: bool, now: float) -> None:
@@ -158,7 +158,7 @@ class RunQueue(Generic[T]):
         if runner.working_samples > 1:  # The first may be only the cost of its thaw.
             self.on_output(runner, now)
         runner.idle = not working and now - max(runner.active_at, runner.since) >= MOMENT_SECONDS / 2
-        if working and runner.place is Place.UNFROZEN:
+        if working and runner.run_state is RunState.UNFROZEN:
             self._make_ready(runner, Need.REQUEST if now >= runner.boost_at else Need.BATCH, now)
         elif not runner.idle and (runner.used > REQUEST_CPU_SECONDS or now >= runner.until):
             runner.need = Need.BATCH
@@ -176,7 +176,7 @@ class RunQueue(Generic[T]):
     def hold(self, runner: Runner[T], now: float) -> None:
         """Take it out of the queue, until `release` or for good."""
         has_served = runner.only_serves_calls and runner.streams is Streams.NONE
-        self._move(runner, Place.HELD, now)
+        self._move(runner, RunState.UNQUEUED, now)
         if runner.idle or has_served:
             runner.need = Need.TIMER
 
@@ -188,13 +188,13 @@ class RunQueue(Generic[T]):
             self._make_ready(runner, runner.need, now)
 
     def unblock(self, runner: Runner[T], now: float) -> None:
-        if runner.place is Place.BLOCKED:
+        if runner.run_state is RunState.BLOCKED:
             self._make_ready(runner, runner.need, now)
 
     # Decisions
 
     def plan(self, now: float) -> list[Runner[T]]:
-        """Hand out slots. Returns the runners whose place has changed since the last call."""
+        """Hand out slots. Returns the runners whose state has changed since the last call."""
         while self.next_thaw <= now:
             self._make_ready(self._asleep[0], Need.TIMER, now)
         for runner in [each for each in self._awaiting_boost if now >= each.boost_at]:
@@ -244,7 +244,7 @@ class RunQueue(Generic[T]):
         return bool(costs)
 
     def _start(self, runner: Runner[T], need: Need, now: float) -> None:
-        self._move(runner, Place.RUNNING, now)
+        self._move(runner, RunState.RUNNING, now)
         jumped_the_queue = need is Need.REQUEST and runner.working_samples > 1
         runner.until = now + (SHORT_SLICE_SECONDS if jumped_the_queue else SLICE_SECONDS)
         runner.need, runner.used, runner.idle, runner.protected_until = need, 0.0, False, 0.0
@@ -255,7 +255,7 @@ class RunQueue(Generic[T]):
         if not runner.idle and (runner.need is Need.BATCH or runner.working_samples > 1):
             self._make_ready(runner, Need.BATCH, now)
         elif runner.is_timed and len(self.unfrozen) < UNFROZEN_PER_SLOT * self.slots:
-            self._move(runner, Place.UNFROZEN, now)
+            self._move(runner, RunState.UNFROZEN, now)
         else:
             self._sleep(runner, now)
 
@@ -263,11 +263,11 @@ class RunQueue(Generic[T]):
         if runner.is_timed or not runner.idle:
             return
         is_done = runner.probed and not runner.has_timers and now - runner.active_at >= self.freeze_after
-        if runner.place is Place.UNFROZEN or (runner.place is Place.RUNNING and is_done):
+        if runner.run_state is RunState.UNFROZEN or (runner.run_state is RunState.RUNNING and is_done):
             self._sleep(runner, now)
 
     def _sleep(self, runner: Runner[T], now: float) -> None:
-        self._move(runner, Place.AWAITING_DATA, now)
+        self._move(runner, RunState.AWAITING_DATA, now)
         runner.need, runner.working_samples, quiet = Need.TIMER, 0, now - runner.active_at
         if runner.streams is not Streams.NONE or runner.has_timers:
             runner.until = now + _sleep_seconds(quiet, len(self._asleep))
@@ -275,11 +275,11 @@ class RunQueue(Generic[T]):
             return
         else:  # A server that has replied gets one more look, for what it does afterwards.
             runner.until = max(runner.active_at + self.freeze_after, now + _SHORTEST_SLEEP)
-        runner.place = Place.AWAITING_TIMER
+        runner.run_state = RunState.AWAITING_TIMER
         self._asleep.add(runner)
 
     def _make_ready(self, runner: Runner[T], need: Need, now: float) -> None:
-        self._move(runner, Place.BLOCKED, now)
+        self._move(runner, RunState.BLOCKED, now)
         runner.need, runner.idle = need, False
         if not self._admit(runner):
             return
@@ -287,20 +287,20 @@ class RunQueue(Generic[T]):
             lead = _LARGEST_LEAD / min(runner.weight, first.weight)
             behind = min(max(runner.virtual_time - first.virtual_time, -lead), lead)
             runner.virtual_time = first.virtual_time + behind
-        runner.place = Place.READY
+        runner.run_state = RunState.READY
         self._ready[need].add(runner)
 
-    def _move(self, runner: Runner[T], place: Place, now: float) -> None:
-        if runner.place is Place.READY:
+    def _move(self, runner: Runner[T], run_state: RunState, now: float) -> None:
+        if runner.run_state is RunState.READY:
             self._ready[runner.need].remove(runner)
             self._awaiting_boost.pop(runner, None)
-        elif runner.place is Place.AWAITING_TIMER:
+        elif runner.run_state is RunState.AWAITING_TIMER:
             self._asleep.remove(runner)
-        for table, its_place in ((self.running, Place.RUNNING), (self.unfrozen, Place.UNFROZEN)):
+        for table, its_state in ((self.running, RunState.RUNNING), (self.unfrozen, RunState.UNFROZEN)):
             table.pop(runner, None)
-            if place is its_place:
+            if run_state is its_state:
                 table[runner] = None
-        runner.place, runner.since, runner.order = place, now, next(self._orders)
+        runner.run_state, runner.since, runner.order = run_state, now, next(self._orders)
         self._changed[runner] = None
 
 

@@ -21,7 +21,7 @@ from substrate.model.specs import layer_paths
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.system.background import Background
 from substrate.worker.compatibility import require_known_guest
-from substrate.worker.disk import SAVE_HEADROOM, make_room
+from substrate.worker.node_disk import SAVE_HEADROOM, make_room
 from substrate.worker.permits import Permits
 from substrate.worker.sandbox import Sandbox, SandboxClass, SandboxError
 from substrate.worker.sandbox.admission import image_bytes

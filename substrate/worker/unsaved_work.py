@@ -20,7 +20,7 @@ SLOW_SECONDS, SLOW_FACTOR = 5.0, 4  # Slower saves do not count toward the limit
 # With no save ending for this long, and this many times what was expected, waiting would gain nothing.
 STUCK_SECONDS, STUCK_FACTOR = 10.0, 8
 ANSWER_SECONDS, RETRY_SECONDS = 0.25, 5.0
-_PATIENT_SHARE = 4  # While callers wait, one admission in this many goes to an actor with none.
+_BACKGROUND_SHARE = 4  # While callers wait, one admission in this many goes to an actor with none.
 _FIXED_BYTES, _TYPICAL_BYTES = 4 << 20, 256 << 20
 _FIRST_SECONDS_PER_BYTE, _SMOOTHING = 0.0025 / (1 << 20), 0.1
 # With this many dirty, a wrong guess at the cost of a save could make some late, so a few are saved early.
@@ -56,7 +56,7 @@ class UnsavedWork(Generic[Key]):
         self.interval, self._limit, self._minimum, self._is_in_call = interval, limit, minimum, is_in_call
         # Clean residents that want to run, with their sizes: for a caller, and for any other reason.
         self._urgent: dict[Key, int] = {}
-        self._patient: dict[Key, int] = {}
+        self._background: dict[Key, int] = {}
         self._admissions = 0
         self._dirty: dict[Key, _Work] = {}  # The oldest first.
         self._retrying: dict[
@@ -77,7 +77,7 @@ class UnsavedWork(Generic[Key]):
 
     @property
     def waiting(self) -> int:
-        return len(self._urgent) + len(self._patient)
+        return len(self._urgent) + len(self._background)
 
     def oldest(self, now: float) -> float:
         """The age of the oldest work that no committed snapshot holds."""
@@ -96,8 +96,8 @@ class UnsavedWork(Generic[Key]):
             return True
         if self.waiting or not self._has_room(size, now):
             if urgent:
-                self._patient.pop(key, None)
-            (self._urgent if urgent or key in self._urgent else self._patient)[key] = size
+                self._background.pop(key, None)
+            (self._urgent if urgent or key in self._urgent else self._background)[key] = size
             return False
         self._add(key, size, now)
         return True
@@ -105,8 +105,10 @@ class UnsavedWork(Generic[Key]):
     def admit_waiting(self, now: float) -> list[Key]:
         admitted = []
         while self.waiting:
-            is_patients_turn = self._patient and self._admissions % _PATIENT_SHARE == _PATIENT_SHARE - 1
-            queue = self._patient if is_patients_turn or not self._urgent else self._urgent
+            is_background_turn = (
+                self._background and self._admissions % _BACKGROUND_SHARE == _BACKGROUND_SHARE - 1
+            )
+            queue = self._background if is_background_turn or not self._urgent else self._urgent
             key = next(iter(queue))
             if not self._has_room(queue[key], now):
                 break
@@ -122,7 +124,7 @@ class UnsavedWork(Generic[Key]):
 
     def remove(self, key: Key, now: float) -> None:
         self._take_dirty(key)
-        for table in (self._urgent, self._patient, self._retrying, self._captured):
+        for table in (self._urgent, self._background, self._retrying, self._captured):
             table.pop(key, None)
         if self._requests.pop(key, None):
             self._progress_at = now

@@ -77,7 +77,7 @@ def test_every_step_keeps_the_invariants(seed):
         if isinstance(event, lc.CommitFiles) and before.snapshot and not before.boot:
             assert before.snapshot in after.references(), "a snapshot with RAM was given up for one without"
         assert {at for at in before.alarms if at > now} <= set(after.alarms)
-        if after.paused_by_user:
+        if after.explicitly_suspended:
             assert Timer.SCHEDULED_WAKE.of(after) is Timer.TIMER_WAKE.of(after) is None
         elif after.state is State.SUSPENDED and after.needs_timer_wakes and after.snapshot:
             assert Timer.SCHEDULED_WAKE.of(after) or Timer.TIMER_WAKE.of(after), "stranded"

@@ -134,7 +134,7 @@ async def test_a_reboot_and_a_rollback_are_each_one_write():
     rebooted = await scheduler.get_by_id(id)
     assert (rolled_back.revision, rolled_back.annotations) == (before.revision + 1, {"after": "rollback"})
     assert (rebooted.revision, rebooted.annotations) == (before.revision + 2, {"after": "reboot"})
-    assert rebooted.paused_by_user
+    assert rebooted.explicitly_suspended
 
 
 @virtual_time

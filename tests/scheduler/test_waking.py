@@ -220,7 +220,7 @@ async def test_an_acquire_during_a_suspend_waits_and_wakes_it_again():
     await world.until(id, State.SUSPENDING, within=1)
     assert await world.write(id, 2) == (1, 2)
     assert suspend.done()
-    assert not (await scheduler.get_by_id(id)).paused_by_user
+    assert not (await scheduler.get_by_id(id)).explicitly_suspended
 
 
 @virtual_time

@@ -50,4 +50,4 @@ class Changes:
     def is_paused(self, actor: Actor) -> bool:
         """Whether the user wants it suspended, counting a suspend or resume that has not finished."""
         requests = self._by_actor.get(actor.id)
-        return requests.pauses[-1] if requests and requests.pauses else actor.paused_by_user
+        return requests.pauses[-1] if requests and requests.pauses else actor.explicitly_suspended

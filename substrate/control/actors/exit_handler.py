@@ -26,7 +26,7 @@ class ExitHandler:
 
     def on_event(self, event: Event) -> None:
         actor = event.actor
-        may_have_lost_state = event.kind in STATE_LOSS_EVENTS and not actor.paused_by_user
+        may_have_lost_state = event.kind in STATE_LOSS_EVENTS and not actor.explicitly_suspended
         if may_have_lost_state and actor_status.is_stopped_by_loss(actor, ActorSpec.FromString(actor.spec)):
             self.background.start(self._stop(actor.id))
 

@@ -53,14 +53,14 @@ class OpenCalls:
     def _after_suspend(self, actor: Actor, call: OpenCall) -> None:
         if call.pinning:
             call.pinning.cancel()
-        if actor.paused_by_user and call.keep_suspended:
+        if actor.explicitly_suspended and call.keep_suspended:
             if call.is_command:
                 call.stream.notify(f"{actor.name} was suspended. This goes on after `ax resume {actor.name}`")
             else:
                 call.stream.fail(errors.ConnectionLost(f"{actor.name} was suspended during the transfer"))
         elif call.pinned:
             call.pinning = self._background.start(self._pin_again(actor.id, call.stream))
-        elif actor.paused_by_user:
+        elif actor.explicitly_suspended:
             self._scheduler.wake_for_data(actor.id, request=True)
 
     async def _pin_again(self, actor_id: str, stream: Stream) -> None:

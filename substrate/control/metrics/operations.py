@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from scheduler import Busy, Event, Failed, Reason
 from substrate import errors
 from substrate.model import limits
-from substrate.model.specs import PYTHON
+from substrate.model.specs import PYTHON, SANDBOX_CLASSES
 from substrate.protocol.messages import Timing
 
 BUCKETS = (
@@ -17,7 +17,7 @@ BUCKETS = (
     *(0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2, 3, 5, 7.5, 10, 15, 30, 120),
 )
 RPC_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
-CLASSES = ("gvisor", PYTHON)
+CLASSES = (*SANDBOX_CLASSES, PYTHON)
 TIERS = ("cached", "stored", "new")
 KINDS = (
     *("created", "woke", "wake-failed", "suspended", "suspend-failed"),

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from scheduler import ActivationId, Event, Scheduler
+from scheduler.policy import backoff
 from substrate import errors
 from substrate.guest import frames
 from substrate.guest.frames import ProtocolError
@@ -36,7 +37,7 @@ class WakeBackoff:
         """Seconds until the next wake: none at first, then more each time. A long silence resets it."""
         if now - self.woken_at > 2 * LONGEST_PAUSE:
             self.wakes = 0
-        pause = min(FIRST_PAUSE * 2 ** min(self.wakes - 1, 16), LONGEST_PAUSE) if self.wakes else 0
+        pause = backoff(self.wakes - 1, FIRST_PAUSE, LONGEST_PAUSE) if self.wakes else 0
         self.wakes, self.woken_at = self.wakes + 1, now + pause
         return pause
 

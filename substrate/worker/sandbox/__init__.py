@@ -4,7 +4,7 @@ To add a class:
 1. Make a package beside `gvisor` and `python` that implements `SandboxClass` and `Sandbox`, below. Its guest
    speaks the protocol of `substrate.guest.frames` on `Sandbox.channel`.
 2. Add it to the worker's `classes` in `substrate/worker/__main__.py`.
-3. Add its name to `SANDBOX_CLASSES` in `substrate/model/specs.py`, and to the metrics' `CLASSES`.
+3. Add its name to `SANDBOX_CLASSES` in `substrate/model/specs.py`.
 """
 
 from __future__ import annotations

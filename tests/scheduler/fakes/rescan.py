@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from scheduler.leader.accounting import accounting_of
 from scheduler.leader.occupancy import Totals
-from scheduler.leader.standing import standing_of
 from scheduler.placement.room import Load
 from tests.scheduler.fakes.clock import now
 
@@ -15,9 +15,9 @@ def miscounts(scheduler):
     pairs = {}
     for worker in workers:
         room, name = worker.room, worker.info.id
-        standings = {each: standing_of(each, now(), scheduler.policy) for each in worker.activations}
-        load = Load(*map(sum, zip(*(standing.load for standing in standings.values()), strict=True)))
-        doings.update(standing.doing for standing in standings.values())
+        standings = {each: accounting_of(each, now(), scheduler.policy) for each in worker.activations}
+        load = Load(*map(sum, zip(*(accounting.load for accounting in standings.values()), strict=True)))
+        doings.update(accounting.doing for accounting in standings.values())
         slow_leaving += load.slow_leaving
         victims = [victim for _, victim in room.idle.victims(now())]
         ranked = {each: (it.size, it.clean, it.priority) for each, it in room.idle._residents.items()}
@@ -30,7 +30,7 @@ def miscounts(scheduler):
             f"{name}'s in demand": (set(room.in_demand), {a for a, it in standings.items() if it.in_demand}),
             f"{name}'s timed out": (
                 set(occupancy.timed_out.get(worker, ())),
-                {each for each, standing in standings.items() if standing.timed_out},
+                {each for each, accounting in standings.items() if accounting.timed_out},
             ),
             f"{name} overfull": (worker in occupancy.overfull, short and room.coming_memory < 0),
             f"{name}'s reserve": (

@@ -336,7 +336,9 @@ class Simulation:
         await asyncio.sleep(20)
         ran = {launch.activation_id.actor for at, launch in world.launches if at > began}
         for actor in world.records.actors.values():
-            waits = actor.state is State.SUSPENDED and not actor.paused_by_user and actor.spec != b"broken"
+            waits = (
+                actor.state is State.SUSPENDED and not actor.explicitly_suspended and actor.spec != b"broken"
+            )
             if waits and actor.id not in ran and (actor.retry_at or 0) < wall() - 10:
                 waited = wall() - (actor.timer_wake_from or wall())  # It may have been resident until now.
                 world.require(not actor.needs_timer_wakes or waited < 10, f"{actor} gets no timer wakes")

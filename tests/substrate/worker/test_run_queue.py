@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from substrate.protocol.messages import Streams
-from substrate.worker.run_queue import MOMENT_SECONDS, UNFROZEN_PER_SLOT, Place, Runner, RunQueue
+from substrate.worker.run_queue import MOMENT_SECONDS, UNFROZEN_PER_SLOT, Runner, RunQueue, RunState
 
 
 class Worker:
@@ -29,7 +29,7 @@ class Worker:
 
     def plan(self):
         for runner in self.queue.plan(self.now):
-            is_awake = runner.place in (Place.RUNNING, Place.UNFROZEN)
+            is_awake = runner.run_state in (RunState.RUNNING, RunState.UNFROZEN)
             self.thaws[runner] += is_awake and runner not in self.awake
             (self.awake.add if is_awake else self.awake.discard)(runner)
         assert len(self.queue.running) <= self.queue.slots
@@ -46,7 +46,7 @@ class Worker:
                 self.ran[runner] += used
                 if self.queue.needs_probe(runner, self.now):
                     self.queue.on_status(runner, runner in self.timers, False, self.now)
-                if runner.place in (Place.RUNNING, Place.UNFROZEN):
+                if runner.run_state in (RunState.RUNNING, RunState.UNFROZEN):
                     self.queue.on_sample(runner, used, used > 0, self.now)
             self.plan()
 
@@ -55,11 +55,11 @@ def test_a_quiet_server_is_frozen_for_good_and_thawed_by_data():
     worker = Worker(4)
     server = worker.add()
     worker.run(0.9)
-    assert server.place is Place.RUNNING
+    assert server.run_state is RunState.RUNNING
     worker.run(60)
-    assert server.place is Place.AWAITING_DATA and worker.thaws[server] == 1
+    assert server.run_state is RunState.AWAITING_DATA and worker.thaws[server] == 1
     worker.send(server)
-    assert server.place is Place.RUNNING
+    assert server.run_state is RunState.RUNNING
 
 
 def test_an_open_connection_does_not_prevent_a_freeze_but_earns_timer_thaws():
@@ -73,7 +73,7 @@ def test_an_actor_with_timers_is_not_frozen_while_slots_are_free():
     worker = Worker(2)
     sleeper = worker.add(timers=True)
     worker.run(30)
-    assert sleeper.place is Place.RUNNING and worker.thaws[sleeper] == 1
+    assert sleeper.run_state is RunState.RUNNING and worker.thaws[sleeper] == 1
 
 
 def test_many_sleepers_each_get_thaws_at_a_bounded_rate():
@@ -93,7 +93,7 @@ def test_a_request_goes_ahead_of_any_amount_of_batch_work():
     worker.run(30)
     for _ in range(20):
         worker.send(server)
-        assert server.place is Place.RUNNING
+        assert server.run_state is RunState.RUNNING
         worker.queue.on_streams(server, Streams.NONE, worker.now)
         worker.run(1.34)
 
@@ -147,7 +147,7 @@ def test_an_idle_call_gives_up_its_slot_and_stays_unfrozen_for_its_timeout():
     worker.send(waiting := worker.add(), Streams.CALL)
     job = worker.add(1e9)
     worker.run(5)
-    assert (waiting.place, job.place) == (Place.UNFROZEN, Place.RUNNING)
+    assert (waiting.run_state, job.run_state) == (RunState.UNFROZEN, RunState.RUNNING)
 
 
 def test_an_actor_that_is_not_admitted_waits_until_it_is():
@@ -155,11 +155,11 @@ def test_an_actor_that_is_not_admitted_waits_until_it_is():
     worker = Worker(1, lambda runner: runner in admitted)
     runner = worker.add()
     worker.run(5)
-    assert runner.place is Place.BLOCKED
+    assert runner.run_state is RunState.BLOCKED
     admitted.append(runner)
     worker.queue.unblock(runner, worker.now)
     worker.plan()
-    assert runner.place is Place.RUNNING
+    assert runner.run_state is RunState.RUNNING
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -173,9 +173,9 @@ def test_no_work_is_stranded(seed):
     for _ in range(400):
         runner = random.choice(runners)
         match random.randrange(6):
-            case 0 if runner.place is not Place.HELD:
+            case 0 if runner.run_state is not RunState.UNQUEUED:
                 worker.queue.hold(runner, worker.now)
-            case 1 | 2 if runner.place is Place.HELD:
+            case 1 | 2 if runner.run_state is RunState.UNQUEUED:
                 worker.queue.release(runner, worker.now)
             case 3 if runner in worker.timers or runner.streams is not Streams.NONE:
                 worker.work[runner] += random.expovariate(10)
@@ -189,7 +189,7 @@ def test_no_work_is_stranded(seed):
         worker.plan()
         worker.run(random.choice([0, 0.02, 0.1]))
     for runner in runners:
-        if runner.place is Place.HELD:
+        if runner.run_state is RunState.UNQUEUED:
             worker.queue.release(runner, worker.now)
     worker.run(60)
     assert not any(worker.work.values())

@@ -27,7 +27,7 @@ def show_actor(
         generation=actor.generation,
         rollbacks=actor.rollbacks,
         incarnation=actor.incarnation,
-        explicitly_suspended=actor.paused_by_user,
+        explicitly_suspended=actor.explicitly_suspended,
         labels=actor.labels,
         spec=spec if with_spec else None,
         created_at=actor.created_at,

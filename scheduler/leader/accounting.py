@@ -1,4 +1,4 @@
-"""How one activation counts at one moment: in its worker's sums, as a victim, and for its idle time."""
+"""Computes an activation's share of its worker's load, whether it can be evicted, and its idle deadline."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ NEWCOMER_SECONDS = 5.0
 _LONGEST_IDLE_RETRY_SECONDS = 600.0
 
 
-class Standing(NamedTuple):
+class Accounting(NamedTuple):
     load: Load = Load()
     doing: str = ""  # For a caller that wonders why no room comes free.
     idle: bool = False  # It may be evicted.
@@ -22,7 +22,7 @@ class Standing(NamedTuple):
     until: float = math.inf  # When time alone may next change any of this.
 
 
-def standing_of(activation: Activation, now: float, policy: Policy) -> Standing:
+def accounting_of(activation: Activation, now: float, policy: Policy) -> Accounting:
     memory, leaving, place = activation.memory, activation.leaving, not activation.unsaveable
     evictable_at, in_demand_until = activation.evictable_at(), activation.in_demand_until
     new_until, timeout_at = activation.placed_at + NEWCOMER_SECONDS, _timeout_at(activation, policy)
@@ -60,7 +60,7 @@ def standing_of(activation: Activation, now: float, policy: Policy) -> Standing:
     for at in (evictable_at, in_demand_until, new_until, slow_at, timeout_at):
         if now < at < until:
             until = at
-    return Standing(
+    return Accounting(
         load, _doing(activation), evictable and not wanted, evictable and wanted, timeout_at <= now, until
     )
 
