@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
@@ -38,8 +39,10 @@ def ask(actor: Actor, path: str, tier: str = "") -> dict[str, Any]:
 
 
 def empty_cache(home: Path) -> None:
+    """Remove the cache's items, each in one step, since a worker may be removing it too."""
     for item in (home / "cache").glob("*/items/*"):
-        remove_tree(item)
+        with suppress(FileNotFoundError):
+            remove_tree(item.rename(home / "removed-item"))
 
 
 def cycle(bench: Bench, program: str, work: str) -> Cycles:

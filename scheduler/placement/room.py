@@ -105,8 +105,12 @@ class Room(Generic[T]):
         return min(free, self._background_left) if background else free
 
     def may_evict(self, background: bool) -> bool:
-        """Whether to make room for one more actor. Evictions run only one round of starts ahead."""
-        return self.promised < self.worker.slots + self.load.slow_leaving and self.may_promise(background)
+        """Whether to make room for one more actor. Evictions run only one round of starts ahead.
+
+        At most half the residents are replaced at once, or the most wanted would leave with the rest.
+        """
+        ahead = min(self.worker.slots, max(self.load.activations // 2, 2) - self.load.starts)
+        return self.promised < ahead + self.load.slow_leaving and self.may_promise(background)
 
     def may_promise(self, background: bool) -> bool:
         return not background or self._background_left > 0

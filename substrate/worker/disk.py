@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import shutil
 import stat
@@ -19,6 +20,7 @@ from substrate.worker.node_disk import RESERVE_BYTES
 
 POLL_SECONDS = 0.5
 WALK_SHARE = 0.01  # Of a core, for each sandbox, while the disk is not filling.
+QUIET_WALK_SECONDS = 10
 FILLING_BYTES = 256 << 20
 MAX_DEPTH = 2048
 BLOCK = 4096
@@ -100,16 +102,17 @@ class DiskWatch:
     def __init__(self, folders: Mapping[str, Path], deleted_bytes: Callable[[], int], limits: Limits) -> None:
         self._folders, self._deleted_bytes, self._limits = folders, deleted_bytes, limits
         self._poll_at = time.monotonic() + POLL_SECONDS
-        self._walk_at = 0.0
+        self._walk_at = -math.inf
         self._free = 0  # At the last walk.
         self._least: int | None = None
         self._latest = 0
 
-    def is_due(self) -> bool:
+    def is_due(self, *, has_worked: bool = True) -> bool:
         """Whether to call `check` now. If so, it is not due again until `check` has returned."""
         if (now := time.monotonic()) < self._poll_at:
             return False
-        if now < self._walk_at and self._free - self._free_now() < FILLING_BYTES:
+        walk_at = self._walk_at + (0 if has_worked else QUIET_WALK_SECONDS)
+        if now < walk_at and self._free - self._free_now() < FILLING_BYTES:
             self._poll_at = now + POLL_SECONDS
             return False
         self._poll_at = float("inf")

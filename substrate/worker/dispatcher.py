@@ -181,8 +181,10 @@ class Dispatcher:
                     self._move(runner, now)
                 except Exception:  # The others must still be moved.
                     log.exception("cannot freeze or thaw", extra={"actor": runner.owner.activation_id.actor})
-        is_pressed = self.queue.waiting or any(
-            each.need is Need.TIMER and not each.idle for each in self.queue.running
+        is_pressed = (
+            self.queue.waiting
+            or self.queue.is_crowded(now)
+            or any(each.need is Need.TIMER and not each.idle for each in self.queue.running)
         )
         sample_in = MOMENT_SECONDS if is_pressed else SAMPLE_SECONDS
         self._schedule_tick(

@@ -35,6 +35,7 @@ class LimitChecks:
         self._counted_at = time.monotonic()
         self.memory = self._reported = sandbox.memory()  # A figure over the limit is never recorded.
         self._overhead = sandbox.overhead()
+        self.checked_cpu = 0.0  # Its CPU time when its disk was last checked.
         self.killed_for = ""  # Set by `kill_if_far_over_memory`.
 
     @property

@@ -14,12 +14,14 @@ from substrate.model.units import format_size
 from substrate.system.background import Background
 from substrate.worker.activation import Activation
 from substrate.worker.lifecycle import Phase
+from substrate.worker.limit_checks import REPORT_MEMORY_CHANGE
 from substrate.worker.node_disk import RESERVE_BYTES, make_room
 from substrate.worker.node_memory import choose_victim, node_memory
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS, LATE_SECONDS = 0.05, 0.5
+WORK_SECONDS = 0.03  # With less CPU, a sandbox cannot have made many files or processes.
 FREEING_SECONDS = 1  # The kernel takes a while to give back an ended sandbox's memory.
 
 
@@ -31,7 +33,8 @@ class LimitEnforcer:
         self._polled: set[Activation] = set()
         self._awake = asyncio.Event()
         self._background = Background()
-        self._memory_freed_at = 0.0
+        self._memory_freed_at = self._node_checked_at = 0.0
+        self._grown = 0  # Since the node's memory was last checked.
         self._checked_at = time.monotonic()
 
     def on_change(self, activation: Activation) -> None:
@@ -65,11 +68,15 @@ class LimitEnforcer:
                     activation.limits.kill_if_far_over_memory()
 
     def _check(self, activation: Activation) -> None:
-        activation.limits.check_memory(saving=activation.state.phase is Phase.CAPTURING)
-        if activation.disk.is_due():
+        limits, memory = activation.limits, activation.limits.memory
+        limits.check_memory(saving=activation.state.phase is Phase.CAPTURING)
+        self._grown += max(limits.memory - memory, 0)
+        has_worked = activation.cpu.total - limits.checked_cpu >= WORK_SECONDS
+        if has_worked and limits.is_process_check_due():
+            self._background.start(limits.check_processes())
+        if activation.disk.is_due(has_worked=has_worked):
+            limits.checked_cpu = activation.cpu.total
             self._background.start(self._check_disk(activation))
-        if activation.limits.is_process_check_due():
-            self._background.start(activation.limits.check_processes())
 
     async def _check_disk(self, activation: Activation) -> None:
         await make_room(self._snapshots, RESERVE_BYTES)
@@ -80,7 +87,12 @@ class LimitEnforcer:
 
     def _protect_node_memory(self) -> None:
         """Kill an actor if the node is short of memory, before the kernel kills a worker or Redis."""
-        if time.monotonic() < self._memory_freed_at or not (node := node_memory()).is_short:
+        now = time.monotonic()
+        is_due = self._grown >= REPORT_MEMORY_CHANGE or now >= self._node_checked_at + LATE_SECONDS
+        if not is_due or now < self._memory_freed_at:
+            return
+        self._grown, self._node_checked_at = 0, now
+        if not (node := node_memory()).is_short:
             return
         uses = {each: each.limits.memory_use for each in self._activations if each.state.is_usable}
         if activation := choose_victim(uses, self._memory_budget):

@@ -26,7 +26,7 @@ MOMENT_SECONDS = 0.02  # Long enough to see whether a thawed actor has work.
 SHORT_SLICE_SECONDS = 0.1  # A timer does not cut batch work shorter than this.
 UNFROZEN_PER_SLOT = 4
 _SHORTEST_SLEEP, _LONGEST_SLEEP_OF_FEW, _THAWS_PER_SECOND = 0.05, 0.25, 25
-_LONGEST_UNPROBED = 16
+_LONGEST_UNPROBED, _LOOKS_PER_SECOND = 16, 8
 _STARVED_SECONDS, _OVERDUE_SHARE = 3.0, 0.2  # The share is of one slot.
 _LARGEST_LEAD = 2.0  # CPU seconds that a newcomer may be ahead of, or behind, those that wait.
 
@@ -108,6 +108,7 @@ class RunQueue(Generic[T]):
         self._orders = itertools.count()
         self._overdue_at = dict.fromkeys(Need, 0.0)
         self._timer_went_last = False
+        self._crowded_until = -math.inf
 
     @property
     def waiting(self) -> int:
@@ -116,6 +117,10 @@ class RunQueue(Generic[T]):
     @property
     def next_thaw(self) -> float:
         return self._asleep[0].until if self._asleep else math.inf
+
+    def is_crowded(self, now: float) -> bool:
+        """Whether a request has lately had to take another actor's slot."""
+        return now < self._crowded_until
 
     # What happened
 
@@ -240,6 +245,7 @@ class RunQueue(Generic[T]):
             return True
         costs = [(cost, each) for each in self.running if (cost := _cost_to_preempt(each, need, now))]
         if costs:
+            self._crowded_until = now + self.freeze_after if need is Need.REQUEST else self._crowded_until
             self._preempt(min(costs, key=lambda pair: pair[0])[1], now)
         return bool(costs)
 
@@ -263,6 +269,8 @@ class RunQueue(Generic[T]):
         if runner.is_timed or not runner.idle:
             return
         is_done = runner.probed and not runner.has_timers and now - runner.active_at >= self.freeze_after
+        # Its slot will soon be wanted anyway, and meanwhile even an idle sandbox uses CPU.
+        is_done |= self.is_crowded(now) and not runner.has_timers and runner.streams is Streams.NONE
         if runner.run_state is RunState.UNFROZEN or (runner.run_state is RunState.RUNNING and is_done):
             self._sleep(runner, now)
 
@@ -274,7 +282,8 @@ class RunQueue(Generic[T]):
         elif runner.only_serves_calls or (runner.idle and runner.probed and quiet >= self.freeze_after):
             return
         else:  # A server that has replied gets one more look, for what it does afterwards.
-            runner.until = max(runner.active_at + self.freeze_after, now + _SHORTEST_SLEEP)
+            wait = max(self.freeze_after, len(self._asleep) / _LOOKS_PER_SECOND)
+            runner.until = max(runner.active_at + wait, now + _SHORTEST_SLEEP)
         runner.run_state = RunState.AWAITING_TIMER
         self._asleep.add(runner)
 

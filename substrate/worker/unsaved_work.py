@@ -25,6 +25,7 @@ _FIXED_BYTES, _TYPICAL_BYTES = 4 << 20, 256 << 20
 _FIRST_SECONDS_PER_BYTE, _SMOOTHING = 0.0025 / (1 << 20), 0.1
 # With this many dirty, a wrong guess at the cost of a save could make some late, so a few are saved early.
 _MANY_DIRTY, _FIRST_SAMPLES = 32, 8
+_OWN_MARGIN = 2  # One save varies more than the sum of many.
 _WIDEST_GAP = 1 / 60  # Of the interval. A few actors need not be saved much earlier than they are due.
 
 
@@ -149,7 +150,7 @@ class UnsavedWork(Generic[Key]):
         self._due, ends_at = 0, now
         for count, key in enumerate(self._unrequested(), 1):
             work = self._dirty[key]
-            own_end = ends_at + max(self._duration(work.size) / BACKLOG_SHARE, even_gap)
+            own_end = ends_at + max(_OWN_MARGIN * self._duration(work.size), even_gap)
             ends_at += max(self._cost(work.size) / BACKLOG_SHARE, even_gap)
             if (late := own_end - work.since - self.interval) >= 0:
                 self._due = max(self._due, min(count, 1 + int(late / even_gap)))

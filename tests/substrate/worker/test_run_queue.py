@@ -193,3 +193,17 @@ def test_no_work_is_stranded(seed):
             worker.queue.release(runner, worker.now)
     worker.run(60)
     assert not any(worker.work.values())
+
+
+def test_on_a_crowded_worker_an_idle_server_is_frozen_at_once_and_looked_at_again():
+    worker = Worker(1)
+    first, second = worker.add(), worker.add()
+    worker.run(5)
+    for server in (first, second):
+        worker.send(server)
+        worker.queue.on_streams(server, Streams.NONE, worker.now)
+        worker.run(0.02)
+    assert first.run_state is second.run_state is RunState.AWAITING_TIMER
+    worker.work[second] = 0.5  # What it does after its reply.
+    worker.run(3)
+    assert not worker.work[second] and second.run_state is RunState.AWAITING_DATA

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import substrate
-from substrate.provision.cache import remove_tree
+from bench.large_heap import empty_cache
 from substrate.worker.sandbox.python.guest import state
 from tests.support.programs import eventually
 
@@ -59,8 +59,7 @@ def test_files_variables_and_logs_survive_a_wake_from_the_store(cluster, client)
     box.call.run(lambda _: (Path("a").write_text("1"), Path("/tmp/b").write_text("2"), print("hello")))
     box.suspend()
     assert box.logs() == b"hello\n"
-    for entry in (cluster.home / "cache").glob("*/items/*"):
-        remove_tree(entry)
+    empty_cache(cluster.home)
     assert box.call.tally() == (5, [5], 1)
     assert box.call.run(lambda _: Path("/workspace/a").read_text() + Path("/tmp/b").read_text()) == "12"
 
