@@ -30,7 +30,7 @@ from substrate.worker.guest_channel import GuestChannel, Status
 from substrate.worker.lifecycle import Effect
 from substrate.worker.limit_checks import LimitChecks
 from substrate.worker.permits import Permits
-from substrate.worker.run_queue import Need, Runner
+from substrate.worker.run_queue import Runner
 from substrate.worker.sandbox import SandboxClass, SandboxError
 from substrate.worker.sandbox.log_files import LogFiles
 from substrate.worker.starter import Starter
@@ -321,7 +321,7 @@ class Activation:
     async def _is_busy(self) -> bool:
         runner = self.runner
         if self.state.frozen or runner.only_serves_calls:
-            return runner.wants_cpu and runner.need is Need.BATCH
+            return runner.wants_cpu  # Perhaps for an alarm, which an eviction would drop.
         used, runnable, began = self._sandbox.cpu_seconds(), self._sandbox.runnable(), time.monotonic()
         await asyncio.sleep(SAMPLE_SECONDS)
         self._require_not_lost()

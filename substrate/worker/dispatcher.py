@@ -99,11 +99,8 @@ class Dispatcher:
         if data:
             activation.deliver(data)
             # A new leader's handshake can wait for the next request, and so leaves the actor clean.
-            if not (
-                data[0] == frames.ATTACH
-                and runner.run_state is RunState.AWAITING_DATA
-                and activation.state.clean
-            ):
+            is_at_rest = runner.run_state is RunState.AWAITING_DATA and activation.state.clean
+            if not (is_at_rest and data[0] == frames.ATTACH):
                 self.queue.on_data(runner, now)
         if runner.run_state is not RunState.RUNNING or self.queue.waiting:
             self._plan(now)
@@ -154,9 +151,8 @@ class Dispatcher:
 
     def _admit(self, runner: Runner[Activation]) -> bool:
         urgent = runner.need is Need.REQUEST
-        if not (
-            admitted := self.unsaved.admit(runner.owner, runner.owner.size, time.monotonic(), urgent=urgent)
-        ):
+        admitted = self.unsaved.admit(runner.owner, runner.owner.size, time.monotonic(), urgent=urgent)
+        if not admitted:
             self._schedule_tick(0.0)
         return admitted
 

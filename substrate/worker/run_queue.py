@@ -43,7 +43,7 @@ class RunState(Enum):
 
 class Need(Enum):
     REQUEST = auto()
-    TIMER = auto()
+    TIMER = auto()  # Nothing, unless a timer of its own is due.
     BATCH = auto()
 
 
@@ -66,7 +66,7 @@ class Runner(Generic[T]):
     idle: bool = False  # Its latest sample showed no work.
     active_at: float = 0.0
     since: float = 0.0  # When it entered its present state.
-    until: float = 0.0  # Asleep: when it is thawed. Running: the end of its slice.
+    until: float = 0.0  # Awaiting a timer: when it is thawed. Running: the end of its slice.
     protected_until: float = 0.0
     boost_at: float = 0.0  # Batch work with steady traffic jumps the queue no sooner than this.
     used: float = 0.0  # CPU seconds since it got its slot, or its latest request.
@@ -245,7 +245,8 @@ class RunQueue(Generic[T]):
             return True
         costs = [(cost, each) for each in self.running if (cost := _cost_to_preempt(each, need, now))]
         if costs:
-            self._crowded_until = now + self.freeze_after if need is Need.REQUEST else self._crowded_until
+            if need is Need.REQUEST:
+                self._crowded_until = now + self.freeze_after
             self._preempt(min(costs, key=lambda pair: pair[0])[1], now)
         return bool(costs)
 
