@@ -43,9 +43,7 @@ class Dispatcher:
     ) -> None:
         """`on_change` is called when an activation has been frozen, thawed, saved or ended."""
         self.queue = RunQueue[Activation](slots, Policy().freeze_after, self._admit)
-        self.unsaved = UnsavedWork[Activation](
-            Policy().checkpoint_every, saves_at_once, slots, _is_in_python_call
-        )
+        self.unsaved = UnsavedWork[Activation](Policy().checkpoint_every, saves_at_once, _is_in_python_call)
         self.send, self._on_change, self.on_lost = send, on_change, on_lost
         self._starts: dict[Activation, asyncio.Future[None]] = {}
         self._stalled: set[Activation] = set()

@@ -46,23 +46,21 @@ class _Request:
 
 
 class UnsavedWork(Generic[Key]):
-    """`limit` saves run at once, and `minimum` residents may always be dirty. Sizes are in bytes.
+    """`limit` saves run at once, and twice as many residents may always be dirty. Sizes are in bytes.
 
     `is_in_call` says whether a resident is in a call that must return before it can be saved.
     """
 
     def __init__(
-        self, interval: float, limit: int, minimum: int, is_in_call: Callable[[Key], bool] = lambda _: False
+        self, interval: float, limit: int, is_in_call: Callable[[Key], bool] = lambda _: False
     ) -> None:
-        self.interval, self._limit, self._minimum, self._is_in_call = interval, limit, minimum, is_in_call
+        self.interval, self._limit, self._is_in_call = interval, limit, is_in_call
         # Clean residents that want to run, with their sizes: for a caller, and for any other reason.
         self._urgent: dict[Key, int] = {}
         self._background: dict[Key, int] = {}
         self._admissions = 0
         self._dirty: dict[Key, _Work] = {}  # The oldest first.
-        self._retrying: dict[
-            Key, _Work
-        ] = {}  # Dirty too, but they cannot be saved now, so they hold up nobody.
+        self._retrying: dict[Key, _Work] = {}  # Dirty, but unable to be saved now. They hold up nobody.
         self._captured: dict[Key, _Work] = {}
         self._requests: dict[Key, _Request] = {}
         self._backlog = 0.0  # Seconds to save all of `_dirty`.
@@ -221,7 +219,7 @@ class UnsavedWork(Generic[Key]):
         return (key for key in self._dirty if key not in self._requests)
 
     def _has_room(self, size: int, now: float) -> bool:
-        if len(self._dirty) < self._minimum or self._is_stuck(now):
+        if len(self._dirty) < 2 * self._limit or self._is_stuck(now):
             return True
         if (oldest := next(self._unrequested(), None)) is None:
             return True

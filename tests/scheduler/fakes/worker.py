@@ -73,7 +73,7 @@ class FakeWorker:
         self.most_starting = 0
         self.inbox = asyncio.Lock()
         self.sandbox_jobs, self.transfers = Admission(1), Admission(1)
-        self.unsaved = UnsavedWork(world.policy.checkpoint_every, info.background_limit, info.slots)
+        self.unsaved = UnsavedWork(world.policy.checkpoint_every, info.background_limit)
         self.lease = MemoryLease(world.records, info, world.policy.worker_lease)
         self._fencing = self._reported_to = None
         self._reported = {}

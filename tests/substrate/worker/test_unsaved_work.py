@@ -11,7 +11,7 @@ class Worker:
     """Saves one actor at a time, each in `seconds`. One in `stuck` never ends, and one in `broken` fails."""
 
     def __init__(self, seconds):
-        self.unsaved, self.seconds, self.now = UnsavedWork(INTERVAL, 2, 4), seconds, 0.0
+        self.unsaved, self.seconds, self.now = UnsavedWork(INTERVAL, 2), seconds, 0.0
         self.stuck, self.broken = set(), set()
         self.dirty_since, self.queue, self.done = {}, [], 0.0
         self.ages, self.requests = [], []
@@ -100,12 +100,12 @@ def test_callers_do_not_wait_for_ever_for_a_store_that_hangs():
 
 
 def test_large_saves_are_not_taken_for_stuck_and_begin_early_enough():
-    unsaved, asked = UnsavedWork(INTERVAL, 2, 1), []
+    unsaved, asked = UnsavedWork(INTERVAL, 2), []
     unsaved.admit("alone", 8 << 30, 0)
     unsaved.review(40)
     assert unsaved.saves_to_request(40) == ["alone"]
 
-    unsaved = UnsavedWork(INTERVAL, 2, 1)
+    unsaved = UnsavedWork(INTERVAL, 2)
     assert sum(unsaved.admit(key, 2 << 30, 0) for key in range(400)) < 20
     for now in range(30):
         unsaved.review(now)
@@ -118,7 +118,7 @@ def test_large_saves_are_not_taken_for_stuck_and_begin_early_enough():
 
 def test_a_slow_leader_keeps_callers_waiting_and_a_python_call_does_not():
     for in_call in (False, True):
-        unsaved = UnsavedWork(INTERVAL, 2, 4, lambda _, in_call=in_call: in_call)
+        unsaved = UnsavedWork(INTERVAL, 2, lambda _, in_call=in_call: in_call)
         assert sum(unsaved.admit(key, SIZE, 0) for key in range(400)) < 400
         for now in range(20):
             unsaved.review(now)
@@ -127,7 +127,7 @@ def test_a_slow_leader_keeps_callers_waiting_and_a_python_call_does_not():
 
 
 def test_a_request_that_the_leader_ignores_is_repeated():
-    unsaved = UnsavedWork(INTERVAL, 2, 4)
+    unsaved = UnsavedWork(INTERVAL, 2)
     unsaved.admit("a", SIZE, 0)
     asked = []
     for now in range(80):
