@@ -67,6 +67,7 @@ class Dispatcher:
             return await activation.start()
         except BaseException:
             self._forget(activation)
+            self._review_saves()
             raise
         finally:
             self._starts.pop(activation, None)
@@ -115,7 +116,8 @@ class Dispatcher:
 
     def on_status(self, activation: Activation, status: Status) -> None:
         self.queue.on_status(activation.runner, status.needs_timer_wakes, status.timing, time.monotonic())
-        self._schedule_tick(0.0)
+        if activation.runner.run_state is not RunState.UNQUEUED:
+            self._schedule_tick(0.0)
 
     def on_step(self, activation: Activation, event: lifecycle.Event, before: lifecycle.State) -> None:
         state, runner, now = activation.state, activation.runner, time.monotonic()
@@ -143,7 +145,6 @@ class Dispatcher:
         self.queue.hold(activation.runner, now := time.monotonic())
         self.unsaved.remove(activation, now)
         self._stalled.discard(activation)
-        self._schedule_tick(0.0)
 
     # Carrying out the decisions
 

@@ -42,9 +42,10 @@ class ProcessTree:
 
     def stop(self, exempt: Callable[[int], Container[int]] = lambda _: ()) -> None:
         """Send SIGSTOP to all but those that `exempt` names when it is given the root."""
+        if self._stopped:
+            return
         # The root goes first, so that it starts nothing that the listing would miss.
         _signal(self.root, signal.SIGSTOP)
-        self._stopped = []
         self._stopped = self.members()
         left_running = exempt(self.root)
         for pid in self._stopped[1:]:
@@ -94,13 +95,16 @@ class ProcessTree:
 
 
 def watch_cpu(cpu_clock: Callable[[], float]) -> Callable[[], bool]:
-    """Gives a function that says whether more than idle CPU was used since its last call."""
-    last = cpu_clock(), time.monotonic()
+    """Gives a function that says whether more than idle CPU was used since its last call. The first says so.
+
+    Reading the clock is slow, and most watches are never asked.
+    """
+    last: tuple[float, float] | None = None
 
     def used_cpu() -> bool:
         nonlocal last
-        (used, began), last = last, (cpu_clock(), time.monotonic())
-        return last[0] - used > PROGRESS_SHARE * (last[1] - began)
+        before, last = last, (cpu_clock(), time.monotonic())
+        return before is None or last[0] - before[0] > PROGRESS_SHARE * (last[1] - before[1])
 
     return used_cpu
 
