@@ -168,10 +168,8 @@ class Activation:
         try:
             self._saved: Saved = await self._write_snapshot(snapshot, reason)
         except Exception as error:
-            if (
-                isinstance(error, TooLarge) and reason is Reason.EVICT
-            ):  # Or it would keep its memory for ever.
-                self.lose(Limit.DISK.reason(error))
+            if isinstance(error, TooLarge) and reason is Reason.EVICT:
+                self.lose(Limit.DISK.reason(error))  # Or it would keep its memory for ever.
             await self._apply_and_wait(lifecycle.AbortSave())
             if isinstance(error, TooLarge):
                 raise SuspendFailed(Limit.DISK.reason(error)) from None

@@ -34,8 +34,7 @@ class Phase(Enum):
 
 
 _STARTING, _RUNNING, _CAPTURING, _STORING, _SAVED, _RELEASED = Phase
-_SAVING = (_CAPTURING, _STORING, _SAVED)
-_LIVE = (_RUNNING, *_SAVING)
+_LIVE = (_RUNNING, _CAPTURING, _STORING, _SAVED)
 _NO_SANDBOX = (_STARTING, _RELEASED)
 
 
@@ -58,10 +57,6 @@ class State(Struct, frozen=True):
     @property
     def is_usable(self) -> bool:
         return self.phase in _LIVE and not self.lost
-
-    @property
-    def is_saving(self) -> bool:
-        return self.phase in _SAVING
 
     @property
     def is_stopped(self) -> bool:

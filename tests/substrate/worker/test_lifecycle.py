@@ -128,7 +128,8 @@ def test_random_histories_keep_the_invariants_and_reach_every_rule():
             assert before.lost in ("", state.lost), why
             assert history.count(Effect.DESTROY) == (state.phase is Phase.RELEASED), why
             assert history.count(Effect.REPORT_LOSS) <= 1, why
-            assert not (before.is_saving and Effect.REPORT_LOSS in effects), why
+            was_saving = before.phase in (Phase.CAPTURING, Phase.STORING, Phase.SAVED)
+            assert not (was_saving and Effect.REPORT_LOSS in effects), why
             resolved = Effect.ADOPT_SNAPSHOT in effects or Effect.DISCARD_SNAPSHOT in effects
             assert resolved == (before.phase is Phase.SAVED and state.phase is not Phase.SAVED), why
             if state.is_usable:

@@ -75,7 +75,7 @@ def show_worker(view: WorkerView, atespace: str | None) -> pb.Worker:
     worker = pb.Worker(
         name=info.name,
         slots=info.slots,
-        max_residents=info.max_residents or info.slots,
+        max_residents=info.resident_limit,
         memory=info.memory,
         memory_capacity=info.memory,
         draining=view.draining,
