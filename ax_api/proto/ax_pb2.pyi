@@ -123,6 +123,12 @@ class TaskSpec(_message.Message):
     ON_STATE_LOSS_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
+    TTL_AFTER_FINISHED_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    CHILDREN_FIELD_NUMBER: _builtins.int
+    RECORD_FIELD_NUMBER: _builtins.int
     suspend: _builtins.bool
     image: _builtins.str
     debug: _builtins.bool
@@ -132,6 +138,14 @@ class TaskSpec(_message.Message):
     """"Resume" or "Fail". The default fails only if the lost work had reached anything but a Model."""
     priority: _builtins.int
     """Within its atespace, a higher one runs first and leaves memory last."""
+    deadline: _builtins.str
+    """Such as "30m". It counts from the first start, through retries and suspends. Past it the Task fails."""
+    retries: _builtins.int
+    """How many times a command that failed starts again, on fresh files."""
+    ttl_after_finished: _builtins.str
+    """Such as "24h". The Task is deleted this long after it has completed or failed."""
+    record: _builtins.bool
+    """Keep its model requests and replies whole, in its trace."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -148,6 +162,14 @@ class TaskSpec(_message.Message):
 
     @_builtins.property
     def budget(self) -> Global___Budget: ...
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Files and folders that are kept when the command ends. Absolute, or relative to its working directory."""
+
+    @_builtins.property
+    def children(self) -> Global___Children:
+        """Lets it make child Tasks."""
+
     def __init__(
         self,
         *,
@@ -164,14 +186,40 @@ class TaskSpec(_message.Message):
         on_state_loss: _builtins.str = ...,
         budget: Global___Budget | None = ...,
         priority: _builtins.int = ...,
+        deadline: _builtins.str = ...,
+        retries: _builtins.int = ...,
+        ttl_after_finished: _builtins.str = ...,
+        outputs: _abc.Iterable[_builtins.str] | None = ...,
+        children: Global___Children | None = ...,
+        record: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "gateway", b"gateway", "resources", b"resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "children", b"children", "gateway", b"gateway", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "command", b"command", "debug", b"debug", "env", b"env", "gateway", b"gateway", "image", b"image", "models", b"models", "on_state_loss", b"on_state_loss", "priority", b"priority", "resources", b"resources", "runner", b"runner", "suspend", b"suspend", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "children", b"children", "command", b"command", "deadline", b"deadline", "debug", b"debug", "env", b"env", "gateway", b"gateway", "image", b"image", "models", b"models", "on_state_loss", b"on_state_loss", "outputs", b"outputs", "priority", b"priority", "record", b"record", "resources", b"resources", "retries", b"retries", "runner", b"runner", "suspend", b"suspend", "ttl_after_finished", b"ttl_after_finished", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TaskSpec: _TypeAlias = TaskSpec  # noqa: Y015
+
+@_typing.final
+class Children(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_FIELD_NUMBER: _builtins.int
+    max: _builtins.int
+    """Counts all its descendants."""
+    def __init__(
+        self,
+        *,
+        max: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max", b"max"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Children: _TypeAlias = Children  # noqa: Y015
 
 @_typing.final
 class Budget(_message.Message):
@@ -343,6 +391,11 @@ class TaskStatus(_message.Message):
     EVENTS_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
     REFUSALS_FIELD_NUMBER: _builtins.int
+    ATTEMPTS_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
+    STARTED_AT_FIELD_NUMBER: _builtins.int
+    FINISHED_AT_FIELD_NUMBER: _builtins.int
+    PLATFORM_FAULTS_FIELD_NUMBER: _builtins.int
     phase: _builtins.str
     """Pending, Running, Suspended, Completed, Failed or Terminating."""
     id: _builtins.str
@@ -352,6 +405,12 @@ class TaskStatus(_message.Message):
     """Set once the command has ended. 128 + N for signal N."""
     image: _builtins.str
     """What really runs."""
+    attempts: _builtins.int
+    """How many times its command has been started on fresh files."""
+    parent: _builtins.str
+    """The Task that made it, in the same atespace."""
+    platform_faults: _builtins.int
+    """The attempts that the platform ended, through no fault of the command. They use up no retry."""
     @_builtins.property
     def pending_approval(self) -> Global___PendingApproval: ...
     @_builtins.property
@@ -364,6 +423,14 @@ class TaskStatus(_message.Message):
 
     @_builtins.property
     def refusals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Refusal]: ...
+    @_builtins.property
+    def started_at(self) -> _timestamp_pb2.Timestamp:
+        """Its first start, or the first since it was rerun or its spec restarted it."""
+
+    @_builtins.property
+    def finished_at(self) -> _timestamp_pb2.Timestamp:
+        """Set while it is Completed or Failed."""
+
     def __init__(
         self,
         *,
@@ -378,10 +445,15 @@ class TaskStatus(_message.Message):
         events: _abc.Iterable[Global___TaskEvent] | None = ...,
         image: _builtins.str = ...,
         refusals: _abc.Iterable[Global___Refusal] | None = ...,
+        attempts: _builtins.int = ...,
+        parent: _builtins.str = ...,
+        started_at: _timestamp_pb2.Timestamp | None = ...,
+        finished_at: _timestamp_pb2.Timestamp | None = ...,
+        platform_faults: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "pending_approval", b"pending_approval", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "finished_at", b"finished_at", "pending_approval", b"pending_approval", "started_at", b"started_at", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "actor", b"actor", "conditions", b"conditions", "events", b"events", "exit_code", b"exit_code", "id", b"id", "image", b"image", "pending_approval", b"pending_approval", "phase", b"phase", "refusals", b"refusals", "usage", b"usage", "worker_ip", b"worker_ip"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "actor", b"actor", "attempts", b"attempts", "conditions", b"conditions", "events", b"events", "exit_code", b"exit_code", "finished_at", b"finished_at", "id", b"id", "image", b"image", "parent", b"parent", "pending_approval", b"pending_approval", "phase", b"phase", "platform_faults", b"platform_faults", "refusals", b"refusals", "started_at", b"started_at", "usage", b"usage", "worker_ip", b"worker_ip"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -655,18 +727,22 @@ class HostRule(_message.Message):
 
     HOST_FIELD_NUMBER: _builtins.int
     PORT_FIELD_NUMBER: _builtins.int
+    APPROVAL_FIELD_NUMBER: _builtins.int
     host: _builtins.str
     port: _builtins.int
     """0 means every port."""
+    approval: _builtins.str
+    """With "required", a Task's first connection to the host waits for a person's decision."""
     def __init__(
         self,
         *,
         host: _builtins.str = ...,
         port: _builtins.int = ...,
+        approval: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "port", b"port"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "host", b"host", "port", b"port"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
