@@ -197,7 +197,8 @@ def test_periodic_checkpoints_bound_the_loss_and_each_task_follows_its_policy(ri
     subject = Subject.create(rig.client, "unsuspended")
     subject.visit()
     generation = subject.actor.info().generation
-    eventually(lambda: subject.actor.info().generation > generation and subject.try_visit())
+    # The next save to be committed may have been captured before the visit.
+    eventually(lambda: subject.try_visit() and subject.actor.info().generation > generation + 1)
     subject.history.durable = 1
     retry(lambda: [each.info().state for each in rig.client.actors()] == ["Running"] * 3, "all run")
 

@@ -127,8 +127,12 @@ class FileMethods(Methods):
     async def ReadLogs(self, request: pb.LogsRequest, context: Context) -> AsyncIterator[pb.Chunk]:
         actor = await self.allowed_actor(context, request.actor)
         with self.log_followers.track(actor.id):
-            async for chunk in self._log_chunks(actor, follow=request.follow):
-                yield chunk
+            try:
+                async for chunk in self._log_chunks(actor, follow=request.follow):
+                    yield chunk
+            except scheduler.NotFound:
+                if not request.follow:  # A followed log ends with its actor; any other would be cut short.
+                    raise
 
     async def _log_chunks(self, actor: Actor, *, follow: bool) -> AsyncIterator[pb.Chunk]:
         offset, finished_snapshot, incarnation = 0, None, actor.incarnation
@@ -146,10 +150,7 @@ class FileMethods(Methods):
             if not follow or actor_status.exit_code(actor) is not None:
                 return
             await asyncio.sleep(FOLLOW_SECONDS)
-            try:
-                actor = await self.scheduler.get_by_id(actor.id)
-            except scheduler.NotFound:
-                return
+            actor = await self.scheduler.get_by_id(actor.id)
 
     async def _read_log(self, actor: Actor, offset: int) -> tuple[int, bytes]:
         if actor.worker and actor.state is not State.RESUMING:
