@@ -83,10 +83,14 @@ class Attempt:
         return stored is not None and stored.intent == self.record.intent
 
     def _merge(self, stored: TaskRecord | None) -> TaskRecord | None:
-        if self._is_current(stored):
-            return self.record
         if stored is None or not self._is_same_task(stored):
             return stored
+        # Only the API writes this.
+        self.record.resource.status.ClearField("pending_approval")
+        if stored.resource.status.HasField("pending_approval"):
+            self.record.resource.status.pending_approval.CopyFrom(stored.resource.status.pending_approval)
+        if self._is_current(stored):
+            return self.record
         theirs, merged = stored.resource.status, copy.deepcopy(self.record.resource.status)
         merged.phase = theirs.phase
         merged.ClearField("exit_code")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -14,6 +14,7 @@ from redis.exceptions import RedisError
 
 from ax_api.controller.attempt import Attempt, Superseded
 from ax_api.controller.dependencies import edit_dependents
+from ax_api.controller.hooks import Hook
 from ax_api.controller.lookups import Lookups
 from ax_api.controller.reconcile import Blocked, Reconciler, Requeue
 from ax_api.proto import ax_pb2 as ax
@@ -42,7 +43,8 @@ _MAX_ENTRIES = 1000
 
 
 class Controller:
-    def __init__(self, context: Context, records: Records) -> None:
+    def __init__(self, context: Context, records: Records, hooks: Sequence[Hook] = ()) -> None:
+        self._hooks = hooks
         self._control = context.control
         self._records = records
         self._queue = WorkQueue(context.redis)
@@ -134,7 +136,7 @@ class Controller:
                 await self._cache.drop_workspace(key.atespace, key.name)
         elif record := await self._records.get(ax.Task, key.atespace, key.name):
             attempt = Attempt(record, self._records, self._busy)
-            await Reconciler(attempt, self._lookups, self._control, self._seeder).run()
+            await Reconciler(attempt, self._lookups, self._control, self._seeder, self._hooks).run()
 
 
 async def _retry(step: Callable[[], Awaitable[None]]) -> None:

@@ -6,10 +6,12 @@ Every step can be repeated, so an attempt may end anywhere and another controlle
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 
 from ax_api.controller import dependencies, observation, probes, translation
 from ax_api.controller.attempt import Attempt
 from ax_api.controller.dependencies import Dependencies
+from ax_api.controller.hooks import Hook
 from ax_api.controller.lookups import Lookups
 from ax_api.resources import edits, status
 from ax_api.resources.control import BOOT_LABEL, ROLE_LABEL, TASK_LABEL, UID_LABEL, Control, call, if_found
@@ -43,7 +45,15 @@ def _asks_to_suspend(record: TaskRecord) -> bool:
 class Reconciler:
     """The steps of one attempt to reconcile one Task."""
 
-    def __init__(self, attempt: Attempt, lookups: Lookups, stub: Control, seeder: WorkspaceSeeder) -> None:
+    def __init__(
+        self,
+        attempt: Attempt,
+        lookups: Lookups,
+        stub: Control,
+        seeder: WorkspaceSeeder,
+        hooks: Sequence[Hook],
+    ) -> None:
+        self._hooks = hooks
         self._attempt = attempt
         self._lookups = lookups
         self._control = stub
@@ -56,12 +66,16 @@ class Reconciler:
     async def run(self) -> None:
         """Raises Blocked or an Error when the Task needs another attempt."""
         try:
+            for hook in self._hooks:
+                await hook.before(self._attempt)
             await self._find_actor()
             if self._status.phase == status.TERMINATING:
                 await self._delete()
                 return
             await self._advance()
             await self._observe()
+            for hook in self._hooks:
+                await hook.after(self._attempt, self._actor)
         except (Blocked, errors.Error) as error:
             if self._actor:
                 observation.observe_facts(self._attempt.record, self._actor)
@@ -89,6 +103,8 @@ class Reconciler:
             await self._find_actor()
             if self._actor:
                 raise Requeue
+        for hook in self._hooks:
+            await hook.before_removal(self._attempt)
         await self._attempt.remove()
 
     async def _advance(self) -> None:

@@ -104,6 +104,14 @@ def resume(record: TaskRecord, from_files: bool) -> TaskRecord:
     return _request(record, from_files)
 
 
+def time_out(record: TaskRecord, why: str) -> TaskRecord:
+    """Fail an unfinished Task as if its own deadline had passed."""
+    if record.intent.timed_out or record.resource.status.phase in (*status.FINISHED, status.TERMINATING):
+        return record
+    record.intent.timed_out = why
+    return touch(record)
+
+
 def terminate(record: TaskRecord) -> TaskRecord:
     status.set_phase(record.resource.status, status.TERMINATING, "Deleting")
     return touch(record)

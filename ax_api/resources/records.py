@@ -97,6 +97,8 @@ class Intent(msgspec.Struct):
     requested_at: int = 0  # The generation of the last suspend or resume.
     from_files: bool = False  # That resume gives up the processes' memory.
     fork_deadline: float = 0  # For a fork: when to stop waiting for its actor.
+    reruns: int = 0
+    timed_out: str = ""  # Why it is to end as if its own deadline had passed.
 
 
 class Refusal(NamedTuple):
@@ -125,6 +127,17 @@ class Progress(msgspec.Struct):
     last_error: str = ""
     cut_calls: int = 0
     cut_run: int = -1  # The run of its command in which the latest model call was cut.
+    series: str = ""  # Names the spec and the rerun that the next four belong to.
+    failures: int = 0  # The retries that it has used.
+    faults: int = 0  # The attempts that were started again at no cost.
+    retry_at: float = 0
+    expired: str = ""  # Why its time is up.
+    reruns: int = 0  # The `reruns` that was carried out.
+    files_version: int = 0  # As in the actor's spec. It rises for each start on fresh files.
+    is_counted: bool = False  # Whether `status.attempts` includes the present attempt.
+    collected: list[str] = []  # The `spec.outputs` that were looked for when this attempt ended.
+    outputs: dict[str, str] = {}  # An output's name -> its path in `checkpoint`.
+    checkpoint: str = ""
 
 
 @dataclass

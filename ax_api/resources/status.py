@@ -6,6 +6,7 @@ from ax_api.proto import ax_pb2 as ax
 
 PENDING, RUNNING, SUSPENDED = "Pending", "Running", "Suspended"
 COMPLETED, FAILED, TERMINATING = "Completed", "Failed", "Terminating"
+FINISHED = (COMPLETED, FAILED)
 
 RULES_PENDING = "PoliciesPending"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import grpc
 
+from ax_api.controller.hooks import Hook
 from ax_api.controller.loop import Controller
 from ax_api.proto import ax_pb2, ax_pb2_grpc
 from ax_api.resources.records import Records
@@ -15,6 +16,7 @@ class AXExtension:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._records = Records(context.redis)
+        self._hooks: list[Hook] = []
 
     def add_services(self, server: grpc.aio.Server) -> list[str]:
         service = AXService(self._context, self._records)
@@ -23,7 +25,7 @@ class AXExtension:
         return [each.full_name for each in ax_pb2.DESCRIPTOR.services_by_name.values()]
 
     async def run(self) -> None:
-        await Controller(self._context, self._records).run()
+        await Controller(self._context, self._records, self._hooks).run()
 
 
 def create(context: Context) -> Extension:
