@@ -22,6 +22,7 @@ from substrate.control.api.methods.actors import ActorMethods
 from substrate.control.api.methods.base import Methods
 from substrate.control.api.methods.cluster import ClusterMethods, Stopper
 from substrate.control.api.methods.files import FileMethods
+from substrate.control.api.methods.jobs import JobMethods
 from substrate.control.api.methods.processes import ProcessMethods
 from substrate.control.api.methods.python_actors import PythonActorMethods
 from substrate.control.api.methods.resources import ResourceMethods
@@ -127,6 +128,7 @@ class Leader:
             ActorMethods(*shared, factory, sessions, egress, events),
             ClusterMethods(*shared, settings, images, default_image, router_port, shutdown),
             FileMethods(*shared, repository, links, followers),
+            JobMethods(*shared, repository),
             ProcessMethods(*shared),
             PythonActorMethods(*shared, sessions, python_calls),
             ResourceMethods(*shared, factory, secrets, dialer),

@@ -831,6 +831,7 @@ class ActorSpec(_message.Message):
     LOG_PREFACE_FIELD_NUMBER: _builtins.int
     START_TIMEOUT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    FILES_VERSION_FIELD_NUMBER: _builtins.int
     PYTHON_FIELD_NUMBER: _builtins.int
     sandbox_class: _builtins.str
     """"gvisor" (the default) or "python"."""
@@ -866,6 +867,8 @@ class ActorSpec(_message.Message):
     """How long a server may take to listen. Default: 30."""
     priority: _builtins.int
     """Higher runs first and leaves memory last, within its atespace's share. From -1000 to 1000."""
+    files_version: _builtins.int
+    """After a restart with another number, its files are as a new actor's would be. Its log stays."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -911,11 +914,12 @@ class ActorSpec(_message.Message):
         log_preface: _builtins.bytes = ...,
         start_timeout: _builtins.float = ...,
         priority: _builtins.int | None = ...,
+        files_version: _builtins.int = ...,
         python: Global___PythonClass | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "access", b"access", "priority", b"priority", "python", b"python"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "access", b"access", "command", b"command", "cpu", b"cpu", "cpu_request", b"cpu_request", "cwd", b"cwd", "env", b"env", "image", b"image", "image_digest", b"image_digest", "job", b"job", "log_preface", b"log_preface", "memory", b"memory", "memory_request", b"memory_request", "metadata_port", b"metadata_port", "on_state_loss", b"on_state_loss", "persist", b"persist", "port", b"port", "priority", b"priority", "python", b"python", "runtime_digest", b"runtime_digest", "sandbox_class", b"sandbox_class", "secret_env", b"secret_env", "seeds", b"seeds", "start_timeout", b"start_timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "access", b"access", "command", b"command", "cpu", b"cpu", "cpu_request", b"cpu_request", "cwd", b"cwd", "env", b"env", "files_version", b"files_version", "image", b"image", "image_digest", b"image_digest", "job", b"job", "log_preface", b"log_preface", "memory", b"memory", "memory_request", b"memory_request", "metadata_port", b"metadata_port", "on_state_loss", b"on_state_loss", "persist", b"persist", "port", b"port", "priority", b"priority", "python", b"python", "runtime_digest", b"runtime_digest", "sandbox_class", b"sandbox_class", "secret_env", b"secret_env", "seeds", b"seeds", "start_timeout", b"start_timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
@@ -1220,12 +1224,21 @@ class Usage(_message.Message):
     REFUSALS_FIELD_NUMBER: _builtins.int
     CUT_CALLS_FIELD_NUMBER: _builtins.int
     LAST_CUT_FIELD_NUMBER: _builtins.int
+    FAILED_CALLS_FIELD_NUMBER: _builtins.int
+    LAST_FAILURE_FIELD_NUMBER: _builtins.int
+    OVER_BUDGET_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     cut_calls: _builtins.int
     """Model calls that got no reply because a server stopped or was lost."""
     last_cut: _builtins.str
     """Which call and why, until a later one is answered."""
+    failed_calls: _builtins.int
+    """Model calls that the budget or the provider refused, or that did not reach it."""
+    last_failure: _builtins.str
+    """Why, until a later one is answered."""
+    over_budget: _builtins.bool
+    """Whether that was the budget."""
     @_builtins.property
     def refusals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Refusal]: ...
     def __init__(
@@ -1236,10 +1249,13 @@ class Usage(_message.Message):
         refusals: _abc.Iterable[Global___Refusal] | None = ...,
         cut_calls: _builtins.int = ...,
         last_cut: _builtins.str = ...,
+        failed_calls: _builtins.int = ...,
+        last_failure: _builtins.str = ...,
+        over_budget: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_tokens", b"completion_tokens", "cut_calls", b"cut_calls", "last_cut", b"last_cut", "prompt_tokens", b"prompt_tokens", "refusals", b"refusals"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_tokens", b"completion_tokens", "cut_calls", b"cut_calls", "failed_calls", b"failed_calls", "last_cut", b"last_cut", "last_failure", b"last_failure", "over_budget", b"over_budget", "prompt_tokens", b"prompt_tokens", "refusals", b"refusals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1480,6 +1496,87 @@ class CheckpointRef(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CheckpointRef: _TypeAlias = CheckpointRef  # noqa: Y015
+
+@_typing.final
+class CheckpointFiles(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PathsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ACTOR_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    PATHS_FIELD_NUMBER: _builtins.int
+    FOLDER_FIELD_NUMBER: _builtins.int
+    checkpoint: _builtins.str
+    folder: _builtins.str
+    """Read them as a tar archive of a folder with this name. Without it, read the content of one file."""
+    @_builtins.property
+    def actor(self) -> Global___Ref: ...
+    @_builtins.property
+    def paths(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """A name of the caller's choice -> the absolute path of a file or folder."""
+
+    def __init__(
+        self,
+        *,
+        actor: Global___Ref | None = ...,
+        checkpoint: _builtins.str = ...,
+        paths: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        folder: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "checkpoint", b"checkpoint", "folder", b"folder", "paths", b"paths"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckpointFiles: _TypeAlias = CheckpointFiles  # noqa: Y015
+
+@_typing.final
+class StoredPaths(_message.Message):
+    """Names from the request. One that is in neither list does not exist."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FOUND_FIELD_NUMBER: _builtins.int
+    ELSEWHERE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def found(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def elsewhere(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """These lead out of the kept folders."""
+
+    def __init__(
+        self,
+        *,
+        found: _abc.Iterable[_builtins.str] | None = ...,
+        elsewhere: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["elsewhere", b"elsewhere", "found", b"found"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredPaths: _TypeAlias = StoredPaths  # noqa: Y015
 
 @_typing.final
 class ForkRequest(_message.Message):
@@ -1967,7 +2064,10 @@ class LogsRequest(_message.Message):
 
     ACTOR_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
+    TAIL_FIELD_NUMBER: _builtins.int
     follow: _builtins.bool
+    tail: _builtins.int
+    """Of what it has printed so far, only this many lines at the end."""
     @_builtins.property
     def actor(self) -> Global___Ref: ...
     def __init__(
@@ -1975,12 +2075,15 @@ class LogsRequest(_message.Message):
         *,
         actor: Global___Ref | None = ...,
         follow: _builtins.bool = ...,
+        tail: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "actor", b"actor", "tail", b"tail"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "follow", b"follow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "actor", b"actor", "follow", b"follow", "tail", b"tail"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__tail: _TypeAlias = _typing.Literal["tail"]  # noqa: Y015
+    _WhichOneofArgType__tail: _TypeAlias = _typing.Literal["_tail", b"_tail"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tail) -> _WhichOneofReturnType__tail | None: ...
 
 Global___LogsRequest: _TypeAlias = LogsRequest  # noqa: Y015
 

@@ -134,6 +134,21 @@ class ControlStub:
                 request_serializer=substrate_dot_proto_dot_control__pb2.CheckpointRef.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.Actor.FromString,
                 _registered_method=True)
+        self.ListCheckpointFiles = channel.unary_unary(
+                '/substrate.v1.Control/ListCheckpointFiles',
+                request_serializer=substrate_dot_proto_dot_control__pb2.CheckpointFiles.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.StoredPaths.FromString,
+                _registered_method=True)
+        self.ReadCheckpointFiles = channel.unary_stream(
+                '/substrate.v1.Control/ReadCheckpointFiles',
+                request_serializer=substrate_dot_proto_dot_control__pb2.CheckpointFiles.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Chunk.FromString,
+                _registered_method=True)
+        self.EndCommand = channel.unary_unary(
+                '/substrate.v1.Control/EndCommand',
+                request_serializer=substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Empty.FromString,
+                _registered_method=True)
         self.Fork = channel.unary_unary(
                 '/substrate.v1.Control/Fork',
                 request_serializer=substrate_dot_proto_dot_control__pb2.ForkRequest.SerializeToString,
@@ -391,6 +406,26 @@ class ControlServicer:
 
     def Rollback(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListCheckpointFiles(self, request, context):
+        """These two look in a checkpoint's kept folders, and never wake the actor.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadCheckpointFiles(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EndCommand(self, request, context):
+        """Sends the command SIGTERM, kills every process once it has ended or 10 s have passed, and parks the actor.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -667,6 +702,21 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.Rollback,
                     request_deserializer=substrate_dot_proto_dot_control__pb2.CheckpointRef.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.Actor.SerializeToString,
+            ),
+            'ListCheckpointFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCheckpointFiles,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.CheckpointFiles.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.StoredPaths.SerializeToString,
+            ),
+            'ReadCheckpointFiles': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadCheckpointFiles,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.CheckpointFiles.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Chunk.SerializeToString,
+            ),
+            'EndCommand': grpc.unary_unary_rpc_method_handler(
+                    servicer.EndCommand,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.Ref.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Empty.SerializeToString,
             ),
             'Fork': grpc.unary_unary_rpc_method_handler(
                     servicer.Fork,
@@ -1339,6 +1389,87 @@ class Control:
             '/substrate.v1.Control/Rollback',
             substrate_dot_proto_dot_control__pb2.CheckpointRef.SerializeToString,
             substrate_dot_proto_dot_control__pb2.Actor.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCheckpointFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/ListCheckpointFiles',
+            substrate_dot_proto_dot_control__pb2.CheckpointFiles.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.StoredPaths.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadCheckpointFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/substrate.v1.Control/ReadCheckpointFiles',
+            substrate_dot_proto_dot_control__pb2.CheckpointFiles.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EndCommand(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/EndCommand',
+            substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -60,6 +60,11 @@ class ControlStub:
     Checkpoint: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.CheckpointRef]
     DropCheckpoint: _grpc.UnaryUnaryMultiCallable[_control_pb2.CheckpointRef, _control_pb2.Empty]
     Rollback: _grpc.UnaryUnaryMultiCallable[_control_pb2.CheckpointRef, _control_pb2.Actor]
+    ListCheckpointFiles: _grpc.UnaryUnaryMultiCallable[_control_pb2.CheckpointFiles, _control_pb2.StoredPaths]
+    """These two look in a checkpoint's kept folders, and never wake the actor."""
+    ReadCheckpointFiles: _grpc.UnaryStreamMultiCallable[_control_pb2.CheckpointFiles, _control_pb2.Chunk]
+    EndCommand: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]
+    """Sends the command SIGTERM, kills every process once it has ended or 10 s have passed, and parks the actor."""
     Fork: _grpc.UnaryUnaryMultiCallable[_control_pb2.ForkRequest, _control_pb2.ActorList]
     WatchActors: _grpc.UnaryStreamMultiCallable[_control_pb2.ListRequest, _control_pb2.Event]
     """Events from now on. The first has the kind "watching". A reader that falls far behind is cut off."""
@@ -131,6 +136,11 @@ class ControlAsyncStub(ControlStub):
     Checkpoint: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.CheckpointRef]  # type: ignore[assignment]
     DropCheckpoint: _aio.UnaryUnaryMultiCallable[_control_pb2.CheckpointRef, _control_pb2.Empty]  # type: ignore[assignment]
     Rollback: _aio.UnaryUnaryMultiCallable[_control_pb2.CheckpointRef, _control_pb2.Actor]  # type: ignore[assignment]
+    ListCheckpointFiles: _aio.UnaryUnaryMultiCallable[_control_pb2.CheckpointFiles, _control_pb2.StoredPaths]  # type: ignore[assignment]
+    """These two look in a checkpoint's kept folders, and never wake the actor."""
+    ReadCheckpointFiles: _aio.UnaryStreamMultiCallable[_control_pb2.CheckpointFiles, _control_pb2.Chunk]  # type: ignore[assignment]
+    EndCommand: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]  # type: ignore[assignment]
+    """Sends the command SIGTERM, kills every process once it has ended or 10 s have passed, and parks the actor."""
     Fork: _aio.UnaryUnaryMultiCallable[_control_pb2.ForkRequest, _control_pb2.ActorList]  # type: ignore[assignment]
     WatchActors: _aio.UnaryStreamMultiCallable[_control_pb2.ListRequest, _control_pb2.Event]  # type: ignore[assignment]
     """Events from now on. The first has the kind "watching". A reader that falls far behind is cut off."""
@@ -319,6 +329,29 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.CheckpointRef,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.Actor, _abc.Awaitable[_control_pb2.Actor]]: ...
+
+    @_abc_1.abstractmethod
+    def ListCheckpointFiles(
+        self,
+        request: _control_pb2.CheckpointFiles,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.StoredPaths, _abc.Awaitable[_control_pb2.StoredPaths]]:
+        """These two look in a checkpoint's kept folders, and never wake the actor."""
+
+    @_abc_1.abstractmethod
+    def ReadCheckpointFiles(
+        self,
+        request: _control_pb2.CheckpointFiles,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_control_pb2.Chunk], _abc.AsyncIterator[_control_pb2.Chunk]]: ...
+
+    @_abc_1.abstractmethod
+    def EndCommand(
+        self,
+        request: _control_pb2.Ref,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Empty, _abc.Awaitable[_control_pb2.Empty]]:
+        """Sends the command SIGTERM, kills every process once it has ended or 10 s have passed, and parks the actor."""
 
     @_abc_1.abstractmethod
     def Fork(

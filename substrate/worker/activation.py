@@ -35,7 +35,6 @@ from substrate.worker.sandbox import SandboxClass, SandboxError
 from substrate.worker.sandbox.log_files import LogFiles
 from substrate.worker.starter import Starter
 
-META = msgspec.json.encode(SnapshotMeta())
 # Of a core: enough to keep a slot, and to refuse an eviction. An idle gVisor sandbox uses about 3%.
 WORKING_SHARE, BUSY_SHARE = 0.15, 0.25
 SAMPLE_SECONDS = 0.012
@@ -287,9 +286,10 @@ class Activation:
             lap=watch.lap,
         ).run()
         watch.lap("checkpoint")
+        meta = msgspec.json.encode(SnapshotMeta(files_version=self._spec.files_version))
         async with self._permits.upload(limits.memory):
             stats = await self._checkout.save(
-                snapshot, atespace=self._launch.atespace, ram_dir=ram_dir, meta=META, skip_unchanged=True
+                snapshot, atespace=self._launch.atespace, ram_dir=ram_dir, meta=meta, skip_unchanged=True
             )
         watch.lap("upload")
         self._listener.send(messages.Timing("suspend", self._spec.sandbox_class, "", watch.steps))

@@ -23,6 +23,7 @@ _X86_INSTRUCTIONS = re.compile(
 
 class SnapshotMeta(msgspec.Struct):
     guest_protocol: int = frames.VERSION
+    files_version: int = 0  # As in the spec that the actor ran with.
 
 
 def require_known_guest(meta: bytes) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import shutil
 import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterable
@@ -15,12 +16,14 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
+
 from scheduler.fleet import Launch
 from snapshot import Checkout, SnapshotError, Snapshots
 from substrate.model.specs import layer_paths
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.system.background import Background
-from substrate.worker.compatibility import require_known_guest
+from substrate.worker.compatibility import SnapshotMeta, require_known_guest
 from substrate.worker.node_disk import SAVE_HEADROOM, make_room
 from substrate.worker.permits import Permits
 from substrate.worker.sandbox import Sandbox, SandboxClass, SandboxError
@@ -159,6 +162,8 @@ class Starter:
                 checkout = await self._snapshots.checkout(
                     launch.snapshot, shared=launch.shared, ram=not launch.boot, layers=layers, seeds=seeds
                 )
+                if launch.boot and _files_version(checkout) != spec.files_version:
+                    checkout = await self._replace_files(checkout, spec)
         lap("checkout")
         try:
             if checkout.ram_dir:
@@ -167,6 +172,18 @@ class Starter:
         except BaseException:
             await checkout.close(keep=False)
             raise
+
+    async def _replace_files(self, old: Checkout, spec: ActorSpec) -> Checkout:
+        """Close a checkout, and return one with its log and a new actor's files."""
+        try:
+            async with AsyncExitStack() as undo:
+                new = await self._snapshots.fresh(layer_paths(spec), _seeds(spec))
+                undo.push_async_callback(new.close, keep=False)
+                await asyncio.to_thread(shutil.copytree, old.logs_dir, new.logs_dir, dirs_exist_ok=True)
+                undo.pop_all()
+                return new
+        finally:
+            await old.close(keep=False)
 
     async def _take(
         self, kind: Kind, spec: ActorSpec, lap: Callable[[str], None]
@@ -226,6 +243,10 @@ class Starter:
             may_go = not self._starting and (is_overdue or machine_is_quiet())
             quiet_polls = quiet_polls + 1 if may_go else 0
         return bool(quiet_polls)
+
+
+def _files_version(checkout: Checkout) -> int:
+    return msgspec.json.decode(checkout.meta, type=SnapshotMeta).files_version
 
 
 def _seeds(spec: ActorSpec) -> dict[str, str]:

@@ -14,11 +14,15 @@ from snapshot.stored_files import Entry, StoredFiles
 from substrate.errors import InvalidArgument, Missing
 
 MESSAGE_BYTES = 1 << 20
+END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 _KINDS = {stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE, stat.S_IFREG: tarfile.REGTYPE}
 
 
-async def read(files: StoredFiles, path: str, *, archive: bool) -> AsyncIterator[bytes]:
-    """A file's content, or a tar archive of a file or folder. Raises NotStored before it yields anything."""
+async def read(files: StoredFiles, path: str, *, archive: bool, member: str = "") -> AsyncIterator[bytes]:
+    """A file's content, or a tar archive of a file or folder. Raises NotStored before it yields anything.
+
+    With `member`, it has that name in the archive, which is left open for more.
+    """
     try:
         entry = files.find(os.fsencode(path))
     except FileNotFoundError:
@@ -27,13 +31,15 @@ async def read(files: StoredFiles, path: str, *, archive: bool) -> AsyncIterator
         raise InvalidArgument(f"{path}: {error.strerror}") from None
     if not archive and not stat.S_ISREG(entry.node.attributes.mode):
         raise InvalidArgument(f"{path} is {'a folder' if entry.node.is_directory else 'not a plain file'}")
-    name = posixpath.basename(posixpath.normpath(path)) or "."
+    name = member or posixpath.basename(posixpath.normpath(path)) or "."
     pending = bytearray()
     async for piece in _pack(files, entry, name) if archive else files.read([entry]):
         pending += piece
         while len(pending) >= MESSAGE_BYTES:
             yield bytes(pending[:MESSAGE_BYTES])
             del pending[:MESSAGE_BYTES]
+    if archive and not member:
+        pending += END_OF_ARCHIVE
     if pending:
         yield bytes(pending)
 
@@ -48,7 +54,6 @@ async def _pack(files: StoredFiles, top: Entry, name: str) -> AsyncIterator[byte
                 yield (piece := await anext(contents))
                 left -= len(piece)
             yield bytes(-size % tarfile.BLOCKSIZE)
-    yield bytes(2 * tarfile.BLOCKSIZE)
 
 
 def _members(top: Entry, name: str) -> list[tuple[bytes, int, Entry]]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import grpc
+from prometheus_client import CollectorRegistry
 from redis.asyncio import Redis
 
 from substrate.control.auth.tenancy import Caller
@@ -25,6 +26,8 @@ class Context:
     # Checks that the call's token covers an atespace; "*" asks for all of them.
     authorize: Callable[[grpc.aio.ServicerContext[Any, Any], str], Awaitable[Caller]]
     home: Path
+    # It outlasts the extension, which unregisters its metrics when it stops.
+    registry: CollectorRegistry = field(default_factory=CollectorRegistry)
 
 
 class Extension(Protocol):

@@ -66,7 +66,7 @@ async def serving_api(
     async with grpc.aio.insecure_channel(f"unix:{socket_path}", OPTIONS) as channel:
         as_controller: Any = WithMetadata(channel, bearer(guard.controllers_token))
         control: Any = control_pb2_grpc.ControlStub(as_controller)
-        context = Context(redis, control, guard.authorize_call, home)
+        context = Context(redis, control, guard.authorize_call, home, registry=operations.registry)
         extensions: list[Extension] = [point.load()(context) for point in entry_points(group=ENTRY_POINTS)]
         services = [CONTROL.full_name]
         for extension in extensions:

@@ -40,6 +40,7 @@ class Operations:
         def histogram(name: str, text: str, *labels: str) -> Histogram:
             return Histogram(name, text, labels, registry=registry, buckets=BUCKETS)
 
+        self.registry = registry
         self.calls = Counter("ax_grpc_calls", "Calls that have ended.", ("method", "code"), registry=registry)
         self.call_seconds = Histogram(
             "ax_grpc_seconds",

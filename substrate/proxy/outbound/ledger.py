@@ -128,6 +128,17 @@ class Ledger:
 
         self._edit(actor, edit)
 
+    def count_failure(self, actor: str, why: str, *, over_budget: bool = False) -> None:
+        """Record a model call that the budget or the provider refused, or that did not reach it."""
+
+        def edit(record: Record | None) -> Record:
+            record = record or Record()
+            record.failed_calls += 1
+            record.last_failure, record.over_budget = why[:500], over_budget
+            return record
+
+        self._edit(actor, edit)
+
     def join(self, actor: str, account: str) -> None:
         """Make the actor a member of a token account, which lasts as long as it has members."""
 
@@ -181,7 +192,8 @@ class Ledger:
             if record:  # The actor may have been deleted.
                 record.prompt_tokens += prompt
                 record.completion_tokens += completion
-                record.last_cut = ""
+                record.last_cut = record.last_failure = ""
+                record.over_budget = False
             return record
 
         self._edit(reservation.actor, edit)
@@ -337,4 +349,7 @@ def _to_proto(record: Record) -> pb.Usage:
         ],
         cut_calls=record.cut_calls,
         last_cut=record.last_cut,
+        failed_calls=record.failed_calls,
+        last_failure=record.last_failure,
+        over_budget=record.over_budget,
     )

@@ -52,6 +52,9 @@ class Record(msgspec.Struct, array_like=True):
     refusals: dict[str, Refusal] = {}  # The latest comes last.
     cut_calls: int = 0
     last_cut: str = ""  # Why, until a later call is answered.
+    failed_calls: int = 0
+    last_failure: str = ""  # The same.
+    over_budget: bool = False
 
 
 class OpenCall(msgspec.Struct, array_like=True):

@@ -18,6 +18,14 @@ def locate(sizes: Mapping[str, int], offset: int) -> tuple[str, int] | None:
     return None
 
 
+def start_of_tail(log: bytes | bytearray, lines: int) -> int:
+    """Where the last `lines` lines begin. A last line with no line feed counts."""
+    start = len(log)
+    while lines and start:
+        start, lines = log.rfind(b"\n", 0, start - 1) + 1, lines - 1
+    return start
+
+
 class LogFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder

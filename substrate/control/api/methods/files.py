@@ -128,14 +128,28 @@ class FileMethods(Methods):
         actor = await self.allowed_actor(context, request.actor)
         with self.log_followers.track(actor.id):
             try:
-                async for chunk in self._log_chunks(actor, follow=request.follow):
+                offset = await self._tail_offset(actor, request.tail) if request.HasField("tail") else 0
+                async for chunk in self._log_chunks(actor, offset, follow=request.follow):
                     yield chunk
             except scheduler.NotFound:
                 if not request.follow:  # A followed log ends with its actor; any other would be cut short.
                     raise
 
-    async def _log_chunks(self, actor: Actor, *, follow: bool) -> AsyncIterator[pb.Chunk]:
-        offset, finished_snapshot, incarnation = 0, None, actor.incarnation
+    async def _tail_offset(self, actor: Actor, lines: int) -> int:
+        """Where the log's last lines begin."""
+        end, kept = 0, bytearray()
+        while (
+            len(kept) <= log_files.MAX_SEGMENTS * log_files.SEGMENT_BYTES
+        ):  # It may grow as fast as we read.
+            start, data = await self._read_log(actor, end)
+            if not data:
+                break
+            end = start + len(data)
+            kept += data
+        return end - len(kept) + log_files.start_of_tail(kept, lines)
+
+    async def _log_chunks(self, actor: Actor, offset: int, *, follow: bool) -> AsyncIterator[pb.Chunk]:
+        finished_snapshot, incarnation = None, actor.incarnation
         while True:
             if actor.incarnation != incarnation:  # The log went back with the rest of its state.
                 incarnation, offset = actor.incarnation, min(offset, await self._stored_log_end(actor))

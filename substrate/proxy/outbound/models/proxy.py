@@ -14,6 +14,7 @@ from contextlib import (
 )
 from dataclasses import dataclass, replace
 from http import HTTPStatus
+from http.client import responses
 from urllib.parse import parse_qsl, urlencode
 
 import msgspec
@@ -29,7 +30,7 @@ from substrate.proxy.http.messages import Headers, Reply, Request, send_whole, v
 from substrate.proxy.outbound import upstream
 from substrate.proxy.outbound.connection import OutboundConnection, spec_of
 from substrate.proxy.outbound.dialer import Dialer
-from substrate.proxy.outbound.ledger import Ledger, Reservation
+from substrate.proxy.outbound.ledger import Ledger, OverBudget, Reservation
 from substrate.proxy.outbound.ledger import Request as BudgetRequest
 from substrate.proxy.outbound.models import budget, inputs, requests
 from substrate.proxy.outbound.models.budget import Accepted, Cost
@@ -146,6 +147,10 @@ class Models:
                         await caller.write_body(_error_event(call.api, provider, cut))
                     raise
         except Error as error:
+            has_left = connection.stream.flow.error or isinstance(error, CallCut)
+            if route and not has_left:
+                why = f'a call to Model "{route.name}" failed: {error}'
+                self._ledger.count_failure(actor.id, why, over_budget=isinstance(error, OverBudget))
             if not caller.replying:
                 answer = msgspec.json.encode(provider.error(error.http_status, str(error)))
                 await send_whole(caller, error.http_status, _ERROR_HEADERS, answer)
@@ -231,6 +236,10 @@ class Models:
                 content_type = b"".join(values(reply.headers, b"content-type")).lower()
                 exchange.streamed = b"text/event-stream" in content_type
                 meter = _meter(call, events=exchange.streamed) if reply.status < 300 else None
+                if call.cost and not meter:
+                    answer = f"{reply.status} {responses.get(reply.status, '')}".strip()
+                    why = f'the provider of Model "{exchange.route.name}" answered {answer}'
+                    self._ledger.count_failure(exchange.actor.id, why)
                 if not meter:
                     await connection.unless_reset(provider.relay(reply, exchange.caller))
                     return b""
