@@ -27,6 +27,7 @@ from substrate.errors import (
     Timeout,
     Unauthenticated,
     Unavailable,
+    UnknownUser,
 )
 
 if TYPE_CHECKING:
@@ -70,6 +71,7 @@ __all__ = [
     "Timeout",
     "Unauthenticated",
     "Unavailable",
+    "UnknownUser",
     "aio",
     "connect",
     "local",

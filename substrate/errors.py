@@ -20,6 +20,10 @@ class InvalidArgument(Error, ValueError):
     grpc_status, http_status = "INVALID_ARGUMENT", 400
 
 
+class UnknownUser(InvalidArgument):
+    """The sandbox has no user or group of that name."""
+
+
 class Unauthenticated(Error):
     grpc_status, http_status = "UNAUTHENTICATED", 401
 

@@ -50,7 +50,7 @@ class Actor(Identity):
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self._shells: dict[str, Shell] = {}
+        self._shells: dict[tuple[str, str], Shell] = {}
         self._calling = link.transport.new_lock()
         self.call = calls.Methods(self._call)
 
@@ -159,6 +159,7 @@ class Actor(Identity):
         *,
         cwd: Text | None = None,
         env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
         stdin: Data | None = None,
         timeout: Duration | None = None,
         on_stdout: OnOutput = None,
@@ -167,7 +168,7 @@ class Actor(Identity):
         parkable: bool = False,
     ) -> ExecResult:
         """Run a command, at most once. A fault of the platform is an exception, never an exit code."""
-        start = arguments.process_request(command, cwd, env, timeout)
+        start = arguments.process_request(command, cwd, env, timeout, user)
         start.id, start.parkable = secrets.token_hex(12), parkable
         transcript = Transcript(Capture(max_output, on_stdout), Capture(max_output, on_stderr))
         return await execute(self._link, start, stdin, transcript)
@@ -178,12 +179,13 @@ class Actor(Identity):
         *,
         cwd: Text | None = None,
         env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
         stdin: bool = False,
         timeout: Duration | None = None,
         id: str | None = None,
     ) -> Process:
         """Start a background process. An `id` starts at most one, so such a call is safe to repeat."""
-        start = arguments.process_request(command, cwd, env, timeout)
+        start = arguments.process_request(command, cwd, env, timeout, user)
         start.actor.CopyFrom(self._link.ref)
         start.id, start.stdin = arguments.text(id or "", "id"), stdin
         return self.process((await self._link.call("StartProcess", start)).id)
@@ -192,9 +194,10 @@ class Actor(Identity):
         """A background process that was started earlier, in this actor or before it was forked."""
         return Process(self._link, arguments.text(id, "id"))
 
-    def shell(self, name: str = "default") -> Shell:
-        """The shell of that name, which starts with its first command."""
-        return self._shells.setdefault(name, Shell(self._link, name))
+    def shell(self, name: str = "default", *, user: str | int | None = None) -> Shell:
+        """That user's shell of that name, which starts with its first command."""
+        user = arguments.user_name(user)
+        return self._shells.setdefault((name, user), Shell(self._link, name, user))
 
     async def read_file(self, path: Text) -> bytes:
         return b"".join([chunk async for chunk in files.read(self._link, path)])

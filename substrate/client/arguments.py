@@ -26,6 +26,7 @@ class SpecOptions(TypedDict, total=False):
     env: Mapping[str, str] | None
     secret_env: Mapping[str, tuple[str, str]] | None
     cwd: Text | None
+    user: str | int | None
     memory: int | str | None
     cpu: float | str | None
     priority: int | None
@@ -41,6 +42,7 @@ def actor_spec(options: SpecOptions) -> pb.ActorSpec:
         image=text(options.get("image") or "", "image"),
         env=environment(options.get("env")),
         cwd=text(options.get("cwd") or "", "cwd"),
+        user=user_name(options.get("user")),
         persist=texts(options.get("persist"), "persist"),
     )
     if (patience := options.get("start_timeout")) is not None:
@@ -63,13 +65,26 @@ def actor_spec(options: SpecOptions) -> pb.ActorSpec:
 
 
 def process_request(
-    command: Sequence[Text], cwd: Text | None, env: Mapping[str, str] | None, timeout: Duration | None
+    command: Sequence[Text],
+    cwd: Text | None,
+    env: Mapping[str, str] | None,
+    timeout: Duration | None,
+    user: str | int | None = None,
 ) -> pb.StartProcessRequest:
     if not (words := texts(command, "command")):
         raise InvalidArgument("the command is empty")
     return pb.StartProcessRequest(
-        command=words, cwd=text(cwd or "", "cwd"), env=environment(env), timeout=seconds(timeout, "timeout")
+        command=words,
+        cwd=text(cwd or "", "cwd"),
+        env=environment(env),
+        timeout=seconds(timeout, "timeout"),
+        user=user_name(user),
     )
+
+
+def user_name(user: str | int | None) -> str:
+    """A name or `UID[:GID]`. None gives the empty text, which is how Control spells "the actor's own"."""
+    return "" if user is None else text(str(user) if type(user) is int else user, "user")
 
 
 def text(value: object, what: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import secrets
 import signal
@@ -28,16 +29,18 @@ KILLED = 128 + signal.SIGKILL
 class Shell:
     """A persistent shell, started by its first command. Any handle of its actor or fork finds it by name."""
 
-    def __init__(self, link: Link, name: str) -> None:
+    def __init__(self, link: Link, name: str, user: str = "") -> None:
         self.name = check_name(arguments.text(name, "the shell's name"), "the shell's name")
-        self._link = link
+        self._link, self._user = link, user
+        # Each user has its own shell of a name. No name has a dot.
+        self._key = f"{name}.{hashlib.sha256(user.encode()).hexdigest()[:12]}" if user else name
         self._lock = link.transport.new_lock()
-        self._pid_file = f"/tmp/.ax-shell-{name}"
+        self._pid_file = f"/tmp/.ax-shell-{self._key}"
         self._process: Process | None = None  # The shell of the last command.
         self._offsets = (0, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shell, (self._link, self.name)
+        return Shell, (self._link, self.name, self._user)
 
     def __repr__(self) -> str:
         return f"<Shell {self.name} in {self._link}>"
@@ -149,10 +152,15 @@ class Shell:
             first = 0
         programs = list(shell_protocol.PROGRAMS)
         for number in itertools.count(first):
-            process = Process(self._link, f"shell-{self.name}-{number}")
+            process = Process(self._link, f"shell-{self._key}-{number}")
             command = shell_protocol.launcher(programs[0], number, number_file)
             request = pb.StartProcessRequest(
-                actor=self._link.ref, id=process.id, command=command, stdin=True, passive=True
+                actor=self._link.ref,
+                id=process.id,
+                command=command,
+                stdin=True,
+                passive=True,
+                user=self._user,
             )
             ours = False
             with suppress(AlreadyExists):
@@ -172,7 +180,9 @@ class Shell:
         return process
 
     async def _interrupt(self, process: Process, nonce: str) -> None:
-        start = arguments.process_request(shell_protocol.interrupter(self._pid_file), "/", None, 10)
+        start = arguments.process_request(
+            shell_protocol.interrupter(self._pid_file), "/", None, 10, self._user
+        )
         await execute(self._link, start, None, Transcript(Capture(0), Capture(0)))
         await process.write(shell_protocol.after_interrupt(nonce))
 

@@ -7,7 +7,7 @@ import os
 import signal
 from contextlib import suppress
 
-from . import children, frames, limits, sockets
+from . import accounts, children, frames, limits, sockets
 from .channel import Channel, Request, Stream
 from .children import Context
 from .command import Command
@@ -30,9 +30,7 @@ class Actor:
         channel.handlers |= {"boot": self._boot, "connect": self._connect, "terminate": self._terminate}
 
     async def _boot(self, stream: Stream, request: Request) -> None:
-        context = Context(
-            request["env"], request["cwd"], request["uid"], request["gid"], request.get("groups", [])
-        )
+        context = Context(request["env"], request["cwd"], accounts.find(request["user"]))
         os.umask(0o022)
         limits.show_cpu(request.get("cpu", 0))
         for folder in request["owned"]:
@@ -44,6 +42,8 @@ class Actor:
         self._channel.handlers |= {
             "exec": processes.execute,
             "start": processes.start,
+            "exec_as": processes.execute,
+            "start_as": processes.start,
             "output": processes.read,
             "input": processes.write,
             "read": files.read,

@@ -13,7 +13,7 @@ from _posixsubprocess import fork_exec  # The core of `subprocess`, whose import
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import descriptors, lineage, loop
+from . import accounts, descriptors, lineage, loop
 
 _running: dict[int, Child] = {}
 _HANDLED = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1)
@@ -24,11 +24,18 @@ Stdio = tuple[int, int, int]
 class Context:
     """What a process inherits, unless it is told otherwise."""
 
-    def __init__(self, env: dict[str, str], cwd: str, uid: int, gid: int, groups: list[int]) -> None:
-        self.env, self.cwd, self.uid, self.gid, self.groups = env, cwd, uid, gid, groups
+    def __init__(self, env: dict[str, str], cwd: str, account: accounts.Account) -> None:
+        self._given_env, self.cwd, self.account = env, cwd, account
+        self.uid, self.gid = account.uid, account.gid
+        names = dict.fromkeys(("USER", "LOGNAME"), account.name) if account.name else {}
+        self.env = {"HOME": account.home} | names | env
 
     def derive(self, env: dict[str, str], cwd: str) -> Context:
-        return Context(self.env | env, self.path(cwd), self.uid, self.gid, self.groups)
+        return Context(self._given_env | env, self.path(cwd), self.account)
+
+    def as_user(self, user: str) -> Context:
+        """The same for another user, as the sandbox's accounts are now. Empty changes nothing."""
+        return Context(self._given_env, self.cwd, accounts.find(user)) if user else self
 
     def path(self, path: str) -> str:
         return os.path.join(self.cwd, path) if path else self.cwd
@@ -86,7 +93,7 @@ def _start(
     for descriptor in stdio if context.uid or context.gid else ():  # Or the user could not open /dev/stdout.
         if os.isatty(descriptor) or stat.S_ISFIFO(os.fstat(descriptor).st_mode):
             context.give(descriptor)
-    os.setgroups(context.groups)  # The child inherits these, and the tag.
+    os.setgroups(context.account.groups)  # The child inherits these, and the tag.
     resource.setrlimit(resource.RLIMIT_RSS, (tag, resource.RLIM_INFINITY))
     failures, its_end = os.pipe()
     arguments = (

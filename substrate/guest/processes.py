@@ -30,7 +30,7 @@ class Process:
         self.finished_at = 0.0
         self.changed = loop.Signal()
         self._writing = False
-        context = context.derive(request["env"], request["cwd"])
+        context = context.as_user(request.get("user", "")).derive(request["env"], request["cwd"])
         if not os.path.isdir(context.cwd):
             raise Reset(f"the working directory {context.cwd} does not exist", "NotFound")
         self._terminal = request["terminal"] is not None

@@ -29,7 +29,7 @@ STATE_LOSS_POLICIES = ("", "resume", "stop", "stop-if-reached")
 RESERVED_FOLDERS = ("/.ax", "/dev", "/proc", "/sys")
 BOOT_FIELDS = (  # They shape a RAM image. The number of CPUs is part of one.
     *("image_digest", "command", "env", "secret_env", "cwd", "job"),
-    *("port", "metadata_port", "persist", "seeds", "cpu"),
+    *("port", "metadata_port", "persist", "seeds", "cpu", "user", "for_image"),
 )
 
 # Offered by workers that can do these things.
@@ -37,7 +37,7 @@ CPU_LIMITS, IMAGE_USERS = "cpu-limits", "image-users"
 
 
 def layer_paths(spec: ActorSpec) -> list[str]:
-    return sorted({WORKSPACE, *spec.persist, *spec.seeds})
+    return sorted({*([] if spec.for_image else [WORKSPACE]), *spec.persist, *spec.seeds})
 
 
 def memory_limit(spec: ActorSpec) -> int:
@@ -103,6 +103,7 @@ def normalize(spec: ActorSpec) -> None:
     ):
         raise InvalidArgument("an image's digest is 64 hexadecimal digits")
     check_process(list(spec.command), dict(spec.env) | dict.fromkeys(spec.secret_env, ""), spec.cwd)
+    check_user(spec.user)
     check_port(spec.port)
     if (check_seconds(spec.start_timeout, "start_timeout") or 0) > MAX_START_SECONDS:
         raise InvalidArgument(f"start_timeout is at most {MAX_START_SECONDS} seconds")
@@ -137,6 +138,13 @@ def check_process(command: list[str], env: dict[str, str], cwd: str) -> None:
         raise InvalidArgument(
             "with their control characters escaped, the command and variables are over 3 MiB"
         )
+
+
+def check_user(user: str) -> str:
+    """Check the form alone. Only the sandbox knows which names it has."""
+    if user and not re.fullmatch(r"[^:\s\0]{1,256}(:[^:\s\0]{1,256})?", user):
+        raise InvalidArgument(f"{user[:80]!r} is not a user: give a name, or UID[:GID]")
+    return user
 
 
 def check_port(port: int) -> None:

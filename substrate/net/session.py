@@ -29,7 +29,7 @@ _GUEST_ERRORS = {
     kind.__name__: kind
     for kind in (
         *(errors.AlreadyExists, errors.Incompatible, errors.InvalidArgument),
-        *(errors.PermissionDenied, errors.StartFailed, errors.Timeout),
+        *(errors.PermissionDenied, errors.StartFailed, errors.Timeout, errors.UnknownUser),
     )
 } | {"NotFound": errors.Missing, "NoCapacity": errors.NoCapacityByLimit}
 

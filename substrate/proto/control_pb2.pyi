@@ -833,6 +833,8 @@ class ActorSpec(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     FILES_VERSION_FIELD_NUMBER: _builtins.int
     PYTHON_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    FOR_IMAGE_FIELD_NUMBER: _builtins.int
     sandbox_class: _builtins.str
     """"gvisor" (the default) or "python"."""
     image: _builtins.str
@@ -869,6 +871,10 @@ class ActorSpec(_message.Message):
     """Higher runs first and leaves memory last, within its atespace's share. From -1000 to 1000."""
     files_version: _builtins.int
     """After a restart with another number, its files are as a new actor's would be. Its log stays."""
+    user: _builtins.str
+    """Who runs the command and owns the kept folders: a name, or UID[:GID]. Default: the image's USER."""
+    for_image: _builtins.bool
+    """A step of an image's build, for CommitActor. Its /workspace is an ordinary folder of the root."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -916,10 +922,12 @@ class ActorSpec(_message.Message):
         priority: _builtins.int | None = ...,
         files_version: _builtins.int = ...,
         python: Global___PythonClass | None = ...,
+        user: _builtins.str = ...,
+        for_image: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "access", b"access", "priority", b"priority", "python", b"python"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "access", b"access", "command", b"command", "cpu", b"cpu", "cpu_request", b"cpu_request", "cwd", b"cwd", "env", b"env", "files_version", b"files_version", "image", b"image", "image_digest", b"image_digest", "job", b"job", "log_preface", b"log_preface", "memory", b"memory", "memory_request", b"memory_request", "metadata_port", b"metadata_port", "on_state_loss", b"on_state_loss", "persist", b"persist", "port", b"port", "priority", b"priority", "python", b"python", "runtime_digest", b"runtime_digest", "sandbox_class", b"sandbox_class", "secret_env", b"secret_env", "seeds", b"seeds", "start_timeout", b"start_timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "access", b"access", "command", b"command", "cpu", b"cpu", "cpu_request", b"cpu_request", "cwd", b"cwd", "env", b"env", "files_version", b"files_version", "for_image", b"for_image", "image", b"image", "image_digest", b"image_digest", "job", b"job", "log_preface", b"log_preface", "memory", b"memory", "memory_request", b"memory_request", "metadata_port", b"metadata_port", "on_state_loss", b"on_state_loss", "persist", b"persist", "port", b"port", "priority", b"priority", "python", b"python", "runtime_digest", b"runtime_digest", "sandbox_class", b"sandbox_class", "secret_env", b"secret_env", "seeds", b"seeds", "start_timeout", b"start_timeout", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
@@ -1758,6 +1766,7 @@ class StartProcessRequest(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     PARKABLE_FIELD_NUMBER: _builtins.int
     PASSIVE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     cwd: _builtins.str
     timeout: _builtins.float
     """Counted from the process's start. Kills its process group."""
@@ -1769,6 +1778,8 @@ class StartProcessRequest(_message.Message):
     """Exec only: the actor may be parked meanwhile."""
     passive: _builtins.bool
     """The process only ever waits for its stdin, like a shell, so it needs no timer wakes. Its children do."""
+    user: _builtins.str
+    """A name, or UID[:GID]. Default: the actor's user."""
     @_builtins.property
     def actor(self) -> Global___Ref: ...
     @_builtins.property
@@ -1792,10 +1803,11 @@ class StartProcessRequest(_message.Message):
         id: _builtins.str = ...,
         parkable: _builtins.bool = ...,
         passive: _builtins.bool = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "terminal", b"terminal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "command", b"command", "cwd", b"cwd", "env", b"env", "id", b"id", "parkable", b"parkable", "passive", b"passive", "stdin", b"stdin", "terminal", b"terminal", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "command", b"command", "cwd", b"cwd", "env", b"env", "id", b"id", "parkable", b"parkable", "passive", b"passive", "stdin", b"stdin", "terminal", b"terminal", "timeout", b"timeout", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

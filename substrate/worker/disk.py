@@ -136,6 +136,6 @@ class DiskWatch:
 
     def _free_now(self) -> int:
         try:
-            return shutil.disk_usage(next(iter(self._folders.values()))).free
+            return shutil.disk_usage(next(iter(self._folders.values()), ".")).free
         except FileNotFoundError:  # The activation has just ended.
             return self._free

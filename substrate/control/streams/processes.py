@@ -31,7 +31,8 @@ def start_request(op: str, request: pb.StartProcessRequest) -> dict[str, Any]:
     command, env = list(request.command), dict(request.env)
     specs.check_process(command, env, request.cwd)
     return {
-        "op": op,
+        "op": f"{op}_as" if request.user else op,  # An older guest must refuse it, not ignore the user.
+        "user": specs.check_user(request.user),
         "id": request.id or secrets.token_hex(8),
         "command": command,
         "cwd": request.cwd,

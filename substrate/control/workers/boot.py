@@ -9,7 +9,6 @@ from typing import Any
 from scheduler import Actor, Scheduler
 from substrate.control.workers import git_settings
 from substrate.errors import StartFailed
-from substrate.images.image import extra_groups, resolve_user
 from substrate.model import access, actor_status, specs
 from substrate.net.session import Session
 from substrate.proto.control_pb2 import ActorSpec
@@ -55,8 +54,7 @@ class Booter:
     async def _request(self, atespace: str, spec: ActorSpec) -> dict[str, Any]:
         image = await self._images.get(spec.image_digest)
         can_switch_user = all_workers_offer(self._scheduler, specs.IMAGE_USERS)
-        uid, gid, home = resolve_user(image) if can_switch_user else (0, 0, "/root")
-        env = {"PATH": DEFAULT_PATH, "HOME": home} | git_settings.VARIABLES | image.env
+        env = {"PATH": DEFAULT_PATH} | git_settings.VARIABLES | image.env
         services = {}
         if port := specs.metadata_port(spec):
             services["metadata"] = port
@@ -72,10 +70,8 @@ class Booter:
             "op": "boot",
             "command": list(spec.command),
             "env": env,
-            "cwd": spec.cwd or specs.WORKSPACE,
-            "uid": uid,
-            "gid": gid,
-            "groups": extra_groups(image) if can_switch_user else [],
+            "cwd": spec.cwd or ("/" if spec.for_image else specs.WORKSPACE),
+            "user": spec.user or (image.user if can_switch_user else ""),
             "cpu": spec.cpu,
             "owned": specs.layer_paths(spec),
             "services": services,
