@@ -42,7 +42,9 @@ class Dispatcher:
         on_lost: Callable[[Activation], None],
     ) -> None:
         """`on_change` is called when an activation has been frozen, thawed, saved or ended."""
-        self.queue = RunQueue[Activation](slots, Policy().freeze_after, self._admit)
+        self.queue = RunQueue[Activation](
+            slots, Policy().freeze_after, self._admit, lambda runner: self.unsaved.is_dirty(runner.owner)
+        )
         self.unsaved = UnsavedWork[Activation](Policy().checkpoint_every, saves_at_once, _is_in_python_call)
         self.send, self._on_change, self.on_lost = send, on_change, on_lost
         self._starts: dict[Activation, asyncio.Future[None]] = {}

@@ -25,6 +25,9 @@ REQUEST_CPU_SECONDS = 0.05  # A request that uses more goes on as batch work.
 MOMENT_SECONDS = 0.02  # Long enough to see whether a thawed actor has work.
 SHORT_SLICE_SECONDS = 0.1  # A timer does not cut batch work shorter than this.
 UNFROZEN_PER_SLOT = 4
+# Every actor that takes slices must be saved once in each interval, so only this many take them at a time.
+IN_ROTATION_PER_SLOT = 3
+_LONGEST_DEFERRAL = 15.0  # With no vacancy for this long, one more joins the rotation.
 _SHORTEST_SLEEP, _LONGEST_SLEEP_OF_FEW, _THAWS_PER_SECOND = 0.05, 0.25, 25
 _LONGEST_UNPROBED, _LOOKS_PER_SECOND = 16, 8
 _STARVED_SECONDS, _OVERDUE_SHARE = 3.0, 0.2  # The share is of one slot.
@@ -37,6 +40,7 @@ class RunState(Enum):
     UNFROZEN = auto()  # Idle with no slot, and left unfrozen so that a time-out is neither early nor late.
     READY = auto()  # Frozen, and waiting for a slot.
     BLOCKED = auto()  # Frozen, and waiting to be admitted.
+    DEFERRED = auto()  # Batch work that is frozen and saved, and waits for a place in the rotation.
     AWAITING_TIMER = auto()  # Frozen, and thawed now and then in case it has a timer.
     AWAITING_DATA = auto()  # Frozen until data comes.
 
@@ -84,24 +88,35 @@ class Runner(Generic[T]):
     @property
     def wants_cpu(self) -> bool:
         """Whether it is frozen with work in hand."""
-        return self.run_state in (RunState.READY, RunState.BLOCKED) and self.need is not Need.TIMER
+        is_waiting = self.run_state in (RunState.READY, RunState.BLOCKED, RunState.DEFERRED)
+        return is_waiting and self.need is not Need.TIMER
 
 
 class RunQueue(Generic[T]):
     """Each method only records what happened. `plan` then says which runners changed state.
 
     `admit` says whether a frozen runner may run at all. If it refuses, call `unblock` when it may.
+    `is_dirty` says whether a runner has been admitted since it was last saved.
     """
 
-    def __init__(self, slots: int, freeze_after: float, admit: Callable[[Runner[T]], bool]) -> None:
-        self.slots, self.freeze_after, self._admit = slots, freeze_after, admit
+    def __init__(
+        self,
+        slots: int,
+        freeze_after: float,
+        admit: Callable[[Runner[T]], bool],
+        is_dirty: Callable[[Runner[T]], bool],
+    ) -> None:
+        self.slots, self.freeze_after, self._admit, self._is_dirty = slots, freeze_after, admit, is_dirty
         self.running: dict[Runner[T], None] = {}
         self.unfrozen: dict[Runner[T], None] = {}
         self._ready: dict[Need, RoundRobin[Runner[T]]] = {
             Need.REQUEST: RoundRobin(lambda runner: (-runner.priority, runner.order)),
             Need.TIMER: RoundRobin(lambda runner: (-runner.priority, runner.order)),
-            Need.BATCH: RoundRobin(lambda runner: (-runner.priority, runner.virtual_time, runner.order)),
+            Need.BATCH: RoundRobin(_batch_order),
         }
+        self._deferred = RoundRobin[Runner[T]](_batch_order)
+        self._blocked_batch: set[Runner[T]] = set()
+        self._rotated_at = 0.0
         self._asleep = SortedKeyList[Runner[T], tuple[float, int]](key=lambda each: (each.until, each.order))
         self._changed: dict[Runner[T], None] = {}
         self._awaiting_boost: dict[Runner[T], None] = {}
@@ -112,7 +127,7 @@ class RunQueue(Generic[T]):
 
     @property
     def waiting(self) -> int:
-        return sum(map(len, self._ready.values()))
+        return sum(map(len, self._ready.values())) + len(self._deferred)
 
     @property
     def next_thaw(self) -> float:
@@ -207,10 +222,28 @@ class RunQueue(Generic[T]):
         if self._ready[Need.BATCH]:
             for runner in [each for each in self.running if each.need is Need.BATCH and now >= each.until]:
                 self._preempt(runner, now)
+        self._fill_rotation(now)
         while self._grant_one(now):
             pass
         changed, self._changed = list(self._changed), {}
         return changed
+
+    @property
+    def _rotation_is_full(self) -> bool:
+        return len(self._ready[Need.BATCH]) + len(self._blocked_batch) >= IN_ROTATION_PER_SLOT * self.slots
+
+    def _fill_rotation(self, now: float) -> None:
+        while self._deferred and not self._rotation_is_full:
+            self._enqueue(self._deferred.next(), Need.BATCH, now)
+        if self._deferred and now - self._rotated_at >= _LONGEST_DEFERRAL:
+            self._enqueue(self._deferred.longest_waiting(), Need.BATCH, now)
+
+    def _must_defer(self, runner: Runner[T]) -> bool:
+        """Whether batch work waits outside the rotation, where it needs no further save."""
+        if not (self._rotation_is_full or self._deferred) or self._is_dirty(runner):
+            return False
+        first = self._ready[Need.BATCH].first_of(runner.atespace)
+        return first is not None and first.priority >= runner.priority
 
     def _grant_one(self, now: float) -> bool:
         if self._grant_overdue(Need.BATCH, SHORT_SLICE_SECONDS, now):
@@ -289,9 +322,22 @@ class RunQueue(Generic[T]):
         self._asleep.add(runner)
 
     def _make_ready(self, runner: Runner[T], need: Need, now: float) -> None:
+        if need is Need.BATCH and self._must_defer(runner):
+            self._move(runner, RunState.DEFERRED, now)
+            runner.need, runner.idle = need, False
+            self._rotated_at = self._rotated_at if self._deferred else now
+            self._deferred.add(runner)
+        else:
+            self._enqueue(runner, need, now)
+
+    def _enqueue(self, runner: Runner[T], need: Need, now: float) -> None:
+        if runner.run_state is RunState.DEFERRED and need is Need.BATCH:
+            self._rotated_at = now
         self._move(runner, RunState.BLOCKED, now)
         runner.need, runner.idle = need, False
         if not self._admit(runner):
+            if need is Need.BATCH:
+                self._blocked_batch.add(runner)
             return
         if need is Need.BATCH and (first := self._ready[need].first_of(runner.atespace)):
             lead = _LARGEST_LEAD / min(runner.weight, first.weight)
@@ -306,12 +352,19 @@ class RunQueue(Generic[T]):
             self._awaiting_boost.pop(runner, None)
         elif runner.run_state is RunState.AWAITING_TIMER:
             self._asleep.remove(runner)
+        elif runner.run_state is RunState.DEFERRED:
+            self._deferred.remove(runner)
+        self._blocked_batch.discard(runner)
         for table, its_state in ((self.running, RunState.RUNNING), (self.unfrozen, RunState.UNFROZEN)):
             table.pop(runner, None)
             if run_state is its_state:
                 table[runner] = None
         runner.run_state, runner.since, runner.order = run_state, now, next(self._orders)
         self._changed[runner] = None
+
+
+def _batch_order(runner: Runner[T]) -> tuple[float, ...]:
+    return -runner.priority, runner.virtual_time, runner.order
 
 
 def _cost_to_preempt(runner: Runner[T], need: Need, now: float) -> tuple[float, ...] | None:

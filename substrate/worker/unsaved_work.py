@@ -78,6 +78,9 @@ class UnsavedWork(Generic[Key]):
     def waiting(self) -> int:
         return len(self._urgent) + len(self._background)
 
+    def is_dirty(self, key: Key) -> bool:
+        return key in self._dirty or key in self._retrying
+
     def oldest(self, now: float) -> float:
         """The age of the oldest work that no committed snapshot holds."""
         works = (
@@ -91,7 +94,7 @@ class UnsavedWork(Generic[Key]):
 
     def admit(self, key: Key, size: int, now: float, *, urgent: bool = True) -> bool:
         """Whether the resident may run now. If not, `admit_waiting` names it later."""
-        if key in self._dirty or key in self._retrying:
+        if self.is_dirty(key):
             return True
         if self.waiting or not self._has_room(size, now):
             if urgent:

@@ -11,7 +11,9 @@ class Worker:
     """Drives a queue as the dispatcher does. `work` holds the CPU seconds that each actor still needs."""
 
     def __init__(self, slots, admit=lambda _: True):
-        self.queue, self.now = RunQueue(slots, 1.0, admit), 100.0
+        self.clean, self.saves, self.dirty_for = set(), 0, Counter()
+        self.queue = RunQueue(slots, 1.0, admit, lambda runner: runner not in self.clean)
+        self.now = 100.0
         self.work, self.timers, self.ran, self.thaws, self.awake = {}, set(), Counter(), Counter(), set()
 
     def add(self, work=0.0, atespace="a", timers=False, **options):
@@ -27,11 +29,30 @@ class Worker:
         self.queue.on_data(runner, self.now)
         self.plan()
 
+    def save(self, runner):
+        if runner not in self.clean:
+            self.queue.hold(runner, self.now)
+            self.clean.add(runner)
+            self.saves += 1
+            self.queue.release(runner, self.now)
+            self.plan()
+
+    def run_with_saves(self, minutes):
+        """Each second, the runner that has been dirty longest is saved, if that is for a minute."""
+        for _ in range(60 * minutes):
+            self.run(1)
+            self.dirty_for.update(each for each in self.work if each not in self.clean)
+            ((runner, seconds),) = self.dirty_for.most_common(1)
+            if seconds >= 60:
+                del self.dirty_for[runner]
+                self.save(runner)
+
     def plan(self):
         for runner in self.queue.plan(self.now):
             is_awake = runner.run_state in (RunState.RUNNING, RunState.UNFROZEN)
             self.thaws[runner] += is_awake and runner not in self.awake
             (self.awake.add if is_awake else self.awake.discard)(runner)
+        self.clean -= {each for each in self.clean if each.run_state is RunState.READY} | self.awake
         assert len(self.queue.running) <= self.queue.slots
         assert len(self.queue.unfrozen) <= UNFROZEN_PER_SLOT * self.queue.slots
         assert self.awake == {*self.queue.running, *self.queue.unfrozen}
@@ -104,6 +125,41 @@ def test_batch_work_is_shared_by_atespace_and_then_by_cpu_request():
     worker.run(300)
     assert worker.ran[lone] == pytest.approx(150, rel=0.15)
     assert worker.ran[heavy] > 2 * worker.ran[light]
+
+
+def test_much_batch_work_takes_turns_in_groups_so_that_few_need_saving():
+    worker = Worker(2)
+    jobs = [worker.add(1e9) for _ in range(60)]
+    worker.run_with_saves(2)
+    worker.saves, before = 0, worker.ran.copy()
+    worker.run_with_saves(8)
+    assert worker.saves < 60 * 8 / 3
+    assert worker.ran.total() - before.total() == pytest.approx(2 * 60 * 8, rel=0.02)
+    assert all(worker.ran[job] > before[job] for job in jobs)
+
+
+def test_saved_batch_work_does_not_wait_behind_a_lower_priority_another_atespace_or_for_a_request():
+    worker = Worker(1)
+    crowd = [worker.add(1e9) for _ in range(20)]
+    urgent, foreign = worker.add(1e9, priority=1), worker.add(1e9, "b")
+    worker.run(10)
+    for runner in (crowd[0], urgent, foreign):
+        worker.save(runner)
+    assert crowd[0].run_state is RunState.DEFERRED
+    assert RunState.DEFERRED not in (urgent.run_state, foreign.run_state)
+    worker.send(crowd[0])
+    worker.run(0.2)
+    assert crowd[0] not in worker.clean
+
+
+def test_saved_batch_work_is_not_starved_by_work_that_is_never_saved():
+    worker = Worker(1)
+    job, *_ = (worker.add(1e9) for _ in range(10))
+    worker.run(10)
+    worker.save(job)
+    ran = worker.ran[job]
+    worker.run(25)
+    assert worker.ran[job] > ran
 
 
 def test_a_higher_priority_runs_first_within_its_atespace_and_starves_nobody():
