@@ -28,8 +28,19 @@ class BackgroundSaves:
         while True:
             await asyncio.sleep(min(max(policy.idle_timeout / 4, 0.01), policy.poll_every))
             self._placer.free_memory()
+            self._save_next_victims()
             self._park_timed_out()
             self._checkpoint_for_old_workers()
+
+    def _save_next_victims(self) -> None:
+        """So that the next eviction is a kill, and its caller waits for no save."""
+        for victim in self._placer.next_victims():
+            # One that may have a timer would be dirty again at its next thaw.
+            is_at_rest = victim.frozen and not victim.entry.actor.needs_timer_wakes
+            is_only_save = not any(each.checkpointing for each in victim.worker.activations)
+            if is_at_rest and is_only_save and not victim.clean and victim.saved_ahead_at < victim.wanted_at:
+                victim.saved_ahead_at = self._lead.now()
+                self.checkpoint(victim)
 
     def _park_timed_out(self) -> None:
         """A few at a time, since actors that were used together fall idle together."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from scheduler.actor import Actor
 from scheduler.errors import NoCapacity, NotFound, NoWorkerFits
@@ -20,6 +20,7 @@ from scheduler.placement.room import Room
 _LOOKAHEAD = 512  # Tickets that one round may pass over: more than the wakes that timers have under way.
 _RESERVE_LOOKAHEAD = 16  # Residents, in eviction order, among which one is sought that has long been idle.
 _LEAST_PAUSE = 0.005
+_SHORT_OF_MEMORY_SECONDS = 60.0  # After an eviction for want of memory, another is expected for this long.
 
 
 class Placer:
@@ -31,6 +32,7 @@ class Placer:
         self.workers, self._rooms = self.occupancy.workers, self.occupancy.rooms
         self.queue: FairQueue[Ticket] = FairQueue(leadership.policy.queue_limit)
         self._begin_eviction, self.on_vacancy = evict, on_vacancy
+        self._short_of_memory: dict[Worker, float] = {}  # Until when.
         self._planned = False
         self._retry: asyncio.TimerHandle | None = None
 
@@ -188,6 +190,10 @@ class Placer:
                 return False
         elif choice := rooms.to_make(demand, self._lead.now(), background=background):
             room, victims = choice
+            if room.coming_memory < demand.charge(room.worker):
+                self._short_of_memory[self.workers[room.worker.id]] = (
+                    self._lead.now() + _SHORT_OF_MEMORY_SECONDS
+                )
             self._evict(victims, "evicted")
         else:
             if room := rooms.to_await(demand, background=background):
@@ -214,6 +220,17 @@ class Placer:
         self._relieve_overfull()
         for worker in list(self.occupancy.below_reserve):
             self._keep_reserve(worker)
+
+    def next_victims(self) -> Iterator[Activation]:
+        """For each quiet worker that is short of memory and keeps no reserve, who would be evicted next."""
+        self.occupancy.refresh()
+        now = self._lead.now()
+        for worker, until in list(self._short_of_memory.items()):
+            room = worker.room
+            if worker.lost or now >= until:
+                del self._short_of_memory[worker]
+            elif room.open and not (self.queue or room.reserve() or room.load.starts or room.load.leaving):
+                yield from [victim for _, victim in itertools.islice(room.idle.victims(now), 1)]
 
     def _relieve_overfull(self) -> None:
         for worker in list(self.occupancy.overfull):

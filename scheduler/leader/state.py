@@ -79,6 +79,7 @@ class Activation:
     frozen: bool = False  # Reported so, and not touched since.
     unsaved_since: float = 0.0  # Roughly when its oldest unsaved work was done, unless it is clean.
     checkpointing: bool = False  # A periodic save is pending.
+    saved_ahead_at: float = -math.inf  # When it was last saved because it would be evicted next.
     idle_until: float | None = None  # The end of a wait that it has announced.
     protected_until: float = 0.0  # It is not evicted before this.
     extendable_until: float = 0.0  # Until then, traffic extends its protection.

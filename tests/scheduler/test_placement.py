@@ -133,6 +133,17 @@ async def test_no_reserve_is_taken_from_a_few_actors_or_from_ones_in_use():
 
 
 @virtual_time
+async def test_with_room_for_few_the_next_victim_is_saved_ahead_so_that_a_wake_waits_for_no_save():
+    world, _ = await with_room_for(4)
+    ids = await used(world, 5)
+    await asyncio.sleep(5)
+    assert len(parked(world, ids)) == 1 and len(world.saves) == 2
+    world.save_seconds = 30
+    await world.write(await world.create("new"), timeout=1)
+    assert len(parked(world, ids)) == 2
+
+
+@virtual_time
 async def test_timer_wakes_and_the_reserve_do_not_take_turns():
     world, scheduler = await with_room_for(40, checkpoint_every=5)
     servers, sleepers = await used(world, 4), await used(world, 36, "s", spec=b"sleeper")
