@@ -44,13 +44,13 @@ def start_ray(sessions: str, sockets: str, workers_home: str) -> str:
 
     start_process = services.start_ray_process
 
-    def start_with_idle_agent(command: list[str], *args: Any, **kwargs: Any) -> Any:
-        """Replace the dashboard agent by a sleep: the raylet needs one, but never an answer from it."""
-        flag = "--dashboard_agent_command="
-        command = [flag + IDLE_COMMAND if word.startswith(flag) else word for word in command]
+    def start_with_idle_agents(command: list[str], *args: Any, **kwargs: Any) -> Any:
+        """Replace each agent by a sleep: the raylet needs them, but for our actors never an answer."""
+        for flag in ("--dashboard_agent_command=", "--runtime_env_agent_command="):
+            command = [flag + IDLE_COMMAND if word.startswith(flag) else word for word in command]
         return start_process(command, *args, **kwargs)
 
-    services.start_ray_process = start_with_idle_agent
+    services.start_ray_process = start_with_idle_agents
     # Left to hear this port from the agent, the raylet gives up after 15 s, which a busy machine can take.
     with socket.create_server(("127.0.0.1", 0)) as free:
         agent_port = free.getsockname()[1]

@@ -38,7 +38,7 @@ from substrate.provision import Report
 from substrate.proxy.inbound.router import Router
 from substrate.storage.images import StoredImages
 from substrate.system.background import Background, until_one_ends
-from substrate.system.gc_tuning import collect_less_often
+from substrate.system.gc_tuning import collect_less_often, keep_no_large_buffers, return_memory_when_idle
 from substrate.system.json_logging import log_as_json
 from substrate.system.socket_paths import short_folder
 from substrate.worker.sandbox.gvisor.adoption import adopt_runsc
@@ -73,6 +73,7 @@ def run(settings: Settings, report: Report, on_ready: Callable[[Addresses], None
             adopt_runsc(default_image, report)
         redis_url = settings.redis or cleanup.enter_context(private_redis(home.path / "redis", report)).url
         collect_less_often()
+        keep_no_large_buffers()
         try:
             uvloop.run(Server(settings, home, listeners, report).serve(redis_url, requests, on_ready))
         except Exception as error:
@@ -115,6 +116,7 @@ class Server:
     async def _serve(self, redis_url: str, on_ready: Callable[[Addresses], None]) -> None:
         settings, listeners = self._settings, self._listeners
         async with AsyncExitStack() as cleanup:
+            cleanup.callback(self._background.keep_running(return_memory_when_idle).cancel)
             metrics = Metrics(lambda: self._leader.read_gauges() if self._leader else ())
             await cleanup.enter_async_context(metrics.serving(listeners.metrics))
             backend, redis, repository = await open_backend(settings, redis_url, self._report)

@@ -19,6 +19,7 @@ from substrate.net.link import Link
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.protocol import messages
 from substrate.system.background import Background
+from substrate.system.gc_tuning import return_memory_when_idle
 from substrate.worker import lifecycle
 from substrate.worker.activation import Activation
 from substrate.worker.dispatcher import Dispatcher
@@ -83,6 +84,7 @@ class CommandHandler:
         self._background.keep_running(partial(keep_disk_free, self._snapshots))
         self._background.keep_running(partial(keep_pruning, self._snapshots))
         self._background.keep_running(self._starter.keep_stocked)
+        self._background.keep_running(return_memory_when_idle)
 
     # The lease's thread calls these three.
 

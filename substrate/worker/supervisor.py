@@ -36,7 +36,7 @@ _INHERITED = (
 ALLOCATOR = {
     "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(48 << 20),
-    "MALLOC_ARENA_MAX": "2",
+    "MALLOC_ARENA_MAX": "1",  # Only the first arena can be trimmed whole.
 }
 
 
