@@ -1,0 +1,39 @@
+"""The ASGI application: the routes, each request's API key, and the reply to an error."""
+
+from __future__ import annotations
+
+from starlette.requests import Request
+from starlette.routing import Route, Router
+from starlette.types import Message, Receive, Scope, Send
+
+from ax_api.e2b.web import State, error_reply, unsupported
+
+
+class Application:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        routes: list[Route] = []
+        self._router = Router(routes, redirect_slashes=False, default=_refuse)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        replying = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal replying
+            replying = True
+            await send(message)
+
+        scope["app"], scope["state"] = self, {"shared": self._state}
+        request = Request(scope, receive)
+        try:
+            if key := request.headers.get("x-api-key"):
+                scope["client"] = await self._state.clients.get(key)
+            await self._router(scope, receive, send_and_note)
+        except Exception as error:
+            response = error_reply(error)
+            if not replying:  # Otherwise the connection is closed, so that a part cannot pass for the whole.
+                await response(scope, receive, send)
+
+
+async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
+    raise unsupported(f"{scope['method']} {scope['path'][:200]}")
