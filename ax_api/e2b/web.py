@@ -128,7 +128,9 @@ class Streamed(Response):
                 pass
 
         async with aclosing(self._chunks):
-            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+            await send(
+                {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
+            )
             await until_one_ends(*self._jobs(send), until_client_leaves())
         await send({"type": "http.response.body"})
 
