@@ -12,16 +12,22 @@ from substrate.proto import control_pb2 as pb
 
 CREDENTIALS_PORTS = (7980, 7981, 7982)
 MAX_RULES = 1024
+MAX_OUTER = 16
 MAX_IPV6_ADDRESSES = 256
 GIT_PREFIX = "/git/"
 
 
 def check(access: pb.Access) -> None:
-    if len(access.egress) > MAX_RULES:
-        raise InvalidArgument(f"an actor has at most {MAX_RULES} egress rules")
-    egress_rules.parse_rules(access.egress)
-    if access.max_tokens < 0:
+    if max(len(access.outer_rules), len(access.shared_budgets)) > MAX_OUTER:
+        raise InvalidArgument(f"an actor has at most {MAX_OUTER} shared budgets and sets of outer rules")
+    for rules in rule_sets(access):
+        if max(len(rules.egress), len(rules.needs_approval)) > MAX_RULES:
+            raise InvalidArgument(f"an actor has at most {MAX_RULES} egress rules")
+        egress_rules.parse_rules([*rules.egress, *rules.needs_approval])
+    if access.max_tokens < 0 or any(budget.max_tokens < 0 for budget in access.shared_budgets):
         raise InvalidArgument("a token budget cannot be negative")
+    if not all(budget.account for budget in access.shared_budgets):
+        raise InvalidArgument("a shared budget needs an account")
     for model in access.models:
         if model.provider not in providers.PROVIDERS:
             raise InvalidArgument(
@@ -34,6 +40,11 @@ def check(access: pb.Access) -> None:
         providers.decode_object(model.parameters_json or "{}", "a Model's parameters")
     for repository in access.repositories:
         Url.parse(repository.url)
+
+
+def rule_sets(access: pb.Access) -> list[pb.Access | pb.EgressRules]:
+    """The actor's own egress rules, and then the others that its connections must pass."""
+    return [access, *access.outer_rules]
 
 
 def credentials_port(spec: pb.ActorSpec) -> int | None:

@@ -710,6 +710,9 @@ class Access(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     TOKEN_ACCOUNT_FIELD_NUMBER: _builtins.int
     DOCUMENTS_FIELD_NUMBER: _builtins.int
+    NEEDS_APPROVAL_FIELD_NUMBER: _builtins.int
+    OUTER_RULES_FIELD_NUMBER: _builtins.int
+    SHARED_BUDGETS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     token_account: _builtins.str
     """Actors with the same account share `max_tokens`. Defaults to the id of the first actor, so forks share it."""
@@ -725,6 +728,18 @@ class Access(_message.Message):
     def documents(self) -> _containers.MessageMap[_builtins.str, Global___Document]:
         """Served at the metadata address, by URL path."""
 
+    @_builtins.property
+    def needs_approval(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Rules in the form of `egress`. A connection that one of them leads to waits for a person's decision."""
+
+    @_builtins.property
+    def outer_rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___EgressRules]:
+        """A connection must also pass each of these. For a child Task, they are its ancestors'."""
+
+    @_builtins.property
+    def shared_budgets(self) -> _containers.RepeatedCompositeFieldContainer[Global___SharedBudget]:
+        """Model calls are charged to each of these too, and must fit them all."""
+
     def __init__(
         self,
         *,
@@ -734,14 +749,71 @@ class Access(_message.Message):
         max_tokens: _builtins.int = ...,
         token_account: _builtins.str = ...,
         documents: _abc.Mapping[_builtins.str, Global___Document] | None = ...,
+        needs_approval: _abc.Iterable[_builtins.str] | None = ...,
+        outer_rules: _abc.Iterable[Global___EgressRules] | None = ...,
+        shared_budgets: _abc.Iterable[Global___SharedBudget] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["documents", b"documents", "egress", b"egress", "max_tokens", b"max_tokens", "models", b"models", "repositories", b"repositories", "token_account", b"token_account"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["documents", b"documents", "egress", b"egress", "max_tokens", b"max_tokens", "models", b"models", "needs_approval", b"needs_approval", "outer_rules", b"outer_rules", "repositories", b"repositories", "shared_budgets", b"shared_budgets", "token_account", b"token_account"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Access: _TypeAlias = Access  # noqa: Y015
+
+@_typing.final
+class EgressRules(_message.Message):
+    """As in Access."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EGRESS_FIELD_NUMBER: _builtins.int
+    NEEDS_APPROVAL_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def egress(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def needs_approval(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        egress: _abc.Iterable[_builtins.str] | None = ...,
+        needs_approval: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress", "needs_approval", b"needs_approval"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EgressRules: _TypeAlias = EgressRules  # noqa: Y015
+
+@_typing.final
+class SharedBudget(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACCOUNT_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    account: _builtins.str
+    """A `token_account` of the same atespace."""
+    max_tokens: _builtins.int
+    """0 only counts."""
+    owner: _builtins.str
+    """For messages, such as `task "lead"`."""
+    def __init__(
+        self,
+        *,
+        account: _builtins.str = ...,
+        max_tokens: _builtins.int = ...,
+        owner: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "max_tokens", b"max_tokens", "owner", b"owner"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SharedBudget: _TypeAlias = SharedBudget  # noqa: Y015
 
 @_typing.final
 class ActorSpec(_message.Message):

@@ -10,8 +10,8 @@ import asyncio
 import logging
 import secrets
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from redis.asyncio import Redis
@@ -41,6 +41,15 @@ class OverBudget(PermissionDenied):
 
 
 @dataclass(frozen=True)
+class Budget:
+    """A limit on what the members of an account use together. A call is charged to several at once."""
+
+    account: str
+    limit: int  # 0 only counts.
+    name: str = "the token budget"
+
+
+@dataclass(frozen=True)
 class Request:
     """The tokens that a model call wants to reserve."""
 
@@ -62,7 +71,7 @@ class Account:
 @dataclass(frozen=True)
 class Reservation:
     actor: str
-    account: str
+    accounts: tuple[str, ...]
     tokens: int  # 0 if there is no budget.
     waited: bool
 
@@ -82,8 +91,8 @@ class Ledger:
     async def take_over(self) -> None:
         """Charge the calls that were under way when the last leader died. Their counts will never come."""
         for id, call in (await self._store.take_over()).items():
-            async with self._account(call.account):
-                reservation = Reservation(call.actor, call.account, call.reserved, waited=False)
+            async with self._using(accounts := (call.account, *call.shared)):
+                reservation = Reservation(call.actor, accounts, call.reserved, waited=False)
                 self.charge(reservation, call.prompt_estimate, 0, at_most=call.reserved)
             self.count_cut(call.actor, f'a call to Model "{call.model}" was cut because the server was lost')
             self._unsaved.calls[id] = None
@@ -139,51 +148,60 @@ class Ledger:
 
         self._edit(actor, edit)
 
-    def join(self, actor: str, account: str) -> None:
-        """Make the actor a member of a token account, which lasts as long as it has members."""
+    def join(self, actor: str, account: str, *shared: str) -> None:
+        """Make the actor a member of these token accounts alone. Each lasts as long as it has members."""
 
         def edit(record: Record | None) -> Record:
             record = record or Record()
-            if record.account != account:
+            if record.accounts != (account, *shared):
                 self._leave(actor, record)
-                record.account = account
+                record.account, record.shared = account, shared
             return record
 
-        if not (known := self._records.get(actor)) or known.account != account:
+        if not (known := self._records.get(actor)) or known.accounts != (account, *shared):
             self._edit(actor, edit)
 
     def forget(self, actor: str) -> None:
         if self._records.get(actor, True):
             self._edit(actor, lambda record: self._leave(actor, record))
 
-    async def room(self, account: str, limit: int) -> int:
-        """What a call could reserve now. Raises OverBudget once nothing is left."""
-        async with self._account(account) as state:
-            _require_left(state, limit)
-            return limit - state.spent - state.reserved
+    async def room(self, budgets: Sequence[Budget]) -> int:
+        """What a call could reserve now, of budgets of which one has a limit. Raises OverBudget if none."""
+        async with self._using([budget.account for budget in budgets]) as states:
+            limited = [pair for pair in zip(budgets, states, strict=True) if pair[0].limit]
+            return min(_left(budget, state) - state.reserved for budget, state in limited)
 
     @asynccontextmanager
     async def reserve(
-        self, actor: str, account: str, limit: int, call: Request
+        self, actor: str, budgets: Sequence[Budget], call: Request
     ) -> AsyncIterator[Reservation]:
-        """Durably set aside `call.most` tokens, or all that is left if that is `call.least` or more."""
-        self.join(actor, account)
-        async with self._account(account) as state:
-            waited = bool(limit) and await _wait_for_room(state, limit, call)
-            tokens = min(call.most, limit - state.spent) if limit else 0
+        """Durably set aside `call.most` tokens, or all that is left if that is `call.least` or more.
+
+        They are taken from every budget in one step, so no call holds one while it waits for another.
+        """
+        accounts = tuple(dict.fromkeys(budget.account for budget in budgets))
+        self.join(actor, *accounts)
+        async with self._using(accounts) as states:
+            limited = [(budget, self._accounts[budget.account]) for budget in budgets if budget.limit]
+            waited = await _wait_for_room(limited, call)
+            tokens = min(call.most, *(_left(*pair) for pair in limited)) if limited else 0
             id = secrets.token_hex(8)
-            state.reserved += tokens
-            self._unsaved.calls[id] = OpenCall(actor, account, call.model, call.prompt_estimate, tokens)
+            for state in states:
+                state.reserved += tokens
+            self._unsaved.calls[id] = OpenCall(
+                actor, accounts[0], call.model, call.prompt_estimate, tokens, accounts[1:]
+            )
             try:
-                if not await self.save() and limit:
+                if not await self.save() and limited:
                     raise Unavailable("the token budget cannot be charged while Redis is away: try again")
-                yield Reservation(actor, account, tokens, waited)
+                yield Reservation(actor, accounts, tokens, waited)
             finally:
-                state.reserved -= tokens
                 self._unsaved.calls[id] = None
                 self._changed.set()
-                state.released.set()
-                state.released.clear()
+                for state in states:
+                    state.reserved -= tokens
+                    state.released.set()
+                    state.released.clear()
 
     def charge(self, reservation: Reservation, prompt: int, completion: int, *, at_most: int = 0) -> None:
         """Record a call's tokens, before its reservation ends. For estimates, the budget pays `at_most`."""
@@ -197,10 +215,10 @@ class Ledger:
             return record
 
         self._edit(reservation.actor, edit)
-        account = self._accounts[reservation.account]
-        account.spent += max(prompt + completion, at_most)
-        self._unsaved.spent[reservation.account] = account.spent
-        self._vacated.add(reservation.account)
+        for name in reservation.accounts:
+            self._accounts[name].spent += max(prompt + completion, at_most)
+            self._unsaved.spent[name] = self._accounts[name].spent
+            self._vacated.add(name)
 
     async def save(self) -> bool:
         """Write all changes. False if Redis is unreachable: they are then kept for the next try."""
@@ -248,6 +266,11 @@ class Ledger:
                 self._changed.set()
 
     @asynccontextmanager
+    async def _using(self, names: Sequence[str]) -> AsyncIterator[list[Account]]:
+        async with AsyncExitStack() as used:
+            yield [await used.enter_async_context(self._account(name)) for name in names]
+
+    @asynccontextmanager
     async def _account(self, name: str) -> AsyncIterator[Account]:
         if name not in self._accounts:
             try:
@@ -274,9 +297,9 @@ class Ledger:
         self._changed.set()
 
     def _leave(self, actor: str, record: Record | None) -> None:
-        if record and record.account:
-            self._unsaved.left.add((record.account, actor))
-            self._vacated.add(record.account)
+        for account in record.accounts if record else ():
+            self._unsaved.left.add((account, actor))
+            self._vacated.add(account)
 
     async def _read(self, *wanted: str) -> None:
         """Load these records, and those with pending edits. Requires the lock `_io`."""
@@ -315,26 +338,30 @@ class Ledger:
             del self._records[oldest]
 
 
-def _require_left(account: Account, limit: int) -> None:
-    if account.spent >= limit:
-        raise OverBudget(f"the token budget is used up: {account.spent} of {limit} tokens")
+def _left(budget: Budget, account: Account) -> int:
+    if account.spent >= budget.limit:
+        raise OverBudget(f"{budget.name} is used up: {account.spent} of {budget.limit} tokens")
+    return budget.limit - account.spent
 
 
-async def _wait_for_room(account: Account, limit: int, call: Request) -> bool:
-    """Wait until the whole call fits, or no other has a reservation. Returns whether it had to wait."""
+def _must_wait(budget: Budget, account: Account, call: Request) -> bool:
+    if (left := _left(budget, account)) < call.least:
+        raise OverBudget(
+            f"{budget.name} has {left} of {budget.limit} tokens left, and this call needs {call.least}"
+            + (f", because {call.why_large}" if call.why_large else "")
+        )
+    return bool(account.reserved) and call.most > left - account.reserved
+
+
+async def _wait_for_room(budgets: Sequence[tuple[Budget, Account]], call: Request) -> bool:
+    """Wait until each budget has room for the whole call, or no reservation. Returns whether it waited."""
     waited, deadline = False, asyncio.get_running_loop().time() + PATIENCE_SECONDS
     while True:
-        _require_left(account, limit)
-        if (left := limit - account.spent) < call.least:
-            raise OverBudget(
-                f"the token budget has {left} of {limit} tokens left, and this call needs {call.least}"
-                + (f", because {call.why_large}" if call.why_large else "")
-            )
-        if not account.reserved or call.most <= left - account.reserved:
+        if not (full := [account for budget, account in budgets if _must_wait(budget, account, call)]):
             return waited
         try:
             async with asyncio.timeout_at(deadline):
-                waited = await account.released.wait()
+                waited = await full[0].released.wait()
         except TimeoutError:  # Such as that of a fork which was suspended in the middle of a reply.
             raise NoCapacity("calls under way hold the rest of the token budget: try again") from None
 

@@ -28,7 +28,7 @@ from substrate.proxy.outbound.dialer import Dialer
 from substrate.proxy.outbound.kept_calls import KeptActor, KeptCalls
 from substrate.proxy.outbound.ledger import Ledger
 from substrate.proxy.outbound.models.calls import CallCut, CallStream, KeptCall
-from substrate.proxy.outbound.models.proxy import Models, account_of
+from substrate.proxy.outbound.models.proxy import Models, budgets_of
 from substrate.proxy.outbound.tunnel import Tunnel
 from substrate.storage.secrets import Secrets
 from substrate.system.background import Background
@@ -216,8 +216,8 @@ class Egress:
 
     def _share_budget(self, actor: Actor) -> None:
         """Join the token account now: a fork may make its first call after the other members are gone."""
-        if spec_of(actor.spec).access.max_tokens:
-            self.ledger.join(actor.id, account_of(actor))
+        if any(budget.limit for budget in budgets_of(actor)):
+            self.ledger.join(actor.id, *(budget.account for budget in budgets_of(actor)))
 
     def on_event(self, event: Event) -> None:
         if event.kind in ("woke", "deleted") and event.actor.id in self._restored:

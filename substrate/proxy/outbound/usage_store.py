@@ -55,6 +55,11 @@ class Record(msgspec.Struct, array_like=True):
     failed_calls: int = 0
     last_failure: str = ""  # The same.
     over_budget: bool = False
+    shared: tuple[str, ...] = ()  # The accounts that it is charged to besides `account`.
+
+    @property
+    def accounts(self) -> tuple[str, ...]:
+        return (self.account, *self.shared) if self.account else ()
 
 
 class OpenCall(msgspec.Struct, array_like=True):
@@ -65,6 +70,7 @@ class OpenCall(msgspec.Struct, array_like=True):
     model: str
     prompt_estimate: int
     reserved: int
+    shared: tuple[str, ...] = ()
 
 
 class Batch(msgspec.Struct):
@@ -145,7 +151,7 @@ def _member(account: str, actor: str) -> str:
 
 
 def _members(records: Mapping[str, Record | None]) -> list[str]:
-    return [_member(record.account, actor) for actor, record in records.items() if record and record.account]
+    return [_member(name, actor) for actor, record in records.items() if record for name in record.accounts]
 
 
 def _encode(record: Record | None) -> bytes:

@@ -30,7 +30,7 @@ from substrate.proxy.http.messages import Headers, Reply, Request, send_whole, v
 from substrate.proxy.outbound import upstream
 from substrate.proxy.outbound.connection import OutboundConnection, spec_of
 from substrate.proxy.outbound.dialer import Dialer
-from substrate.proxy.outbound.ledger import Ledger, OverBudget, Reservation
+from substrate.proxy.outbound.ledger import Budget, Ledger, OverBudget, Reservation
 from substrate.proxy.outbound.ledger import Request as BudgetRequest
 from substrate.proxy.outbound.models import budget, inputs, requests
 from substrate.proxy.outbound.models.budget import Accepted, Cost
@@ -49,8 +49,16 @@ _ERROR_HEADERS = [(b"Content-Type", b"application/json"), (b"Connection", b"clos
 _QUERY = (("alt", "sse"), ("alt", "json"), ("beta", "true"))
 
 
-def account_of(actor: Actor) -> str:
-    return f"{actor.atespace}/{spec_of(actor.spec).access.token_account or actor.id}"
+def budgets_of(actor: Actor) -> list[Budget]:
+    """The budgets that the actor's calls are charged to, its own first."""
+    access = spec_of(actor.spec).access
+    return [
+        Budget(f"{actor.atespace}/{access.token_account or actor.id}", access.max_tokens),
+        *(
+            Budget(f"{actor.atespace}/{each.account}", each.max_tokens, f"the token budget of {each.owner}")
+            for each in access.shared_budgets
+        ),
+    ]
 
 
 @dataclass(frozen=True)
@@ -159,18 +167,19 @@ class Models:
     async def _admit(self, exchange: Exchange) -> None:
         """Reserve the call's tokens and send it. During a shutdown it waits, with nothing reserved."""
         stream, actor, prepared = exchange.stream, exchange.actor, exchange.call
-        limit = spec_of(actor.spec).access.max_tokens if exchange.call.cost else 0
-        if limit and prepared.cost and prepared.cost.input.open_ended:
+        budgets = [each if prepared.cost else replace(each, limit=0) for each in budgets_of(actor)]
+        limited = any(each.limit for each in budgets)
+        if limited and prepared.cost and prepared.cost.input.open_ended:
             raise PermissionDenied(f"a token budget cannot cover this call: {prepared.cost.input.why_large}")
         while True:
             was_closed = not self.calls.is_open
             await stream.wait_until_open()
             _require_caller(exchange.connection, after_waiting=was_closed)
             call = replace(prepared, headers=prepared.headers + await self._key_header(actor, exchange.route))
-            if limit and call.most_tokens > await self._ledger.room(account_of(actor), limit):
+            if limited and call.most_tokens > await self._ledger.room(budgets):
                 call = await self._counted(call)
             wanted = _budget_request(exchange.route.name, call)
-            async with self._ledger.reserve(actor.id, account_of(actor), limit, wanted) as reservation:
+            async with self._ledger.reserve(actor.id, budgets, wanted) as reservation:
                 if not self.calls.is_open:
                     continue
                 exchange.call = call

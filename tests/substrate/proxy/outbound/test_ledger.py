@@ -9,7 +9,7 @@ from substrate.control.streams.sessions import LONGEST_PAUSE, WakeBackoff
 from substrate.errors import Incompatible, NoCapacity, Unavailable
 from substrate.model.egress_rules import Refused
 from substrate.proxy.outbound import ledger as ledger_module
-from substrate.proxy.outbound.ledger import MAX_REFUSALS, Ledger, OverBudget, Request
+from substrate.proxy.outbound.ledger import MAX_REFUSALS, Budget, Ledger, OverBudget, Request
 from substrate.proxy.outbound.usage_store import UsageStore
 from substrate.storage import keys
 
@@ -31,7 +31,7 @@ async def reloaded(ledger, redis):
 
 
 def reserve(ledger, most, least=1, actor="a", limit=100):
-    return ledger.reserve(actor, "account", limit, Request("m", 3, least, most))
+    return ledger.reserve(actor, [Budget("account", limit)], Request("m", 3, least, most))
 
 
 async def test_a_budget_lasts_through_restarts_until_its_last_actor_goes(redis):
@@ -78,6 +78,37 @@ async def test_concurrent_calls_of_forks_never_pass_a_budget(redis, seed, monkey
     assert sum(each.prompt_tokens + each.completion_tokens for each in usages) == sum(used)
 
 
+@pytest.mark.parametrize("seed", range(3))
+async def test_concurrent_calls_of_a_tree_pass_no_budget_at_any_level(redis, seed):
+    ledger, rng, used = await leader(redis), random.Random(seed), {"left": 0, "right": 0}
+    root, limits = Budget("root", 1000, "the root's budget"), {"left": 200, "right": 0}
+
+    async def call(number):
+        branch = rng.choice(list(limits))
+        budgets = [Budget(f"leaf-{number}", 0), Budget(branch, limits[branch]), root]
+        async with ledger.reserve(f"a{number}", budgets, Request("m", 3, 10, rng.randint(10, 90))) as held:
+            await asyncio.sleep(0.001 * (number % 3))
+            used[branch] += (tokens := rng.randint(10, held.tokens))
+            ledger.charge(held, tokens, 0)
+
+    refused = [each for each in await asyncio.gather(*map(call, range(120)), return_exceptions=True) if each]
+    assert all(isinstance(each, OverBudget) for each in refused)
+    assert any("the root's budget" in str(each) for each in refused)
+    assert 0 < used["left"] <= 200 and 990 < sum(used.values()) <= 1000
+    ledger = await reloaded(ledger, redis)
+    assert await ledger.room([Budget("root", 2000)]) == 2000 - sum(used.values())
+    for number in range(120):
+        ledger.forget(f"a{number}")
+    assert await ledger.save() and await redis.keys() == [keys.USAGE_STATE.encode()]
+
+
+async def test_an_open_call_is_charged_to_every_budget_by_the_next_leader(redis):
+    budgets = [Budget("child", 0), Budget("parent", 100)]
+    async with (await leader(redis)).reserve("a", budgets, Request("m", 3, 1, 60)):
+        new = await reloaded(await leader(redis), redis)
+    assert [await new.room([Budget(each.account, 100)]) for each in budgets] == [40, 40]
+
+
 async def test_the_next_leader_charges_an_open_call_once_and_shuts_the_old_one_out(redis):
     old = await leader(redis)
     async with reserve(old, 60) as reservation:
@@ -88,7 +119,7 @@ async def test_the_next_leader_charges_an_open_call_once_and_shuts_the_old_one_o
         async with reserve(old, 1):
             pass
     usage = await new.usage("a")
-    assert (usage.prompt_tokens, usage.cut_calls, await new.room("account", 100)) == (3, 1, 40)
+    assert (usage.prompt_tokens, usage.cut_calls, await new.room([Budget("account", 100)])) == (3, 1, 40)
     assert 'Model "m"' in usage.last_cut
 
 
@@ -127,7 +158,7 @@ async def test_the_first_releases_records_open_and_are_read_only_when_needed(red
 
     for actor in ("a0", "a2", "a3"):
         ledger.forget(actor)
-    assert await ledger.save() and await ledger.room("shared-0", 100) == 80
+    assert await ledger.save() and await ledger.room([Budget("shared-0", 100)]) == 80
     await ledger.build_index()
     assert await ledger.save() and await redis.hgetall(keys.TOKEN_ACCOUNTS) == {b"shared-0": b"20"}
 
