@@ -128,6 +128,10 @@ class Update(Step, frozen=True):
     priority: int | None = None
 
 
+class SetExpiry(Step, frozen=True):
+    at: float | None
+
+
 class Delete(Step, frozen=True):
     pass
 
@@ -388,6 +392,10 @@ def _update(actor: Actor, event: Update, now: float) -> Actor:
     )
 
 
+def _set_expiry(actor: Actor, event: SetExpiry, now: float) -> Actor:
+    return replace(actor, expires_at=event.at)
+
+
 def _delete(actor: Actor, event: Delete, now: float) -> Actor:
     return replace(actor, state=State.DELETING)
 
@@ -415,6 +423,7 @@ _TABLE: list[tuple[type[Step], tuple[State, ...], Rule]] = [
     (Drop, _ALIVE, _drop),
     (SetAlarm, _ALIVE, _set_alarm),
     (Update, _ALIVE, _update),
+    (SetExpiry, _ALIVE, _set_expiry),
     (Delete, (*_ALIVE, _DELETING), _delete),
 ]
 RULES = {(state, kind): rule for kind, states, rule in _TABLE for state in states}

@@ -30,7 +30,7 @@ from scheduler.leader.worker_calls import WorkerCalls
 from scheduler.leader.worker_monitor import WorkerMonitor
 from scheduler.policy import Policy
 from scheduler.records.protocol import Change, Records
-from scheduler.validation import new_record, require_storable
+from scheduler.validation import expiry, new_record, require_storable
 from scheduler.views import Event, Grant, Observer, ResidentView, Stats, WorkerView
 
 T = TypeVar("T")
@@ -232,6 +232,10 @@ class Scheduler:
         ):
             self._placer.withdraw(entry)  # It queues again at its new priority.
         return actor
+
+    async def set_ttl(self, id: str, ttl: float | None) -> None:
+        """Delete the actor this long from now, or with None never, in place of its earlier expiry."""
+        await self._step(id, lifecycle.SetExpiry(expiry(ttl, self._lead.wall())))
 
     async def set_alarm(self, id: str, at: float | None) -> None:
         """Add a wake at a wall-clock time. None calls off all that are pending."""

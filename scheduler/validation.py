@@ -19,6 +19,12 @@ def require_storable(value: object, shape: Any) -> None:
         raise Invalid(f"this cannot be stored: {error}") from None
 
 
+def expiry(ttl: float | None, now: float) -> float | None:
+    if ttl is not None and not 0 < ttl < math.inf:
+        raise Invalid(f"a time to live must be a positive number of seconds, not {ttl}")
+    return None if ttl is None else now + ttl
+
+
 def new_record(new: NewActor, id: str, now: float) -> Actor:
     require_storable(new, NewActor)
     for what, text in (("an atespace", new.atespace), ("a name", new.name)):
@@ -26,8 +32,6 @@ def new_record(new: NewActor, id: str, now: float) -> Actor:
             raise Invalid(f"{what} must be printable and not empty, unlike {text!r}")
     if new.memory < 0:
         raise Invalid(f"memory cannot be negative, as {new.memory} is")
-    if new.ttl is not None and not 0 < new.ttl < math.inf:
-        raise Invalid(f"a time to live must be a positive number of seconds, not {new.ttl}")
     needs = frozenset(new.needs)
     return Actor(
         id,
@@ -39,7 +43,7 @@ def new_record(new: NewActor, id: str, now: float) -> Actor:
         kind=new.kind,
         labels=dict(new.labels),
         annotations=dict(new.annotations),
-        expires_at=None if new.ttl is None else now + new.ttl,
+        expires_at=expiry(new.ttl, now),
         snapshot=new.snapshot or None,
         pins=tuple(new.pins),
         needs=frozenset() if new.snapshot else needs,

@@ -15,6 +15,7 @@ from substrate.errors import (
     ImageError,
     Incompatible,
     InvalidArgument,
+    IsAFolder,
     LimitExceeded,
     Missing,
     NoCapacity,
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from substrate import aio
     from substrate.client.blocking import Actor, Client, Process, Shell, connect
     from substrate.client.calls import RemoteError
-    from substrate.client.results import ActorInfo, Event, ExecResult, Outcome, Output, ShellResult
+    from substrate.client.results import ActorInfo, Event, ExecResult, FileInfo, Outcome, Output, ShellResult
     from substrate.cluster.local import local
 
 # gRPC's fork handlers can hang a process that only wants to run a program. It reads this when it is imported.
@@ -50,9 +51,11 @@ __all__ = [
     "Error",
     "Event",
     "ExecResult",
+    "FileInfo",
     "ImageError",
     "Incompatible",
     "InvalidArgument",
+    "IsAFolder",
     "LimitExceeded",
     "Missing",
     "NoCapacity",

@@ -20,6 +20,10 @@ class InvalidArgument(Error, ValueError):
     grpc_status, http_status = "INVALID_ARGUMENT", 400
 
 
+class IsAFolder(InvalidArgument):
+    """The call needs a file, and its path is that of a folder."""
+
+
 class UnknownUser(InvalidArgument):
     """The sandbox has no user or group of that name."""
 

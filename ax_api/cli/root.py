@@ -33,6 +33,7 @@ SECTIONS = {
         "ssh": ("sandbox.ssh:ssh", "Run a command or a shell in it"),
         "cp": ("sandbox.copy:cp", "Copy files into or out of it"),
         "tunnel": ("sandbox.tunnel:tunnel", "Forward local ports to it"),
+        "url": ("sandbox.url:url", "Print a URL that opens one of its ports in a browser"),
     },
     "Cluster": {
         "up": ("cluster.start:up", "Start a cluster"),

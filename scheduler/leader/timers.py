@@ -103,7 +103,13 @@ class Timers:
                     self._begin(timer, id, act)
 
     async def _expire(self, entry: Entry) -> None:
-        await self._actors.operate(entry, self._operations.delete(entry, "expired"))
+        async def delete_if_due() -> None:
+            async with entry.writing:  # Its time to live may be changing.
+                at = entry.actor.expires_at
+            if at is not None and at <= self._lead.wall():
+                await self._operations.delete(entry, "expired")
+
+        await self._actors.operate(entry, delete_if_due())
         self._due.changed.set()
 
     async def _scheduled_wake(self, entry: Entry) -> None:

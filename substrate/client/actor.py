@@ -5,15 +5,16 @@ from __future__ import annotations
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from substrate.client import arguments, calls, fanout, files
 from substrate.client.arguments import Data, Duration, Text
 from substrate.client.link import Link
 from substrate.client.process import MAX_OUTPUT, Capture, OnOutput, Process, Transcript, execute
-from substrate.client.results import ActorInfo, Event, ExecResult, Item, Outcome, Value
+from substrate.client.results import ActorInfo, Event, ExecResult, FileInfo, Item, Outcome, Value
 from substrate.client.shell import Shell
-from substrate.errors import NotFound
+from substrate.errors import Missing, NotFound
+from substrate.model.units import parse_duration
 from substrate.proto import control_pb2 as pb
 
 if TYPE_CHECKING:
@@ -82,6 +83,21 @@ class Actor(Identity):
     async def delete(self) -> None:
         await self._link.transport.call("DeleteActor", self._link.record)
 
+    async def set_ttl(self, ttl: Duration | None) -> ActorInfo:
+        """Have it deleted this long from now, or with None never. Does not wake it."""
+        request = pb.UpdateActorRequest(actor=self._link.record, ttl=arguments.seconds(ttl, "ttl"))
+        return ActorInfo.of(await self._link.transport.call("UpdateActor", request))
+
+    async def url(self, port: int, ttl: Duration = "1h") -> str:
+        """A URL at which anyone who has it reaches that port, with no header, until `ttl` has passed."""
+        request = pb.UrlRequest(
+            actor=self._link.record,
+            port=arguments.whole_number(port, "port", most=65535),
+            ttl=arguments.seconds(parse_duration(ttl), "ttl"),
+        )
+        made: pb.Url = await self._link.transport.call("CreateUrl", request)
+        return made.url
+
     async def logs(self) -> bytes:
         """What its command has printed. Never wakes it."""
         return b"".join([chunk async for chunk in self._log_chunks(follow=False)])
@@ -104,6 +120,24 @@ class Actor(Identity):
 
     async def drop_checkpoint(self, mark: str) -> None:
         await self._link.transport.call("DropCheckpoint", self._checkpoint_ref(mark))
+
+    async def save_template(
+        self,
+        name: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        ttl: Duration | None = None,
+        replace: bool = False,
+    ) -> pb.Template:
+        """Make a template whose actors start with its present files and processes. It runs on."""
+        request = pb.SaveTemplateRequest(
+            actor=self._link.ref,
+            name=arguments.text(name, "name"),
+            labels=arguments.labels(labels),
+            ttl=arguments.seconds(ttl, "ttl"),
+            replace=replace,
+        )
+        return cast(pb.Template, await self._link.call("SaveTemplate", request))
 
     async def fork(
         self,
@@ -199,13 +233,46 @@ class Actor(Identity):
         user = arguments.user_name(user)
         return self._shells.setdefault((name, user), Shell(self._link, name, user))
 
-    async def read_file(self, path: Text) -> bytes:
-        return b"".join([chunk async for chunk in files.read(self._link, path)])
+    async def read_file(self, path: Text, *, user: str | None = None) -> bytes:
+        return b"".join([chunk async for chunk in files.read(self._link, path, user=user)])
 
-    async def write_file(self, path: Text, data: Data, *, mode: int | None = None) -> None:
-        """Write a file, which is replaced only once all of `data` has arrived."""
+    async def write_file(
+        self, path: Text, data: Data, *, mode: int | None = None, user: str | None = None
+    ) -> None:
+        """Write a file, which is replaced only once all of `data` has arrived. `user` becomes its owner."""
         mode = 0 if mode is None else arguments.whole_number(mode, "mode", most=0o7777)
-        await files.write(self._link, path, arguments.chunks(data, "data"), mode=mode)
+        await files.write(self._link, path, arguments.chunks(data, "data"), mode=mode, user=user)
+
+    async def stat(self, path: Text, *, user: str | None = None) -> FileInfo:
+        return FileInfo.of(await self._link.call("GetFileInfo", files.path_request(self._link, path, user)))
+
+    async def list_files(
+        self, path: Text = ".", depth: int = 1, *, user: str | None = None
+    ) -> list[FileInfo]:
+        """What a folder holds, `depth` levels down, in order of name. Links to folders are not entered."""
+        request = files.path_request(self._link, path, user)
+        request.depth = arguments.whole_number(depth, "depth")
+        return [
+            FileInfo.of(file)
+            async for batch in self._link.stream("ListFiles", request)
+            for file in batch.files
+        ]
+
+    async def make_folder(self, path: Text, *, exist_ok: bool = True, user: str | None = None) -> FileInfo:
+        """Make a folder and its missing parents."""
+        request = files.path_request(self._link, path, user)
+        request.exist_ok = exist_ok
+        return FileInfo.of(await self._link.call("MakeFolder", request))
+
+    async def move(self, source: Text, destination: Text, *, user: str | None = None) -> FileInfo:
+        """Give a file or folder the path `destination`, making missing parents. A file there is replaced."""
+        request = files.path_request(self._link, source, user, destination)
+        return FileInfo.of(await self._link.call("MoveFile", request))
+
+    async def remove(self, path: Text, *, missing_ok: bool = False, user: str | None = None) -> None:
+        """Remove a file, a link, or a folder with all that is in it."""
+        with suppress(*[Missing] * bool(missing_ok)):
+            await self._link.call("RemoveFile", files.path_request(self._link, path, user))
 
     async def upload(self, local: Text, remote: Text) -> None:
         """Copy a file or folder to the path `remote`. Folders are merged."""

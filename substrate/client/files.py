@@ -16,17 +16,25 @@ from substrate.guest.archive import pack
 from substrate.proto import control_pb2 as pb
 
 
-async def read(link: Link, path: Text, *, packed: bool = False) -> AsyncGenerator[bytes, None]:
-    request = pb.FileRequest(actor=link.ref, path=_remote(path), archive=packed)
+async def read(
+    link: Link, path: Text, *, packed: bool = False, user: str | None = None
+) -> AsyncGenerator[bytes, None]:
+    request = pb.FileRequest(actor=link.ref, path=_remote(path), archive=packed, user=_user(user))
     async with aclosing(link.stream("ReadFile", request)) as chunks:
         async for chunk in chunks:
             yield chunk.data
 
 
 async def write(
-    link: Link, path: Text, chunks: Iterator[bytes], *, mode: int = 0, packed: bool = False
+    link: Link,
+    path: Text,
+    chunks: Iterator[bytes],
+    *,
+    mode: int = 0,
+    packed: bool = False,
+    user: str | None = None,
 ) -> None:
-    file = pb.FileRequest(actor=link.ref, path=_remote(path), archive=packed, mode=mode)
+    file = pb.FileRequest(actor=link.ref, path=_remote(path), archive=packed, mode=mode, user=_user(user))
 
     def messages() -> Iterator[pb.WriteFileRequest]:
         message = pb.WriteFileRequest(file=file, data=next(chunks, b""))
@@ -62,6 +70,15 @@ async def download(link: Link, remote: Text, local: Text) -> None:
             f"left out {len(skipped)} special files or links that lead outside {destination}: {skipped[:10]}",
             stacklevel=2,
         )
+
+
+def path_request(link: Link, path: Text, user: str | None, destination: Text | None = None) -> pb.PathRequest:
+    to = "" if destination is None else _remote(destination)
+    return pb.PathRequest(actor=link.ref, path=_remote(path), user=_user(user), destination=to)
+
+
+def _user(user: str | None) -> str:
+    return "" if user is None else arguments.text(user, "user")
 
 
 def _remote(path: Text) -> str:

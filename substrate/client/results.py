@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import posixpath
+import stat
 from dataclasses import dataclass
 from typing import Generic, TypeVar, cast
 
@@ -56,6 +58,41 @@ class Event:
     time: float
     kind: str
     detail: str
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    """A file or folder in a sandbox. A link is described by its target, unless that is missing."""
+
+    name: str
+    path: str
+    kind: str  # file, folder or other
+    size: int
+    mode: int
+    permissions: str  # As `ls -l` shows them.
+    uid: int
+    gid: int
+    owner: str
+    group: str
+    modified: float
+    link_target: str | None
+
+    @classmethod
+    def of(cls, file: pb.FileInfo) -> FileInfo:
+        mode = file.mode & 0xFFFF
+        kind = "file" if stat.S_ISREG(mode) else "folder" if stat.S_ISDIR(mode) else "other"
+        return cls(
+            *(
+                posixpath.basename(file.path),
+                file.path,
+                kind,
+                file.size,
+                stat.S_IMODE(mode),
+                stat.filemode(mode),
+            ),
+            *(file.uid, file.gid, file.owner, file.group, file.modified),
+            file.link_target if file.HasField("link_target") else None,
+        )
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,10 @@ from substrate.control.actors.templates import ActorFactory
 from substrate.control.api.methods.actors import ActorMethods
 from substrate.control.api.methods.base import Methods
 from substrate.control.api.methods.cluster import ClusterMethods, Stopper
+from substrate.control.api.methods.entries import EntryMethods
 from substrate.control.api.methods.files import FileMethods
 from substrate.control.api.methods.jobs import JobMethods
+from substrate.control.api.methods.previews import PreviewMethods
 from substrate.control.api.methods.processes import ProcessMethods
 from substrate.control.api.methods.python_actors import PythonActorMethods
 from substrate.control.api.methods.resources import ResourceMethods
@@ -41,8 +43,10 @@ from substrate.control.workers.links import WorkerLinks
 from substrate.control.workers.log_followers import LogFollowers
 from substrate.control.workers.python_calls import PythonCalls
 from substrate.model.egress_rules import endpoint
+from substrate.model.previews import Seals
 from substrate.model.settings import Settings
 from substrate.net.session import Service
+from substrate.proxy.inbound.previews import Previews
 from substrate.proxy.outbound import own_ports
 from substrate.proxy.outbound.dialer import Dialer
 from substrate.proxy.outbound.kept_calls import KeptCalls
@@ -124,11 +128,14 @@ class Leader:
         collection = Collection(redis, scheduler, repository, backups, factory.release_stray_goldens)
         new_check = partial(Check, scheduler, repository, redis, factory, backups, collection)
         shared = guard, actors, scheduler
+        self.previews = Previews(seals := Seals(key), scheduler.get_by_id)
         self.api_methods: list[Methods] = [
             ActorMethods(*shared, factory, sessions, egress, events),
             ClusterMethods(*shared, settings, images, default_image, router_port, shutdown),
             FileMethods(*shared, repository, links, followers),
             JobMethods(*shared, repository),
+            EntryMethods(*shared),
+            PreviewMethods(*shared, seals, settings.preview_base(router_port)),
             ProcessMethods(*shared),
             PythonActorMethods(*shared, sessions, python_calls),
             ResourceMethods(*shared, factory, secrets, dialer),

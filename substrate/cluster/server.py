@@ -169,7 +169,7 @@ class Server:
                             forwarder.authenticated,
                         )
                     )
-                    router = Router(leader.actors, guard)
+                    router = Router(leader.actors, guard, leader.previews)
                     term.push_async_callback(router.close)
                     term.enter_context(forwarder.leading(router.handle, self._is_healthy))
                     self._leader = self._latest_leader = leader

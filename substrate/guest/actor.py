@@ -6,8 +6,9 @@ import gc
 import os
 import signal
 from contextlib import suppress
+from functools import partial
 
-from . import accounts, children, frames, limits, sockets
+from . import accounts, children, entries, frames, limits, sockets
 from .channel import Channel, Request, Stream
 from .children import Context
 from .command import Command
@@ -49,6 +50,9 @@ class Actor:
             "read": files.read,
             "pack_file": files.pack,
             "write": files.write,
+            "read_as": files.read,
+            "write_as": files.write,
+            "entries": partial(entries.serve, context),
         }
         for service, port in request["services"].items():
             sockets.listen(self._channel, "127.0.0.1", port, {"op": service})

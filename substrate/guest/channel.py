@@ -210,16 +210,25 @@ async def _run_handler(handler: Handler, stream: Stream, request: Request) -> No
         stream.task.cancel()
     try:
         await handler(stream, request)
-    except Reset as error:
-        stream.reset(error)
-    except OSError as error:
-        kinds = {FileNotFoundError: "NotFound", PermissionError: "PermissionDenied"}
-        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        stream.reset(Reset(message, kinds.get(type(error), "InvalidArgument" if error.filename else "")))
     except Exception as error:
-        stream.reset(Reset(f"the guest failed: {error!r}"))
+        stream.reset(as_reset(error))
     else:
         stream.end()
+
+
+def as_reset(error: Exception) -> Reset:
+    """A handler's failure, as the host is told it."""
+    if isinstance(error, Reset):
+        return error
+    if not isinstance(error, OSError):
+        return Reset(f"the guest failed: {error!r}")
+    kinds = {
+        FileNotFoundError: "NotFound",
+        PermissionError: "PermissionDenied",
+        IsADirectoryError: "IsAFolder",
+    }
+    message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    return Reset(message, kinds.get(type(error), "InvalidArgument" if error.filename else ""))
 
 
 async def _refuse_unknown(stream: Stream, request: Request) -> None:

@@ -10,6 +10,7 @@ from io import BufferedRandom
 from . import archive, frames, loop
 from .channel import Request, Stream
 from .children import Context
+from .entries import locate
 from .flow import Reset
 
 COPY_STEP = 4 << 20
@@ -20,7 +21,7 @@ class Files:
         self._context = context
 
     async def read(self, stream: Stream, request: Request) -> None:
-        path = self._context.path(request["path"])
+        _, path = locate(self._context, request["path"], request.get("user", ""))
         _require_plain_file(path)
         with open(path, "rb", buffering=0) as file:
             while data := file.read(frames.MAX_DATA):
@@ -33,10 +34,11 @@ class Files:
                 await stream.write(chunk)
 
     async def write(self, stream: Stream, request: Request) -> None:
-        path = os.path.realpath(self._context.path(request["path"]))
+        context, path = locate(self._context, request["path"], user := request.get("user", ""))
+        path = os.path.realpath(path)
         with suppress(FileNotFoundError):
             _require_plain_file(path)
-        self._context.make_folder(os.path.dirname(path))
+        context.make_folder(os.path.dirname(path))
         staged = os.path.join(os.path.dirname(path), f".ax-upload-{os.urandom(8).hex()}")
         try:
             with open(staged, "x+b") as file:
@@ -45,8 +47,10 @@ class Files:
                 file.flush()
                 if os.path.exists(path):
                     await _overwrite(path, file)
+                    if user:
+                        os.chown(path, context.uid, context.gid)
                 else:
-                    self._context.give(staged)
+                    context.give(staged)
                     os.rename(staged, path)
         except OSError as error:
             error.filename = path
@@ -71,7 +75,7 @@ async def _overwrite(path: str, source: BufferedRandom) -> None:
 
 def _require_plain_file(path: str) -> None:
     mode = os.stat(path).st_mode
+    if stat.S_ISDIR(mode):
+        raise Reset(f"{path} is a folder", "IsAFolder")
     if not stat.S_ISREG(mode):
-        raise Reset(
-            f"{path} is {'a folder' if stat.S_ISDIR(mode) else 'not a plain file'}", "InvalidArgument"
-        )
+        raise Reset(f"{path} is not a plain file", "InvalidArgument")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -10,6 +11,8 @@ from urllib.parse import urlsplit
 from substrate.errors import InvalidArgument
 
 MAX_WORKERS, MAX_SLOTS, MAX_RESIDENTS = 256, 4096, 65_536
+# Its last part has a letter, since an IP address has no subdomains.
+_PREVIEW_DOMAIN = re.compile(r"(https?://)?([-a-z0-9]{1,63}\.)*[a-z][-a-z0-9]{0,62}(:[0-9]{1,5})?")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Settings:
     listen: str = "127.0.0.1:8080"
     router_listen: str = "127.0.0.1:8001"
     metrics_listen: str = "127.0.0.1:9464"
+    preview_domain: str = ""  # `[SCHEME://]DOMAIN[:PORT]`, whose subdomains lead to the router.
     tls_cert: str = ""
     tls_key: str = ""
     tls_in_front: bool = False
@@ -57,6 +61,18 @@ class Settings:
     def store_url(self) -> str:
         return self.store or str(Path(self.home) / "store")
 
+    def preview_base(self, router_port: int) -> str:
+        """`SCHEME://DOMAIN[:PORT]` for preview URLs. Empty if only the operator can know it."""
+        if not (domain := self.preview_domain.strip().lower().rstrip("/").replace("*.", "", 1)):
+            is_local = is_loopback(split_address(self.router_listen)[0])
+            return f"{'https' if self.tls_cert else 'http'}://localhost:{router_port}" if is_local else ""
+        if not _PREVIEW_DOMAIN.fullmatch(domain):
+            raise InvalidArgument(
+                f"--preview-domain {self.preview_domain!r} is not a domain: write DOMAIN or DOMAIN:PORT"
+            )
+        scheme = "https" if self.tls_cert or self.tls_in_front else "http"
+        return domain if "://" in domain else f"{scheme}://{domain}"
+
     def validate(self) -> None:
         """Raise InvalidArgument for a value out of range, or for options that cannot go together."""
         for flag, value, least, most in (
@@ -86,6 +102,7 @@ class Settings:
         if self.advertise and not self.ray:
             raise InvalidArgument("--advertise is for several servers, which need --ray")
         split_address(self.metrics_listen)
+        self.preview_base(0)
         for address in (self.listen, self.router_listen):
             if not is_loopback(split_address(address)[0]) and not (self.tls_cert or self.tls_in_front):
                 raise InvalidArgument(

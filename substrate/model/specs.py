@@ -19,6 +19,7 @@ DEFAULT_MEMORY_LIMIT = 2 << 30
 MIN_MEMORY_LIMIT = 32 << 20
 DEFAULT_MEMORY_REQUEST = 32 << 20
 MAX_SPEC_BYTES = 2 << 20
+MAX_PATH_BYTES = 4095
 MAX_LAYERS = 32
 MAX_START_SECONDS = 500
 MAX_ARGUMENT_BYTES = (128 << 10) - 1  # Linux's limit for one argument or variable.
@@ -138,6 +139,16 @@ def check_process(command: list[str], env: dict[str, str], cwd: str) -> None:
         raise InvalidArgument(
             "with their control characters escaped, the command and variables are over 3 MiB"
         )
+
+
+def check_path(path: str) -> str:
+    if not path or "\0" in path:
+        raise InvalidArgument("a path cannot be empty or hold a NUL character")
+    if len(path.encode()) > MAX_PATH_BYTES:
+        raise InvalidArgument(
+            f"the path that starts {path[:40]!r} is over the limit of {MAX_PATH_BYTES} bytes"
+        )
+    return path
 
 
 def check_user(user: str) -> str:

@@ -28,10 +28,14 @@ from substrate.protocol.messages import Streams
 _GUEST_ERRORS = {
     kind.__name__: kind
     for kind in (
-        *(errors.AlreadyExists, errors.Incompatible, errors.InvalidArgument),
+        *(errors.AlreadyExists, errors.Incompatible, errors.InvalidArgument, errors.IsAFolder),
         *(errors.PermissionDenied, errors.StartFailed, errors.Timeout, errors.UnknownUser),
     )
 } | {"NotFound": errors.Missing, "NoCapacity": errors.NoCapacityByLimit}
+
+
+def guest_error(reset: Reset) -> errors.Error:
+    return _GUEST_ERRORS.get(reset.kind, errors.ConnectionLost)(str(reset) or "the connection was closed")
 
 
 class FlowState(msgspec.Struct):
@@ -161,7 +165,7 @@ class Stream:
     def _error_for(self, reset: Reset) -> errors.Error:
         if self.failure:
             return copy(self.failure)  # Each raise gets a traceback of its own.
-        return _GUEST_ERRORS.get(reset.kind, errors.ConnectionLost)(str(reset) or "the connection was closed")
+        return guest_error(reset)
 
 
 # Serves a stream that a guest opened. The request comes from the guest, so it may hold anything.

@@ -1067,6 +1067,63 @@ class Template(_message.Message):
 Global___Template: _TypeAlias = Template  # noqa: Y015
 
 @_typing.final
+class SaveTemplateRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ACTOR_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    TTL_FIELD_NUMBER: _builtins.int
+    REPLACE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The template's name, in the actor's atespace."""
+    ttl: _builtins.float
+    replace: _builtins.bool
+    """Replace a template of that name, rather than refuse."""
+    @_builtins.property
+    def actor(self) -> Global___Ref: ...
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """These two are for the actors that are made from it."""
+
+    def __init__(
+        self,
+        *,
+        actor: Global___Ref | None = ...,
+        name: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        ttl: _builtins.float = ...,
+        replace: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "labels", b"labels", "name", b"name", "replace", b"replace", "ttl", b"ttl"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SaveTemplateRequest: _TypeAlias = SaveTemplateRequest  # noqa: Y015
+
+@_typing.final
 class TemplateList(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1446,8 +1503,11 @@ class UpdateActorRequest(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     RESTART_WITH_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    TTL_FIELD_NUMBER: _builtins.int
     priority: _builtins.int
     """Restarts nothing. It counts for evictions and wakes at once, and for slots from the actor's next wake."""
+    ttl: _builtins.float
+    """The actor is deleted this long from now. 0 means never."""
     @_builtins.property
     def actor(self) -> Global___Ref: ...
     @_builtins.property
@@ -1468,14 +1528,20 @@ class UpdateActorRequest(_message.Message):
         labels: Global___Labels | None = ...,
         restart_with: Global___ActorSpec | None = ...,
         priority: _builtins.int | None = ...,
+        ttl: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "access", b"access", "actor", b"actor", "labels", b"labels", "priority", b"priority", "restart_with", b"restart_with"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_ttl", b"_ttl", "access", b"access", "actor", b"actor", "labels", b"labels", "priority", b"priority", "restart_with", b"restart_with", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "access", b"access", "actor", b"actor", "labels", b"labels", "priority", b"priority", "restart_with", b"restart_with"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_ttl", b"_ttl", "access", b"access", "actor", b"actor", "labels", b"labels", "priority", b"priority", "restart_with", b"restart_with", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
+    _WhichOneofReturnType__ttl: _TypeAlias = _typing.Literal["ttl"]  # noqa: Y015
+    _WhichOneofArgType__ttl: _TypeAlias = _typing.Literal["_ttl", b"_ttl"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ttl) -> _WhichOneofReturnType__ttl | None: ...
 
 Global___UpdateActorRequest: _TypeAlias = UpdateActorRequest  # noqa: Y015
 
@@ -2089,6 +2155,7 @@ class FileRequest(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     ARCHIVE_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """Relative to the actor's working directory."""
     archive: _builtins.bool
@@ -2097,6 +2164,8 @@ class FileRequest(_message.Message):
     """
     mode: _builtins.int
     """For writing a plain file. Default: the mode that it has, else 0644."""
+    user: _builtins.str
+    """For a plain file: as in PathRequest."""
     @_builtins.property
     def actor(self) -> Global___Ref: ...
     def __init__(
@@ -2106,10 +2175,11 @@ class FileRequest(_message.Message):
         path: _builtins.str = ...,
         archive: _builtins.bool = ...,
         mode: _builtins.int = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "archive", b"archive", "mode", b"mode", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "archive", b"archive", "mode", b"mode", "path", b"path", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2141,6 +2211,166 @@ class WriteFileRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WriteFileRequest: _TypeAlias = WriteFileRequest  # noqa: Y015
+
+@_typing.final
+class PathRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTOR_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    DEPTH_FIELD_NUMBER: _builtins.int
+    DESTINATION_FIELD_NUMBER: _builtins.int
+    EXIST_OK_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """Relative to the actor's working directory."""
+    user: _builtins.str
+    """A name, UID[:GID], or "~" for the actor's own user. It owns what the call writes or makes, and with it
+    a path's leading "~" is that user's home.
+    """
+    depth: _builtins.int
+    """For ListFiles: how many levels. Default: 1."""
+    destination: _builtins.str
+    """For MoveFile."""
+    exist_ok: _builtins.bool
+    """For MakeFolder."""
+    @_builtins.property
+    def actor(self) -> Global___Ref: ...
+    def __init__(
+        self,
+        *,
+        actor: Global___Ref | None = ...,
+        path: _builtins.str = ...,
+        user: _builtins.str = ...,
+        depth: _builtins.int = ...,
+        destination: _builtins.str = ...,
+        exist_ok: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "depth", b"depth", "destination", b"destination", "exist_ok", b"exist_ok", "path", b"path", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PathRequest: _TypeAlias = PathRequest  # noqa: Y015
+
+@_typing.final
+class FileInfo(_message.Message):
+    """A link is described by its target, unless that is missing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    UID_FIELD_NUMBER: _builtins.int
+    GID_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    MODIFIED_FIELD_NUMBER: _builtins.int
+    LINK_TARGET_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    mode: _builtins.int
+    """With the bits of its type, as stat(2) gives it."""
+    size: _builtins.int
+    uid: _builtins.int
+    gid: _builtins.int
+    owner: _builtins.str
+    group: _builtins.str
+    modified: _builtins.float
+    link_target: _builtins.str
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        mode: _builtins.int = ...,
+        size: _builtins.int = ...,
+        uid: _builtins.int = ...,
+        gid: _builtins.int = ...,
+        owner: _builtins.str = ...,
+        group: _builtins.str = ...,
+        modified: _builtins.float = ...,
+        link_target: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_link_target", b"_link_target", "link_target", b"link_target"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_link_target", b"_link_target", "gid", b"gid", "group", b"group", "link_target", b"link_target", "mode", b"mode", "modified", b"modified", "owner", b"owner", "path", b"path", "size", b"size", "uid", b"uid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__link_target: _TypeAlias = _typing.Literal["link_target"]  # noqa: Y015
+    _WhichOneofArgType__link_target: _TypeAlias = _typing.Literal["_link_target", b"_link_target"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__link_target) -> _WhichOneofReturnType__link_target | None: ...
+
+Global___FileInfo: _TypeAlias = FileInfo  # noqa: Y015
+
+@_typing.final
+class FileList(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileInfo]: ...
+    def __init__(
+        self,
+        *,
+        files: _abc.Iterable[Global___FileInfo] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FileList: _TypeAlias = FileList  # noqa: Y015
+
+@_typing.final
+class UrlRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTOR_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    TTL_FIELD_NUMBER: _builtins.int
+    port: _builtins.int
+    """0 means the actor's port."""
+    ttl: _builtins.float
+    """Default: an hour."""
+    @_builtins.property
+    def actor(self) -> Global___Ref: ...
+    def __init__(
+        self,
+        *,
+        actor: Global___Ref | None = ...,
+        port: _builtins.int = ...,
+        ttl: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "port", b"port", "ttl", b"ttl"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UrlRequest: _TypeAlias = UrlRequest  # noqa: Y015
+
+@_typing.final
+class Url(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    URL_FIELD_NUMBER: _builtins.int
+    EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    url: _builtins.str
+    expires_at: _builtins.float
+    def __init__(
+        self,
+        *,
+        url: _builtins.str = ...,
+        expires_at: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Url: _TypeAlias = Url  # noqa: Y015
 
 @_typing.final
 class LogsRequest(_message.Message):

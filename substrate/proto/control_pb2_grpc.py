@@ -74,6 +74,11 @@ class ControlStub:
                 request_serializer=substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.Empty.FromString,
                 _registered_method=True)
+        self.SaveTemplate = channel.unary_unary(
+                '/substrate.v1.Control/SaveTemplate',
+                request_serializer=substrate_dot_proto_dot_control__pb2.SaveTemplateRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Template.FromString,
+                _registered_method=True)
         self.ResolveImage = channel.unary_unary(
                 '/substrate.v1.Control/ResolveImage',
                 request_serializer=substrate_dot_proto_dot_control__pb2.ImageRequest.SerializeToString,
@@ -193,6 +198,36 @@ class ControlStub:
                 '/substrate.v1.Control/WriteFile',
                 request_serializer=substrate_dot_proto_dot_control__pb2.WriteFileRequest.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.Empty.FromString,
+                _registered_method=True)
+        self.GetFileInfo = channel.unary_unary(
+                '/substrate.v1.Control/GetFileInfo',
+                request_serializer=substrate_dot_proto_dot_control__pb2.PathRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.FileInfo.FromString,
+                _registered_method=True)
+        self.ListFiles = channel.unary_stream(
+                '/substrate.v1.Control/ListFiles',
+                request_serializer=substrate_dot_proto_dot_control__pb2.PathRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.FileList.FromString,
+                _registered_method=True)
+        self.MakeFolder = channel.unary_unary(
+                '/substrate.v1.Control/MakeFolder',
+                request_serializer=substrate_dot_proto_dot_control__pb2.PathRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.FileInfo.FromString,
+                _registered_method=True)
+        self.MoveFile = channel.unary_unary(
+                '/substrate.v1.Control/MoveFile',
+                request_serializer=substrate_dot_proto_dot_control__pb2.PathRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.FileInfo.FromString,
+                _registered_method=True)
+        self.RemoveFile = channel.unary_unary(
+                '/substrate.v1.Control/RemoveFile',
+                request_serializer=substrate_dot_proto_dot_control__pb2.PathRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Empty.FromString,
+                _registered_method=True)
+        self.CreateUrl = channel.unary_unary(
+                '/substrate.v1.Control/CreateUrl',
+                request_serializer=substrate_dot_proto_dot_control__pb2.UrlRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Url.FromString,
                 _registered_method=True)
         self.ReadLogs = channel.unary_stream(
                 '/substrate.v1.Control/ReadLogs',
@@ -330,6 +365,13 @@ class ControlServicer:
 
     def DeleteTemplate(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SaveTemplate(self, request, context):
+        """Makes a golden template of an actor's present state: its files and its processes.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -483,6 +525,46 @@ class ControlServicer:
 
     def WriteFile(self, request_iterator, context):
         """The first message names the file. It is replaced only once all of it has arrived.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetFileInfo(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListFiles(self, request, context):
+        """In order of name, each folder followed by its content. Links to folders are not entered.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MakeFolder(self, request, context):
+        """These two make missing parents.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MoveFile(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveFile(self, request, context):
+        """A folder goes with all that is in it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateUrl(self, request, context):
+        """An address at which the router serves one port of the actor to anyone, until it expires.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -643,6 +725,11 @@ def add_ControlServicer_to_server(servicer, server):
                     request_deserializer=substrate_dot_proto_dot_control__pb2.Ref.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.Empty.SerializeToString,
             ),
+            'SaveTemplate': grpc.unary_unary_rpc_method_handler(
+                    servicer.SaveTemplate,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.SaveTemplateRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Template.SerializeToString,
+            ),
             'ResolveImage': grpc.unary_unary_rpc_method_handler(
                     servicer.ResolveImage,
                     request_deserializer=substrate_dot_proto_dot_control__pb2.ImageRequest.FromString,
@@ -762,6 +849,36 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.WriteFile,
                     request_deserializer=substrate_dot_proto_dot_control__pb2.WriteFileRequest.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.Empty.SerializeToString,
+            ),
+            'GetFileInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetFileInfo,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.PathRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.FileInfo.SerializeToString,
+            ),
+            'ListFiles': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListFiles,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.PathRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.FileList.SerializeToString,
+            ),
+            'MakeFolder': grpc.unary_unary_rpc_method_handler(
+                    servicer.MakeFolder,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.PathRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.FileInfo.SerializeToString,
+            ),
+            'MoveFile': grpc.unary_unary_rpc_method_handler(
+                    servicer.MoveFile,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.PathRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.FileInfo.SerializeToString,
+            ),
+            'RemoveFile': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveFile,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.PathRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Empty.SerializeToString,
+            ),
+            'CreateUrl': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateUrl,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.UrlRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Url.SerializeToString,
             ),
             'ReadLogs': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadLogs,
@@ -1065,6 +1182,33 @@ class Control:
             '/substrate.v1.Control/DeleteTemplate',
             substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
             substrate_dot_proto_dot_control__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SaveTemplate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/SaveTemplate',
+            substrate_dot_proto_dot_control__pb2.SaveTemplateRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Template.FromString,
             options,
             channel_credentials,
             insecure,
@@ -1713,6 +1857,168 @@ class Control:
             '/substrate.v1.Control/WriteFile',
             substrate_dot_proto_dot_control__pb2.WriteFileRequest.SerializeToString,
             substrate_dot_proto_dot_control__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetFileInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/GetFileInfo',
+            substrate_dot_proto_dot_control__pb2.PathRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.FileInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/substrate.v1.Control/ListFiles',
+            substrate_dot_proto_dot_control__pb2.PathRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.FileList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MakeFolder(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/MakeFolder',
+            substrate_dot_proto_dot_control__pb2.PathRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.FileInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MoveFile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/MoveFile',
+            substrate_dot_proto_dot_control__pb2.PathRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.FileInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveFile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/RemoveFile',
+            substrate_dot_proto_dot_control__pb2.PathRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateUrl(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/CreateUrl',
+            substrate_dot_proto_dot_control__pb2.UrlRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Url.FromString,
             options,
             channel_credentials,
             insecure,

@@ -44,6 +44,8 @@ class ControlStub:
     GetTemplate: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Template]
     ListTemplates: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.TemplateList]
     DeleteTemplate: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]
+    SaveTemplate: _grpc.UnaryUnaryMultiCallable[_control_pb2.SaveTemplateRequest, _control_pb2.Template]
+    """Makes a golden template of an actor's present state: its files and its processes."""
     ResolveImage: _grpc.UnaryUnaryMultiCallable[_control_pb2.ImageRequest, _control_pb2.Image]
     """Pulls the image if need be and gives its digest. An empty reference is the default image."""
     CreateActor: _grpc.UnaryUnaryMultiCallable[_control_pb2.CreateActorRequest, _control_pb2.Actor]
@@ -78,6 +80,16 @@ class ControlStub:
     ReadFile: _grpc.UnaryStreamMultiCallable[_control_pb2.FileRequest, _control_pb2.Chunk]
     WriteFile: _grpc.StreamUnaryMultiCallable[_control_pb2.WriteFileRequest, _control_pb2.Empty]
     """The first message names the file. It is replaced only once all of it has arrived."""
+    GetFileInfo: _grpc.UnaryUnaryMultiCallable[_control_pb2.PathRequest, _control_pb2.FileInfo]
+    ListFiles: _grpc.UnaryStreamMultiCallable[_control_pb2.PathRequest, _control_pb2.FileList]
+    """In order of name, each folder followed by its content. Links to folders are not entered."""
+    MakeFolder: _grpc.UnaryUnaryMultiCallable[_control_pb2.PathRequest, _control_pb2.FileInfo]
+    """These two make missing parents."""
+    MoveFile: _grpc.UnaryUnaryMultiCallable[_control_pb2.PathRequest, _control_pb2.FileInfo]
+    RemoveFile: _grpc.UnaryUnaryMultiCallable[_control_pb2.PathRequest, _control_pb2.Empty]
+    """A folder goes with all that is in it."""
+    CreateUrl: _grpc.UnaryUnaryMultiCallable[_control_pb2.UrlRequest, _control_pb2.Url]
+    """An address at which the router serves one port of the actor to anyone, until it expires."""
     ReadLogs: _grpc.UnaryStreamMultiCallable[_control_pb2.LogsRequest, _control_pb2.Chunk]
     """What the actor's command printed. Never wakes the actor."""
     Connect: _grpc.StreamStreamMultiCallable[_control_pb2.ConnectRequest, _control_pb2.Chunk]
@@ -120,6 +132,8 @@ class ControlAsyncStub(ControlStub):
     GetTemplate: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Template]  # type: ignore[assignment]
     ListTemplates: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.TemplateList]  # type: ignore[assignment]
     DeleteTemplate: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]  # type: ignore[assignment]
+    SaveTemplate: _aio.UnaryUnaryMultiCallable[_control_pb2.SaveTemplateRequest, _control_pb2.Template]  # type: ignore[assignment]
+    """Makes a golden template of an actor's present state: its files and its processes."""
     ResolveImage: _aio.UnaryUnaryMultiCallable[_control_pb2.ImageRequest, _control_pb2.Image]  # type: ignore[assignment]
     """Pulls the image if need be and gives its digest. An empty reference is the default image."""
     CreateActor: _aio.UnaryUnaryMultiCallable[_control_pb2.CreateActorRequest, _control_pb2.Actor]  # type: ignore[assignment]
@@ -154,6 +168,16 @@ class ControlAsyncStub(ControlStub):
     ReadFile: _aio.UnaryStreamMultiCallable[_control_pb2.FileRequest, _control_pb2.Chunk]  # type: ignore[assignment]
     WriteFile: _aio.StreamUnaryMultiCallable[_control_pb2.WriteFileRequest, _control_pb2.Empty]  # type: ignore[assignment]
     """The first message names the file. It is replaced only once all of it has arrived."""
+    GetFileInfo: _aio.UnaryUnaryMultiCallable[_control_pb2.PathRequest, _control_pb2.FileInfo]  # type: ignore[assignment]
+    ListFiles: _aio.UnaryStreamMultiCallable[_control_pb2.PathRequest, _control_pb2.FileList]  # type: ignore[assignment]
+    """In order of name, each folder followed by its content. Links to folders are not entered."""
+    MakeFolder: _aio.UnaryUnaryMultiCallable[_control_pb2.PathRequest, _control_pb2.FileInfo]  # type: ignore[assignment]
+    """These two make missing parents."""
+    MoveFile: _aio.UnaryUnaryMultiCallable[_control_pb2.PathRequest, _control_pb2.FileInfo]  # type: ignore[assignment]
+    RemoveFile: _aio.UnaryUnaryMultiCallable[_control_pb2.PathRequest, _control_pb2.Empty]  # type: ignore[assignment]
+    """A folder goes with all that is in it."""
+    CreateUrl: _aio.UnaryUnaryMultiCallable[_control_pb2.UrlRequest, _control_pb2.Url]  # type: ignore[assignment]
+    """An address at which the router serves one port of the actor to anyone, until it expires."""
     ReadLogs: _aio.UnaryStreamMultiCallable[_control_pb2.LogsRequest, _control_pb2.Chunk]  # type: ignore[assignment]
     """What the actor's command printed. Never wakes the actor."""
     Connect: _aio.StreamStreamMultiCallable[_control_pb2.ConnectRequest, _control_pb2.Chunk]  # type: ignore[assignment]
@@ -241,6 +265,14 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.Ref,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.Empty, _abc.Awaitable[_control_pb2.Empty]]: ...
+
+    @_abc_1.abstractmethod
+    def SaveTemplate(
+        self,
+        request: _control_pb2.SaveTemplateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Template, _abc.Awaitable[_control_pb2.Template]]:
+        """Makes a golden template of an actor's present state: its files and its processes."""
 
     @_abc_1.abstractmethod
     def ResolveImage(
@@ -419,6 +451,52 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.Empty, _abc.Awaitable[_control_pb2.Empty]]:
         """The first message names the file. It is replaced only once all of it has arrived."""
+
+    @_abc_1.abstractmethod
+    def GetFileInfo(
+        self,
+        request: _control_pb2.PathRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.FileInfo, _abc.Awaitable[_control_pb2.FileInfo]]: ...
+
+    @_abc_1.abstractmethod
+    def ListFiles(
+        self,
+        request: _control_pb2.PathRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_control_pb2.FileList], _abc.AsyncIterator[_control_pb2.FileList]]:
+        """In order of name, each folder followed by its content. Links to folders are not entered."""
+
+    @_abc_1.abstractmethod
+    def MakeFolder(
+        self,
+        request: _control_pb2.PathRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.FileInfo, _abc.Awaitable[_control_pb2.FileInfo]]:
+        """These two make missing parents."""
+
+    @_abc_1.abstractmethod
+    def MoveFile(
+        self,
+        request: _control_pb2.PathRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.FileInfo, _abc.Awaitable[_control_pb2.FileInfo]]: ...
+
+    @_abc_1.abstractmethod
+    def RemoveFile(
+        self,
+        request: _control_pb2.PathRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Empty, _abc.Awaitable[_control_pb2.Empty]]:
+        """A folder goes with all that is in it."""
+
+    @_abc_1.abstractmethod
+    def CreateUrl(
+        self,
+        request: _control_pb2.UrlRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Url, _abc.Awaitable[_control_pb2.Url]]:
+        """An address at which the router serves one port of the actor to anyone, until it expires."""
 
     @_abc_1.abstractmethod
     def ReadLogs(

@@ -43,6 +43,7 @@ def setting(name: str, metavar: str, text: str, default: str = "", kind: type = 
 @setting("listen", "HOST:PORT", "The API's address.")
 @setting("router-listen", "HOST:PORT", "The router's address.")
 @setting("metrics-listen", "HOST:PORT", "The address of Prometheus's /metrics.")
+@setting("preview-domain", "DOMAIN[:PORT]", "Where browsers find the router, as *.DOMAIN.", "localhost")
 @setting("tls-cert", "FILE", "A certificate chain for the API and the router.")
 @setting("tls-key", "FILE", "Its private key.")
 @setting("tls-in-front", "", "Listen beyond loopback without TLS, because a proxy ends it.", kind=bool)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ax_api.cli.resources import arguments
-from ax_api.cli.resources.kinds import TASK
+from ax_api.cli.resources.kinds import ACTOR, GATEWAY, TASK
 from ax_api.cli.resources.tables import phase
 from ax_api.cli.session import Session
 from ax_api.cli.tasks.status import summary
@@ -28,6 +28,19 @@ class Target(NamedTuple):
     def require_debug(self, action: str) -> None:
         if self.task and not self.task.spec.debug:
             raise PermissionDenied(f'{action} needs `debug: true` in the spec of task "{self.actor.name}"')
+
+    def require_ports(self, session: Session, ports: Sequence[int]) -> list[int]:
+        """Return the ports that it declares. Any other port of a Task needs `debug`."""
+        if not self.task:
+            port = ACTOR.get(session, self.actor.atespace, self.actor.name).spec.port
+            return [port] if port else []
+        name = self.task.spec.gateway.name
+        listeners = GATEWAY.get(session, self.actor.atespace, name).spec.listeners if name else []
+        declared = list(dict.fromkeys(listener.port for listener in listeners))
+        for port in ports:
+            if port not in declared:
+                self.require_debug(f"port {port}, which is not a listener of its Gateway,")
+        return declared
 
     def require_sandbox(self) -> None:
         if self.task and not self.task.status.actor:

@@ -18,7 +18,7 @@ from typing import NamedTuple, NoReturn
 import click
 
 from ax_api.cli.resources.arguments import words_argument
-from ax_api.cli.resources.kinds import ACTOR, GATEWAY, TASK, find_kind
+from ax_api.cli.resources.kinds import ACTOR, TASK, find_kind
 from ax_api.cli.sandbox import tunnel_records
 from ax_api.cli.sandbox.target import Target
 from ax_api.cli.session import Session, pass_session
@@ -68,21 +68,9 @@ def tunnel(session: Session, words: Sequence[str]) -> None:
             _start(session, words[:naming], [Forward.parse(word) for word in words[naming:]])
 
 
-def _declared_ports(session: Session, target: Target) -> list[int]:
-    if not target.task:
-        port = ACTOR.get(session, target.actor.atespace, target.actor.name).spec.port
-        return [port] if port else []
-    name = target.task.spec.gateway.name
-    listeners = GATEWAY.get(session, target.actor.atespace, name).spec.listeners if name else []
-    return list(dict.fromkeys(listener.port for listener in listeners))
-
-
 def _start(session: Session, words: Sequence[str], forwards: list[Forward]) -> NoReturn:
     target = Target.find(session, words)
-    declared = _declared_ports(session, target)
-    for forward in forwards:
-        if forward.remote not in declared:
-            target.require_debug(f"port {forward.remote}, which is not a listener of its Gateway,")
+    declared = target.require_ports(session, [forward.remote for forward in forwards])
     if not forwards and not declared:
         lack = "has no Gateway with listeners" if target.task else "has no port"
         raise InvalidArgument(f'"{target.actor.name}" {lack}; name a port, as in `ax tunnel NAME 8000`')

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from snapshot.stored_files import Entry, StoredFiles
-from substrate.errors import InvalidArgument, Missing
+from substrate.errors import InvalidArgument, IsAFolder, Missing
 
 MESSAGE_BYTES = 1 << 20
 END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
@@ -29,8 +29,10 @@ async def read(files: StoredFiles, path: str, *, archive: bool, member: str = ""
         raise Missing(f"{path} is not among the actor's stored files") from None
     except OSError as error:
         raise InvalidArgument(f"{path}: {error.strerror}") from None
+    if not archive and entry.node.is_directory:
+        raise IsAFolder(f"{path} is a folder")
     if not archive and not stat.S_ISREG(entry.node.attributes.mode):
-        raise InvalidArgument(f"{path} is {'a folder' if entry.node.is_directory else 'not a plain file'}")
+        raise InvalidArgument(f"{path} is not a plain file")
     name = member or posixpath.basename(posixpath.normpath(path)) or "."
     pending = bytearray()
     async for piece in _pack(files, entry, name) if archive else files.read([entry]):

@@ -10,9 +10,9 @@ import msgspec
 from redis.asyncio import Redis
 
 from scheduler import Actor, NewActor, Scheduler
-from substrate.errors import AlreadyExists, ImageError, InvalidArgument, NotFound
+from substrate.errors import AlreadyExists, ImageError, InvalidArgument, NotFound, SuspendFailed
 from substrate.images.inheritance import inherit
-from substrate.model import specs
+from substrate.model import actor_status, specs
 from substrate.model.names import check_labels, check_name
 from substrate.proto import control_pb2 as pb
 from substrate.storage.images import StoredImages
@@ -29,6 +29,7 @@ class Golden(msgspec.Struct):
     needs: frozenset[str]
     needs_timer_wakes: bool = msgspec.field(name="needs_turns")  # As it is stored.
     secrets: bytes = b""  # The fingerprint of the secrets in its RAM.
+    saved: bool = False  # It is of a prepared actor, so no boot gives the same state.
 
 
 class StoredTemplate(msgspec.Struct):
@@ -63,7 +64,10 @@ class ActorFactory:
         await self.complete(atespace, spec)
         if own_image:
             await self.inherit_from_image(spec, command=bool(request.template))
-        if request.template and stored.golden and specs.boots_alike(template.spec, spec):
+        if request.template and stored.golden and stored.golden.saved:
+            _require_same_boot(template, spec)
+            golden = stored.golden
+        elif request.template and stored.golden and specs.boots_alike(template.spec, spec):
             current = stored.golden.secrets == await self._secrets.fingerprint(atespace, spec.secret_env)
             golden = stored.golden if current else None
         return await self._scheduler.create(new_actor(atespace, name, spec, labels, ttl, golden))
@@ -120,6 +124,39 @@ class ActorFactory:
             raise AlreadyExists(f'a different template "{name}" already exists in atespace "{atespace}"')
         return _shown(stored)
 
+    async def save_template(self, actor: Actor, request: pb.SaveTemplateRequest) -> pb.Template:
+        """Make a golden template of the actor as it is now. The actor runs on."""
+        atespace, name = actor.atespace, check_name(request.name)
+        template = pb.Template(atespace=atespace, name=name, golden=True, labels=check_labels(request.labels))
+        template.ttl = specs.check_seconds(request.ttl, "ttl") or 0
+        if actor.kind == specs.PYTHON or actor.pins:
+            what = "starts from a Workspace's files" if actor.pins else "is a Python object"
+            raise InvalidArgument(f"actor {actor} {what}, so it cannot be a template: fork it")
+        taken = AlreadyExists(f'template "{name}" already exists in atespace "{atespace}"')
+        if not request.replace and await self._table.find(atespace, name):
+            raise taken
+        await self._scheduler.checkpoint(actor.id, keep=False)
+        actor = await self._scheduler.get_by_id(actor.id)
+        actor_status.require_seen(
+            actor, request.actor.rollbacks if request.actor.HasField("rollbacks") else None
+        )
+        if actor.boot:
+            raise SuspendFailed(f"actor {actor} has only its files stored, and not its processes: resume it")
+        template.spec.ParseFromString(actor.spec)
+        self._creating += 1
+        try:
+            golden = await self._pin(actor, saved=True)
+            stored = StoredTemplate(template.SerializeToString(), actor.spec, time.time(), golden)
+            if request.replace and (earlier := await self._table.find(atespace, name)):
+                await self._table.put(atespace, name, stored)
+                await self._drop_golden(earlier)
+            elif not await self._table.add(atespace, name, stored):
+                await self._drop_golden(stored)
+                raise taken
+        finally:
+            self._creating -= 1
+        return _shown(stored)
+
     async def get_template(self, atespace: str, name: str) -> pb.Template:
         return _shown(await self._table.get(atespace, name))
 
@@ -154,12 +191,14 @@ class ActorFactory:
         try:
             await self._scheduler.resume(actor.id)
             await self._scheduler.suspend(actor.id)
-            actor = await self._scheduler.get_by_id(actor.id)
-            assert actor.snapshot
-            await self._scheduler.pin(holder := HOLDER_PREFIX + actor.id, actor.snapshot)
-            return Golden(holder, actor.snapshot, actor.ram_needs, actor.needs_timer_wakes, secrets)
+            return await self._pin(await self._scheduler.get_by_id(actor.id), secrets)
         finally:
             await self._scheduler.delete(actor.id)
+
+    async def _pin(self, actor: Actor, secrets: bytes = b"", *, saved: bool = False) -> Golden:
+        assert actor.snapshot
+        await self._scheduler.pin(holder := HOLDER_PREFIX + token_hex(10), actor.snapshot)
+        return Golden(holder, actor.snapshot, actor.ram_needs, actor.needs_timer_wakes, secrets, saved)
 
     async def _drop_golden(self, stored: StoredTemplate) -> None:
         if stored.golden:
@@ -171,6 +210,17 @@ def _shown(stored: StoredTemplate) -> pb.Template:
     template.spec.ParseFromString(stored.spec)
     template.created_at = stored.created_at
     return template
+
+
+def _require_same_boot(template: pb.Template, spec: pb.ActorSpec) -> None:
+    if not specs.boots_alike(template.spec, spec):
+        changed = [
+            field for field in specs.BOOT_FIELDS if getattr(template.spec, field) != getattr(spec, field)
+        ]
+        raise InvalidArgument(
+            f'template "{template.name}" was saved from a running sandbox, so its '
+            f"{', '.join(changed) or 'Models and repositories'} cannot be changed"
+        )
 
 
 def _as_asked(stored: StoredTemplate) -> pb.ActorSpec:

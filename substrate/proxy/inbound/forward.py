@@ -11,14 +11,19 @@ from substrate.net.sockets import ByteStream, SocketStream, splice
 from substrate.proxy.http.http1 import Http1Backend, Http1Caller
 from substrate.proxy.http.http2_ends import GrpcBackend
 from substrate.proxy.http.messages import Caller, Reply, Request, reply_headers, request_headers, values
+from substrate.proxy.inbound.local_origin import LocalOrigin
 from substrate.proxy.interfaces import Connection
 
 Backend = Http1Backend | GrpcBackend
 
 
-async def forward(caller: Caller, client: SocketStream, connection: Connection) -> None:
+async def forward(
+    caller: Caller, client: SocketStream, connection: Connection, origin: LocalOrigin | None
+) -> None:
     """Forward the request and its whole reply. On any failure the actor sees a reset, never a clean end."""
     wire, request = connection.stream, caller.request
+    if origin:
+        request = replace(request, headers=origin.request_headers())
     backend = GrpcBackend(wire) if request.grpc else Http1Backend(wire)
     upload: asyncio.Task[Exception | None] | None = None
     try:
@@ -40,6 +45,8 @@ async def forward(caller: Caller, client: SocketStream, connection: Connection) 
             (b"ate-tier", connection.tier.encode()),
             (b"ate-rollbacks", b"%d" % connection.rollbacks),
         ]
+        if origin:
+            headers = origin.reply_headers(headers)
         if reply.status == 101:
             assert isinstance(caller, Http1Caller) and isinstance(backend, Http1Backend)
             if upload and (failure := await upload):

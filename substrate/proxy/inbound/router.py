@@ -18,8 +18,10 @@ from substrate.proxy.http.http2 import MAX_STREAMS, Http2Connection
 from substrate.proxy.http.http2_ends import Http2Caller
 from substrate.proxy.http.messages import Caller
 from substrate.proxy.inbound.forward import forward
+from substrate.proxy.inbound.local_origin import LocalOrigin
 from substrate.proxy.inbound.pending import PendingConnections
-from substrate.proxy.inbound.routing import route_of
+from substrate.proxy.inbound.previews import PreviewHost, Previews
+from substrate.proxy.inbound.routing import Target, route_of
 from substrate.proxy.interfaces import Authorizer, Connector
 from substrate.system.background import Background
 
@@ -32,9 +34,12 @@ _DISCARD_SECONDS = 5.0
 
 
 class Router:
-    def __init__(self, connector: Connector, authorizer: Authorizer) -> None:
+    def __init__(
+        self, connector: Connector, authorizer: Authorizer, previews: Previews | None = None
+    ) -> None:
         self._connector = connector
         self._authorizer = authorizer
+        self._previews = previews
         self._clients: dict[SocketStream, asyncio.Future[None]] = {}
         self._idle: dict[SocketStream, None] = {}  # With no admitted request, longest first.
         self._busy: Counter[SocketStream] = Counter()
@@ -98,13 +103,21 @@ class Router:
     async def _route(self, caller: Caller, client: SocketStream) -> None:
         """Route and answer one request. A reply that fails part-way is left unfinished."""
         about = {"operation": "request"}
-        try:
-            target, token = route_of(caller.request)
+
+        async def send(target: Target, origin: LocalOrigin | None) -> None:
             about["actor"] = f"{target.atespace}/{target.name}"
-            async with self._authorizer.admit(token, target.atespace):
-                with self._in_use(client):
-                    async with self._connector.connect(*target) as connection:
-                        await forward(caller, client, connection)
+            with self._in_use(client):
+                async with self._connector.connect(*target) as connection:
+                    await forward(caller, client, connection, origin)
+
+        try:
+            if self._previews and (host := PreviewHost.of(caller.request)):
+                async with self._previews.admit(host, caller.request) as (target, origin):
+                    await send(target, origin)
+            else:
+                target, token = route_of(caller.request)
+                async with self._authorizer.admit(token, target.atespace):
+                    await send(target, None)
         except Exception as error:
             if not isinstance(error, Error):
                 log.exception("a request failed in the router", extra=about)

@@ -54,13 +54,14 @@ class ActorMethods(Methods):
         actor = await self.allowed_actor(context, request.actor)
         check_labels(request.labels.labels)
         specs.check_priority(request.priority)
+        specs.check_seconds(request.ttl, "ttl")
         restart = request.HasField("restart_with")
         if restart:
             old_spec = pb.ActorSpec.FromString(actor.spec)
             self.guard.caller_of(context).vet(request.restart_with, old_spec.image_digest)
         if actor.kind == specs.PYTHON and (restart or request.HasField("access")):
             raise InvalidArgument(
-                f"actor {actor} is a Python object: only its labels and priority can change"
+                f"actor {actor} is a Python object: only its labels, priority and ttl can change"
             )
         if restart:  # It may pull an image, which must hold up no other request.
             _merge_changes(request.restart_with, request)
@@ -85,6 +86,8 @@ class ActorMethods(Methods):
             await self.factory.complete(
                 actor.atespace, _with_token_account(spec, actor), has_seeds=actor.pins
             )
+        if request.HasField("ttl"):
+            await self.scheduler.set_ttl(actor.id, request.ttl or None)
         changed = spec.SerializeToString(deterministic=True) if spec else None
         priority = spec.priority if spec else None
         self.egress.apply(

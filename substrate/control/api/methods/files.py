@@ -94,6 +94,8 @@ class FileMethods(Methods):
             raise failed_wake or Missing(f"actor {actor} has no stored files")
         actor_status.require_seen(actor, seen_rollbacks(request.actor))
         context.set_trailing_metadata(((ROLLBACKS_KEY, str(actor.rollbacks)),))
+        if request.user and request.path.startswith("~"):
+            raise failed_wake or InvalidArgument("only a running sandbox knows where a user's home is")
         path = posixpath.join(pb.ActorSpec.FromString(actor.spec).cwd or specs.WORKSPACE, request.path)
         try:
             files = await StoredFiles.open(self.repository, actor.snapshot)
@@ -189,12 +191,15 @@ class FileMethods(Methods):
 
 
 def _request(file: pb.FileRequest, *, writing: bool) -> dict[str, Any]:
-    if not file.path or "\0" in file.path:
-        raise InvalidArgument("a path cannot be empty or hold a NUL character")
+    specs.check_path(file.path)
     if not 0 <= file.mode <= 0o7777:
         raise InvalidArgument(f"{file.mode:#o} is not a file's mode")
     if not file.archive:
-        return {"op": "write" if writing else "read", "path": file.path, "mode": file.mode}
+        # The guests of release 0.1.0 would ignore the user, but they refuse an unknown operation.
+        op = ("write" if writing else "read") + ("_as" if file.user else "")
+        return {"op": op, "path": file.path, "mode": file.mode, "user": specs.check_user(file.user)}
+    if file.user:
+        raise InvalidArgument("a user can be named for a plain file, and not for an archive")
     command = [*PYTHON, f"{TOOLS}/guest/archive.py", "unpack" if writing else "pack", file.path]
     return start_request(
         "exec", pb.StartProcessRequest(command=command, stdin=writing, env={"LC_ALL": "C", "LD_PRELOAD": ""})

@@ -32,6 +32,10 @@ class ResourceMethods(Methods):
         self.guard.caller_of(context).vet(request.spec)
         return await asyncio.shield(self.factory.create_template(request))
 
+    async def SaveTemplate(self, request: pb.SaveTemplateRequest, context: Context) -> pb.Template:
+        actor = await self.allowed_actor(context, request.actor)
+        return await asyncio.shield(self.factory.save_template(actor, request))
+
     async def GetTemplate(self, request: pb.Ref, context: Context) -> pb.Template:
         return await self.factory.get_template(*self._allowed_name(context, request))
 
