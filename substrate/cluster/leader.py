@@ -122,7 +122,10 @@ class Leader:
         egress: Egress = Egress(
             scheduler, events.event, actors.mark_reached, secrets, ledger, dialer, sessions, kept
         )
-        services: dict[str, Service] = {"metadata": Metadata(scheduler).serve, **egress.services}
+        services: dict[str, Service] = {
+            "metadata": Metadata(scheduler, egress.handlers, egress.waits).serve,
+            **egress.services,
+        }
 
         factory, backups = ActorFactory(redis, scheduler, images, secrets, default_image), Backups(redis, key)
         collection = Collection(redis, scheduler, repository, backups, factory.release_stray_goldens)

@@ -167,6 +167,7 @@ class Server:
                             metrics.operations,
                             api,
                             forwarder.authenticated,
+                            leader.egress.handlers,
                         )
                     )
                     router = Router(leader.actors, guard, leader.previews)

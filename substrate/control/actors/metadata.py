@@ -1,4 +1,4 @@
-"""The metadata address: where an actor reads who it is, and asks to be woken or suspended."""
+"""The metadata address: where an actor reads who it is, sets alarms, suspends, and reaches extensions."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import asyncio
 import json
 import math
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -17,10 +19,14 @@ from substrate.errors import Error, InvalidArgument, NotFound
 from substrate.model.error_mapping import as_user_error
 from substrate.net.session import Session, Stream
 from substrate.proto.control_pb2 import ActorSpec
+from substrate.proxy.guests import Guest, GuestHandlers
+from substrate.proxy.http.messages import BodyTooLarge
 from substrate.proxy.http.serve import HttpRequest, HttpResponse, serve_http
+from substrate.proxy.outbound.waits import KeptWait, Waits
 
 PREFIX = "/metadata/v1alpha1/actor"
 HANG_UP_SECONDS = 2
+MAX_OWN_BODY, MAX_BODY = 4096, 256 << 10  # The second is for extensions.
 IDENTITY_FIELDS = ("id", "atespace", "name", "labels", "incarnation", "generation", "rollbacks", "alarms")
 
 
@@ -40,16 +46,43 @@ def alarm_time(body: bytes, now: float) -> float:
     return times[0]
 
 
+class _Recorder:
+    """A guest's stream that remembers the request being answered, for the next server to read again."""
+
+    def __init__(self, stream: Stream, unread: bytes) -> None:
+        self.received, self._unread = bytearray(), unread
+        self.write, self.write_eof, self.reset = stream.write, stream.write_eof, stream.reset
+        self._stream = stream
+
+    async def read(self) -> bytes:
+        data, self._unread = self._unread or await self._stream.read(), b""
+        self.received += data
+        return data
+
+
 class Metadata:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, handlers: GuestHandlers, waits: Waits) -> None:
+        self._scheduler, self._handlers, self._waits = scheduler, handlers, waits
+        waits.resumers["metadata"] = self._serve
 
     async def serve(self, session: Session, stream: Stream, request: dict[str, Any]) -> None:
+        await self._serve(session, stream, KeptWait({"op": "metadata"}))
+
+    async def _serve(self, session: Session, stream: Stream, kept: KeptWait) -> None:
         suspending: list[Actor] = []
+        recorder, on_close = _Recorder(stream, kept.received), list[Callable[[bool], Awaitable[None]]]()
 
         async def answer(request: HttpRequest) -> HttpResponse:
+            this, recorder.received = KeptWait(kept.request, bytes(recorder.received)), bytearray()
             try:
                 actor = await self._scheduler.get_by_id(session.actor)
+                if not request.path.startswith(PREFIX):
+                    guest = Guest(actor, partial(self._waits.wait, actor.id, stream, this), on_close)
+                    for handler in await self._handlers.all():
+                        if response := await handler.answer(guest, request):
+                            return response
+                if len(request.body) > MAX_OWN_BODY:
+                    raise BodyTooLarge(f"the request's body is over the limit of {MAX_OWN_BODY} bytes")
                 if (request.method, request.path) != ("POST", f"{PREFIX}/suspend"):
                     return await self._answer(actor, request)
                 if request.body.strip() not in (b"", b"{}"):
@@ -60,7 +93,15 @@ class Metadata:
             except SchedulerError as error:
                 raise as_user_error(error) or error from None
 
-        await serve_http(stream, answer, max_body=4096)
+        is_read = False
+        try:
+            await serve_http(recorder, answer, MAX_BODY)
+            while on_close and await stream.read():
+                pass
+            is_read = stream.flow.error is None
+        finally:
+            for callback in on_close:
+                await callback(is_read)
         if suspending:
             await self._suspend(suspending[0], stream)
 

@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry
 from redis.asyncio import Redis
 
 from substrate.control.auth.tenancy import Caller
+from substrate.proxy.guests import GuestHandlers
 
 if TYPE_CHECKING:
     from substrate.proto.control_pb2_grpc import ControlAsyncStub
@@ -28,6 +29,9 @@ class Context:
     home: Path
     # It outlasts the extension, which unregisters its metrics when it stops.
     registry: CollectorRegistry = field(default_factory=CollectorRegistry)
+    guests: GuestHandlers = field(default_factory=GuestHandlers)
+    # Logs a change that no RPC asked for: the caller, the method, its subject and the outcome.
+    audit: Callable[[str, str, dict[str, str], str], None] = lambda *_: None
 
 
 class Extension(Protocol):

@@ -23,6 +23,7 @@ from substrate.control.auth.guard import Guard
 from substrate.control.metrics.operations import Operations
 from substrate.model.settings import Settings
 from substrate.proto import control_pb2, control_pb2_grpc
+from substrate.proxy.guests import GuestHandlers
 from substrate.storage.free_space import disk_problem
 from substrate.system.background import Background
 
@@ -48,6 +49,7 @@ async def serving_api(
     operations: Operations,
     socket_path: Path,
     on_authenticated: Callable[[str], None],
+    guests: GuestHandlers,
 ) -> AsyncIterator[None]:
     """Serve on a Unix socket. Between them, `groups` have every method of Control."""
     home = Path(settings.home)
@@ -66,8 +68,17 @@ async def serving_api(
     async with grpc.aio.insecure_channel(f"unix:{socket_path}", OPTIONS) as channel:
         as_controller: Any = WithMetadata(channel, bearer(guard.controllers_token))
         control: Any = control_pb2_grpc.ControlStub(as_controller)
-        context = Context(redis, control, guard.authorize_call, home, registry=operations.registry)
+        context = Context(
+            redis,
+            control,
+            guard.authorize_call,
+            home,
+            registry=operations.registry,
+            guests=guests,
+            audit=audit.write,
+        )
         extensions: list[Extension] = [point.load()(context) for point in entry_points(group=ENTRY_POINTS)]
+        guests.loaded.set()
         services = [CONTROL.full_name]
         for extension in extensions:
             services += extension.add_services(server)

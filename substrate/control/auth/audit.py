@@ -20,6 +20,8 @@ _READS = ("Get", "List", "Watch", "Read")
 _OTHERS = ("Check", "Call", "Connect", "WriteProcess")  # The last three are an actor's traffic.
 # The fields that lead from a request to the message that names its subject.
 _WRAPPERS = ("actor", "start", "file", "task", "gateway", "workspace", "model", "metadata")
+# Of a decision, the log also keeps what was decided.
+_DETAILS, _MAX_DETAIL = {"Approval": ("id", "action", "reason"), "DecisionRequest": ("id",)}, 4000
 # Each Task of a batch gets a line. A refused batch changed nothing and may be of any size, so it gets one
 # for each of its first few atespaces.
 _BATCHES = {"UpdateTasks": "UpdateTask", "DeleteTasks": "DeleteTask"}
@@ -43,6 +45,9 @@ def subject_of(message: Any) -> dict[str, str]:
         subject["atespace"] = message.atespace[:MAX_NAME] or DEFAULT_ATESPACE
     if "name" in fields and message.name:
         subject["name"] = message.name[:MAX_NAME]
+    for name in _DETAILS.get(message.DESCRIPTOR.name, ()):
+        if value := getattr(message, name):
+            subject[name] = value[:_MAX_DETAIL]
     return subject
 
 
@@ -59,23 +64,23 @@ class AuditLog:
     def record(self, caller: Caller, method: str, request: Any, reply: Any, outcome: str) -> None:
         """Write a call's lines. `reply` supplies the subject's name if the server generated it."""
         if method not in _BATCHES:
-            self._write(caller, method, subject_of(reply) | subject_of(request), outcome)
+            self.write(caller, method, subject_of(reply) | subject_of(request), outcome)
             return
         subjects = [subject_of(task) for task in request.tasks[:MAX_BATCH]]
         if outcome in _REFUSALS or len(request.tasks) > MAX_BATCH:
             for subject in list({each["atespace"]: each for each in subjects}.values())[:_MOST_ATESPACES]:
-                self._write(caller, method, subject, outcome)
+                self.write(caller, method, subject, outcome)
             return
         absent = {tuple(subject_of(task).values()) for task in getattr(reply, "not_found", ())}
         for subject in subjects:
-            self._write(
+            self.write(
                 caller,
                 _BATCHES[method],
                 subject,
                 "NotFound" if tuple(subject.values()) in absent else outcome,
             )
 
-    def _write(self, caller: Caller, method: str, subject: dict[str, str], outcome: str) -> None:
+    def write(self, caller: Caller | str, method: str, subject: dict[str, str], outcome: str) -> None:
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
         entry = {"time": time, "caller": str(caller), "method": method, **subject, "outcome": outcome}
         self._handler.handle(logging.makeLogRecord({"msg": json.dumps(entry)}))

@@ -1,15 +1,16 @@
-"""A small HTTP/1 server on a `ByteStream`, for requests and replies that fit in memory."""
+"""A small HTTP/1 server on a `ByteStream`, for requests that fit in memory."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from substrate.errors import ConnectionLost, Error
 from substrate.net.sockets import ByteStream
 from substrate.proxy.http.error_replies import send_error
 from substrate.proxy.http.http1 import Http1Caller
-from substrate.proxy.http.messages import BodyTooLarge, send_whole
+from substrate.proxy.http.messages import BodyTooLarge, Reply, send_whole
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class HttpResponse:
     body: bytes = b""
     content_type: str = "text/plain; charset=utf-8"
     headers: Mapping[str, str] = field(default_factory=dict)
+    pieces: AsyncGenerator[bytes] | None = None  # In place of a body that may be large.
 
 
 Handler = Callable[[HttpRequest], Awaitable[HttpResponse]]
@@ -57,14 +59,24 @@ async def _answer(caller: Http1Caller, handler: Handler, max_body: int) -> bool:
     try:
         if not await caller.read_request():
             return False
-        response = await handler(await _whole_request(caller, max_body))
+        await _send(caller, await handler(await _whole_request(caller, max_body)))
     except Error as error:
         await send_error(caller, error)
-    else:
-        headers = {"content-type": response.content_type, **response.headers}
-        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await send_whole(caller, response.status, encoded, response.body)
     return True
+
+
+async def _send(caller: Http1Caller, response: HttpResponse) -> None:
+    headers = {"content-type": response.content_type, **response.headers}
+    encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+    if response.pieces is None:
+        await send_whole(caller, response.status, encoded, response.body)
+        return
+    async with aclosing(response.pieces) as pieces:
+        first = await anext(pieces, b"")  # Until now, an error can still be the reply.
+        await caller.send_reply(Reply(response.status, encoded, b"OK", body=first))
+        async for piece in pieces:
+            await caller.write_body(piece)
+    await caller.end_body([])
 
 
 async def _whole_request(caller: Http1Caller, max_body: int) -> HttpRequest:

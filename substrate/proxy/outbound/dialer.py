@@ -26,6 +26,7 @@ CONNECT_SECONDS, NEXT_ADDRESS_SECONDS = 30, 3
 
 Pipe = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Resolve = Callable[[str], Awaitable[list[Address]]]
+Check = Callable[[list[Address]], None]
 
 
 async def resolve(host: str) -> list[Address]:
@@ -48,12 +49,17 @@ class Dialer:
     resolve: Resolve = resolve
     connect: Callable[[str, int], Awaitable[Pipe]] = asyncio.open_connection
 
-    async def open(self, allowed: Sequence[Rule], host: str, port: int, *, tls: bool = False) -> Outbound:
-        """Connect. Raises Refused, or ConnectionLost if an allowed destination cannot be reached."""
+    async def open(
+        self, allowed: Sequence[Rule], host: str, port: int, *, tls: bool = False, check: Check | None = None
+    ) -> Outbound:
+        """Connect. Raises Refused, or ConnectionLost if an allowed destination cannot be reached.
+
+        `check` gets the addresses that may be dialled, and can still refuse.
+        """
         matching = egress_rules.require_match(allowed, host, port)
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                outbound = await self._reach(allowed, matching, host, port)
+                outbound = await self._reach(allowed, matching, host, port, check)
                 if tls:
                     await outbound.writer.start_tls(self._tls_context, server_hostname=host)
                 return outbound
@@ -65,16 +71,20 @@ class Dialer:
     def _tls_context(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
 
-    async def _reach(self, allowed: Sequence[Rule], matching: list[Rule], host: str, port: int) -> Outbound:
+    async def _reach(
+        self, allowed: Sequence[Rule], matching: list[Rule], host: str, port: int, check: Check | None
+    ) -> Outbound:
         proxy = self._proxy_for(host, port)
         try:
-            found = await self._addresses(host)
+            found = await self.addresses(host)
         except socket.gaierror:
             # In some companies only the proxy can resolve outside names. `*` would let any name go unchecked.
             if not proxy or all(rule.hosts == "*" for rule in matching):
                 raise
             return Outbound(*await self._connect_by_proxy(proxy, host, port), None)
         passed = await checks.allowed_addresses(allowed, host, port, found, self.allow_loopback, self.is_own)
+        if check:
+            check(passed)
         if proxy and not passed[0].is_loopback:
             # Proxies filter by name, but may resolve it differently: send only one that a rule names.
             by_name = passed == found and any(rule.hosts == host for rule in matching)
@@ -86,7 +96,7 @@ class Dialer:
                     return Outbound(*await self.connect(str(address), port), address)
         return Outbound(*await self.connect(str(passed[-1]), port), passed[-1])
 
-    async def _addresses(self, host: str) -> list[Address]:
+    async def addresses(self, host: str) -> list[Address]:
         if address := egress_rules.as_address("127.0.0.1" if host == egress_rules.HOST_LOOPBACK else host):
             return [address]
         found = await self.resolve(host)

@@ -1,4 +1,4 @@
-"""Stores unfinished model calls in Redis, encrypted, so that the next server can resume them."""
+"""Stores unfinished model calls and waits in Redis, encrypted, so that the next server can resume them."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from redis.asyncio import Redis
 
 from substrate.net.session import SessionState
 from substrate.proxy.outbound.models.calls import KeptCall
+from substrate.proxy.outbound.waits import KeptWait
 from substrate.storage import keys
 
 NONCE_BYTES = 12
@@ -21,6 +22,7 @@ NONCE_BYTES = 12
 class KeptActor(msgspec.Struct):
     session: SessionState
     calls: dict[int, KeptCall]  # By stream.
+    waits: dict[int, KeptWait] = {}
 
 
 class KeptCalls:

@@ -19,17 +19,20 @@ from substrate.model.access import GIT_PREFIX
 from substrate.model.egress_rules import Refused
 from substrate.net.session import Service, Session, Stream
 from substrate.net.sockets import SocketStream, splice
+from substrate.proxy.guests import GuestHandlers
 from substrate.proxy.http.error_replies import send_error
 from substrate.proxy.http.http1 import Http1Caller
 from substrate.proxy.interfaces import SessionTable
-from substrate.proxy.outbound import checks, repositories
+from substrate.proxy.outbound import repositories
 from substrate.proxy.outbound.connection import OutboundConnection, spec_of
 from substrate.proxy.outbound.dialer import Dialer
+from substrate.proxy.outbound.gate import Gate
 from substrate.proxy.outbound.kept_calls import KeptActor, KeptCalls
 from substrate.proxy.outbound.ledger import Ledger
 from substrate.proxy.outbound.models.calls import CallCut, CallStream, KeptCall
 from substrate.proxy.outbound.models.proxy import Models, budgets_of
 from substrate.proxy.outbound.tunnel import Tunnel
+from substrate.proxy.outbound.waits import KeptWait, Waits
 from substrate.storage.secrets import Secrets
 from substrate.system.background import Background
 
@@ -64,7 +67,8 @@ class Egress:
     ) -> None:
         self._sessions, self._kept = sessions, kept
         self._scheduler, self._publish, self._mark_reached = scheduler, publish, mark_reached
-        self.ledger, self._dialer = ledger, dialer
+        self.ledger, self.handlers, self.waits = ledger, GuestHandlers(), Waits(scheduler.expect_idle)
+        self._gate = Gate(dialer, self.handlers, self.waits)
         self._models = Models(dialer, secrets, ledger)
         self.calls = self._models.calls
         self._repositories = repositories.Repositories(dialer, secrets)
@@ -79,6 +83,9 @@ class Egress:
             "dial": self._service(self._dial),
             "credentials": self._service(partial(self._add_credential, KeptCall())),
         }
+        self.waits.resumers["dial"] = lambda session, stream, kept: self.services["dial"](
+            session, stream, kept.request
+        )
         self._restored: set[str] = set()  # Actors whose kept calls are still stored.
         self._started = asyncio.Event()
 
@@ -88,8 +95,10 @@ class Egress:
         self._restored = set(kept)
         for actor, each in kept.items():
             services = {id: self._service(partial(self._resume, call)) for id, call in each.calls.items()}
+            services |= {id: self.waits.resumer(wait) for id, wait in each.waits.items()}
             if not self._sessions.restore(actor, each.session, services) and services:
-                self.ledger.count_cut(actor, LOST_WITH_SERVER)
+                if each.calls:
+                    self.ledger.count_cut(actor, LOST_WITH_SERVER)
                 await self._kept.forget(actor)
         await self.ledger.take_over()
         self._started.set()
@@ -98,32 +107,40 @@ class Egress:
         self._background.start(self.ledger.sweep(self._find))
 
     async def keep_calls(self, actors: Collection[str]) -> None:
-        """Store these actors' unsent calls and undelivered replies for the next server."""
+        """Store these actors' unsent calls, undelivered replies and waits for the next server."""
         calls: defaultdict[str, dict[int, KeptCall]] = defaultdict(dict)
         for call in self.calls.streams:
             if not call.model:
                 calls[call.actor][call.stream.flow.id] = call.kept()
+        waits: defaultdict[str, dict[int, KeptWait]] = defaultdict(dict)
+        for stream, (actor, wait) in self.waits.open.items():
+            waits[actor][stream.flow.id] = wait
         kept = {}
         for actor in actors:
             session = self._sessions.by_actor[actor]
-            if calls[actor] or session.has_news:
+            if calls[actor] or waits[actor] or session.has_news:
                 session.pause()
-                kept[actor] = KeptActor(session.state(calls[actor]), calls[actor])
+                state = session.state({*calls[actor], *waits[actor]})
+                kept[actor] = KeptActor(state, calls[actor], waits[actor])
         await self._kept.put(kept)
 
     async def stop(self) -> None:
         await self._background.cancel()
+        await self._gate.close()
         await self.ledger.save()
 
     def apply(self, actor: Actor) -> None:
         """Enforce an actor's edited access: reset the connections that its rules no longer allow."""
-        allowed = egress_rules.parse_rules(spec_of(actor.spec).access.egress)
         for tunnel in tuple(self._tunnels.get(actor.id, ())):
             try:
-                checks.recheck(allowed, tunnel.host, tunnel.port, tunnel.address)
+                self._recheck(actor, tunnel)
             except Refused as refused:
                 tunnel.reset(str(refused))
         self._share_budget(actor)
+
+    def _recheck(self, actor: Actor, tunnel: Tunnel) -> None:
+        addresses = [tunnel.address] if tunnel.address else []
+        self._gate.check(spec_of(actor.spec).access, tunnel.host, tunnel.port, tunnel.approved, addresses)
 
     def _service(self, serve: Callable[[OutboundConnection, dict[str, Any]], Awaitable[None]]) -> Service:
         async def service(session: Session, stream: Stream, request: dict[str, Any]) -> None:
@@ -154,14 +171,13 @@ class Egress:
 
     async def _dial(self, connection: OutboundConnection, request: dict[str, Any]) -> None:
         wanted, actor = Destination.of(request), connection.session.actor
-        connection.require_current()
-        outbound = await self._dialer.open(await self._rules(connection), wanted.host, wanted.port)
+        outbound, approved = await self._gate.open(connection, wanted.host, wanted.port)
         outside = SocketStream(outbound.reader, outbound.writer)
-        tunnel = Tunnel(connection, wanted.host, wanted.port, outbound.address)
+        tunnel = Tunnel(connection, wanted.host, wanted.port, outbound.address, approved)
         self._tunnels[actor].add(tunnel)
         try:
             # The rules may have changed while we connected.
-            checks.recheck(await self._rules(connection), wanted.host, wanted.port, outbound.address)
+            self._recheck(await connection.actor(), tunnel)
             await connection.unless_reset(splice(tunnel, outside))
             await outside.close()
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from substrate.model.egress_rules import Address
@@ -16,6 +17,7 @@ class Tunnel:
     host: str
     port: int
     address: Address | None
+    approved: Collection[str] = ()  # The hosts that a person approved for it.
 
     async def read(self) -> bytes:
         data = await self.connection.stream.read()
