@@ -74,6 +74,12 @@ class Incompatible(StartFailed):
     """Stored state needs another release, runsc build or CPU."""
 
 
+class Suspended(Error):
+    """The actor was suspended on request, and this call was told not to wake it."""
+
+    grpc_status, http_status = "FAILED_PRECONDITION", 409
+
+
 class SuspendFailed(Error):
     """No snapshot was taken, and the actor is still running with its state."""
 

@@ -43,6 +43,7 @@ SECTIONS = {
         "setup": ("cluster.machine:setup", "Fetch missing programs and the default image"),
         "doctor": ("cluster.machine:doctor", "Check that this machine can run sandboxes"),
         "token": ("cluster.token:token", "Create or revoke access tokens"),
+        "e2b": ("cluster.e2b:e2b", "Point programs written for E2B at this cluster"),
         "drain": ("cluster.maintenance:drain", "Move every actor off a worker"),
         "check": ("cluster.maintenance:check", "Verify the records and the store"),
         "gc": ("cluster.maintenance:gc", "Delete stored data that nothing refers to"),

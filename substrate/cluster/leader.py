@@ -85,6 +85,7 @@ class Leader:
         on_event: Callable[[Event], None],
         shutdown: Stopper,
         router_port: int,
+        e2b_port: int,
         ray_hosts: Callable[[], list[str]],
     ) -> None:
         policy = Policy(
@@ -134,7 +135,7 @@ class Leader:
         self.previews = Previews(seals := Seals(key), scheduler.get_by_id)
         self.api_methods: list[Methods] = [
             ActorMethods(*shared, factory, sessions, egress, events),
-            ClusterMethods(*shared, settings, images, default_image, router_port, shutdown),
+            ClusterMethods(*shared, settings, images, default_image, router_port, e2b_port, shutdown),
             FileMethods(*shared, repository, links, followers),
             JobMethods(*shared, repository),
             EntryMethods(*shared),

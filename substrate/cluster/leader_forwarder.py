@@ -61,6 +61,8 @@ class LeaderForwarder:
     async def open(self) -> AsyncIterator[None]:
         listeners = self._listeners
         entries = [(self._api_port, listeners.api, listeners.router, listeners.tls)]
+        if listeners.plain:
+            entries.append((self._api_port, *listeners.plain, None))
         if listeners.peers:
             entries.append((self._peers_api_port, *listeners.peers, cluster_tls(self._key, dialled=False)))
         handshakes = PendingConnections(1 / 8)

@@ -19,10 +19,17 @@ class Listeners:
         self.api = cleanup.enter_context(_bind(settings.listen, "--listen"))
         self.router = cleanup.enter_context(_bind(settings.router_listen, "--router-listen"))
         self.metrics = cleanup.enter_context(_bind(settings.metrics_listen, "--metrics-listen"))
+        self.e2b = cleanup.enter_context(_bind(settings.e2b_address, "--e2b-listen"))
         self.tls = _tls_context(settings) if settings.tls_cert else None
         self.api_address, self.router_address, self.metrics_address = map(
             _address, (self.api, self.router, self.metrics)
         )
+        # API and router without TLS, for the E2B endpoint: a certificate need not be valid for loopback.
+        self.plain: tuple[socket.socket, socket.socket] | None = None
+        if self.tls or settings.tls_in_front:
+            api, router = (cleanup.enter_context(_bind("127.0.0.1:0", "--listen")) for _ in range(2))
+            self.plain = api, router
+        self.plain_addresses = [_address(sock) for sock in self.plain or (self.api, self.router)]
         self.peer_host = ""
         self.peers: tuple[socket.socket, socket.socket] | None = None  # API and router, for other servers.
         if not settings.embedded:

@@ -18,6 +18,7 @@ from redis.exceptions import RedisError
 import scheduler
 from scheduler import RedisRecords
 from substrate.cluster.backend_setup import open_backend
+from substrate.cluster.e2b_process import serve_e2b
 from substrate.cluster.home import Home, write_durably
 from substrate.cluster.leader import Leader
 from substrate.cluster.leader_forwarder import LeaderForwarder
@@ -147,6 +148,7 @@ class Server:
                         on_event=self._shutdown.on_event,
                         shutdown=self._shutdown,
                         router_port=listeners.router.getsockname()[1],
+                        e2b_port=listeners.e2b.getsockname()[1],
                         ray_hosts=lambda: workers.hosts,
                     )
                     term.push_async_callback(leader.stop)
@@ -181,6 +183,9 @@ class Server:
             async def announce_and_wait() -> None:
                 await self._await_service(workers, forwarder)
                 forwarder.started = True
+                self._background.keep_running(
+                    lambda: serve_e2b(settings, listeners, self._home, backend.key, token)
+                )
                 write_durably(self._home.server_file, listeners.url)
                 if not self._stopping.is_set():
                     on_ready(Addresses(listeners.url, listeners.router_address, listeners.metrics_address))

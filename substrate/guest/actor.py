@@ -8,7 +8,7 @@ import signal
 from contextlib import suppress
 from functools import partial
 
-from . import accounts, children, entries, frames, limits, sockets
+from . import accounts, children, entries, frames, limits, sockets, usage
 from .channel import Channel, Request, Stream
 from .children import Context
 from .command import Command
@@ -47,6 +47,10 @@ class Actor:
             "start_as": processes.start,
             "output": processes.read,
             "input": processes.write,
+            "launch": processes.launch,
+            "attach": processes.attach,
+            "processes": processes.show,
+            "usage": usage.report,
             "read": files.read,
             "pack_file": files.pack,
             "write": files.write,

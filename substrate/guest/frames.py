@@ -21,7 +21,7 @@ PROBE, BARRIER, STATUS, PROCEED, LOG, KILL, FROZEN = range(32, 39)
 
 COUNT = struct.Struct("!I")  # CREDIT's payload.
 # A process stream's DATA holds records, laid out like frames with an offset in place of the stream.
-STDIN, STDOUT, STDERR, CONTROL, EXIT = range(5)
+STDIN, STDOUT, STDERR, CONTROL, EXIT, STARTED = range(6)
 
 
 class ProtocolError(Exception):

@@ -20,7 +20,7 @@ class Output:
         self.data = bytearray()
         self._descriptor: int | None = None
         self._changed = changed
-        self._lossless = lossless
+        self._lossless = self._awaited = lossless
         self._discarding = False
         self.switch_to(descriptor)
 
@@ -35,6 +35,12 @@ class Output:
             self._drop(offset + len(data) - self.start)
             self._changed.notify()
         return offset, data
+
+    def keep_from(self, offset: int | None) -> None:
+        """Drop what lies before `offset`, and make the writer wait for the reader there. None: no reader."""
+        self._awaited = offset is not None
+        self._drop((offset or 0) - self.start)
+        self._changed.notify()
 
     def switch_to(self, descriptor: int) -> None:
         """Go on with another descriptor. What is written to the present one from now on is dropped."""
@@ -59,7 +65,7 @@ class Output:
     async def _pump(self, descriptor: int) -> None:
         more = True
         while more:
-            await self._changed.until(lambda: not self._lossless or len(self.data) < frames.WINDOW)
+            await self._changed.until(lambda: not self._awaited or len(self.data) < frames.WINDOW)
             await loop.readable(descriptor)
             with suppress(BlockingIOError):
                 current = descriptor == self._descriptor
@@ -80,7 +86,7 @@ class Output:
         self.data += data
         if self._discarding:
             self._drop(len(self.data))
-        elif not self._lossless:
+        elif not self._awaited:
             self._drop(len(self.data) - KEPT_IN_BACKGROUND)
         self._changed.notify()
         return bool(data)

@@ -29,8 +29,14 @@ class Process:
         self.timed_out = self.finished = False
         self.finished_at = 0.0
         self.changed = loop.Signal()
+        self.request = request
         self._writing = False
-        context = context.as_user(request.get("user", "")).derive(request["env"], request["cwd"])
+        self._receivers: dict[Stream, list[int]] = {}  # The offsets of each stream that consumes the output.
+        context = context.as_user(request.get("user", ""))
+        cwd = request["cwd"]
+        if request.get("launched") and f"{cwd}/".startswith("~/"):
+            cwd = context.account.home + cwd[1:]
+        context = context.derive(request["env"], cwd)
         if not os.path.isdir(context.cwd):
             raise Reset(f"the working directory {context.cwd} does not exist", "NotFound")
         self._terminal = request["terminal"] is not None
@@ -67,6 +73,8 @@ class Process:
                     offset, data = output.read(offsets[index])
                     offsets[index] = offset + len(data)
                     await stream.write(frames.encode(frames.STDOUT + index, offset, data))
+                    if self._receivers:
+                        self._drop_received()
             if finished:
                 exited = {"code": self.child.code, "timed_out": self.timed_out}
                 await stream.write(frames.encode(frames.EXIT, 0, json.dumps(exited).encode()))
@@ -78,10 +86,33 @@ class Process:
                 )
             )
 
-    async def take_input(self, stream: Stream) -> None:
+    async def hand_over_output(self, stream: Stream) -> None:
+        """Send its pid, and then all output that no such stream has had. Meanwhile none is lost."""
+        offsets = self._receivers[stream] = [output.start for output in self.outputs]
+        self._drop_received()
+        try:
+            started = {"pid": self.child.pid, "terminal": self._terminal}
+            await stream.write(frames.encode(frames.STARTED, 0, json.dumps(started).encode()))
+            await self.send_output(stream, offsets, follow=True)
+        finally:
+            del self._receivers[stream]
+            self._drop_received()
+        for output in () if self._receivers else self.outputs:
+            output.discard()
+
+    def _drop_received(self) -> None:
+        for index, output in enumerate(self.outputs):
+            output.keep_from(min((offsets[index] for offsets in self._receivers.values()), default=None))
+
+    async def take_input(self, stream: Stream, *, strict: bool = False) -> None:
+        """With `strict`, input that has nowhere to go is an error."""
+        if strict and self.finished:
+            raise Reset(f"process {self.child.pid} has ended", "NotFound")
         decoder = frames.Decoder()
         while data := await stream.read():
             for kind, _, payload in decoder.feed(data):
+                if kind == frames.STDIN and strict and self._stdin is None:
+                    raise Reset(f"the stdin of process {self.child.pid} is not open", "InvalidArgument")
                 if kind == frames.STDIN:
                     await self._write(payload)
                 else:
@@ -152,10 +183,12 @@ class Processes:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._background: dict[str, Process] = {}
+        self._foreground: set[Process] = set()
         self._used_ids: dict[str, None] = {}
 
     def passive_pids(self) -> set[int]:
-        return {each.child.pid for each in self._background.values() if each.passive and not each.finished}
+        processes = (*self._background.values(), *self._foreground)
+        return {each.child.pid for each in processes if each.passive and not each.finished}
 
     def is_timing(self) -> bool:
         return any(each.has_timeout and not each.finished for each in self._background.values())
@@ -163,10 +196,12 @@ class Processes:
     async def execute(self, stream: Stream, request: Request) -> None:
         process = self._start(request, foreground=True)
         feeding = loop.Task(_until_reset(process, stream))
+        self._foreground.add(process)
         try:
             await process.send_output(stream, [0, 0], follow=True)
         finally:
             feeding.cancel()
+            self._foreground.remove(process)
             if not process.finished:
                 process.hang_up()
             for output in process.outputs:
@@ -184,7 +219,22 @@ class Processes:
         await self._find(request).send_output(stream, request["offsets"], follow=request["follow"])
 
     async def write(self, stream: Stream, request: Request) -> None:
-        await self._find(request).take_input(stream)
+        await self._find(request).take_input(stream, strict=bool(request.get("pid")))
+
+    async def launch(self, stream: Stream, request: Request) -> None:
+        await self.start(stream, request | {"launched": True})
+        await self.attach(stream, request)
+
+    async def attach(self, stream: Stream, request: Request) -> None:
+        await self._find(request).hand_over_output(stream)
+
+    async def show(self, stream: Stream, request: Request) -> None:
+        running = [
+            {"pid": each.child.pid} | {key: each.request[key] for key in ("id", "command", "cwd", "env")}
+            for each in self._background.values()
+            if not each.finished
+        ]
+        await stream.write(json.dumps({"processes": running}).encode())
 
     def _start(self, request: Request, *, foreground: bool) -> Process:
         if request["id"] in self._used_ids or (not foreground and request["id"] in self._background):
@@ -196,6 +246,11 @@ class Processes:
         return process
 
     def _find(self, request: Request) -> Process:
+        if pid := request.get("pid"):
+            for each in reversed(self._background.values()):  # Newest first, since pids are used again.
+                if each.child.pid == pid:
+                    return each
+            raise Reset(f"there is no background process with the pid {pid}", "NotFound")
         if process := self._background.get(request["id"]):
             return process
         raise Reset(f"there is no background process {request['id']!r}", "NotFound")

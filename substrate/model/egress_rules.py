@@ -38,6 +38,7 @@ class Refused(PermissionDenied):
 class Rule:
     hosts: str | IPv4Network | IPv6Network  # A name, "*.suffix", "*", or a range.
     port: int = 0  # 0 is any.
+    excepted: IPv4Network | IPv6Network | None = None  # What `*` does not reach. Such a rule has no hosts.
 
     def matches(self, host: str) -> bool:
         if self.hosts == "*":
@@ -55,6 +56,9 @@ class Rule:
 @functools.lru_cache(maxsize=4096)
 def parse_rule(text: str) -> Rule:
     host, port = text.strip().lower(), None
+    if host.startswith("!"):
+        with suppress(ValueError):
+            return Rule("", excepted=ipaddress.ip_network(host[1:], strict=False))
     if bracketed := re.fullmatch(r"\[(.*)\](?::(.*))?", host):
         host, port = bracketed.groups()
     elif host.count(":") == 1:
@@ -123,9 +127,14 @@ def check_address(
 ) -> None:
     """Raises Refused unless `host`, which a rule matches, may be reached at this address."""
     named = any(rule.port in (0, port) and (rule.hosts == host or rule.covers(address)) for rule in rules)
-    destination, address = endpoint(host, port), unwrapped(address)
+    destination, forms, address = endpoint(host, port), (address, unwrapped(address)), unwrapped(address)
     if reason := _why_forbidden(address):
         raise Refused(destination, reason)
+    for excepted in () if named else (rule.excepted for rule in rules if rule.excepted):
+        if any(form in excepted for form in forms) and all(
+            rule.hosts == "*" for rule in rules if rule.port in (0, port) and rule.matches(host)
+        ):
+            raise Refused(destination, f"the rule !{excepted} excludes it", destination)
     if address.is_loopback and not allow_loopback:
         raise Refused(destination, "the host's loopback needs `ax up --allow-loopback`")
     if not named and (not address.is_global or (isinstance(address, IPv6Address) and address.is_site_local)):

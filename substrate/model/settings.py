@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from substrate.errors import InvalidArgument
 
 MAX_WORKERS, MAX_SLOTS, MAX_RESIDENTS = 256, 4096, 65_536
+E2B_PORT = 8002
 # Its last part has a letter, since an IP address has no subdomains.
 _PREVIEW_DOMAIN = re.compile(r"(https?://)?([-a-z0-9]{1,63}\.)*[a-z][-a-z0-9]{0,62}(:[0-9]{1,5})?")
 
@@ -28,6 +29,7 @@ class Settings:
     advertise: str = ""  # Where other servers reach this one. Empty: the address that leads to Ray or Redis.
     listen: str = "127.0.0.1:8080"
     router_listen: str = "127.0.0.1:8001"
+    e2b_listen: str = ""  # Empty: see `e2b_address`.
     metrics_listen: str = "127.0.0.1:9464"
     preview_domain: str = ""  # `[SCHEME://]DOMAIN[:PORT]`, whose subdomains lead to the router.
     tls_cert: str = ""
@@ -56,6 +58,12 @@ class Settings:
         if self.python_actors is not None:
             return self.python_actors
         return self.embedded and is_loopback(split_address(self.listen)[0]) and not self.tls_in_front
+
+    @property
+    def e2b_address(self) -> str:
+        """A cluster whose router was moved may be one of several here, so by default it takes a free port."""
+        is_usual = split_address(self.router_listen)[1] == split_address(Settings.router_listen)[1]
+        return self.e2b_listen or f"127.0.0.1:{E2B_PORT if is_usual else 0}"
 
     @property
     def store_url(self) -> str:
@@ -103,7 +111,7 @@ class Settings:
             raise InvalidArgument("--advertise is for several servers, which need --ray")
         split_address(self.metrics_listen)
         self.preview_base(0)
-        for address in (self.listen, self.router_listen):
+        for address in (self.listen, self.router_listen, self.e2b_address):
             if not is_loopback(split_address(address)[0]) and not (self.tls_cert or self.tls_in_front):
                 raise InvalidArgument(
                     f"listening on {address} would send tokens in the clear: give --tls-cert and --tls-key, "

@@ -83,6 +83,7 @@ class Ref(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     ROLLBACKS_FIELD_NUMBER: _builtins.int
     KEEP_SUSPENDED_FIELD_NUMBER: _builtins.int
+    UNLESS_SUSPENDED_FIELD_NUMBER: _builtins.int
     atespace: _builtins.str
     name: _builtins.str
     id: _builtins.str
@@ -95,6 +96,8 @@ class Ref(_message.Message):
     """For actors. A call in progress normally wakes an actor again that someone suspends. With this, a command
     waits for a resume, and a file transfer fails.
     """
+    unless_suspended: _builtins.bool
+    """For actors. A call that would wake one that was suspended on request fails with Suspended."""
     def __init__(
         self,
         *,
@@ -103,10 +106,11 @@ class Ref(_message.Message):
         id: _builtins.str = ...,
         rollbacks: _builtins.int | None = ...,
         keep_suspended: _builtins.bool = ...,
+        unless_suspended: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_rollbacks", b"_rollbacks", "rollbacks", b"rollbacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rollbacks", b"_rollbacks", "atespace", b"atespace", "id", b"id", "keep_suspended", b"keep_suspended", "name", b"name", "rollbacks", b"rollbacks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rollbacks", b"_rollbacks", "atespace", b"atespace", "id", b"id", "keep_suspended", b"keep_suspended", "name", b"name", "rollbacks", b"rollbacks", "unless_suspended", b"unless_suspended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rollbacks: _TypeAlias = _typing.Literal["rollbacks"]  # noqa: Y015
     _WhichOneofArgType__rollbacks: _TypeAlias = _typing.Literal["_rollbacks", b"_rollbacks"]  # noqa: Y015
@@ -240,6 +244,7 @@ class Cluster(_message.Message):
     SHUTDOWN_PROGRESS_FIELD_NUMBER: _builtins.int
     CALLS_BY_TIER_FIELD_NUMBER: _builtins.int
     ACTORS_BY_TIER_FIELD_NUMBER: _builtins.int
+    E2B_PORT_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     router_port: _builtins.int
     embedded: _builtins.bool
@@ -252,6 +257,7 @@ class Cluster(_message.Message):
     """Whether every worker can run an image as its USER."""
     shutdown_progress: _builtins.str
     """Empty unless a shutdown is under way."""
+    e2b_port: _builtins.int
     @_builtins.property
     def actors_by_state(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     @_builtins.property
@@ -279,10 +285,11 @@ class Cluster(_message.Message):
         shutdown_progress: _builtins.str = ...,
         calls_by_tier: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         actors_by_tier: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        e2b_port: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors_by_state", b"actors_by_state", "actors_by_tier", b"actors_by_tier", "calls_by_tier", b"calls_by_tier", "cpu_limits", b"cpu_limits", "embedded", b"embedded", "image_users", b"image_users", "pid", b"pid", "queue_depth", b"queue_depth", "router_port", b"router_port", "shutdown_progress", b"shutdown_progress", "store", b"store", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors_by_state", b"actors_by_state", "actors_by_tier", b"actors_by_tier", "calls_by_tier", b"calls_by_tier", "cpu_limits", b"cpu_limits", "e2b_port", b"e2b_port", "embedded", b"embedded", "image_users", b"image_users", "pid", b"pid", "queue_depth", b"queue_depth", "router_port", b"router_port", "shutdown_progress", b"shutdown_progress", "store", b"store", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1031,6 +1038,26 @@ class Template(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AnnotationsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ATESPACE_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
@@ -1038,6 +1065,7 @@ class Template(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     TTL_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
+    ANNOTATIONS_FIELD_NUMBER: _builtins.int
     atespace: _builtins.str
     name: _builtins.str
     golden: _builtins.bool
@@ -1047,6 +1075,10 @@ class Template(_message.Message):
     def spec(self) -> Global___ActorSpec: ...
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Its actors start with these."""
+
     def __init__(
         self,
         *,
@@ -1057,10 +1089,11 @@ class Template(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         ttl: _builtins.float = ...,
         created_at: _builtins.float = ...,
+        annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["atespace", b"atespace", "created_at", b"created_at", "golden", b"golden", "labels", b"labels", "name", b"name", "spec", b"spec", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "atespace", b"atespace", "created_at", b"created_at", "golden", b"golden", "labels", b"labels", "name", b"name", "spec", b"spec", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1167,23 +1200,49 @@ class CreateActorRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AnnotationsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ATESPACE_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     TTL_FIELD_NUMBER: _builtins.int
+    ANNOTATIONS_FIELD_NUMBER: _builtins.int
+    SUSPEND_AT_EXPIRY_FIELD_NUMBER: _builtins.int
     atespace: _builtins.str
     name: _builtins.str
     """Made up if empty."""
     template: _builtins.str
     ttl: _builtins.float
+    suspend_at_expiry: _builtins.bool
+    """At the end of `ttl`, suspend it and keep it."""
     @_builtins.property
     def spec(self) -> Global___ActorSpec:
         """With a template, the fields that are set override it."""
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1193,10 +1252,12 @@ class CreateActorRequest(_message.Message):
         spec: Global___ActorSpec | None = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         ttl: _builtins.float = ...,
+        annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        suspend_at_expiry: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["atespace", b"atespace", "labels", b"labels", "name", b"name", "spec", b"spec", "template", b"template", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "atespace", b"atespace", "labels", b"labels", "name", b"name", "spec", b"spec", "suspend_at_expiry", b"suspend_at_expiry", "template", b"template", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1208,6 +1269,26 @@ class Actor(_message.Message):
 
     @_typing.final
     class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class AnnotationsEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -1256,6 +1337,8 @@ class Actor(_message.Message):
     WAKE_FAILED_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     UNSAVEABLE_FIELD_NUMBER: _builtins.int
+    ANNOTATIONS_FIELD_NUMBER: _builtins.int
+    SUSPEND_AT_EXPIRY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     atespace: _builtins.str
     name: _builtins.str
@@ -1298,6 +1381,7 @@ class Actor(_message.Message):
     """Why it is not running yet, while something waits for it. Left out of lists."""
     unsaveable: _builtins.str
     """Why its RAM cannot be saved. It runs on, and its kept folders are stored alone."""
+    suspend_at_expiry: _builtins.bool
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -1307,6 +1391,10 @@ class Actor(_message.Message):
     @_builtins.property
     def usage(self) -> Global___Usage:
         """Left out of lists."""
+
+    @_builtins.property
+    def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Free text that its users keep with it."""
 
     def __init__(
         self,
@@ -1341,10 +1429,12 @@ class Actor(_message.Message):
         wake_failed: _builtins.bool = ...,
         waiting: _builtins.str = ...,
         unsaveable: _builtins.str = ...,
+        annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        suspend_at_expiry: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "spec", b"spec", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "atespace", b"atespace", "cpu", b"cpu", "cpu_seconds", b"cpu_seconds", "created_at", b"created_at", "exit_code", b"exit_code", "expires_at", b"expires_at", "explicitly_suspended", b"explicitly_suspended", "generation", b"generation", "held_bytes", b"held_bytes", "id", b"id", "incarnation", b"incarnation", "labels", b"labels", "last_error", b"last_error", "name", b"name", "priority", b"priority", "resident_memory", b"resident_memory", "rollbacks", b"rollbacks", "sandbox_class", b"sandbox_class", "spec", b"spec", "state", b"state", "stopped_by_state_loss", b"stopped_by_state_loss", "tier", b"tier", "unsaveable", b"unsaveable", "unsaved", b"unsaved", "uploaded_bytes", b"uploaded_bytes", "usage", b"usage", "waiting", b"waiting", "wake_failed", b"wake_failed", "worker", b"worker", "worker_address", b"worker_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "annotations", b"annotations", "atespace", b"atespace", "cpu", b"cpu", "cpu_seconds", b"cpu_seconds", "created_at", b"created_at", "exit_code", b"exit_code", "expires_at", b"expires_at", "explicitly_suspended", b"explicitly_suspended", "generation", b"generation", "held_bytes", b"held_bytes", "id", b"id", "incarnation", b"incarnation", "labels", b"labels", "last_error", b"last_error", "name", b"name", "priority", b"priority", "resident_memory", b"resident_memory", "rollbacks", b"rollbacks", "sandbox_class", b"sandbox_class", "spec", b"spec", "state", b"state", "stopped_by_state_loss", b"stopped_by_state_loss", "suspend_at_expiry", b"suspend_at_expiry", "tier", b"tier", "unsaveable", b"unsaveable", "unsaved", b"unsaved", "uploaded_bytes", b"uploaded_bytes", "usage", b"usage", "waiting", b"waiting", "wake_failed", b"wake_failed", "worker", b"worker", "worker_address", b"worker_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -1498,16 +1588,40 @@ Global___Labels: _TypeAlias = Labels  # noqa: Y015
 class UpdateActorRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AnnotationsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ACTOR_FIELD_NUMBER: _builtins.int
     ACCESS_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     RESTART_WITH_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     TTL_FIELD_NUMBER: _builtins.int
+    ANNOTATIONS_FIELD_NUMBER: _builtins.int
+    SUSPEND_AT_EXPIRY_FIELD_NUMBER: _builtins.int
     priority: _builtins.int
     """Restarts nothing. It counts for evictions and wakes at once, and for slots from the actor's next wake."""
     ttl: _builtins.float
     """The actor is deleted this long from now. 0 means never."""
+    suspend_at_expiry: _builtins.bool
+    """With `ttl`: at its end, suspend the actor and keep it."""
     @_builtins.property
     def actor(self) -> Global___Ref: ...
     @_builtins.property
@@ -1520,6 +1634,10 @@ class UpdateActorRequest(_message.Message):
     def restart_with(self) -> Global___ActorSpec:
         """Ends the processes, with their grace period. The next wake boots this spec on the file layers."""
 
+    @_builtins.property
+    def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Merged with those that it has. An empty value removes one."""
+
     def __init__(
         self,
         *,
@@ -1529,10 +1647,12 @@ class UpdateActorRequest(_message.Message):
         restart_with: Global___ActorSpec | None = ...,
         priority: _builtins.int | None = ...,
         ttl: _builtins.float | None = ...,
+        annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        suspend_at_expiry: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_ttl", b"_ttl", "access", b"access", "actor", b"actor", "labels", b"labels", "priority", b"priority", "restart_with", b"restart_with", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_ttl", b"_ttl", "access", b"access", "actor", b"actor", "labels", b"labels", "priority", b"priority", "restart_with", b"restart_with", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_ttl", b"_ttl", "access", b"access", "actor", b"actor", "annotations", b"annotations", "labels", b"labels", "priority", b"priority", "restart_with", b"restart_with", "suspend_at_expiry", b"suspend_at_expiry", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
@@ -1748,15 +1868,38 @@ class ForkRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AnnotationsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ACTOR_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     TTL_FIELD_NUMBER: _builtins.int
     SEEDS_FIELD_NUMBER: _builtins.int
+    ANNOTATIONS_FIELD_NUMBER: _builtins.int
+    SUSPEND_AT_EXPIRY_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     """Either so many children with made-up names, or these names."""
     ttl: _builtins.float
+    suspend_at_expiry: _builtins.bool
     @_builtins.property
     def actor(self) -> Global___Ref: ...
     @_builtins.property
@@ -1769,6 +1912,10 @@ class ForkRequest(_message.Message):
     def seeds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For a Python actor: one for each child. Default: fresh ones."""
 
+    @_builtins.property
+    def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Added to the parent's."""
+
     def __init__(
         self,
         *,
@@ -1778,10 +1925,12 @@ class ForkRequest(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         ttl: _builtins.float = ...,
         seeds: _abc.Iterable[_builtins.int] | None = ...,
+        annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        suspend_at_expiry: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "count", b"count", "labels", b"labels", "names", b"names", "seeds", b"seeds", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "annotations", b"annotations", "count", b"count", "labels", b"labels", "names", b"names", "seeds", b"seeds", "suspend_at_expiry", b"suspend_at_expiry", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2013,18 +2162,22 @@ class ProcessExit(_message.Message):
 
     CODE_FIELD_NUMBER: _builtins.int
     TIMED_OUT_FIELD_NUMBER: _builtins.int
+    SIGNAL_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """128 + N for signal N; 127 or 126, with the reason on stderr, if it could not be started."""
     timed_out: _builtins.bool
+    signal: _builtins.int
+    """The signal that ended it, if one did."""
     def __init__(
         self,
         *,
         code: _builtins.int = ...,
         timed_out: _builtins.bool = ...,
+        signal: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "timed_out", b"timed_out"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "signal", b"signal", "timed_out", b"timed_out"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2037,6 +2190,7 @@ class ProcessOutput(_message.Message):
     STDOUT_FIELD_NUMBER: _builtins.int
     STDERR_FIELD_NUMBER: _builtins.int
     EXIT_FIELD_NUMBER: _builtins.int
+    STARTED_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     stdout: _builtins.bytes
@@ -2047,20 +2201,25 @@ class ProcessOutput(_message.Message):
     """In place of output: why there will be none for now."""
     @_builtins.property
     def exit(self) -> Global___ProcessExit: ...
+    @_builtins.property
+    def started(self) -> Global___ProcessStarted:
+        """The first message of a call that consumes the output."""
+
     def __init__(
         self,
         *,
         stdout: _builtins.bytes = ...,
         stderr: _builtins.bytes = ...,
         exit: Global___ProcessExit | None = ...,
+        started: Global___ProcessStarted | None = ...,
         offset: _builtins.int = ...,
         notice: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "output", b"output", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "output", b"output", "started", b"started", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "notice", b"notice", "offset", b"offset", "output", b"output", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "notice", b"notice", "offset", b"offset", "output", b"output", "started", b"started", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_output: _TypeAlias = _typing.Literal["stdout", "stderr", "exit"]  # noqa: Y015
+    _WhichOneofReturnType_output: _TypeAlias = _typing.Literal["stdout", "stderr", "exit", "started"]  # noqa: Y015
     _WhichOneofArgType_output: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_output) -> _WhichOneofReturnType_output | None: ...
 
@@ -2072,7 +2231,10 @@ class ProcessRef(_message.Message):
 
     ACTOR_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    pid: _builtins.int
+    """In place of `id`. Input for a process that has ended, or whose stdin is closed, is then an error."""
     @_builtins.property
     def actor(self) -> Global___Ref: ...
     def __init__(
@@ -2080,14 +2242,144 @@ class ProcessRef(_message.Message):
         *,
         actor: Global___Ref | None = ...,
         id: _builtins.str = ...,
+        pid: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "id", b"id", "pid", b"pid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ProcessRef: _TypeAlias = ProcessRef  # noqa: Y015
+
+@_typing.final
+class ProcessStarted(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PID_FIELD_NUMBER: _builtins.int
+    TERMINAL_FIELD_NUMBER: _builtins.int
+    pid: _builtins.int
+    """As the sandbox's own programs see it."""
+    terminal: _builtins.bool
+    def __init__(
+        self,
+        *,
+        pid: _builtins.int = ...,
+        terminal: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pid", b"pid", "terminal", b"terminal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProcessStarted: _TypeAlias = ProcessStarted  # noqa: Y015
+
+@_typing.final
+class ProcessInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ID_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    COMMAND_FIELD_NUMBER: _builtins.int
+    CWD_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    pid: _builtins.int
+    cwd: _builtins.str
+    @_builtins.property
+    def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """These three are as they were asked for."""
+
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        pid: _builtins.int = ...,
+        command: _abc.Iterable[_builtins.str] | None = ...,
+        cwd: _builtins.str = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "cwd", b"cwd", "env", b"env", "id", b"id", "pid", b"pid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProcessInfo: _TypeAlias = ProcessInfo  # noqa: Y015
+
+@_typing.final
+class ProcessList(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROCESSES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def processes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProcessInfo]: ...
+    def __init__(
+        self,
+        *,
+        processes: _abc.Iterable[Global___ProcessInfo] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["processes", b"processes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProcessList: _TypeAlias = ProcessList  # noqa: Y015
+
+@_typing.final
+class SandboxUsage(_message.Message):
+    """In bytes, as the sandbox's own programs see them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMORY_USED_FIELD_NUMBER: _builtins.int
+    MEMORY_CACHED_FIELD_NUMBER: _builtins.int
+    DISK_USED_FIELD_NUMBER: _builtins.int
+    DISK_TOTAL_FIELD_NUMBER: _builtins.int
+    memory_used: _builtins.int
+    memory_cached: _builtins.int
+    disk_used: _builtins.int
+    """Of its root."""
+    disk_total: _builtins.int
+    def __init__(
+        self,
+        *,
+        memory_used: _builtins.int = ...,
+        memory_cached: _builtins.int = ...,
+        disk_used: _builtins.int = ...,
+        disk_total: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_total", b"disk_total", "disk_used", b"disk_used", "memory_cached", b"memory_cached", "memory_used", b"memory_used"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SandboxUsage: _TypeAlias = SandboxUsage  # noqa: Y015
 
 @_typing.final
 class ReadProcessRequest(_message.Message):
@@ -2098,12 +2390,17 @@ class ReadProcessRequest(_message.Message):
     STDERR_OFFSET_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
     HOLD_SECONDS_FIELD_NUMBER: _builtins.int
+    CONSUME_FIELD_NUMBER: _builtins.int
     stdout_offset: _builtins.int
     stderr_offset: _builtins.int
     follow: _builtins.bool
     """Keep reading until the process ends."""
     hold_seconds: _builtins.float
     """Keep the actor in memory, and end the reply once it has run for this many seconds."""
+    consume: _builtins.bool
+    """In place of the above: follow it from where the last such call stopped. Output that has been sent is
+    not kept, and the process waits for a slow reader.
+    """
     @_builtins.property
     def process(self) -> Global___ProcessRef: ...
     def __init__(
@@ -2114,10 +2411,11 @@ class ReadProcessRequest(_message.Message):
         stderr_offset: _builtins.int = ...,
         follow: _builtins.bool = ...,
         hold_seconds: _builtins.float = ...,
+        consume: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["process", b"process"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "hold_seconds", b"hold_seconds", "process", b"process", "stderr_offset", b"stderr_offset", "stdout_offset", b"stdout_offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["consume", b"consume", "follow", b"follow", "hold_seconds", b"hold_seconds", "process", b"process", "stderr_offset", b"stderr_offset", "stdout_offset", b"stdout_offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -184,6 +184,21 @@ class ControlStub:
                 request_serializer=substrate_dot_proto_dot_control__pb2.ReadProcessRequest.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.ProcessOutput.FromString,
                 _registered_method=True)
+        self.LaunchProcess = channel.unary_stream(
+                '/substrate.v1.Control/LaunchProcess',
+                request_serializer=substrate_dot_proto_dot_control__pb2.StartProcessRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.ProcessOutput.FromString,
+                _registered_method=True)
+        self.ListProcesses = channel.unary_unary(
+                '/substrate.v1.Control/ListProcesses',
+                request_serializer=substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.ProcessList.FromString,
+                _registered_method=True)
+        self.GetSandboxUsage = channel.unary_unary(
+                '/substrate.v1.Control/GetSandboxUsage',
+                request_serializer=substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.SandboxUsage.FromString,
+                _registered_method=True)
         self.WriteProcess = channel.unary_unary(
                 '/substrate.v1.Control/WriteProcess',
                 request_serializer=substrate_dot_proto_dot_control__pb2.WriteProcessRequest.SerializeToString,
@@ -506,6 +521,26 @@ class ControlServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReadProcess(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LaunchProcess(self, request, context):
+        """Starts a background process and consumes its output, as ReadProcess can. `~` in `cwd` is its user's home.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListProcesses(self, request, context):
+        """The background processes that still run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSandboxUsage(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -834,6 +869,21 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.ReadProcess,
                     request_deserializer=substrate_dot_proto_dot_control__pb2.ReadProcessRequest.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.ProcessOutput.SerializeToString,
+            ),
+            'LaunchProcess': grpc.unary_stream_rpc_method_handler(
+                    servicer.LaunchProcess,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.StartProcessRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.ProcessOutput.SerializeToString,
+            ),
+            'ListProcesses': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListProcesses,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.Ref.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.ProcessList.SerializeToString,
+            ),
+            'GetSandboxUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSandboxUsage,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.Ref.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.SandboxUsage.SerializeToString,
             ),
             'WriteProcess': grpc.unary_unary_rpc_method_handler(
                     servicer.WriteProcess,
@@ -1776,6 +1826,87 @@ class Control:
             '/substrate.v1.Control/ReadProcess',
             substrate_dot_proto_dot_control__pb2.ReadProcessRequest.SerializeToString,
             substrate_dot_proto_dot_control__pb2.ProcessOutput.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LaunchProcess(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/substrate.v1.Control/LaunchProcess',
+            substrate_dot_proto_dot_control__pb2.StartProcessRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.ProcessOutput.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListProcesses(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/ListProcesses',
+            substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.ProcessList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSandboxUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/GetSandboxUsage',
+            substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.SandboxUsage.FromString,
             options,
             channel_credentials,
             insecure,

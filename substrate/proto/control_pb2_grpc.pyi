@@ -76,6 +76,11 @@ class ControlStub:
     """Runs a process in the foreground: the first message starts it, and it is killed if the call ends first."""
     StartProcess: _grpc.UnaryUnaryMultiCallable[_control_pb2.StartProcessRequest, _control_pb2.ProcessRef]
     ReadProcess: _grpc.UnaryStreamMultiCallable[_control_pb2.ReadProcessRequest, _control_pb2.ProcessOutput]
+    LaunchProcess: _grpc.UnaryStreamMultiCallable[_control_pb2.StartProcessRequest, _control_pb2.ProcessOutput]
+    """Starts a background process and consumes its output, as ReadProcess can. `~` in `cwd` is its user's home."""
+    ListProcesses: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.ProcessList]
+    """The background processes that still run."""
+    GetSandboxUsage: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.SandboxUsage]
     WriteProcess: _grpc.UnaryUnaryMultiCallable[_control_pb2.WriteProcessRequest, _control_pb2.Empty]
     ReadFile: _grpc.UnaryStreamMultiCallable[_control_pb2.FileRequest, _control_pb2.Chunk]
     WriteFile: _grpc.StreamUnaryMultiCallable[_control_pb2.WriteFileRequest, _control_pb2.Empty]
@@ -164,6 +169,11 @@ class ControlAsyncStub(ControlStub):
     """Runs a process in the foreground: the first message starts it, and it is killed if the call ends first."""
     StartProcess: _aio.UnaryUnaryMultiCallable[_control_pb2.StartProcessRequest, _control_pb2.ProcessRef]  # type: ignore[assignment]
     ReadProcess: _aio.UnaryStreamMultiCallable[_control_pb2.ReadProcessRequest, _control_pb2.ProcessOutput]  # type: ignore[assignment]
+    LaunchProcess: _aio.UnaryStreamMultiCallable[_control_pb2.StartProcessRequest, _control_pb2.ProcessOutput]  # type: ignore[assignment]
+    """Starts a background process and consumes its output, as ReadProcess can. `~` in `cwd` is its user's home."""
+    ListProcesses: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.ProcessList]  # type: ignore[assignment]
+    """The background processes that still run."""
+    GetSandboxUsage: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.SandboxUsage]  # type: ignore[assignment]
     WriteProcess: _aio.UnaryUnaryMultiCallable[_control_pb2.WriteProcessRequest, _control_pb2.Empty]  # type: ignore[assignment]
     ReadFile: _aio.UnaryStreamMultiCallable[_control_pb2.FileRequest, _control_pb2.Chunk]  # type: ignore[assignment]
     WriteFile: _aio.StreamUnaryMultiCallable[_control_pb2.WriteFileRequest, _control_pb2.Empty]  # type: ignore[assignment]
@@ -429,6 +439,29 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ReadProcessRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_control_pb2.ProcessOutput], _abc.AsyncIterator[_control_pb2.ProcessOutput]]: ...
+
+    @_abc_1.abstractmethod
+    def LaunchProcess(
+        self,
+        request: _control_pb2.StartProcessRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_control_pb2.ProcessOutput], _abc.AsyncIterator[_control_pb2.ProcessOutput]]:
+        """Starts a background process and consumes its output, as ReadProcess can. `~` in `cwd` is its user's home."""
+
+    @_abc_1.abstractmethod
+    def ListProcesses(
+        self,
+        request: _control_pb2.Ref,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.ProcessList, _abc.Awaitable[_control_pb2.ProcessList]]:
+        """The background processes that still run."""
+
+    @_abc_1.abstractmethod
+    def GetSandboxUsage(
+        self,
+        request: _control_pb2.Ref,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.SandboxUsage, _abc.Awaitable[_control_pb2.SandboxUsage]]: ...
 
     @_abc_1.abstractmethod
     def WriteProcess(

@@ -25,6 +25,7 @@ class ChildProcess:
         log: Path,
         cwd: Path,
         env: Mapping[str, str] | None = None,
+        descriptors: Sequence[int] = (),
     ) -> None:
         self._log = log
         with log.open("ab") as output:
@@ -36,6 +37,7 @@ class ChildProcess:
                 stderr=output,
                 cwd=cwd,
                 env=env,
+                pass_fds=descriptors,
                 start_new_session=True,
             )
 

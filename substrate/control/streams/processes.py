@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 import msgspec
+from google.protobuf import json_format
+from google.protobuf.message import Message
 
 from substrate.errors import ConnectionLost, InvalidArgument
 from substrate.guest import frames
@@ -16,11 +18,18 @@ from substrate.proto import control_pb2 as pb
 
 MAX_SIGNAL = 64
 MAX_ID_LENGTH = 200
+MAX_ANSWER_BYTES = 8 << 20
 
 
 class Exit(msgspec.Struct):
     code: Annotated[int, msgspec.Meta(ge=0, le=255)]
     timed_out: bool
+    signal: Annotated[int, msgspec.Meta(ge=0, le=MAX_SIGNAL)] = 0  # Older guests leave it out.
+
+
+class Started(msgspec.Struct):
+    pid: Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+    terminal: bool
 
 
 def start_request(op: str, request: pb.StartProcessRequest) -> dict[str, Any]:
@@ -70,14 +79,31 @@ async def read_output(stream: Stream, *, until_exit: bool) -> AsyncIterator[pb.P
                     yield pb.ProcessOutput(stdout=payload, offset=offset)
                 elif kind == frames.STDERR:
                     yield pb.ProcessOutput(stderr=payload, offset=offset)
+                elif kind == frames.STARTED:
+                    started = msgspec.json.decode(payload, type=Started)
+                    yield pb.ProcessOutput(started=pb.ProcessStarted(**msgspec.structs.asdict(started)))
                 else:
                     ended = msgspec.json.decode(payload, type=Exit)
-                    yield pb.ProcessOutput(exit=pb.ProcessExit(code=ended.code, timed_out=ended.timed_out))
+                    yield pb.ProcessOutput(exit=pb.ProcessExit(**msgspec.structs.asdict(ended)))
                     return
     except (frames.ProtocolError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ConnectionLost(f"the guest broke the channel's protocol: {error}") from None
     if until_exit:
         raise ConnectionLost("the process's output ended without an exit code")
+
+
+async def read_message(stream: Stream, message: Message) -> None:
+    """Fill in a message from the JSON that is the guest's whole answer."""
+    stream.write_eof()
+    text = bytearray()
+    while len(text) <= MAX_ANSWER_BYTES and (data := await stream.read()):
+        text += data
+    if len(text) > MAX_ANSWER_BYTES:
+        raise InvalidArgument(f"the sandbox's answer is over the limit of {MAX_ANSWER_BYTES >> 20} MiB")
+    try:
+        json_format.Parse(bytes(text), message)
+    except (json_format.ParseError, UnicodeError) as error:
+        raise ConnectionLost(f"the guest broke the channel's protocol: {error}") from None
 
 
 def _joined(records: list[tuple[int, int, bytes]]) -> list[tuple[int, int, bytes]]:

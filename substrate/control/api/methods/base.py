@@ -50,6 +50,8 @@ class Methods:
     async def stream_into(
         self, context: Context, actor: Actor, ref: pb.Ref, request: Mapping[str, Any], *, pin: bool
     ) -> AsyncIterator[Stream]:
+        if ref.unless_suspended and self.actors.changes.is_paused(actor):
+            raise errors.Suspended(f"actor {actor} is suspended")
         async with self.actors.open(
             actor, request, pin=pin, seen_rollbacks=seen_rollbacks(ref), keep_suspended=ref.keep_suspended
         ) as (stream, grant):

@@ -31,6 +31,7 @@ class ClusterMethods(Methods):
     images: StoredImages
     default_image: str
     router_port: int
+    e2b_port: int
     shutdown: Stopper
 
     async def GetCluster(self, request: pb.Empty, context: Context) -> pb.Cluster:
@@ -38,6 +39,7 @@ class ClusterMethods(Methods):
         cluster = pb.Cluster(
             version=VERSION,
             router_port=self.router_port,
+            e2b_port=self.e2b_port,
             embedded=self.settings.embedded,
             cpu_limits=all_workers_offer(self.scheduler, CPU_LIMITS),
             image_users=all_workers_offer(self.scheduler, IMAGE_USERS),

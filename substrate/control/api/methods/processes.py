@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 
 from substrate.control.actors.actors import connect_request
 from substrate.control.api.methods.base import Context, Methods, feeding, first_of
-from substrate.control.streams.processes import read_output, send_input, start_request
+from substrate.control.streams.processes import read_message, read_output, send_input, start_request
 from substrate.errors import InvalidArgument, Timeout
 from substrate.model.specs import check_seconds
 from substrate.net.session import Stream
@@ -34,6 +34,27 @@ class ProcessMethods(Methods):
             await stream.read()
         return pb.ProcessRef(actor=request.actor, id=start["id"])
 
+    async def LaunchProcess(
+        self, request: pb.StartProcessRequest, context: Context
+    ) -> AsyncIterator[pb.ProcessOutput]:
+        actor = await self.allowed_actor(context, request.actor)
+        launch = start_request("launch", request) | {"op": "launch"}
+        async with self.stream_into(context, actor, request.actor, launch, pin=False) as stream:
+            async for output in read_output(stream, until_exit=True):
+                yield output
+
+    async def ListProcesses(self, request: pb.Ref, context: Context) -> pb.ProcessList:
+        actor, found = await self.allowed_actor(context, request), pb.ProcessList()
+        async with self.stream_into(context, actor, request, {"op": "processes"}, pin=True) as stream:
+            await read_message(stream, found)
+        return found
+
+    async def GetSandboxUsage(self, request: pb.Ref, context: Context) -> pb.SandboxUsage:
+        actor, usage = await self.allowed_actor(context, request), pb.SandboxUsage()
+        async with self.stream_into(context, actor, request, {"op": "usage"}, pin=True) as stream:
+            await read_message(stream, usage)
+        return usage
+
     async def ReadProcess(
         self, request: pb.ReadProcessRequest, context: Context
     ) -> AsyncIterator[pb.ProcessOutput]:
@@ -41,18 +62,19 @@ class ProcessMethods(Methods):
         actor = await self.allowed_actor(context, ref)
         if min(offsets) < 0:
             raise InvalidArgument("an offset cannot be negative")
-        read = {"op": "output", "id": request.process.id, "offsets": offsets, "follow": request.follow}
+        read = _about(request.process, "attach" if request.consume else "output")
+        read |= {"offsets": offsets, "follow": request.follow}
         seconds = check_seconds(request.hold_seconds, "hold_seconds")
         async with self.stream_into(context, actor, ref, read, pin=bool(seconds)) as stream:
             with suppress(Timeout), stream.timeout(seconds, Timeout()) if seconds else nullcontext():
-                async for output in read_output(stream, until_exit=request.follow):
+                async for output in read_output(stream, until_exit=request.follow or request.consume):
                     yield output
 
     async def WriteProcess(self, request: pb.WriteProcessRequest, context: Context) -> pb.Empty:
         ref = request.process.actor
         actor = await self.allowed_actor(context, ref)
         async with self.stream_into(
-            context, actor, ref, {"op": "input", "id": request.process.id}, pin=False
+            context, actor, ref, _about(request.process, "input"), pin=False
         ) as stream:
             await send_input(stream, request.send)
             stream.write_eof()
@@ -70,6 +92,10 @@ class ProcessMethods(Methods):
             with feeding(stream, _pass_bytes(first.data, requests, stream)):
                 while data := await stream.read():
                     yield pb.Chunk(data=data)
+
+
+def _about(process: pb.ProcessRef, op: str) -> dict[str, object]:
+    return {"op": op, "id": process.id, "pid": process.pid}
 
 
 async def _pass_input(requests: AsyncIterator[pb.ExecInput], stream: Stream) -> None:
