@@ -7,6 +7,8 @@ An attempt may end anywhere and be made again, so a hook must be safe to repeat.
 from __future__ import annotations
 
 from ax_api.controller.attempt import Attempt
+from ax_api.proto import ax_pb2 as ax
+from ax_api.resources.records import TaskRecord
 from substrate.proto import control_pb2 as pb
 
 
@@ -16,6 +18,9 @@ class Hook:
 
     async def after(self, attempt: Attempt, actor: pb.Actor | None) -> None:
         """Runs once the status is up to date, before it is saved. Not for a Task that is being deleted."""
+
+    def saved(self, before: ax.TaskStatus, record: TaskRecord) -> None:
+        """Runs after each change that a controller has stored, with the status from before it."""
 
     async def before_removal(self, attempt: Attempt) -> None:
         """Runs once a deleted Task's actor is gone, before its record goes."""

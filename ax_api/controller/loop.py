@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -18,10 +19,10 @@ from ax_api.controller.hooks import Hook
 from ax_api.controller.lookups import Lookups
 from ax_api.controller.reconcile import Blocked, Reconciler, Requeue
 from ax_api.proto import ax_pb2 as ax
-from ax_api.resources import edits
+from ax_api.resources import edits, timers
 from ax_api.resources.control import ROLE_LABEL
 from ax_api.resources.queue import LEASE_SECONDS, WorkQueue
-from ax_api.resources.records import EVERY_ATESPACE, Key, Records, task_key
+from ax_api.resources.records import EVERY_ATESPACE, Key, Records, TaskRecord, task_key
 from ax_api.workspaces.cache import PREPARED, PreparedCache
 from ax_api.workspaces.seeding import WorkspaceSeeder
 from substrate.control.api.extension import Context
@@ -54,6 +55,7 @@ class Controller:
         self._admitting = asyncio.Lock()
         self._busy = asyncio.Semaphore(MAX_ACTIVE_ATTEMPTS)
         self._entries: dict[Key, list[bytes]] = {}  # For each key in progress, those still to be served.
+        self._timers: dict[Key, float] = {}  # And the seconds after which its attempt wants another.
 
     async def run(self) -> None:
         await _retry(self._queue.renew)
@@ -104,7 +106,7 @@ class Controller:
                 entries = waiting[:_MAX_ENTRIES]
                 del waiting[:_MAX_ENTRIES]
                 delays = await self._reconcile(key)
-                await _retry(partial(self._queue.finish, key, entries, delays))
+                await _retry(partial(self._queue.finish, key, entries, delays, self._timers.pop(key, None)))
             finally:
                 self._busy.release()
         del self._entries[key]
@@ -135,8 +137,21 @@ class Controller:
             if key.kind == "workspace" and not await self._records.get(ax.Workspace, key.atespace, key.name):
                 await self._cache.drop_workspace(key.atespace, key.name)
         elif record := await self._records.get(ax.Task, key.atespace, key.name):
-            attempt = Attempt(record, self._records, self._busy)
-            await Reconciler(attempt, self._lookups, self._control, self._seeder, self._hooks).run()
+            attempt = Attempt(record, self._records, self._busy, self._on_saved)
+            try:
+                await Reconciler(attempt, self._lookups, self._control, self._seeder, self._hooks).run()
+            except (Superseded, Blocked):
+                self._set_timer(key, record)
+                raise
+            self._set_timer(key, record)
+
+    def _set_timer(self, key: Key, record: TaskRecord) -> None:
+        """Not after a failed attempt: a timer in the past would cut its back-off short."""
+        self._timers[key] = max(timers.earliest(record) - time.time(), 0)
+
+    def _on_saved(self, before: ax.TaskStatus, record: TaskRecord) -> None:
+        for hook in self._hooks:
+            hook.saved(before, record)
 
 
 async def _retry(step: Callable[[], Awaitable[None]]) -> None:

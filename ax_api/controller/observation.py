@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import status
 from ax_api.resources.records import TaskRecord
@@ -10,6 +12,14 @@ from substrate.proto import control_pb2 as pb
 
 _INT32_MAX = 2**31 - 1
 _KILLED = 137
+
+
+class Ending(NamedTuple):
+    phase: str
+    reason: str
+    message: str
+    exit_code: int | None
+    is_platform_fault: bool = False  # The command did nothing wrong, and broke no limit of its own.
 
 
 def is_finished(actor: pb.Actor) -> bool:
@@ -45,6 +55,8 @@ def observe_facts(record: TaskRecord, actor: pb.Actor) -> None:
         )
         progress.cut_run = _run_number(actor)
     progress.cut_calls = actor.usage.cut_calls if actor.HasField("usage") else progress.cut_calls
+    if actor.HasField("usage"):
+        _observe_model_calls(record, actor.usage)
     if actor.rollbacks > progress.rollbacks:
         message = f"went back to its last snapshot, losing the work since (rollback {actor.rollbacks})"
         message += f": {actor.last_error}" if actor.last_error else ""
@@ -55,24 +67,46 @@ def observe_facts(record: TaskRecord, actor: pb.Actor) -> None:
     progress.rollbacks, progress.last_error = actor.rollbacks, actor.last_error
 
 
+def _observe_model_calls(record: TaskRecord, usage: pb.Usage) -> None:
+    """Show why the latest model call failed, if that was in this attempt."""
+    if usage.failed_calls > record.progress.failed_calls or not usage.last_failure:
+        reason = "BudgetExhausted" if usage.over_budget else "ProviderError"
+        status.set_caveat(record.resource.status, "ModelCallsAnswered", reason, usage.last_failure)
+    record.progress.failed_calls = usage.failed_calls
+
+
+def ending_of(record: TaskRecord, actor: pb.Actor) -> Ending | None:
+    """How the present attempt ended. None while it goes on."""
+    code = actor.exit_code if is_finished(actor) else None
+    if record.progress.expired:
+        reason = (record.intent.timed_out and record.intent.timed_out_reason) or "DeadlineExceeded"
+        return Ending(status.FAILED, reason, record.progress.expired, code)
+    limit = limits.job_failure(actor.last_error)
+    if limit and (code == _KILLED or actor.stopped_by_state_loss):
+        return Ending(status.FAILED, limit, actor.last_error, _KILLED, not limits.is_own(actor.last_error))
+    if code is None:
+        lost = Ending(status.FAILED, "StateLost", "unsaved work was lost", None, is_platform_fault=True)
+        return lost if actor.stopped_by_state_loss else None
+    message = f"the command exited with code {code}"
+    if not code:
+        return Ending(status.COMPLETED, "CommandSucceeded", message, code)
+    if actor.usage.last_cut and record.progress.cut_run == _run_number(actor):
+        message = f"{actor.usage.last_cut}, and then {message}"
+        return Ending(status.FAILED, "ModelCallCut", message, code, is_platform_fault=True)
+    if failed_call := status.condition(record.resource.status, "ModelCallsAnswered"):
+        message += f", after {failed_call.message}"
+    return Ending(status.FAILED, "CommandFailed", message, code)
+
+
 def observe_phase(record: TaskRecord, actor: pb.Actor) -> None:
     """Set the Task's phase. Every requested suspend and resume must have been carried out."""
     task, current = record.resource, record.resource.status
-    limit = limits.job_failure(actor.last_error)
-    if limit and (actor.exit_code == _KILLED or actor.stopped_by_state_loss):
-        status.set_phase(current, status.FAILED, limit, actor.last_error, exit_code=_KILLED)
-        return
-    if is_finished(actor):
-        code = actor.exit_code
-        phase, reason = (status.FAILED, "CommandFailed") if code else (status.COMPLETED, "CommandSucceeded")
-        message = f"the command exited with code {code}"
-        if code and actor.usage.last_cut and record.progress.cut_run == _run_number(actor):
-            reason, message = "ModelCallCut", f"{actor.usage.last_cut}, and then {message}"
-        status.set_phase(current, phase, reason, message, exit_code=code)
-        return
-    if actor.stopped_by_state_loss:
-        advice = f"unsaved work was lost; `ax resume {actor.name}` carries on from the last snapshot"
-        status.set_phase(current, status.FAILED, "StateLost", advice)
+    if ending := ending_of(record, actor):
+        advice = f"; `ax resume {task.metadata.name}` carries on from the last snapshot"
+        message = ending.message + (advice if ending.reason == "StateLost" else "")
+        current.platform_faults += ending.is_platform_fault and current.phase != status.FAILED
+        status.set_phase(current, ending.phase, ending.reason, message, exit_code=ending.exit_code)
+        record.progress.has_ended = is_finished(actor) or bool(record.progress.expired)
         return
     # A request through the router, or a call to the Control API, also suspends and resumes.
     if task.spec.suspend != actor.explicitly_suspended:

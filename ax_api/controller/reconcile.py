@@ -5,15 +5,17 @@ Every step can be repeated, so an attempt may end anywhere and another controlle
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
-from ax_api.controller import dependencies, observation, probes, translation
+from ax_api.controller import dependencies, observation, outputs, probes, retries, translation
 from ax_api.controller.attempt import Attempt
 from ax_api.controller.dependencies import Dependencies
 from ax_api.controller.hooks import Hook
 from ax_api.controller.lookups import Lookups
-from ax_api.resources import edits, status
+from ax_api.resources import edits, status, timers
 from ax_api.resources.control import BOOT_LABEL, ROLE_LABEL, TASK_LABEL, UID_LABEL, Control, call, if_found
 from ax_api.resources.records import TaskRecord
 from ax_api.resources.validation import binding_path
@@ -24,9 +26,11 @@ from substrate import errors
 from substrate.proto import control_pb2 as pb
 
 START_ATTEMPTS = 3
+ATTEMPT_VARIABLE = "AX_ATTEMPT"
 
 _PERMANENT_ERRORS = (errors.InvalidArgument, errors.Incompatible, errors.Corrupt)
 _RETRIED_ERRORS = (errors.ImageError, errors.StartFailed)
+_CANNOT_RUN = (errors.StartFailed, errors.NoCapacity, errors.Timeout, errors.RolledBack)
 
 
 class Blocked(Exception):
@@ -72,18 +76,28 @@ class Reconciler:
             if self._status.phase == status.TERMINATING:
                 await self._delete()
                 return
+            if time.time() >= timers.removal(self._attempt.record):
+                await self._attempt.expire()
+                return
+            retries.follow_requests(self._attempt.record, self._boot)
+            await self._check_deadline()
             await self._advance()
             await self._observe()
-            for hook in self._hooks:
-                await hook.after(self._attempt, self._actor)
+            await self._run_hooks()
         except (Blocked, errors.Error) as error:
             if self._actor:
                 observation.observe_facts(self._attempt.record, self._actor)
             if isinstance(error, errors.Error):
                 self._report(type(error).__name__, str(error))
+            elif self._status.phase != status.TERMINATING:
+                await self._run_hooks()
             await self._attempt.save()
             raise
         await self._attempt.save()
+
+    async def _run_hooks(self) -> None:
+        for hook in self._hooks:
+            await hook.after(self._attempt, self._actor)
 
     @property
     def _ref(self) -> pb.Ref:
@@ -107,16 +121,44 @@ class Reconciler:
             await hook.before_removal(self._attempt)
         await self._attempt.remove()
 
+    def _has_old_files(self) -> bool:
+        """Whether the actor has yet to be restarted for a retry or a rerun."""
+        return bool(self._actor and self._actor.spec.files_version != self._progress.files_version)
+
+    def _present_actor(self) -> pb.Actor | None:
+        """The actor, unless what it shows is from an earlier attempt."""
+        return self._actor if self._progress.boot == self._boot and not self._has_old_files() else None
+
+    async def _check_deadline(self) -> None:
+        """End the command if its time is up. One that has ended by itself keeps its own result."""
+        actor, progress = self._actor, self._progress
+        if not ((present := self._present_actor()) and observation.is_finished(present)):
+            retries.check_deadline(self._attempt.record, time.time())
+        if not (progress.expired and actor) or observation.is_finished(actor):
+            return
+        if progress.has_ended and not (actor.state == "Running" and actor.spec.command):
+            return
+        await self._attempt.save()  # First, so that its exit is never taken for a failure of its own.
+        if actor.tier != "new" and (progress.is_counted or actor.worker) and not actor.stopped_by_state_loss:
+            async with self._attempt.idle():
+                with suppress(*_CANNOT_RUN):
+                    await call(self._control.EndCommand(self._ref))
+            await self._find_actor()
+        if self._actor and not observation.is_finished(self._actor):
+            await self._suspend()
+
     async def _advance(self) -> None:
         progress = self._progress
-        if self._actor is None and progress.boot and not self._may_start_afresh():
+        if self._actor is None and (progress.expired or (progress.boot and not self._may_start_afresh())):
             return
         try:
             if progress.synced != self._intent.generation:
                 progress.failure = None
                 await self._sync()
                 progress.synced = self._intent.generation
-            if not progress.failure:
+            if not (progress.failure or progress.expired) and time.time() >= progress.retry_at:
+                progress.retry_at = 0
+                await self._retry_if_due()
                 await self._apply_request()
             progress.failed_starts = 0
         except PreparationFailed as error:
@@ -137,7 +179,7 @@ class Reconciler:
         resumed = self._intent.requested_at > progress.obeyed and not self._task.spec.suspend
         if progress.boot != self._boot or (resumed and progress.failure):
             progress.actor_id, progress.boot, progress.bound, progress.folders = "", "", {}, []
-            progress.synced = -1
+            progress.synced, progress.retry_at = -1, 0
             return True
         progress.obeyed = self._intent.requested_at
         if not self._status.HasField("exit_code"):
@@ -178,6 +220,8 @@ class Reconciler:
                 self._status, "ReferencesResolved", "NotFound", missing and f"{missing} not found"
             )
             return
+        if self._progress.expired:
+            return
         if self._actor and self._task.spec.suspend:
             await self._apply_request()
         if found.missing:
@@ -205,7 +249,7 @@ class Reconciler:
                 actor=self._ref, access=access, priority=priority, labels=pb.Labels(labels=labels, merge=True)
             )
             try:
-                await call(self._control.UpdateActor(request))
+                self._actor = await call(self._control.UpdateActor(request))
             except errors.Error as error:
                 status.set_condition(self._status, "GatewayReady", False, "PolicyApplyFailed", str(error))
                 if isinstance(error, errors.InvalidArgument):
@@ -232,7 +276,7 @@ class Reconciler:
         actor.persist.extend(folder for folder in folders if folder != "/workspace")
         actor.log_preface = seeding.transcript
         # The earlier seeds still count if the actor has never run.
-        seeds = dict(self._actor.spec.seeds if self._actor else {}) | seeding.seeds
+        seeds = dict(earlier.spec.seeds if (earlier := self._actor_with_files()) else {}) | seeding.seeds
         for folder, checkpoint in seeds.items():
             actor.seeds[folder].CopyFrom(checkpoint)
         await self._report_limits(actor, image)
@@ -242,8 +286,12 @@ class Reconciler:
         self._rules_in_force(access, found)
         self._report_workspaces(seeding)
         status.set_caveat(self._status, "ReferencesResolved", "", "")
-        progress.boot, progress.folders, progress.obeyed = self._boot, folders, -1
-        progress.runner_ready, progress.mcp_rules = False, translation.mcp_rules(found)
+        progress.boot, progress.folders, progress.mcp_rules = (
+            self._boot,
+            folders,
+            translation.mcp_rules(found),
+        )
+        retries.begin_attempt(self._attempt.record)
         assert self._actor
         progress.actor_id, progress.rollbacks = self._actor.id, self._actor.rollbacks
         self._status.actor = self._actor.name
@@ -263,13 +311,18 @@ class Reconciler:
         seeding = await self._attempt.wait(
             self._seeder.seed(self._task, found.workspaces, base, goal_provider, self._progress)
         )
-        if self._actor and (self._actor.generation or self._actor.state != "Suspended"):
+        earlier = None if self._has_old_files() else self._actor
+        if earlier and (earlier.generation or earlier.state != "Suspended"):
             await self._keep_existing_files(seeding)
         return seeding
 
+    def _actor_with_files(self) -> pb.Actor | None:
+        """The actor, unless a rerun is to replace its folders and their starting content."""
+        return None if self._has_old_files() and not self._progress.boot else self._actor
+
     def _kept_folders(self) -> set[str]:
         """The Task's kept folders. The actor may know of more than the record, after a crash."""
-        return {*self._progress.folders, *(self._actor.spec.persist if self._actor else ())}
+        return {*self._progress.folders, *(actor.spec.persist if (actor := self._actor_with_files()) else ())}
 
     async def _keep_existing_files(self, seeding: Seeding) -> None:
         """Drop each new folder whose layer would hide files that the Task already has there."""
@@ -283,8 +336,18 @@ class Reconciler:
                     seeding.seeds.pop(folder, None)
                     seeding.left_out.append(f"{folder} keeps its files, so nothing new was put there")
 
+    async def _retry_if_due(self) -> None:
+        """Restart the actor as it is, so that a retry gets the image and files that the first attempt got."""
+        if self._actor and self._has_old_files():
+            spec = copy.deepcopy(self._actor.spec)
+            spec.log_preface = b""
+            await self._put_actor(spec)
+
     async def _put_actor(self, spec: pb.ActorSpec) -> None:
-        labels, key = self._labels(self._boot), self._attempt.key
+        labels, key, is_fresh = self._labels(self._boot), self._attempt.key, self._has_old_files()
+        spec.files_version = self._progress.files_version
+        if all(variable.name != ATTEMPT_VARIABLE for variable in self._task.spec.env):
+            spec.env[ATTEMPT_VARIABLE] = str(self._status.attempts + 1)
         if self._actor is None:
             create = pb.CreateActorRequest(atespace=key.atespace, name=key.name, spec=spec, labels=labels)
             try:
@@ -294,7 +357,7 @@ class Reconciler:
                     "ActorNameTaken", f'an actor named "{key.name}" exists that is not this Task\'s'
                 )
                 raise Requeue from None
-        elif self._actor.labels.get(BOOT_LABEL) != self._boot:
+        elif is_fresh or self._actor.labels.get(BOOT_LABEL) != self._boot:
             update = pb.UpdateActorRequest(
                 actor=self._ref, restart_with=spec, labels=pb.Labels(labels=labels, merge=True)
             )
@@ -302,7 +365,8 @@ class Reconciler:
                 await self._suspend()
             async with self._attempt.idle():
                 self._actor = await call(self._control.UpdateActor(update))
-            status.add_event(self._status, "Restarted", "with the changed spec and the same files")
+            how = "on fresh files" if is_fresh else "with the changed spec and the same files"
+            status.add_event(self._status, "Restarted", how)
 
     def _report_workspaces(self, seeding: Seeding) -> None:
         earlier = status.condition(self._status, "WorkspaceReady")
@@ -345,6 +409,7 @@ class Reconciler:
             resume = pb.ResumeRequest(actor=self._ref, boot=self._intent.from_files)
             waking = call(self._control.ResumeActor(resume))
             self._actor = (await self._attempt.wait(waking, despite=_asks_to_suspend)).actor
+            retries.count_start(self._attempt.record)
         progress.obeyed = self._intent.requested_at
 
     async def _suspend(self) -> None:
@@ -352,22 +417,38 @@ class Reconciler:
             self._actor = await call(self._control.SuspendActor(pb.SuspendRequest(actor=self._ref)))
 
     async def _observe(self) -> None:
-        actor, progress = self._actor, self._progress
-        if actor is None:
+        record, progress, actor = self._attempt.record, self._progress, self._present_actor()
+        if self._actor is None:
             self._status.worker_ip = self._status.actor = ""
             status.set_caveat(self._status, "GatewayReady", "", "")
         else:
-            observation.observe_facts(self._attempt.record, actor)
-            if progress.failure and progress.boot == self._boot and observation.has_woken(actor):
-                # It failed to wake for us, but has since woken for someone else.
-                progress.failure, progress.obeyed = None, self._intent.requested_at
+            observation.observe_facts(record, self._actor)
+        if progress.failure and actor and observation.has_woken(actor):
+            # It failed to wake for us, but has since woken for someone else.
+            progress.failure, progress.obeyed = None, self._intent.requested_at
         if progress.failure:
             status.set_phase(self._status, status.FAILED, *progress.failure)
         elif actor:
-            awaited = self._task.spec.runner == "image" and not progress.runner_ready
-            if awaited and actor.state == "Running" and not observation.is_finished(actor):
-                async with self._attempt.idle():
-                    progress.runner_ready = await probes.runner_is_ready(self._control, self._ref)
-            observation.observe_phase(self._attempt.record, actor)
-            if awaited and not progress.runner_ready and self._status.phase == status.RUNNING:
+            await self._observe_attempt(actor)
+        elif progress.expired and self._status.phase != status.FAILED:
+            observation.observe_phase(record, pb.Actor())
+
+    async def _observe_attempt(self, actor: pb.Actor) -> None:
+        record, progress = self._attempt.record, self._progress
+        if observation.has_woken(actor) or actor.stopped_by_state_loss:
+            retries.count_start(record)
+        ending = observation.ending_of(record, actor)
+        if ending and retries.try_again(record, ending, time.time()):
+            return
+        if ending and ending.reason != "StateLost" and progress.collected != list(self._task.spec.outputs):
+            async with self._attempt.idle():
+                await outputs.collect(self._control, record, actor)
+        awaited = self._task.spec.runner == "image" and not progress.runner_ready
+        if awaited and actor.state == "Running" and not ending:
+            async with self._attempt.idle():
+                progress.runner_ready = await probes.runner_is_ready(self._control, self._ref)
+        observation.observe_phase(record, actor)
+        if self._status.phase == status.RUNNING:
+            retries.count_start(record)  # One from release 0.1.0 may be parked, and has no count.
+            if awaited and not progress.runner_ready:
                 raise Requeue

@@ -396,6 +396,8 @@ class TaskStatus(_message.Message):
     STARTED_AT_FIELD_NUMBER: _builtins.int
     FINISHED_AT_FIELD_NUMBER: _builtins.int
     PLATFORM_FAULTS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    APPLIED_SUSPEND_FIELD_NUMBER: _builtins.int
     phase: _builtins.str
     """Pending, Running, Suspended, Completed, Failed or Terminating."""
     id: _builtins.str
@@ -406,11 +408,13 @@ class TaskStatus(_message.Message):
     image: _builtins.str
     """What really runs."""
     attempts: _builtins.int
-    """How many times its command has been started on fresh files."""
+    """How many times its command has started: at first, and for each retry, rerun and changed spec."""
     parent: _builtins.str
     """The Task that made it, in the same atespace."""
     platform_faults: _builtins.int
     """The attempts that the platform ended, through no fault of the command. They use up no retry."""
+    applied_suspend: _builtins.bool
+    """`spec.suspend` as it was last applied, whatever has suspended or resumed the Task since."""
     @_builtins.property
     def pending_approval(self) -> Global___PendingApproval: ...
     @_builtins.property
@@ -431,6 +435,10 @@ class TaskStatus(_message.Message):
     def finished_at(self) -> _timestamp_pb2.Timestamp:
         """Set while it is Completed or Failed."""
 
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The outputs that were kept, by their paths from the working directory, or else from /."""
+
     def __init__(
         self,
         *,
@@ -450,10 +458,12 @@ class TaskStatus(_message.Message):
         started_at: _timestamp_pb2.Timestamp | None = ...,
         finished_at: _timestamp_pb2.Timestamp | None = ...,
         platform_faults: _builtins.int = ...,
+        outputs: _abc.Iterable[_builtins.str] | None = ...,
+        applied_suspend: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "finished_at", b"finished_at", "pending_approval", b"pending_approval", "started_at", b"started_at", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "actor", b"actor", "attempts", b"attempts", "conditions", b"conditions", "events", b"events", "exit_code", b"exit_code", "finished_at", b"finished_at", "id", b"id", "image", b"image", "parent", b"parent", "pending_approval", b"pending_approval", "phase", b"phase", "platform_faults", b"platform_faults", "refusals", b"refusals", "started_at", b"started_at", "usage", b"usage", "worker_ip", b"worker_ip"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "actor", b"actor", "applied_suspend", b"applied_suspend", "attempts", b"attempts", "conditions", b"conditions", "events", b"events", "exit_code", b"exit_code", "finished_at", b"finished_at", "id", b"id", "image", b"image", "outputs", b"outputs", "parent", b"parent", "pending_approval", b"pending_approval", "phase", b"phase", "platform_faults", b"platform_faults", "refusals", b"refusals", "started_at", b"started_at", "usage", b"usage", "worker_ip", b"worker_ip"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -1397,16 +1407,20 @@ class UpdateTasksRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TASKS_FIELD_NUMBER: _builtins.int
+    APPLY_FIELD_NUMBER: _builtins.int
+    apply: _builtins.bool
+    """As `ax apply` does: `spec.suspend` counts only if it differs from `status.applied_suspend`."""
     @_builtins.property
     def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Task]: ...
     def __init__(
         self,
         *,
         tasks: _abc.Iterable[Global___Task] | None = ...,
+        apply: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["apply", b"apply", "tasks", b"tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1426,6 +1440,125 @@ class UpdateTasksResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UpdateTasksResponse: _TypeAlias = UpdateTasksResponse  # noqa: Y015
+
+@_typing.final
+class WatchTasksRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ATESPACE_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
+    atespace: _builtins.str
+    """Empty and "*" mean all."""
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Only those that have all of these labels."""
+
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Only these. It needs one atespace."""
+
+    def __init__(
+        self,
+        *,
+        atespace: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["atespace", b"atespace", "labels", b"labels", "names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchTasksRequest: _TypeAlias = WatchTasksRequest  # noqa: Y015
+
+@_typing.final
+class RerunTaskRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATESPACE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    atespace: _builtins.str
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        atespace: _builtins.str = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["atespace", b"atespace", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RerunTaskRequest: _TypeAlias = RerunTaskRequest  # noqa: Y015
+
+@_typing.final
+class ReadOutputsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATESPACE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    atespace: _builtins.str
+    name: _builtins.str
+    path: _builtins.str
+    """One file's content, by its name in `status.outputs` or below one. Empty for a tar archive of a folder with all."""
+    def __init__(
+        self,
+        *,
+        atespace: _builtins.str = ...,
+        name: _builtins.str = ...,
+        path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["atespace", b"atespace", "name", b"name", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadOutputsRequest: _TypeAlias = ReadOutputsRequest  # noqa: Y015
+
+@_typing.final
+class ReadOutputsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadOutputsResponse: _TypeAlias = ReadOutputsResponse  # noqa: Y015
 
 @_typing.final
 class DeleteTasksRequest(_message.Message):

@@ -901,6 +901,21 @@ class AXExtensionsStub:
                 request_serializer=ax__api_dot_proto_dot_ax__pb2.DeleteTasksRequest.SerializeToString,
                 response_deserializer=ax__api_dot_proto_dot_ax__pb2.DeleteTasksResponse.FromString,
                 _registered_method=True)
+        self.WatchTasks = channel.unary_stream(
+                '/ax.v1alpha1.AXExtensions/WatchTasks',
+                request_serializer=ax__api_dot_proto_dot_ax__pb2.WatchTasksRequest.SerializeToString,
+                response_deserializer=ax__api_dot_proto_dot_ax__pb2.WatchTaskResponse.FromString,
+                _registered_method=True)
+        self.RerunTask = channel.unary_unary(
+                '/ax.v1alpha1.AXExtensions/RerunTask',
+                request_serializer=ax__api_dot_proto_dot_ax__pb2.RerunTaskRequest.SerializeToString,
+                response_deserializer=ax__api_dot_proto_dot_ax__pb2.Task.FromString,
+                _registered_method=True)
+        self.ReadOutputs = channel.unary_stream(
+                '/ax.v1alpha1.AXExtensions/ReadOutputs',
+                request_serializer=ax__api_dot_proto_dot_ax__pb2.ReadOutputsRequest.SerializeToString,
+                response_deserializer=ax__api_dot_proto_dot_ax__pb2.ReadOutputsResponse.FromString,
+                _registered_method=True)
 
 
 class AXExtensionsServicer:
@@ -927,6 +942,28 @@ class AXExtensionsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchTasks(self, request, context):
+        """Sends INITIAL for each Task, then SYNCED with none, then ADDED, MODIFIED and DELETED. A Task that no longer
+        has the labels counts as DELETED, which comes with only its name and atespace. It never ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RerunTask(self, request, context):
+        """Starts a Completed or Failed Task again, on its Workspaces as they are now. Returns it, Pending.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadOutputs(self, request, context):
+        """What a finished Task kept of `spec.outputs`. Never wakes it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AXExtensionsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -944,6 +981,21 @@ def add_AXExtensionsServicer_to_server(servicer, server):
                     servicer.DeleteTasks,
                     request_deserializer=ax__api_dot_proto_dot_ax__pb2.DeleteTasksRequest.FromString,
                     response_serializer=ax__api_dot_proto_dot_ax__pb2.DeleteTasksResponse.SerializeToString,
+            ),
+            'WatchTasks': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchTasks,
+                    request_deserializer=ax__api_dot_proto_dot_ax__pb2.WatchTasksRequest.FromString,
+                    response_serializer=ax__api_dot_proto_dot_ax__pb2.WatchTaskResponse.SerializeToString,
+            ),
+            'RerunTask': grpc.unary_unary_rpc_method_handler(
+                    servicer.RerunTask,
+                    request_deserializer=ax__api_dot_proto_dot_ax__pb2.RerunTaskRequest.FromString,
+                    response_serializer=ax__api_dot_proto_dot_ax__pb2.Task.SerializeToString,
+            ),
+            'ReadOutputs': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadOutputs,
+                    request_deserializer=ax__api_dot_proto_dot_ax__pb2.ReadOutputsRequest.FromString,
+                    response_serializer=ax__api_dot_proto_dot_ax__pb2.ReadOutputsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1027,6 +1079,87 @@ class AXExtensions:
             '/ax.v1alpha1.AXExtensions/DeleteTasks',
             ax__api_dot_proto_dot_ax__pb2.DeleteTasksRequest.SerializeToString,
             ax__api_dot_proto_dot_ax__pb2.DeleteTasksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchTasks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ax.v1alpha1.AXExtensions/WatchTasks',
+            ax__api_dot_proto_dot_ax__pb2.WatchTasksRequest.SerializeToString,
+            ax__api_dot_proto_dot_ax__pb2.WatchTaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RerunTask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ax.v1alpha1.AXExtensions/RerunTask',
+            ax__api_dot_proto_dot_ax__pb2.RerunTaskRequest.SerializeToString,
+            ax__api_dot_proto_dot_ax__pb2.Task.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadOutputs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ax.v1alpha1.AXExtensions/ReadOutputs',
+            ax__api_dot_proto_dot_ax__pb2.ReadOutputsRequest.SerializeToString,
+            ax__api_dot_proto_dot_ax__pb2.ReadOutputsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -238,6 +238,14 @@ class AXExtensionsStub:
     """UpdateTask for up to 1,000 Tasks. If one is refused, none is stored."""
     DeleteTasks: _grpc.UnaryUnaryMultiCallable[_ax_pb2.DeleteTasksRequest, _ax_pb2.DeleteTasksResponse]
     """DeleteTask for up to 1,000 Tasks. One that does not exist is no error."""
+    WatchTasks: _grpc.UnaryStreamMultiCallable[_ax_pb2.WatchTasksRequest, _ax_pb2.WatchTaskResponse]
+    """Sends INITIAL for each Task, then SYNCED with none, then ADDED, MODIFIED and DELETED. A Task that no longer
+    has the labels counts as DELETED, which comes with only its name and atespace. It never ends.
+    """
+    RerunTask: _grpc.UnaryUnaryMultiCallable[_ax_pb2.RerunTaskRequest, _ax_pb2.Task]
+    """Starts a Completed or Failed Task again, on its Workspaces as they are now. Returns it, Pending."""
+    ReadOutputs: _grpc.UnaryStreamMultiCallable[_ax_pb2.ReadOutputsRequest, _ax_pb2.ReadOutputsResponse]
+    """What a finished Task kept of `spec.outputs`. Never wakes it."""
 
 @_typing.type_check_only
 class AXExtensionsAsyncStub(AXExtensionsStub):
@@ -248,6 +256,14 @@ class AXExtensionsAsyncStub(AXExtensionsStub):
     """UpdateTask for up to 1,000 Tasks. If one is refused, none is stored."""
     DeleteTasks: _aio.UnaryUnaryMultiCallable[_ax_pb2.DeleteTasksRequest, _ax_pb2.DeleteTasksResponse]  # type: ignore[assignment]
     """DeleteTask for up to 1,000 Tasks. One that does not exist is no error."""
+    WatchTasks: _aio.UnaryStreamMultiCallable[_ax_pb2.WatchTasksRequest, _ax_pb2.WatchTaskResponse]  # type: ignore[assignment]
+    """Sends INITIAL for each Task, then SYNCED with none, then ADDED, MODIFIED and DELETED. A Task that no longer
+    has the labels counts as DELETED, which comes with only its name and atespace. It never ends.
+    """
+    RerunTask: _aio.UnaryUnaryMultiCallable[_ax_pb2.RerunTaskRequest, _ax_pb2.Task]  # type: ignore[assignment]
+    """Starts a Completed or Failed Task again, on its Workspaces as they are now. Returns it, Pending."""
+    ReadOutputs: _aio.UnaryStreamMultiCallable[_ax_pb2.ReadOutputsRequest, _ax_pb2.ReadOutputsResponse]  # type: ignore[assignment]
+    """What a finished Task kept of `spec.outputs`. Never wakes it."""
 
 class AXExtensionsServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -273,5 +289,31 @@ class AXExtensionsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_ax_pb2.DeleteTasksResponse, _abc.Awaitable[_ax_pb2.DeleteTasksResponse]]:
         """DeleteTask for up to 1,000 Tasks. One that does not exist is no error."""
+
+    @_abc_1.abstractmethod
+    def WatchTasks(
+        self,
+        request: _ax_pb2.WatchTasksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_ax_pb2.WatchTaskResponse], _abc.AsyncIterator[_ax_pb2.WatchTaskResponse]]:
+        """Sends INITIAL for each Task, then SYNCED with none, then ADDED, MODIFIED and DELETED. A Task that no longer
+        has the labels counts as DELETED, which comes with only its name and atespace. It never ends.
+        """
+
+    @_abc_1.abstractmethod
+    def RerunTask(
+        self,
+        request: _ax_pb2.RerunTaskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_ax_pb2.Task, _abc.Awaitable[_ax_pb2.Task]]:
+        """Starts a Completed or Failed Task again, on its Workspaces as they are now. Returns it, Pending."""
+
+    @_abc_1.abstractmethod
+    def ReadOutputs(
+        self,
+        request: _ax_pb2.ReadOutputsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_ax_pb2.ReadOutputsResponse], _abc.AsyncIterator[_ax_pb2.ReadOutputsResponse]]:
+        """What a finished Task kept of `spec.outputs`. Never wakes it."""
 
 def add_AXExtensionsServicer_to_server(servicer: AXExtensionsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -13,7 +13,7 @@ from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import status
 from ax_api.resources.records import Intent, R, Record, TaskRecord
 from ax_api.resources.validation import API_VERSION
-from substrate.errors import AlreadyExists
+from substrate.errors import AlreadyExists, InvalidArgument
 from substrate.model.names import DEFAULT_ATESPACE
 
 FORK_SECONDS = 300
@@ -52,17 +52,23 @@ def replace(old: Record[R] | None, sent: R) -> Record[R]:
     return Record(new)
 
 
-def replace_task(old: TaskRecord | None, sent: ax.Task) -> TaskRecord:
+def replace_task(old: TaskRecord | None, sent: ax.Task, *, apply: bool = False) -> TaskRecord:
+    """With `apply`, a `suspend` that is as it was last applied undoes no suspend or resume since."""
     task = replace(old, sent).resource
     if old is None:
         task.status.CopyFrom(ax.TaskStatus(id=f"task-{task.metadata.name}-{int(time.time())}"))
         status.set_phase(task.status, status.PENDING, "Accepted")
+        task.status.applied_suspend = task.spec.suspend
         uid = uuid.uuid4().hex
         return Record(task, Intent(uid=uid, token_account=uid))
     if old.resource.status.phase == status.TERMINATING:
         raise AlreadyExists(f'task "{task.metadata.name}" is being deleted: apply it again once it is gone')
     before, old.resource = old.resource, task
     task.status.CopyFrom(before.status)
+    if task.spec.suspend != (before.status.applied_suspend if apply else before.spec.suspend):
+        task.status.applied_suspend = task.spec.suspend
+    else:
+        task.spec.suspend = before.spec.suspend
     if task == before:
         return old
     touch(old)
@@ -71,7 +77,7 @@ def replace_task(old: TaskRecord | None, sent: ax.Task) -> TaskRecord:
     if task.spec.gateway.name != before.spec.gateway.name:
         status.await_rules(task.status)
     if boot_fingerprint(task.spec) != boot_fingerprint(before.spec):
-        old.intent.from_files = False
+        old.intent.from_files, old.intent.timed_out = False, ""
         # At once, so that nobody who now waits for the Task takes the last run's result for this one's.
         status.set_phase(task.status, status.PENDING, "SpecChanged")
     return old
@@ -98,22 +104,35 @@ def suspend(record: TaskRecord) -> TaskRecord:
 def resume(record: TaskRecord, from_files: bool) -> TaskRecord:
     task = record.resource
     task.spec.suspend = False
-    ready = status.condition(task.status, "Ready")
-    if task.status.phase == status.FAILED and ready and ready.reason not in ("CommandFailed", "ModelCallCut"):
+    # Release 0.1.0 did not store `has_ended`.
+    has_ended = record.progress.has_ended or status.reason(task.status) in ("CommandFailed", "ModelCallCut")
+    if task.status.phase == status.FAILED and not has_ended:
         status.set_phase(task.status, status.PENDING, "Retrying")
     return _request(record, from_files)
 
 
-def time_out(record: TaskRecord, why: str) -> TaskRecord:
+def rerun(record: TaskRecord) -> TaskRecord:
+    task = record.resource
+    if task.status.phase not in status.FINISHED:
+        raise InvalidArgument(
+            f'task "{task.metadata.name}" is {task.status.phase}: only a finished Task can be rerun'
+        )
+    record.intent.reruns += 1
+    record.intent.timed_out, task.spec.suspend = "", False
+    status.set_phase(task.status, status.PENDING, "Rerun", "it starts again on fresh files")
+    return _request(record, from_files=False)
+
+
+def time_out(record: TaskRecord, why: str, reason: str = "") -> TaskRecord:
     """Fail an unfinished Task as if its own deadline had passed."""
     if record.intent.timed_out or record.resource.status.phase in (*status.FINISHED, status.TERMINATING):
         return record
-    record.intent.timed_out = why
+    record.intent.timed_out, record.intent.timed_out_reason = why, reason
     return touch(record)
 
 
-def terminate(record: TaskRecord) -> TaskRecord:
-    status.set_phase(record.resource.status, status.TERMINATING, "Deleting")
+def terminate(record: TaskRecord, reason: str = "Deleting") -> TaskRecord:
+    status.set_phase(record.resource.status, status.TERMINATING, reason)
     return touch(record)
 
 
@@ -128,11 +147,11 @@ def fork(parent: TaskRecord, name: str, uid: str) -> TaskRecord:
     child.resource.status.conditions.extend(
         entry
         for entry in source.status.conditions
-        if entry.type not in ("Ready", "GatewayReady", "StateLost")
+        if entry.type not in ("Ready", "GatewayReady", "StateLost", "OutputsKept", "ModelCallsAnswered")
     )
     status.add_event(child.resource.status, "Forked", f'from task "{source.metadata.name}"')
     child.intent = Intent(uid, parent.intent.token_account, fork_deadline=time.time() + FORK_SECONDS)
-    child.progress.boot = parent.progress.boot
+    child.progress.boot, child.progress.files_version = parent.progress.boot, parent.progress.files_version
     child.progress.bound = dict(parent.progress.bound)
     child.progress.folders = list(parent.progress.folders)
     child.progress.mcp_rules = list(parent.progress.mcp_rules)

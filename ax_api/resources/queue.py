@@ -17,10 +17,17 @@ from substrate.storage import keys
 GROUP = "controllers"
 LEASE_SECONDS = 8.0
 
-_KEYS = [keys.API_WORK, keys.API_CONTROLLERS, keys.API_LOCKS, keys.API_LATER, keys.API_ATTEMPTS]
+_KEYS = [
+    keys.API_WORK,
+    keys.API_CONTROLLERS,
+    keys.API_LOCKS,
+    keys.API_LATER,
+    keys.API_ATTEMPTS,
+    keys.API_TIMERS,
+]
 
 _PRELUDE = f"""
-local work, leases, locks, later, attempts = unpack(KEYS)
+local work, leases, locks, later, attempts, timers = unpack(KEYS)
 local group, me = '{GROUP}', ARGV[1]
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
@@ -49,9 +56,11 @@ for _, consumer in ipairs(redis.call('XINFO', 'CONSUMERS', work, group)) do
 end
 """
 _RELEASE_DUE = """
-for _, key in ipairs(redis.call('ZRANGEBYSCORE', later, '-inf', now, 'LIMIT', 0, 1000)) do
-  redis.call('ZREM', later, key)
-  redis.call('XADD', work, '*', 'key', key)
+for _, waiting in ipairs({later, timers}) do
+  for _, key in ipairs(redis.call('ZRANGEBYSCORE', waiting, '-inf', now, 'LIMIT', 0, 1000)) do
+    redis.call('ZREM', waiting, key)
+    redis.call('XADD', work, '*', 'key', key)
+  end
 end
 """
 _LOCK = """
@@ -68,7 +77,12 @@ if longest > 0 then
 else
   redis.call('HDEL', attempts, key)
 end
-for index = 5, #ARGV do
+if ARGV[5] == 'inf' then
+  redis.call('ZREM', timers, key)
+elseif ARGV[5] ~= '' then
+  redis.call('ZADD', timers, now + ARGV[5], key)
+end
+for index = 6, #ARGV do
   redis.call('XACK', work, group, ARGV[index])
   redis.call('XDEL', work, ARGV[index])
 end
@@ -81,6 +95,7 @@ class WorkQueue:
         self._redis: Any = redis
         self._name = uuid.uuid4().hex
         self._lease = lease
+        self._scripts: dict[str, Any] = {}
 
     async def renew(self) -> None:
         """Extend this controller's lease, and take back the entries of those whose lease ran out."""
@@ -118,9 +133,18 @@ class WorkQueue:
             (entry, Key.parse(fields[b"key"])) for _, entries in reply for entry, fields in entries if fields
         ]
 
-    async def finish(self, key: Key, entries: Sequence[bytes], retry: tuple[float, float] = (0, 0)) -> None:
-        """Acknowledge and unlock. `retry` is the first and the longest delay of a back-off that doubles."""
-        await self._run(_FINISH, str(key), *retry, *entries)
+    async def finish(
+        self,
+        key: Key,
+        entries: Sequence[bytes],
+        retry: tuple[float, float] = (0, 0),
+        timer: float | None = None,
+    ) -> None:
+        """Acknowledge and unlock. `retry` is the first and the longest delay of a back-off that doubles.
+
+        `timer` replaces the key's one timer, which queues it after that many seconds, if that is finite.
+        """
+        await self._run(_FINISH, str(key), *retry, "" if timer is None else timer, *entries)
 
     async def lock(self, key: Key) -> bool:
         return bool(await self._run(_LOCK, str(key)))
@@ -132,4 +156,6 @@ class WorkQueue:
         return bool(await self._run("return alive(redis.call('HGET', locks, ARGV[2]))", str(key)))
 
     async def _run(self, script: str, *arguments: str | bytes | float) -> object:
-        return await self._redis.register_script(_PRELUDE + script)(_KEYS, [self._name, *arguments])
+        if script not in self._scripts:
+            self._scripts[script] = self._redis.register_script(_PRELUDE + script)
+        return await self._scripts[script](_KEYS, [self._name, *arguments])

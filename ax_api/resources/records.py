@@ -7,8 +7,9 @@ controllers' work and tells watchers, so neither can be lost between two writes.
 from __future__ import annotations
 
 import asyncio
+import itertools
 import uuid
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence, Set
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -27,6 +28,7 @@ BATCH = 200
 _WRITTEN = 1
 _AFTER_THE_BACKUP = -1  # A new record is a new key, so it waits while a backup lists the keys.
 _BACKUP_POLL_SECONDS = 0.05
+_GATHER_SECONDS = 0.1  # Changes that come close together are read together.
 
 R = TypeVar("R", ax.Task, ax.Workspace, ax.Gateway, ax.Model)
 # "saved" and "touched" have a controller look at the record, and "saved" also lists it first.
@@ -99,6 +101,8 @@ class Intent(msgspec.Struct):
     fork_deadline: float = 0  # For a fork: when to stop waiting for its actor.
     reruns: int = 0
     timed_out: str = ""  # Why it is to end as if its own deadline had passed.
+    timed_out_reason: str = ""  # In place of DeadlineExceeded.
+    not_after: float = 0  # A deadline that it inherited, which counts whether or not it has started.
 
 
 class Refusal(NamedTuple):
@@ -127,7 +131,7 @@ class Progress(msgspec.Struct):
     last_error: str = ""
     cut_calls: int = 0
     cut_run: int = -1  # The run of its command in which the latest model call was cut.
-    series: str = ""  # Names the spec and the rerun that the next four belong to.
+    series: str = ""  # Names the spec and the rerun that the next four fields belong to.
     failures: int = 0  # The retries that it has used.
     faults: int = 0  # The attempts that were started again at no cost.
     retry_at: float = 0
@@ -135,6 +139,8 @@ class Progress(msgspec.Struct):
     reruns: int = 0  # The `reruns` that was carried out.
     files_version: int = 0  # As in the actor's spec. It rises for each start on fresh files.
     is_counted: bool = False  # Whether `status.attempts` includes the present attempt.
+    has_ended: bool = False  # Whether that is over for good, so that no resume can carry it on.
+    failed_calls: int = 0  # Model calls, as in the actor's usage.
     collected: list[str] = []  # The `spec.outputs` that were looked for when this attempt ended.
     outputs: dict[str, str] = {}  # An output's name -> its path in `checkpoint`.
     checkpoint: str = ""
@@ -178,6 +184,7 @@ class Records:
         self._redis: Any = redis
         self._script = redis.register_script(_WRITE)
         self._followers: dict[Key, set[asyncio.Event]] = {}
+        self._listeners: set[Callable[[Key | None], None]] = set()  # None: anything may have changed.
 
     async def get(self, kind: type[R], atespace: str, name: str) -> Record[R] | None:
         key = Key.of(kind, atespace, name)
@@ -197,6 +204,42 @@ class Records:
             if not self._followers[key]:
                 del self._followers[key]
 
+    async def follow_all(
+        self, kind: type[R], atespace: str, only: Set[Key] = frozenset()
+    ) -> AsyncGenerator[tuple[Key, Record[R] | None] | None]:
+        """Each record now, then None, then each whenever it may have changed. `listen` must be running."""
+        stale: set[Key | None] = {None}
+        present: set[Key] = set()
+        changed, name = asyncio.Event(), kind.__name__.lower()
+
+        def note(key: Key | None) -> None:
+            if key is None or (
+                key in only if only else key.kind == name and atespace in (EVERY_ATESPACE, key.atespace)
+            ):
+                stale.add(key)
+                changed.set()
+
+        self._listeners.add(note)
+        try:
+            for round_number in itertools.count():
+                noted = stale.copy()
+                stale.clear()
+                if None in noted:
+                    noted.update(present, only or await self.names(kind, atespace))
+                wanted = sorted(filter(None, noted))
+                for start in range(0, len(wanted), BATCH):
+                    page = wanted[start : start + BATCH]
+                    for key, record in zip(page, await self._read(kind, page), strict=True):
+                        (present.add if record else present.discard)(key)
+                        yield key, record
+                if not round_number:
+                    yield None
+                await changed.wait()
+                await asyncio.sleep(_GATHER_SECONDS)
+                changed.clear()
+        finally:
+            self._listeners.remove(note)
+
     async def listen(self) -> None:
         """Tell this process's followers of changes, over one subscription, until that fails."""
         async with self._redis.pubsub() as subscription:
@@ -204,8 +247,10 @@ class Records:
             while True:
                 if message := await subscription.get_message(timeout=1):
                     # Anything may have changed while there was no subscription.
-                    is_change = message["type"] == "message"
-                    for key in [Key.parse(message["data"])] if is_change else self._followers:
+                    named = Key.parse(message["data"]) if message["type"] == "message" else None
+                    for listener in self._listeners:
+                        listener(named)
+                    for key in [named] if named else self._followers:
                         for changed in self._followers.get(key, ()):
                             changed.set()
 

@@ -8,7 +8,7 @@ PENDING, RUNNING, SUSPENDED = "Pending", "Running", "Suspended"
 COMPLETED, FAILED, TERMINATING = "Completed", "Failed", "Terminating"
 FINISHED = (COMPLETED, FAILED)
 
-RULES_PENDING = "PoliciesPending"
+RULES_PENDING, TTL_EXPIRED = "PoliciesPending", "TTLExpired"
 
 MAX_EVENTS = 20
 MAX_MESSAGE = 2000
@@ -16,6 +16,11 @@ MAX_MESSAGE = 2000
 
 def condition(status: ax.TaskStatus, kind: str) -> ax.Condition | None:
     return next((found for found in status.conditions if found.type == kind), None)
+
+
+def reason(status: ax.TaskStatus) -> str:
+    """The one word for why the Task is in its phase."""
+    return ready.reason if (ready := condition(status, "Ready")) else ""
 
 
 def set_condition(status: ax.TaskStatus, kind: str, holds: bool, reason: str, message: str = "") -> bool:
@@ -60,10 +65,14 @@ def set_phase(
     ready: bool = False,
     exit_code: int | None = None,
 ) -> None:
-    """Set the phase, the Ready condition and the exit code together. A change adds an event."""
+    """Set the phase, the Ready condition, the exit code and the finishing time. A change adds an event."""
     if set_condition(status, "Ready", ready, reason, message) or status.phase != phase:
         add_event(status, reason, message, warning=phase == FAILED)
     status.phase = phase
+    if phase not in FINISHED:
+        status.ClearField("finished_at")
+    elif not status.HasField("finished_at"):
+        status.finished_at.GetCurrentTime()
     if exit_code is None:
         status.ClearField("exit_code")
     else:

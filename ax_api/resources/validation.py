@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from ax_api.proto import ax_pb2 as ax
+from ax_api.resources import outputs
 from substrate.errors import InvalidArgument
 from substrate.model.names import check_atespace, check_labels, check_name
 from substrate.model.units import parse_cpu, parse_duration, parse_size
@@ -21,13 +22,15 @@ API_VERSION = "ax.io/v1alpha1"
 MAX_RESOURCE_BYTES = 1 << 20
 MAX_BINDINGS = 16
 MAX_HOSTS = 1000
+MAX_RETRIES = 1000
 BOOTSTRAP_TIMEOUT = "AX_BOOTSTRAP_TIMEOUT"
 PROVIDERS = ("anthropic", "google", "openai")
 
 _SANDBOX_FOLDERS = ("/.ax", "/dev", "/proc", "/sys")
 _HOST_NAME = re.compile(r"(\*\.)?([a-z0-9_]([-\w]{0,61}[a-z0-9])?\.)*(?!\d+\.?$)[-\w]{1,63}\.?", re.A | re.I)
 _SCP_ADDRESS = re.compile(r"[-\w.]+@([-\w.]+):(.+)")
-_MAX_REF = 1000
+_MAX_REF = _MAX_PATH = 1000
+_MAX_TIMER_DAYS = 3650
 _BAD_REF = re.compile(r"^[-+/.]|[\x00-\x20\x7f~^:?*\[\\]|\.\.|@\{|//|[/.]$")
 
 
@@ -124,6 +127,7 @@ def _metadata(metadata: ax.ObjectMeta) -> Iterator[Problem]:
 def _task(spec: ax.TaskSpec) -> Iterator[Problem]:
     yield from _bindings(spec)
     yield from _resources(spec.resources)
+    yield from _results(spec)
     if re.search(r"^-|[\x00-\x1f\x7f]", spec.image):
         yield Problem(("spec", "image"), f"{spec.image[:80]!r} is not an image reference")
     if spec.command and not spec.command[0]:
@@ -153,6 +157,34 @@ def _task(spec: ax.TaskSpec) -> Iterator[Problem]:
         yield from _check(("spec", "priority"), check_priority, spec.priority)
     if spec.budget.max_tokens < 0:
         yield Problem(("spec", "budget", "maxTokens"), "must not be negative")
+
+
+def _results(spec: ax.TaskSpec) -> Iterator[Problem]:
+    for key, duration in (("deadline", spec.deadline), ("ttlAfterFinished", spec.ttl_after_finished)):
+        if duration:
+            yield from _check(("spec", key), _check_timer, duration)
+    if not 0 <= spec.retries <= MAX_RETRIES:
+        yield Problem(("spec", "retries"), f"must be from 0 to {MAX_RETRIES}")
+    if len(spec.outputs) > outputs.MAX_OUTPUTS:
+        yield Problem(("spec", "outputs"), f"a Task has at most {outputs.MAX_OUTPUTS} outputs: name a folder")
+        return
+    folder = binding_path(spec.workspaces[0]) if spec.workspaces else "/workspace"
+    places = [outputs.locate(output, posixpath.join("/", folder)) for output in spec.outputs]
+    for index, (output, (name, place)) in enumerate(zip(spec.outputs, places, strict=True)):
+        path: Path = ("spec", "outputs", index)
+        if not output.strip() or len(output) > _MAX_PATH:
+            yield Problem(path, f"must be the path of a file or folder, of at most {_MAX_PATH} characters")
+        elif "*" in output or output.startswith("~"):
+            yield Problem(path, f"{output[:80]!r} is not expanded by a shell: name the file, or its folder")
+        elif found := list(_folder(path, place)):
+            yield from found
+        elif any(outputs.covers(other, name) and not outputs.covers(its, place) for other, its in places):
+            yield Problem(path, f"{output[:80]!r} would be fetched to the same place as another output")
+
+
+def _check_timer(duration: str) -> None:
+    if not 1 <= parse_duration(duration) <= _MAX_TIMER_DAYS * 86400:
+        raise InvalidArgument(f"must be from 1s to {_MAX_TIMER_DAYS}d, or left out for no limit")
 
 
 def _bindings(spec: ax.TaskSpec) -> Iterator[Problem]:

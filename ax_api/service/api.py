@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 
 import grpc
 
+from ax_api.controller import outputs
 from ax_api.controller.dependencies import edit_dependents
 from ax_api.controller.translation import image_reference
 from ax_api.proto import ax_pb2 as ax
@@ -18,6 +19,7 @@ from ax_api.resources import edits, status
 from ax_api.resources.records import EVERY_ATESPACE, Announce, Key, R, Record, Records, TaskRecord, if_present
 from ax_api.resources.validation import problems
 from ax_api.service.forks import fork
+from ax_api.service.watches import watch_tasks
 from substrate.control.api.extension import Context
 from substrate.control.auth.audit import MAX_BATCH
 from substrate.errors import InvalidArgument
@@ -55,9 +57,7 @@ class AXService(AXServicer, AXExtensionsServicer):
         offset = min(max(request.offset, 0), _MAX_POSITION)
         limit = min(request.limit, _MAX_POSITION) if request.limit > 0 else DEFAULT_PAGE
         _check_batch(request.names)
-        if request.names and request.atespace in ("", EVERY_ATESPACE):
-            raise InvalidArgument("names need one atespace")
-        atespace = await self._enter(request.atespace or EVERY_ATESPACE, context)
+        atespace = await self._scope(request, context)
         found = await self._records.select(
             ax.Task, atespace, dict(request.labels), offset, limit, request.names
         )
@@ -69,7 +69,8 @@ class AXService(AXServicer, AXExtensionsServicer):
     async def UpdateTasks(self, request: ax.UpdateTasksRequest, context: Call) -> ax.UpdateTasksResponse:
         _check_batch(request.tasks)
         changes = {
-            await self._admit(task, context): partial(edits.replace_task, sent=task) for task in request.tasks
+            await self._admit(task, context): partial(edits.replace_task, sent=task, apply=request.apply)
+            for task in request.tasks
         }
         await self._records.edit_all(ax.Task, changes)
         return ax.UpdateTasksResponse()
@@ -93,6 +94,29 @@ class AXService(AXServicer, AXExtensionsServicer):
 
     async def ResumeTask(self, request: ax.ResumeTaskRequest, context: Call) -> ax.Task:
         return await self._edit_task(request, context, lambda record: edits.resume(record, request.boot))
+
+    async def RerunTask(self, request: ax.RerunTaskRequest, context: Call) -> ax.Task:
+        return await self._edit_task(request, context, edits.rerun)
+
+    async def ReadOutputs(
+        self, request: ax.ReadOutputsRequest, context: Call
+    ) -> AsyncIterator[ax.ReadOutputsResponse]:
+        record = await self._record(ax.Task, request, context)
+        control, path = self._control, request.path
+        async for data in (
+            outputs.read_file(control, record, path) if path else outputs.read_archive(control, record)
+        ):
+            yield ax.ReadOutputsResponse(data=data)
+
+    async def WatchTasks(
+        self, request: ax.WatchTasksRequest, context: Call
+    ) -> AsyncIterator[ax.WatchTaskResponse]:
+        atespace = await self._scope(request, context)
+        async with aclosing(
+            watch_tasks(self._records, atespace, dict(request.labels), request.names)
+        ) as changes:
+            async for change in changes:
+                yield change
 
     async def ForkTask(self, request: ax.ForkTaskRequest, context: Call) -> ax.ListTasksResponse:
         parent = await self._record(ax.Task, request, context)
@@ -176,6 +200,11 @@ class AXService(AXServicer, AXExtensionsServicer):
     async def _enter(self, atespace: str, context: Call) -> str:
         await self._authorize(context, atespace or DEFAULT_ATESPACE)
         return atespace or DEFAULT_ATESPACE
+
+    async def _scope(self, request: ax.ListTasksRequest | ax.WatchTasksRequest, context: Call) -> str:
+        if request.names and request.atespace in ("", EVERY_ATESPACE):
+            raise InvalidArgument("names need one atespace")
+        return await self._enter(request.atespace or EVERY_ATESPACE, context)
 
     async def _record(self, kind: type[R], request: Named, context: Call) -> Record[R]:
         atespace = await self._enter(request.atespace, context)

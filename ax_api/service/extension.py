@@ -6,6 +6,7 @@ import grpc
 
 from ax_api.controller.hooks import Hook
 from ax_api.controller.loop import Controller
+from ax_api.controller.metrics import TaskMetrics
 from ax_api.proto import ax_pb2, ax_pb2_grpc
 from ax_api.resources.records import Records
 from ax_api.service.api import AXService
@@ -25,7 +26,9 @@ class AXExtension:
         return [each.full_name for each in ax_pb2.DESCRIPTOR.services_by_name.values()]
 
     async def run(self) -> None:
-        await Controller(self._context, self._records, self._hooks).run()
+        metrics = TaskMetrics()
+        with metrics.shown_in(self._context.registry):
+            await Controller(self._context, self._records, [*self._hooks, metrics]).run()
 
 
 def create(context: Context) -> Extension:

@@ -42,6 +42,7 @@ API_CLOCK = f"{KEY_PREFIX}api:clock"  # A counter that orders the indexes.
 API_CHANGES = f"{KEY_PREFIX}api:changes"  # A pub/sub channel, not a key: the resources that change.
 API_WORK = f"{KEY_PREFIX}api:work"  # A stream of resources to reconcile.
 API_LATER = f"{KEY_PREFIX}api:later"  # Resource -> when to queue it again.
+API_TIMERS = f"{KEY_PREFIX}api:timers"  # Task -> its next deadline, retry or removal.
 API_ATTEMPTS = f"{KEY_PREFIX}api:attempts"  # Resource -> retries in a row.
 API_CONTROLLERS = f"{KEY_PREFIX}api:controllers"  # Controller -> when its lease ends.
 API_LOCKS = f"{KEY_PREFIX}api:locks"  # Resource -> the controller that has locked it.
