@@ -48,6 +48,9 @@ class AsyncioTransport(Transport):
             if fetching and fetching.cancel():
                 await asyncio.wait([fetching])
 
+    async def run_blocking(self, work: Callable[[], T]) -> T:
+        return await asyncio.to_thread(work)
+
     def new_lock(self) -> AbstractAsyncContextManager[None]:
         return asyncio.Lock()
 

@@ -144,6 +144,10 @@ class Transport:
         """Feed the chunks to a blocking function, and return its result."""
         return reader(iterate(chunks))
 
+    async def run_blocking(self, work: Callable[[], T]) -> T:
+        """The result of a function that would hold up an event loop."""
+        return work()
+
     def new_lock(self) -> AbstractAsyncContextManager[None]:
         return _BlockingLock()
 
