@@ -84,6 +84,10 @@ class Actor:
     async def _terminate(self, stream: Stream, request: Request) -> None:
         if self._command:
             await self._command.terminate(request["grace"])
+        if request.get("kill"):
+            self._kill("")
+            if self._command:
+                await self._command.terminate(request["grace"])  # Until its exit is known.
 
     def _kill(self, reason: str) -> None:
         if self._command and self._command.child.code is None:

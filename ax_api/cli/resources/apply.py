@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -134,17 +135,26 @@ def _apply_batch(session: Session, kind: kinds.Kind, batch: list[Document], writ
     if write and changed:
         assert isinstance(kind, kinds.AxKind)
         kind.update(session, changed)
+        if kind is kinds.TASK:
+            _note_still_suspended(stored, changed)
     return outcomes
 
 
 def _outcome(stored: Any, new: Any) -> str:
     if stored is None:
         return "created"
-    return (
-        "unchanged"
-        if (stored.spec, stored.metadata.labels) == (new.spec, new.metadata.labels)
-        else "configured"
-    )
+    spec = stored.spec
+    if isinstance(stored, ax.Task):  # `ax suspend` and `ax resume` are no change to its file.
+        spec = copy.deepcopy(spec)
+        spec.suspend = stored.status.applied_suspend
+    return "unchanged" if (spec, stored.metadata.labels) == (new.spec, new.metadata.labels) else "configured"
+
+
+def _note_still_suspended(stored: dict[kinds.Ref, ax.Task], changed: Sequence[Any]) -> None:
+    for task in changed:
+        old = stored.get((task.metadata.atespace, name := task.metadata.name))
+        if old and old.spec.suspend and not (task.spec.suspend or old.status.applied_suspend):
+            report(f'Note: task "{name}" stays suspended until `ax resume {name}`.')
 
 
 def _print(documents: Sequence[Document], output: str) -> None:

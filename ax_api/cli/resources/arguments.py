@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ax_api.cli.resources.kinds import ACTOR, KINDS, TASK, Kind, find_kind, kind_named
+from ax_api.cli.resources.labels import Selector
 from ax_api.cli.session import Session
 from substrate.errors import NotFound
 
@@ -49,12 +50,29 @@ def chosen_names(
     session: Session, kind: Kind, names: list[str], selectors: Sequence[str], everything: bool
 ) -> list[str]:
     """The names that a command is to change. It never takes all of them by default."""
+    found = selected(session, kind, names, selectors, everything)
+    return list(dict.fromkeys(names or [kind.metadata(one).name for one in found]))
+
+
+def chosen_tasks(session: Session, names: list[str], selectors: Sequence[str], everything: bool) -> list[Any]:
+    """`chosen_names` for Tasks, with each Task whole. A name that is missing raises NotFound."""
+    chosen, atespace = selected(session, TASK, names, selectors, everything), session.atespace
+    found = TASK.find_all(session, [(atespace, name) for name in set(names)])
+    return chosen or [
+        found.get((atespace, name)) or TASK.get(session, atespace, name) for name in dict.fromkeys(names)
+    ]
+
+
+def selected(
+    session: Session, kind: Kind, names: list[str], selectors: Sequence[str], everything: bool
+) -> list[Any]:
+    """What -l or --all chooses. Nothing if there are names instead."""
     if bool(names) + bool(selectors) + everything != 1:
         raise click.UsageError("give either names, -l or --all")
-    names = names or kind.names(session, *selectors)
-    if not names:
+    found = [] if names else kind.select(session, session.atespace, Selector.parse(*selectors))
+    if not (names or found):
         click.echo(f'No {kind.name}s match in atespace "{session.atespace}".', err=True)
-    return list(dict.fromkeys(names))
+    return found
 
 
 def task_or_actor(session: Session, kind: Kind | None, name: str) -> tuple[Kind, Any]:

@@ -79,6 +79,16 @@ def _task(task: ax.Task, actor: pb.Actor | None) -> Iterator[Field]:
     spec, status = task.spec, task.status
     yield "Phase", phase(task)
     yield "Exit Code", str(status.exit_code) if status.HasField("exit_code") else ""
+    yield "Parent", status.parent
+    yield (
+        "Attempts",
+        _details(str(status.attempts or ""), retries=spec.retries, platformFaults=status.platform_faults),
+    )
+    yield "Started", _ago(status.started_at.seconds)
+    yield "Finished", _ago(status.finished_at.seconds)
+    yield "Deadline", spec.deadline
+    yield "TTL", spec.ttl_after_finished
+    yield "Outputs", ", ".join(spec.outputs)
     yield "Actor", status.actor or NONE
     yield "Worker IP", status.worker_ip or NONE
     if actor:
@@ -182,6 +192,7 @@ def _actor(actor: pb.Actor) -> Iterator[Field]:
     yield "Created", _ago(actor.created_at)
     yield "Expires", f"in {age(actor.expires_at - time.time())}" if actor.expires_at else ""
     yield _usage(actor.usage)
+    yield "Failed Model Call", actor.usage.last_failure
     yield "Cut Model Calls", str(actor.usage.cut_calls or "")
     yield _refusals(actor.usage.refusals)
 

@@ -111,7 +111,7 @@ class AxKind(Kind):
 
 class _Tasks(AxKind):
     def update(self, session: Session, resources: Sequence[Any]) -> None:
-        session.extensions.UpdateTasks(ax.UpdateTasksRequest(tasks=resources))
+        session.extensions.UpdateTasks(ax.UpdateTasksRequest(tasks=resources, apply=True))
 
     def find_all(self, session: Session, refs: Sequence[Ref]) -> dict[Ref, Any]:
         found = {}

@@ -8,6 +8,7 @@ from typing import Any
 from ax_api.cli.resources import kinds
 from ax_api.cli.resources.labels import format_labels
 from ax_api.cli.text import NONE, age, since, table
+from ax_api.resources.status import reason
 from substrate.model.units import format_size
 from substrate.proto import control_pb2 as pb
 
@@ -46,6 +47,10 @@ _COLUMNS: dict[kinds.Kind, Columns] = {
         "ACTOR": lambda task: task.status.actor,
         "WORKER-IP": lambda task: task.status.worker_ip,
         "AGE": lambda task: since(task.metadata.creation_timestamp.seconds),
+        "REASON": lambda task: reason(task.status),
+        "EXIT-CODE": lambda task: task.status.exit_code if task.status.HasField("exit_code") else "",
+        "ATTEMPTS": lambda task: task.status.attempts,
+        "TOKENS": lambda task: task.status.usage.prompt_tokens + task.status.usage.completion_tokens,
     },
     kinds.GATEWAY: {
         **_AX,
@@ -97,8 +102,15 @@ def resource_table(
     without: Sequence[str] = (),
     gap: int = 3,
 ) -> list[str]:
+    return table(resource_rows(kind, resources, show_labels, without), gap)
+
+
+def resource_rows(
+    kind: kinds.Kind, resources: Sequence[Any], show_labels: bool = False, without: Sequence[str] = ()
+) -> list[list[str]]:
+    """The header, and then the cells of each resource."""
     columns = {title: cell for title, cell in _COLUMNS[kind].items() if title not in without}
     if show_labels:
         columns = {**columns, "LABELS": lambda resource: format_labels(kind.labels(resource))}
     rows = [[str(cell(resource)) or NONE for cell in columns.values()] for resource in resources]
-    return table([list(columns), *rows], gap)
+    return [list(columns), *rows]

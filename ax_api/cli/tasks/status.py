@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from ax_api.cli.resources.kinds import TASK
 from ax_api.cli.resources.tables import phase
@@ -20,6 +20,24 @@ def reason(task: ax.Task) -> str:
 
 def summary(task: ax.Task) -> str:
     return f'task "{task.metadata.name}" is {phase(task)}' + (f": {why}" if (why := reason(task)) else "")
+
+
+def changes(
+    session: Session,
+    atespace: str,
+    labels: Mapping[str, str],
+    names: Sequence[str],
+    timeout: float | None = None,
+) -> Iterator[ax.WatchTaskResponse]:
+    """What WatchTasks sends. Never ends: raises Timeout, or Unavailable."""
+    request = ax.WatchTasksRequest(atespace=atespace, labels=labels, names=names)
+    stream = session.extensions.WatchTasks(request, timeout=timeout)
+    try:
+        with session.calls():
+            yield from stream
+    finally:
+        stream.cancel()
+    raise Unavailable("the server ended the watch")
 
 
 def states(session: Session, name: str, timeout: float | None = None) -> Iterator[ax.Task]:

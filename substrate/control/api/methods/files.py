@@ -130,7 +130,11 @@ class FileMethods(Methods):
         actor = await self.allowed_actor(context, request.actor)
         with self.log_followers.track(actor.id):
             try:
-                offset = await self._tail_offset(actor, request.tail) if request.HasField("tail") else 0
+                offset = (
+                    await self._tail_offset(actor, request.tail)
+                    if request.HasField("tail")
+                    else request.offset
+                )
                 async for chunk in self._log_chunks(actor, offset, follow=request.follow):
                     yield chunk
             except scheduler.NotFound:
@@ -159,7 +163,7 @@ class FileMethods(Methods):
                 start, data = await self._read_log(actor, offset)
                 if data:
                     offset = start + len(data)
-                    yield pb.Chunk(data=data)
+                    yield pb.Chunk(data=data, end=offset)
                     actor = await self.scheduler.get_by_id(actor.id)
                     continue
                 finished_snapshot = actor.snapshot if actor.state is State.SUSPENDED else None
