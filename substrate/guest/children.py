@@ -11,9 +11,15 @@ import stat
 import termios
 from _posixsubprocess import fork_exec  # The core of `subprocess`, whose import would add to every snapshot.
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import cache
 
 from . import accounts, descriptors, lineage, loop
+from .paths import SETUID_STUB
+
+TYPE_CHECKING = False  # Importing `typing` would add to every snapshot.
+if TYPE_CHECKING:
+    from .setuid.shadows import Shadows
 
 _running: dict[int, Child] = {}
 _HANDLED = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1)
@@ -59,7 +65,9 @@ class Child:
         self.changed = loop.Signal()
         self._tag = lineage.new_tag()
         prepare = _take_terminal if os.isatty(stdio[0]) else _prevent_orphaning if shell else None
-        self.pid, failure = _start(command, context, stdio, self._tag, prepare)
+        shadows = _setuid_shadows() if context.uid else None
+        with shadows.starting(command, context.cwd) if shadows else nullcontext():
+            self.pid, failure = _start(command, context, stdio, self._tag, prepare)
         self._failure_code = _report(failure, command[0], context.cwd, stdio[2]) if failure else None
         _running[self.pid] = self
 
@@ -78,6 +86,15 @@ class Child:
     def kill_all(self) -> set[int]:
         """Kill it and all that it started."""
         return lineage.kill(lambda entry: entry.tag == self._tag or self.pid in (entry.pid, entry.session))
+
+
+@cache
+def _setuid_shadows() -> Shadows | None:
+    if not os.path.exists(SETUID_STUB):
+        return None
+    from .setuid.shadows import Shadows
+
+    return Shadows()
 
 
 def _start(

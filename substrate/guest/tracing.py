@@ -1,6 +1,7 @@
 """Stops another process's threads with ptrace, and makes system calls in one of them. x86-64 only.
 
-The guest itself does not import this. It runs under gVisor in `relocation`, and under Linux in the worker.
+The guest itself does not import this. It runs under gVisor in `relocation` and `setuid`, and under Linux in
+the worker.
 """
 
 from __future__ import annotations
@@ -33,6 +34,8 @@ class Syscall(IntEnum):
     WAIT4 = 61
     FCNTL = 72
     FCHDIR = 81
+    SETRESUID = 117
+    SETRESGID = 119
     PRCTL = 157
     RENAMEAT = 264
     DUP3 = 292
@@ -43,11 +46,12 @@ class Syscall(IntEnum):
 _POKEUSER, _CONT, _GETREGS, _DETACH, _SYSCALL = 6, 7, 12, 17, 24
 _SEIZE, _INTERRUPT, _GETSIGMASK, _SETSIGMASK = 0x4206, 0x4207, 0x420A, 0x420B
 _MARK_SYSCALL_STOPS, _SYSCALL_STOP = 1, signal.SIGTRAP | 0x80
+_SETOPTIONS, _STOP_AT_EXEC, _EXEC_STOP = 0x4200, 0x10, signal.SIGTRAP | 4 << 8
 ALL_CHILDREN = 0x40000000  # wait(2)'s __WALL
 
 # Places in `struct user_regs_struct`.
 _REGISTER_COUNT = 27
-_R11, _RAX, _RCX, _ORIG_RAX, _RIP = 6, 10, 11, 15, 16
+_R11, _RAX, _RCX, _ORIG_RAX, _RIP, _RSP = 6, 10, 11, 15, 16, 19
 _ARGUMENTS = (14, 13, 12, 7, 9, 8)
 _CHANGED = (_R11, _RAX, _RCX, _ORIG_RAX, _RIP, *_ARGUMENTS)
 # `syscall`, but not after `mov eax, NUMBER`: gVisor would rewrite that pair for good, with our number.
@@ -88,6 +92,17 @@ class Thread:
         code = status >> 8
         self._signal = code if code < signal.NSIG else 0
         return code
+
+    def run_until_exec(self) -> None:
+        """Let it run until it has loaded another program, and stop it before that one's first instruction."""
+        self._request(_SETOPTIONS, 0, _MARK_SYSCALL_STOPS | _STOP_AT_EXEC)
+        while self._resume(_CONT) != _EXEC_STOP:
+            pass
+        self._request(_INTERRUPT)
+        self._resume(_CONT)
+
+    def stack_pointer(self) -> int:
+        return self._registers()[_RSP]
 
     def release(self) -> None:
         with suppress(ProcessLookupError):

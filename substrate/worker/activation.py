@@ -103,7 +103,8 @@ class Activation:
     @property
     def size(self) -> int:
         """What a save of it costs, in bytes."""
-        return self._class.own_cost + (self.limits.memory if self.state.has_sandbox else self._launch.size)
+        held = self.limits.memory + self.disk.root_bytes if self.state.has_sandbox else self._launch.size
+        return self._class.own_cost + held
 
     async def start(self) -> messages.Woken:
         watch = Stopwatch()
@@ -113,7 +114,13 @@ class Activation:
             undo.push_async_callback(checkout.close, keep=False)
             undo.push_async_callback(self._sandbox.destroy)
             uppers = {mount: layer.upper for mount, layer in checkout.layers.items()}
-            self.disk = DiskWatch(uppers, self._sandbox.deleted_bytes, self._snapshots.limits)
+            self.disk = DiskWatch(
+                uppers,
+                self._sandbox.deleted_bytes,
+                self._snapshots.limits,
+                self._sandbox.root_bytes,
+                checkout.logs_dir,
+            )
             self._channel = GuestChannel(self._forward, self._append_log, self.lose, self._on_status)
             self.limits = LimitChecks(
                 self._spec, self._sandbox, self._kill_processes, self.kill, self._report_memory
@@ -287,7 +294,7 @@ class Activation:
         ).run()
         watch.lap("checkpoint")
         meta = msgspec.json.encode(SnapshotMeta(files_version=self._spec.files_version))
-        async with self._permits.upload(limits.memory):
+        async with self._permits.upload(limits.memory + self.disk.root_bytes):
             stats = await self._checkout.save(
                 snapshot, atespace=self._launch.atespace, ram_dir=ram_dir, meta=meta, skip_unchanged=True
             )

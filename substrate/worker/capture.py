@@ -77,7 +77,7 @@ class Capture:
 
     async def _write_under_permit(self) -> tuple[Status, Path]:
         async with self.permits.sandbox.permit(self.cost(), self.sandbox.watch_progress()):
-            size = self.sandbox.memory()
+            size = self.sandbox.memory() + self.sandbox.root_bytes()
             await make_room(self.snapshots, 2 * size + SAVE_HEADROOM, size + SAVE_HEADROOM)
             self.lap("queue")
             if not self._has_begun:  # While it queued, it went on serving or stayed frozen.

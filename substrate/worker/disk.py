@@ -25,6 +25,7 @@ FILLING_BYTES = 256 << 20
 MAX_DEPTH = 2048
 BLOCK = 4096
 DELETED = "deleted files that are still open"
+ROOT = "its root and /tmp"
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -99,8 +100,18 @@ def measure(root: Path, limits: Limits) -> DiskUse:
 class DiskWatch:
     """Checks one sandbox against the disk limits, more often while the disk is filling."""
 
-    def __init__(self, folders: Mapping[str, Path], deleted_bytes: Callable[[], int], limits: Limits) -> None:
+    def __init__(
+        self,
+        folders: Mapping[str, Path],
+        deleted_bytes: Callable[[], int],
+        limits: Limits,
+        root_bytes: Callable[[], int] = int,
+        disk: Path | None = None,
+    ) -> None:
+        """`disk` is a folder on the node's disk. By default it is the first of `folders`."""
         self._folders, self._deleted_bytes, self._limits = folders, deleted_bytes, limits
+        self._root_bytes, self._disk = root_bytes, disk or next(iter(folders.values()))
+        self.root_bytes = root_bytes()  # At the last check.
         self._poll_at = time.monotonic() + POLL_SECONDS
         self._walk_at = -math.inf
         self._free = 0  # At the last walk.
@@ -127,7 +138,8 @@ class DiskWatch:
     def _check(self) -> str:
         began, self._free = time.thread_time(), self._free_now()
         uses = {mount: measure(folder, self._limits) for mount, folder in self._folders.items()}
-        uses[DELETED] = DiskUse(self._deleted_bytes())
+        self.root_bytes = self._root_bytes()
+        uses[DELETED], uses[ROOT] = DiskUse(self._deleted_bytes()), DiskUse(self.root_bytes)
         self._walk_at = time.monotonic() + (time.thread_time() - began) / WALK_SHARE
         total, earlier = sum(use.on_disk for use in uses.values()), self._latest
         self._latest, self._least = total, total if self._least is None else min(total, self._least)
@@ -136,6 +148,6 @@ class DiskWatch:
 
     def _free_now(self) -> int:
         try:
-            return shutil.disk_usage(next(iter(self._folders.values()), ".")).free
+            return shutil.disk_usage(self._disk).free
         except FileNotFoundError:  # The activation has just ended.
             return self._free

@@ -75,7 +75,7 @@ class Booter:
             "cpu": spec.cpu,
             "owned": specs.layer_paths(spec),
             "services": services,
-            "files": files | git_settings.files(image, specs.layer_paths(spec)),
+            "files": files | ({} if spec.for_image else git_settings.files(image, specs.layer_paths(spec))),
             "literals": access.literals(spec),
             "server": specs.is_server(spec),
             "port": spec.port,

@@ -79,6 +79,9 @@ class Sandbox(Protocol):
     def deleted_bytes(self) -> int:
         """The disk space of files that are deleted and still open. Runs in a thread, even after `destroy`."""
 
+    def root_bytes(self) -> int:
+        """The disk space of its writes outside kept folders, which go into its RAM image. Thread-safe."""
+
     def error_output(self) -> str:
         """The end of its error output, which may say why it ended."""
 

@@ -33,7 +33,8 @@ def mount_overlay(target: Path, lowers: Sequence[Path], upper: Path, work: Path)
         options = (
             f"lowerdir={':'.join(below)},upperdir={above},workdir={scratch},userxattr,index=off,volatile"
         )
-        syscalls.mount(b"overlay", bytes(target), b"overlay", syscalls.NO_DEVICES, options.encode())
+        flags = syscalls.NO_DEVICES | syscalls.NO_SETUID  # Such bits count only inside a sandbox.
+        syscalls.mount(b"overlay", bytes(target), b"overlay", flags, options.encode())
 
 
 @contextmanager

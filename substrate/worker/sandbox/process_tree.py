@@ -143,14 +143,16 @@ def lacks_descriptors(pid: int, wanted: int) -> bool:
     return False
 
 
-def deleted_files(pid: int, *, only_writable: bool = False) -> list[os.stat_result]:
-    """The files on disk that a process holds open under a name that is gone."""
+def deleted_files(
+    pid: int, ignored: Container[str] = (), *, only_writable: bool = False
+) -> list[os.stat_result]:
+    """The files on disk that a process holds open under a name that is gone. `ignored` are paths in /proc."""
     found = {}
     with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
         for entry in entries:
             with suppress(OSError):
                 name = os.readlink(entry.path)
-                if not name.endswith(" (deleted)") or name.startswith("/memfd:"):
+                if not name.endswith(" (deleted)") or name.startswith("/memfd:") or entry.path in ignored:
                     continue
                 if not only_writable or os.lstat(entry.path).st_mode & stat.S_IWUSR:
                     status = entry.stat()
@@ -158,8 +160,8 @@ def deleted_files(pid: int, *, only_writable: bool = False) -> list[os.stat_resu
     return list(found.values())
 
 
-def deleted_bytes(pid: int) -> int:
-    return sum(file.st_blocks * 512 for file in deleted_files(pid) if not file.st_nlink)
+def deleted_bytes(pid: int, ignored: Container[str] = ()) -> int:
+    return sum(file.st_blocks * 512 for file in deleted_files(pid, ignored) if not file.st_nlink)
 
 
 def _children(pid: int) -> list[int]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from substrate.guest.paths import IMAGE
 from substrate.images import runtime_command
 from substrate.model import specs
 from substrate.proto.control_pb2 import ActorSpec
@@ -45,6 +46,8 @@ class Layout:
     # What its programs see. runsc fixes both when it creates the sandbox.
     memory: int = specs.DEFAULT_MEMORY_LIMIT
     cpus: int | None = None  # All that the worker has.
+    for_image: bool = False
+    has_filestores: bool = True
 
     @classmethod
     def of(cls, spec: ActorSpec, layers: Iterable[str]) -> Layout:
@@ -55,6 +58,7 @@ class Layout:
             tuple(sorted(layers)),
             specs.memory_limit(spec),
             cpus if spec.cpu and cpus < len(os.sched_getaffinity(0)) else None,
+            spec.for_image,
         )
 
     def source(self, layer: str) -> tuple[str, PurePosixPath]:
@@ -68,13 +72,25 @@ class Layout:
     def folder(self, slot: Path, layer: str) -> Path:
         return slot.joinpath(*self.source(layer))
 
-    def configuration(self, slot: Path, root: Path, tools: Path) -> dict[str, Any]:
+    def configuration(
+        self, slot: Path, root: Path, tools: Path, tmp: Path | None = None, *, emulates_setuid: bool = False
+    ) -> dict[str, Any]:
+        """`tmp` is an empty folder for the filestore of /tmp. Without one, that is kept in memory."""
+        tmp_mount, hint = _mount("/tmp", "tmpfs", "tmpfs", "mode=1777"), {}
+        if self.for_image:  # runsc skips a mount of an unknown type, and then adds no tmpfs of its own.
+            tmp_mount = _mount("/tmp", "unmounted", "none")
+        elif tmp:  # Not a folder of the root, whose overlay keeps a whiteout for each name that was deleted.
+            tmp_mount = _mount("/tmp", "bind", tmp, "mode=1777")
+            hint = {"source": str(tmp), "type": "tmpfs", "share": "container", "options": "rw,mode=1777"}
+        # The guest's children lose this one at their exec, since the bounding set lacks it.
+        guests = [*CAPABILITIES, "CAP_SYS_ADMIN"] if emulates_setuid else CAPABILITIES
         mounts = [
             _mount("/proc", "proc", "proc"),
             _mount("/sys/fs/cgroup", "tmpfs", "tmpfs", "mode=755"),
-            _mount("/tmp", "tmpfs", "tmpfs", "mode=1777"),
+            tmp_mount,
             _mount("/dev/shm", "tmpfs", "tmpfs", "mode=1777"),
             _mount(TOOLS, "bind", tools, "rbind", "ro"),
+            *([_mount(IMAGE, "bind", root, "bind", "ro")] if self.for_image else []),
             *(_mount(at, "bind", self.folder(slot, at), "rbind", "rslave", "rw") for at in self.layers),
         ]
         cpus = self.cpus or len(os.sched_getaffinity(0))
@@ -88,10 +104,11 @@ class Layout:
                 "env": ["LC_ALL=C"],
                 "cwd": "/",
                 "user": {"uid": 0, "gid": 0},
-                "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), CAPABILITIES),
+                "capabilities": {"bounding": CAPABILITIES, "effective": guests, "permitted": guests},
                 "rlimits": [{"type": name, "soft": limit, "hard": limit} for name, limit in limits.items()],
             },
             "mounts": mounts,
+            "annotations": {f"dev.gvisor.spec.mount.tmp.{key}": value for key, value in hint.items()},
             "linux": {
                 "rootfsPropagation": "rslave",
                 "cgroupsPath": "/ax-sandbox",

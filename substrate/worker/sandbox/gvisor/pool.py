@@ -8,6 +8,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
 
 from snapshot import Checkout, SnapshotError
@@ -19,10 +20,11 @@ from substrate.provision.programs import Runsc
 from substrate.worker.sandbox import Sandbox, SandboxError, mounts
 from substrate.worker.sandbox.admission import Admission
 from substrate.worker.sandbox.cgroups import CpuLimits
+from substrate.worker.sandbox.gvisor import filestores
 from substrate.worker.sandbox.gvisor.control_socket import container_for
 from substrate.worker.sandbox.gvisor.layout import Layout
 from substrate.worker.sandbox.gvisor.precreated import Precreated
-from substrate.worker.sandbox.gvisor.runsc import Container
+from substrate.worker.sandbox.gvisor.runsc import Container, honours_setuid
 from substrate.worker.sandbox.gvisor.sandbox import OWN_COST, GvisorSandbox
 from substrate.worker.sandbox.gvisor.spare import SpareSandbox
 from substrate.worker.sandbox.gvisor.tools import assemble_tools
@@ -32,6 +34,10 @@ from substrate.worker.sandbox.process_tree import machine_is_quiet
 def local_addresses(spec: ActorSpec) -> frozenset[str]:
     """The IPv6 addresses that an actor's egress rules name, on which its guest must be able to listen."""
     return frozenset(address for address, _ in ipv6_literals(spec))
+
+
+def _fitted(layout: Layout, checkout: Checkout) -> Layout:
+    return layout if filestores.are_needed_by(checkout.ram_dir) else replace(layout, has_filestores=False)
 
 
 class GvisorClass:
@@ -50,11 +56,16 @@ class GvisorClass:
     ) -> None:
         self.needs = needs
         self._build, self._find_image, self._cpu_limits = build, find_image, cpu_limits
-        folder.mkdir(parents=True, exist_ok=True)
+        self._disk_folder = folder.with_name(f"{folder.name}-filestores")
+        shutil.rmtree(self._disk_folder, ignore_errors=True)
+        for each in (folder, self._disk_folder):
+            each.mkdir(0o700, parents=True, exist_ok=True)
         mounts.mount_shared_tmpfs(folder)
         self._folder = folder
-        # runsc keeps a socket in each slot, and such a path must be short.
-        self._short_folder = Path(f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_PATH)}")
+        # runsc keeps a socket in each slot, and such a path must be short. One in a flag can have no comma.
+        self._short_folder, self._short_disk_folder = (
+            Path(f"/proc/{os.getpid()}/fd/{os.open(each, os.O_PATH)}") for each in (folder, self._disk_folder)
+        )
         self._admission = admission
         self._numbers = itertools.count()
         self._precreated = Precreated(self._precreate, GvisorSandbox.destroy, machine_is_quiet)
@@ -64,7 +75,7 @@ class GvisorClass:
         self._root_users: Counter[Layout] = Counter()
 
     async def start(self, spec: ActorSpec, checkout: Checkout) -> Sandbox:
-        layout = Layout.of(spec, checkout.layers)
+        layout = _fitted(Layout.of(spec, checkout.layers), checkout)
         sandbox = await self._take_precreated(layout) or await self._create(
             layout, self._new_container(), self._admission
         )
@@ -80,7 +91,7 @@ class GvisorClass:
     async def make_spare(
         self, layout: Layout, checkout: Checkout, ipv6_addresses: frozenset[str]
     ) -> SpareSandbox:
-        container = self._new_container()
+        container, layout = self._new_container(), _fitted(layout, checkout)
         # With permits of its own, since no start or save may have to wait for it.
         spare = SpareSandbox(await self._create(layout, container, Admission(1)), container)
         try:
@@ -130,11 +141,12 @@ class GvisorClass:
 
     async def _create(self, layout: Layout, container: Container, admission: Admission) -> GvisorSandbox:
         image, tools = await self._find_image(layout.image), await self._tools_for(layout.runtime)
+        container.filestore_folder = self._short_disk_folder if layout.has_filestores else None
         sandbox = GvisorSandbox(container, container.folder, layout, image, admission)
         root = self._use_root(layout, image)
         sandbox.on_destroy(lambda: self._leave_root(layout))
         try:
-            await sandbox.create(root, tools, self._cpu_limits)
+            await sandbox.create(root, tools, self._disk_folder / container.folder.name, self._cpu_limits)
         except BaseException:
             await sandbox.destroy()
             raise
@@ -144,7 +156,8 @@ class GvisorClass:
         async with self._tools_lock:
             if runtime not in self._tools:
                 folder = self._folder / f"tools-{next(self._numbers)}"
-                await asyncio.to_thread(assemble_tools, folder, await self._find_image(runtime))
+                image, emulates = await self._find_image(runtime), not honours_setuid(self._build.version)
+                await asyncio.to_thread(assemble_tools, folder, image, emulates_setuid=emulates)
                 self._tools[runtime] = folder
             return self._tools[runtime]
 

@@ -43,6 +43,10 @@ def parse_error(verb: str, message: str) -> SandboxError:
     return kind(f"runsc {verb} failed: {summary}")
 
 
+def honours_setuid(version: str) -> bool:
+    return version >= "20250820"
+
+
 def flags_for(version: str) -> list[str]:
     flags = list(FLAGS)
     # An image must still restore after an upgrade of ours has changed the OCI configuration.
@@ -50,6 +54,8 @@ def flags_for(version: str) -> list[str]:
         flags.append("--restore-spec-validation=ignore")
     elif version >= "20250106":
         flags.append("--unsafe-skip-restore-spec-validation")
+    if honours_setuid(version):
+        flags.append("--allow-suid")
     if version >= "20260727":
         # A shared namespace would be mounted in the state folder, which could then not be removed.
         flags.append("--gofer-network-namespace=new")
@@ -61,6 +67,8 @@ class Container:
 
     def __init__(self, build: Runsc, folder: Path, short_folder: Path) -> None:
         self._build, self.folder, self._short_folder = build, folder, short_folder
+        self.emulates_setuid = not honours_setuid(build.version)
+        self.filestore_folder: Path | None = None  # With none, writes to the root are kept in memory.
         self.ipv6_addresses: list[str] = []  # To make local at the start. The command line cannot.
 
     async def create(self, channel: socket.socket, errors: int) -> int:
@@ -120,6 +128,8 @@ class Container:
         log_file = self.folder / f"{verb}.log"
         options: list[str | Path] = ["--root", self._short_folder, "--log", log_file, "--log-format=json"]
         options += flags_for(self._build.version)
+        if self.filestore_folder:
+            options.append(f"--overlay2=root:dir={self.filestore_folder}")
         channel, errors = stdio or (subprocess.DEVNULL, subprocess.DEVNULL)
         deadline = TRANSFER_SECONDS if verb in ("checkpoint", "restore") else COMMAND_SECONDS
         if verb == "create":
@@ -156,7 +166,7 @@ def _last_error(log_file: Path) -> str:
 
 
 def find_memory_file(pid: int) -> str | None:
-    """The path of gVisor's memory file. Unlike the RSS, its blocks count the heap, tmpfs and root writes."""
+    """The path of gVisor's memory file. Unlike the RSS, its blocks count the heap and /dev/shm."""
     found = []
     for entry in os.scandir(f"/proc/{pid}/fd"):
         with suppress(OSError):

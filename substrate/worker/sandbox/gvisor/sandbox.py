@@ -16,10 +16,10 @@ from pathlib import Path
 from snapshot import Checkout
 from substrate.images import Image, image_folder
 from substrate.system.background import Background
-from substrate.worker.sandbox import HoldsDeletedFiles, SandboxError, Unsaveable, mounts
+from substrate.worker.sandbox import HoldsDeletedFiles, SandboxError, Unsaveable, mounts, process_tree
 from substrate.worker.sandbox.admission import Admission, image_bytes
 from substrate.worker.sandbox.cgroups import CpuLimits, lower_priority
-from substrate.worker.sandbox.gvisor import defects, deleted_files
+from substrate.worker.sandbox.gvisor import defects, deleted_files, filestores
 from substrate.worker.sandbox.gvisor.control_socket import CurrentContainer
 from substrate.worker.sandbox.gvisor.kernel_memory import KernelMemory
 from substrate.worker.sandbox.gvisor.layout import Layout
@@ -51,6 +51,7 @@ class GvisorSandbox:
         self._container, self._slot, self._image = container, slot, image
         self._processes: ProcessTree | None = None
         self._memory_file: str | None = None
+        self._filestores: frozenset[str] = frozenset()
         self._kernel_memory = KernelMemory(lambda: private_memory(self._tree.root))
         self._paused = self._confined = False
         self._renames: Renames | None = None
@@ -61,21 +62,30 @@ class GvisorSandbox:
     def on_destroy(self, callback: Callable[[], object]) -> None:
         self._cleanup.callback(callback)
 
-    async def create(self, root: Path, tools: Path, cgroups: CpuLimits | None) -> None:
+    async def create(self, root: Path, tools: Path, tmp: Path, cgroups: CpuLimits | None) -> None:
+        """`tmp` is a free path on the node's disk, for a folder that is needed meanwhile."""
         self._slot.mkdir()
         self.on_destroy(lambda: shutil.rmtree(self._slot))
         for layer in self.layout.layers:
             self.layout.folder(self._slot, layer).mkdir(parents=True, exist_ok=True)
         (self._slot / "empty").mkdir()
-        configuration = self.layout.configuration(self._slot, root, tools)
+        configuration = self.layout.configuration(
+            self._slot,
+            root,
+            tools,
+            tmp if self.layout.has_filestores else None,
+            emulates_setuid=self._container.emulates_setuid,
+        )
         (self._slot / "config.json").write_text(json.dumps(configuration))
         self.channel, guests_end = socket.socketpair()
         self.on_destroy(self.channel.close)
         self._errors, errors = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.on_destroy(lambda: os.close(self._errors))
         try:
+            tmp.mkdir()
             async with self._admission.permit(OWN_COST, machine_is_busy):
                 self._processes = ProcessTree(await self._container.create(guests_end, errors))
+            self._filestores = filestores.find(self._tree.root)
             await asyncio.to_thread(lower_priority, self._tree.members(), cgroups)
             await self._container.add_outside_addresses()
         except (SandboxError, ProcessLookupError) as error:
@@ -83,6 +93,7 @@ class GvisorSandbox:
         finally:
             guests_end.close()
             os.close(errors)
+            shutil.rmtree(tmp, ignore_errors=True)
 
     def is_alive(self) -> bool:
         try:
@@ -110,16 +121,19 @@ class GvisorSandbox:
             else:
                 await self._container.start()
             if isinstance(self._container, CurrentContainer) and self._container.bytes_loaded_later:
-                self._loading_bytes = self._container.bytes_loaded_later
+                assert checkout.ram_dir
+                self._loading_bytes = filestores.memory_part(
+                    checkout.ram_dir, self._container.bytes_loaded_later
+                )
                 self._background.start(self._finish_loading(self._container, permit.pop_all()))
 
     async def save(self, ram_dir: Path) -> None:
         if lacks_descriptors(self._tree.root, FREE_DESCRIPTORS):
             raise Unsaveable("it holds as many files open as the node's `ulimit -Hn` allows. Close some")
-        if deleted_files.are_too_large(self._tree.root):
+        if deleted_files.are_too_large(self._deleted_files()):
             raise self._refusal_over_deleted_files()
         await self._checkpoint(ram_dir)
-        if deleted_files.would_split_a_hard_link(self._tree.root):
+        if deleted_files.would_split_a_hard_link(self._deleted_files(only_writable=True)):
             raise self._refusal_over_deleted_files()
         await asyncio.to_thread(defects.repair_new_image, ram_dir)
 
@@ -146,6 +160,8 @@ class GvisorSandbox:
                 await self._container.checkpoint(ram_dir)
         except DeletedFilesError:
             raise self._refusal_over_deleted_files() from None
+        if self.layout.has_filestores:
+            filestores.record_memory(ram_dir, self.memory())
 
     async def proceed(self) -> None:
         if self._paused:
@@ -190,7 +206,10 @@ class GvisorSandbox:
 
     def deleted_bytes(self) -> int:
         processes = self._processes
-        return deleted_bytes(processes.root) if processes else 0
+        return deleted_bytes(processes.root, self._filestores) if processes else 0
+
+    def root_bytes(self) -> int:
+        return filestores.used_bytes(self._filestores) if self._processes else 0
 
     def error_output(self) -> str:
         try:
@@ -217,9 +236,14 @@ class GvisorSandbox:
             raise SandboxError("the sandbox has ended")
         return self._processes
 
+    def _deleted_files(self, *, only_writable: bool = False) -> list[os.stat_result]:
+        return process_tree.deleted_files(self._tree.root, self._filestores, only_writable=only_writable)
+
     def _refusal_over_deleted_files(self) -> SandboxError:
         rebuilt = self._renames is not None and self._renames.has_rebuilt
-        remedy = deleted_files.remedy(self._tree.root, self.layout.layers, self._started_ns, rebuilt=rebuilt)
+        remedy = deleted_files.remedy(
+            self._deleted_files(), self.layout.layers, self._started_ns, rebuilt=rebuilt
+        )
         return HoldsDeletedFiles(remedy, self._checkpoint)
 
     async def _watch_renames(self) -> None:

@@ -8,16 +8,17 @@ import subprocess
 from pathlib import Path
 
 from substrate import guest
+from substrate.guest import paths, tracing
 from substrate.images import Image, runtime_command
 from substrate.images.default import compile_command
 from substrate.worker.sandbox import mounts
-from substrate.worker.sandbox.gvisor.layout import TOOLS
+from substrate.worker.sandbox.gvisor.layout import TOOLS, guest_command
 
 RUNTIME = f"{TOOLS}/runtime"
 GIT_CORE = f"{RUNTIME}/usr/libexec/git-core"
 
 
-def assemble_tools(folder: Path, runtime: Image) -> None:
+def assemble_tools(folder: Path, runtime: Image, *, emulates_setuid: bool) -> None:
     shutil.copytree(
         Path(guest.__file__).parent, folder / "guest", ignore=shutil.ignore_patterns("__pycache__")
     )
@@ -36,18 +37,21 @@ def assemble_tools(folder: Path, runtime: Image) -> None:
         ("git-core/git-remote-http", f"{GIT_CORE}/git-remote-http", {}),
         ("git-core/git-remote-https", f"{GIT_CORE}/git-remote-http", {}),
     ):
-        _write_launcher(folder / name, program, settings)
-    (folder / "runtime").mkdir()
+        _write_launcher(folder / name, [*runtime_command(RUNTIME)[:-1], program], settings)
+    modules = {paths.EXPORT_CHANGES: "changes"}
+    if emulates_setuid and tracing.SUPPORTED:
+        modules |= {paths.SETUID_STUB: "setuid.stub", paths.SETUID_LAUNCHER: "setuid.launcher"}
+    for path, module in modules.items():
+        _write_launcher(folder / Path(path).relative_to(TOOLS), guest_command(module), {})
+    for path in (RUNTIME, paths.IMAGE):
+        (folder / Path(path).relative_to(TOOLS)).mkdir()
     for path in (folder, *folder.rglob("*")):
         path.chmod(0o755)
     mounts.bind(runtime.rootfs, folder / "runtime")
 
 
-def _write_launcher(path: Path, program: str, settings: dict[str, str]) -> None:
-    """A script that starts the program through our own loader, since the image may have another or none."""
-    *loader, _ = runtime_command(RUNTIME)
+def _write_launcher(path: Path, command: list[str], settings: dict[str, str]) -> None:
+    """A script that starts a command with our own loader, since the image may have another or none."""
     exports = "".join(f'export {name}="{value}"\n' for name, value in settings.items())
     path.parent.mkdir(exist_ok=True)
-    path.write_text(
-        f'#!{loader[0]} {RUNTIME}/usr/bin/bash\n{exports}exec {shlex.join([*loader, program])} "$@"\n'
-    )
+    path.write_text(f'#!{command[0]} {RUNTIME}/usr/bin/bash\n{exports}exec {shlex.join(command)} "$@"\n')

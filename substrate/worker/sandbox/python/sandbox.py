@@ -107,6 +107,9 @@ class PythonSandbox:
     def deleted_bytes(self) -> int:
         return sum(map(deleted_bytes, self._processes.members()))
 
+    def root_bytes(self) -> int:
+        return 0
+
     def error_output(self) -> str:
         return self._output.error_output()
 
