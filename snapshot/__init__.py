@@ -9,7 +9,7 @@ from snapshot.local.snapshots import Snapshots
 from snapshot.maintenance.checking import check
 from snapshot.maintenance.collection import Collector, CollectReport
 from snapshot.repository import Repository
-from snapshot.stores import ObjectStore, open_store
+from snapshot.stores import ObjectStore, StoredObject, open_store
 from snapshot.transfer.images import StoredImage
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "Snapshots",
     "StoreError",
     "StoredImage",
+    "StoredObject",
     "TooLarge",
     "WrongCatalog",
     "WrongKey",

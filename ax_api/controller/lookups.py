@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources.control import Control, call, if_found
 from ax_api.resources.records import R, Records
+from substrate.model.image_names import is_internal
 from substrate.proto import control_pb2 as pb
 from substrate.system.singleflight import SingleFlight
 
@@ -33,9 +34,12 @@ class Lookups:
     async def secret(self, atespace: str, name: str) -> pb.SecretInfo | None:
         return await self._share(self._read_secret, atespace, name)
 
-    async def image(self, reference: str) -> pb.Image:
+    async def image(self, atespace: str, reference: str) -> pb.Image:
         # A pull can be slow, and the server lets a caller join one that has begun in any case.
-        image: pb.Image = await self._reads.join(reference, partial(self._resolve_image, reference))
+        # A name in this cluster is read afresh, so that a Task gets the image that was just built.
+        if is_internal(reference):
+            return await self._share(self._resolve_image, atespace, reference)
+        image: pb.Image = await self._reads.join(reference, partial(self._resolve_image, atespace, reference))
         return image
 
     async def close(self) -> None:
@@ -51,5 +55,5 @@ class Lookups:
     async def _read_secret(self, atespace: str, name: str) -> pb.SecretInfo | None:
         return await if_found(self._control.GetSecret(pb.Ref(atespace=atespace, name=name)))
 
-    async def _resolve_image(self, reference: str) -> pb.Image:
-        return await call(self._control.ResolveImage(pb.ImageRequest(reference=reference)))
+    async def _resolve_image(self, atespace: str, reference: str) -> pb.Image:
+        return await call(self._control.ResolveImage(pb.ImageRequest(reference=reference, atespace=atespace)))

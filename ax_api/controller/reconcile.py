@@ -268,7 +268,9 @@ class Reconciler:
     async def _start(self, access: pb.Access, found: Dependencies) -> None:
         """Create the actor, or restart it on its files. It runs once `_apply_request` wakes it."""
         spec, progress = self._task.spec, self._progress
-        image = await self._attempt.wait(self._lookups.image(translation.image_reference(spec)))
+        image = await self._attempt.wait(
+            self._lookups.image(self._task.metadata.atespace, translation.image_reference(spec))
+        )
         actor = translation.actor_spec(spec, image.digest, access)
         seeding = await self._seed(actor, found)
         # Folders stay even when no longer bound, so that a restart never drops files.

@@ -22,15 +22,12 @@ ENVIRONMENT = [f"PATH={PREFIX}/bin:/usr/bin", "LANG=C.UTF-8", "PYTHONDONTWRITEBY
 
 def prepare() -> str:
     """Its reference. The first call downloads about 400 MB."""
-    images = ImageCache()
-    base = images.default(print)
+    base = ImageCache().default(print)
     recipe = hashlib.sha256(repr((base.digest, PACKAGES, UNWANTED, ENVIRONMENT)).encode()).hexdigest()[:16]
     folder = build_once(
         cache_dir() / "bench" / f"programs-{recipe}", lambda draft: _build(draft, base.rootfs)
     )
-    reference = f"oci-archive:{folder / 'image.tar'}"
-    images.pull(reference, print)
-    return reference
+    return f"oci-archive:{folder / 'image.tar'}"
 
 
 def _build(folder: Path, base: Path) -> None:

@@ -1,4 +1,4 @@
-"""Image archives: opaque files, stored as encrypted parts and an index that is written last."""
+"""Images and their layers: opaque files, stored as encrypted parts and an index that is written last."""
 
 import hashlib
 import os
@@ -26,10 +26,22 @@ class _Index(msgspec.Struct, array_like=True):
 
 
 class StoredImage:
+    FOLDER = "images"
+
     def __init__(self, repository: Repository, digest: str) -> None:
         self._store, self._keys = repository.store, repository.keys
         self._cipher = self._keys.image_cipher(digest)
-        self._index_key = f"images/{self._keys.digest(digest.encode()).hex()}"
+        self._index_key = f"{self.FOLDER}/{self._keys.digest(digest.encode()).hex()}"
+
+    @property
+    def key(self) -> str:
+        """The key of its index."""
+        return self._index_key
+
+    @staticmethod
+    def key_of(object_key: str) -> str:
+        """The `key` of the image that an object in FOLDER belongs to."""
+        return object_key.partition(".")[0]
 
     async def exists(self) -> bool:
         return await in_thread(TRANSFER, self._store.get, self._index_key) is not None
@@ -49,19 +61,28 @@ class StoredImage:
     @asynccontextmanager
     async def downloaded(self, scratch: Path) -> AsyncIterator[Path]:
         """The whole archive, as a temporary file in the folder `scratch`."""
-        index = await self._index()
         scratch.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=scratch) as archive:
-
-            def receive(offset: int) -> None:
-                with open(archive.name, "r+b") as file:
-                    file.seek(offset)
-                    file.write(self._get(self._part_key(index, offset)))
-
-            await for_each(
-                range(0, index.size, index.part_bytes), lambda at: in_thread(TRANSFER, receive, at)
-            )
+            await self.download(Path(archive.name))
             yield Path(archive.name)
+
+    async def download(self, path: Path) -> None:
+        index = await self._index()
+        path.write_bytes(b"")
+
+        def receive(offset: int) -> None:
+            with open(path, "r+b") as file:
+                file.seek(offset)
+                file.write(self._get(self._part_key(index, offset)))
+
+        await for_each(range(0, index.size, index.part_bytes), lambda at: in_thread(TRANSFER, receive, at))
+
+    async def read_if_small(self) -> bytes | None:
+        """Its content, or None if that has several parts."""
+        index = await self._index()
+        if index.size > index.part_bytes:
+            return None
+        return await in_thread(TRANSFER, self._get, self._part_key(index, 0))
 
     async def check(self, *, read_data: bool) -> None:
         """Raises Corrupt for the first object that is missing or cut off, or with `read_data` altered."""

@@ -23,6 +23,7 @@ from substrate.control.api.methods.base import Methods
 from substrate.control.api.methods.cluster import ClusterMethods, Stopper
 from substrate.control.api.methods.entries import EntryMethods
 from substrate.control.api.methods.files import FileMethods
+from substrate.control.api.methods.images import ImageMethods
 from substrate.control.api.methods.jobs import JobMethods
 from substrate.control.api.methods.previews import PreviewMethods
 from substrate.control.api.methods.processes import ProcessMethods
@@ -32,6 +33,7 @@ from substrate.control.api.methods.store import StoreMethods
 from substrate.control.auth.guard import Guard
 from substrate.control.maintenance.checking import Check
 from substrate.control.maintenance.collecting import Collection
+from substrate.control.maintenance.image_collection import ImageCollection
 from substrate.control.metrics.gauges import read_gauges
 from substrate.control.metrics.held_bytes import HeldBytes
 from substrate.control.metrics.operations import Operations
@@ -53,6 +55,7 @@ from substrate.proxy.outbound.kept_calls import KeptCalls
 from substrate.proxy.outbound.ledger import Ledger
 from substrate.proxy.outbound.service import Egress
 from substrate.storage.backups.pins import Backups
+from substrate.storage.image_catalog import ImageCatalog
 from substrate.storage.images import StoredImages
 from substrate.storage.secrets import Secrets
 from substrate.system.background import Background
@@ -128,36 +131,53 @@ class Leader:
             **egress.services,
         }
 
-        factory, backups = ActorFactory(redis, scheduler, images, secrets, default_image), Backups(redis, key)
+        image_catalog = ImageCatalog(redis, images, default_image)
+        factory, backups = (
+            ActorFactory(redis, scheduler, image_catalog, secrets, default_image),
+            Backups(redis, key),
+        )
         collection = Collection(redis, scheduler, repository, backups, factory.release_stray_goldens)
-        new_check = partial(Check, scheduler, repository, redis, factory, backups, collection)
+        image_collection = ImageCollection(
+            redis, repository, image_catalog, backups, lambda: scheduler.term, collection.refusal
+        )
+        new_check = partial(Check, scheduler, repository, redis, factory, backups, collection, image_catalog)
         shared = guard, actors, scheduler
         self.previews = Previews(seals := Seals(key), scheduler.get_by_id)
         self.api_methods: list[Methods] = [
             ActorMethods(*shared, factory, sessions, egress, events),
-            ClusterMethods(*shared, settings, images, default_image, router_port, e2b_port, shutdown),
+            ClusterMethods(*shared, settings, router_port, e2b_port, shutdown),
             FileMethods(*shared, repository, links, followers),
             JobMethods(*shared, repository),
             EntryMethods(*shared),
             PreviewMethods(*shared, seals, settings.preview_base(router_port)),
+            ImageMethods(*shared, image_catalog),
             ProcessMethods(*shared),
             PythonActorMethods(*shared, sessions, python_calls),
             ResourceMethods(*shared, factory, secrets, dialer),
-            StoreMethods(*shared, collection, backups, links, new_check),
+            StoreMethods(*shared, collection, image_collection, backups, links, new_check),
         ]
         held = HeldBytes(redis)
         self.read_gauges = partial(read_gauges, settings, scheduler, actors, egress, held)
         self.scheduler, self.sessions, self.links = scheduler, sessions, links
         self.actors, self.egress = actors, egress
         self._guard, self._exit_handler = guard, exit_handler
-        self._loops = (links.run, attacher.run, collection.run, held.run)
-        self._background = Background()
+        self._loops = (
+            links.run,
+            attacher.run,
+            collection.run,
+            image_collection.run,
+            images.keep_evicting,
+            held.run,
+        )
+        self._images, self._background = images, Background()
 
     async def start(self, address: str) -> None:
         """Wait until this server is elected, and then start its background work."""
         await self.scheduler.start(address)
         await self.egress.start()  # At once: kept model calls must be back before any actor wakes.
         await self._guard.tokens.load()
+        self._images.forget_store()  # Another leader may have collected images, our default one too.
+        await self._images.add("")
         for loop in self._loops:
             self._background.keep_running(loop)
 

@@ -124,7 +124,7 @@ class Server:
             cleanup.push_async_callback(redis.aclose)
             workers = Workers(self._home.path, settings.ray, self._shutdown.parking)
             cleanup.push_async_callback(asyncio.to_thread, workers.stop)
-            images = StoredImages(repository)
+            images = StoredImages(repository, redis)
             default_image = (await images.add("")).digest
             token = self._home.token(b"" if settings.embedded else backend.key)
             sockets = short_folder(self._home.path)

@@ -1,6 +1,7 @@
-"""Our image archive: one zstd-compressed tar of `image.json`, then the tree under `rootfs/`.
+"""An image of format 1: one zstd-compressed tar of `image.json`, then the tree under `rootfs/`.
 
-Every image is unpacked from its archive, on the node that made it too, so all nodes hold the same tree.
+The default image is one, as is every image that release 0.1.0 pulled. It is unpacked from its archive on the
+node that made it too, so all nodes hold the same tree.
 """
 
 import errno
@@ -97,13 +98,13 @@ def unpack(archive: Path, folder: Path, limits: Limits) -> None:
                 with path.open("xb") as file:
                     shutil.copyfileobj(content, file, CHUNK_BYTES)
                 files.add(member.name)
-                _set_attributes(path, member)
+                set_attributes(path, member.uid, member.gid, stat.S_IFREG | member.mode, member.mtime)
             elif member.isdir():
                 path.mkdir()
                 folders[member.name] = member
             elif member.issym():
                 path.symlink_to(member.linkname)
-                _set_attributes(path, member)
+                set_attributes(path, member.uid, member.gid, stat.S_IFLNK, member.mtime)
             elif member.islnk() and member.linkname in files:
                 path.hardlink_to(folder / member.linkname)
             else:
@@ -112,21 +113,21 @@ def unpack(archive: Path, folder: Path, limits: Limits) -> None:
         raise ImageError("the archive holds no file tree")
     # Last, and children first: a folder may be read-only.
     for name, member in reversed(folders.items()):
-        _set_attributes(folder / name, member)
+        set_attributes(folder / name, member.uid, member.gid, stat.S_IFDIR | member.mode, member.mtime)
 
 
-def _set_attributes(path: Path, member: tarfile.TarInfo) -> None:
+def set_attributes(path: Path, uid: int, gid: int, mode: int, mtime: float) -> None:
+    """Give an unpacked file its owner, permissions and time. `mode` includes the type of the file."""
     if os.geteuid() == 0:
         try:
-            os.lchown(path, member.uid, member.gid)
+            os.lchown(path, uid, gid)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.EPERM):  # Root of a namespace that lacks this id.
                 raise
-    if member.isdir():
-        path.chmod(member.mode)
-    elif member.isreg():
-        path.chmod(member.mode & ~(stat.S_ISUID | stat.S_ISGID))
-    os.utime(path, (member.mtime, member.mtime), follow_symlinks=False)
+    if not stat.S_ISLNK(mode):
+        # After the owner, which clears setuid. That bit gives no right here: only we can enter the folder.
+        path.chmod(stat.S_IMODE(mode))
+    os.utime(path, (mtime, mtime), follow_symlinks=False)
 
 
 class _HashingWriter:

@@ -16,6 +16,7 @@ from substrate.provision import conda
 
 # Raise this with any change to what the image holds, so that caches build it again.
 RECIPE = 2
+SOURCE = f"default {RECIPE}"  # Its name in the cache.
 
 PYTHON = "python3.13"  # The guest calls this version's private `_posixsubprocess.fork_exec`.
 GLIBC = "2.34"

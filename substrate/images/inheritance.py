@@ -14,5 +14,5 @@ def inherit(spec: ActorSpec, image: Image, *, command: bool) -> None:
     if not spec.cwd and image.cwd != "/":  # An image with no WORKDIR has "/".
         spec.cwd = image.cwd
     if command and not spec.command:
-        spec.command[:] = image.command or ()
+        spec.command[:] = image.command
     specs.check_process(list(spec.command), {}, spec.cwd)

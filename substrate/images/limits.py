@@ -42,10 +42,9 @@ class Limits:
 class TarReader:
     """Reads tar streams, which together must stay within `limits`."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, size: int = 0, entries: int = 0) -> None:
         self._limits = limits
-        self._size = 0
-        self._entries = 0
+        self.size, self.entries = size, entries  # So far.
 
     def members(self, stream: Readable) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
         """Each member, with its content if it is a regular file."""
@@ -68,9 +67,9 @@ class TarReader:
         longest = max(len(member.name), len(member.linkname))
         if longest > MAX_PATH or member.size < 0:
             raise ImageError(f"the header of {member.name[:80]!r} has an impossible size or path")
-        self._entries += 1 + longest // 512  # Names stay in memory, so long ones count for more.
-        self._size += max(stored_bytes, member.size)  # A sparse file is larger than what is stored.
-        self._limits.check(self._size, self._entries)
+        self.entries += 1 + longest // 512  # Names stay in memory, so long ones count for more.
+        self.size += max(stored_bytes, member.size)  # A sparse file is larger than what is stored.
+        self._limits.check(self.size, self.entries)
 
 
 class _BoundedReader:

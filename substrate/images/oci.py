@@ -1,36 +1,37 @@
-"""Read an OCI image layout, and merge its layers into one tree."""
+"""Reads an OCI image layout: its indexes, its configuration and its blobs."""
 
-import gzip
 import hashlib
 import platform
 import posixpath
 import re
-import shutil
-import stat
-import tarfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from io import BufferedReader
-from pathlib import Path
 from typing import IO, cast
 
 import msgspec
-import zstandard
 
 from substrate.errors import ImageError
-from substrate.images.archive import Config
-from substrate.images.image import MAX_ID
-from substrate.images.limits import CHUNK_BYTES, Limits, Readable, TarReader
-from substrate.images.tree import Change, Node, Tree
+from substrate.images.manifest import DEFAULT_PATH, ImageConfig, check_height
 
 MAX_DOCUMENT_BYTES = 4 << 20
 MAX_INDEX_DEPTH = 4
-MAX_LAYERS = 512
-MAX_MTIME = 2**33
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 TAG = "org.opencontainers.image.ref.name"
-GZIP_MAGIC = b"\x1f\x8b"
-ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A layer as its source has it. `content` is checked against the digest as it is opened."""
+
+    digest: str
+    content: AbstractContextManager[IO[bytes]]
+
+
+@dataclass(frozen=True)
+class Contents:
+    config: ImageConfig
+    blobs: list[Blob]
 
 
 class _Platform(msgspec.Struct):
@@ -46,6 +47,13 @@ class Descriptor(msgspec.Struct):
     size: int = 0
     platform: _Platform | None = None
     annotations: dict[str, str] | None = None
+    urls: list[str] | None = None
+    media_type: str = msgspec.field(name="mediaType", default="")
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it lies outside the registry, which then does not check that it has the blob."""
+        return bool(self.urls) or "foreign" in self.media_type or "nondistributable" in self.media_type
 
 
 class Manifest(msgspec.Struct):
@@ -60,8 +68,11 @@ class _Process(msgspec.Struct, rename="pascal"):
     env: list[str] | None = None
     user: str | None = None
     working_dir: str | None = None
-    entrypoint: list[str] | None = None
-    cmd: list[str] | None = None
+    entrypoint: tuple[str, ...] | None = None
+    cmd: tuple[str, ...] | None = None
+    shell: tuple[str, ...] | None = None
+    labels: dict[str, str] | None = None
+    on_build: tuple[str, ...] | None = None
 
 
 class _ImageConfig(_Platform):
@@ -103,12 +114,12 @@ class Layout:
         with self._open("index.json") as file:
             return msgspec.json.decode(read_document(file), type=Manifest).manifests or []
 
-    def flatten(self, digest: str, scratch: Path, limits: Limits) -> tuple[Tree, Config]:
+    def contents(self, digest: str) -> Contents:
         _, manifest = descend(digest, self._read)
         if manifest.config is None:
             raise ImageError("its manifest names no configuration")
-        layers = [self._blob(layer.digest) for layer in manifest.layers or []]
-        return merge(self._read(manifest.config.digest), layers, scratch, limits)
+        blobs = [Blob(layer.digest, self._blob(layer.digest)) for layer in manifest.layers or []]
+        return contents(self._read(manifest.config.digest), blobs)
 
     def _read(self, digest: str) -> bytes:
         with self._blob(digest) as blob:
@@ -124,22 +135,6 @@ class Layout:
             yield blob
 
 
-def merge(
-    config_document: bytes, layers: Sequence[AbstractContextManager[IO[bytes]]], scratch: Path, limits: Limits
-) -> tuple[Tree, Config]:
-    """Merge an image's layers. The tree reads its files' content from `scratch`."""
-    config = _config(config_document)
-    if len(layers) > MAX_LAYERS:
-        raise ImageError(f"it has more than the limit of {MAX_LAYERS} layers")
-    tree, reader, spool_path = Tree(limits), TarReader(limits), scratch / "content"
-    with spool_path.open("wb") as spool:
-        for layer in layers:
-            with layer as blob:
-                members = reader.members(decompressed(blob))
-                tree.apply([_change(member, content, spool, spool_path) for member, content in members])
-    return tree, config
-
-
 def read_document(file: IO[bytes]) -> bytes:
     content = file.read(MAX_DOCUMENT_BYTES + 1)
     if len(content) > MAX_DOCUMENT_BYTES:
@@ -147,47 +142,21 @@ def read_document(file: IO[bytes]) -> bytes:
     return content
 
 
-def _config(document: bytes) -> Config:
-    image = msgspec.json.decode(document, type=_ImageConfig)
+def contents(config_document: bytes, blobs: list[Blob]) -> Contents:
+    image = msgspec.json.decode(config_document, type=_ImageConfig)
     if str(image) != platform_name():
         raise ImageError(f"it is built for {str(image)!r}, and this machine runs {platform_name()}")
+    check_height(len(blobs))
     process = image.config or _Process()
     env = {name: value for name, _, value in (item.partition("=") for item in process.env or []) if name}
-    entrypoint = [] if process.entrypoint == [""] else process.entrypoint or []  # As Docker clears one.
-    return Config(
-        {"PATH": DEFAULT_PATH} | env,
-        process.user or "",
-        posixpath.join("/", process.working_dir or ""),
-        command=[*entrypoint, *(process.cmd or [])],
+    config = ImageConfig(
+        env={"PATH": DEFAULT_PATH} | env,
+        user=process.user or "",
+        cwd=posixpath.join("/", process.working_dir or ""),
+        entrypoint=() if process.entrypoint == ("",) else process.entrypoint or (),  # As Docker clears one.
+        cmd=process.cmd or (),
+        shell=process.shell or (),
+        labels=process.labels or {},
+        on_build=process.on_build or (),
     )
-
-
-def decompressed(blob: IO[bytes]) -> Readable:
-    # By content: `docker save` labels plain layers as compressed, and the reverse.
-    magic = blob.read(4)
-    blob.seek(0)
-    if magic.startswith(GZIP_MAGIC):
-        return gzip.GzipFile(fileobj=blob)
-    if magic == ZSTD_MAGIC:
-        return zstandard.ZstdDecompressor().stream_reader(blob, read_across_frames=True, closefd=False)
-    return blob
-
-
-def _change(member: tarfile.TarInfo, content: IO[bytes] | None, spool: IO[bytes], spool_path: Path) -> Change:
-    if member.islnk():
-        return Change(member.name, link_to=member.linkname)
-    if not (0 <= member.uid <= MAX_ID and 0 <= member.gid <= MAX_ID):
-        raise ImageError(f"{member.name!r} has an owner that Linux cannot hold")
-    node = Node(stat.S_IMODE(member.mode), member.uid, member.gid, int(min(max(member.mtime, 0), MAX_MTIME)))
-    if content:
-        node.mode |= stat.S_IFREG
-        node.source, node.offset, node.size = spool_path, spool.tell(), member.size
-        shutil.copyfileobj(content, spool, CHUNK_BYTES)
-    elif member.isdir():
-        node.mode |= stat.S_IFDIR
-    elif member.issym():
-        node.mode |= stat.S_IFLNK
-        node.target = member.linkname
-    else:
-        return Change(member.name)
-    return Change(member.name, node)
+    return Contents(config, blobs)

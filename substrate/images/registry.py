@@ -9,6 +9,7 @@ import re
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,11 +87,17 @@ class Registry:
     def resolve_tag(self, patience: float = STALL_SECONDS) -> str:
         return "sha256:" + hashlib.sha256(self._manifest(f":{self._reference.tag}", patience)).hexdigest()
 
-    def download(self, digest: str, layout: Path, limits: Limits) -> None:
-        """Write this machine's build of the image as an OCI layout in the folder `layout`."""
+    def download(self, digest: str, layout: Path, limits: Limits, is_known: Callable[[str], bool]) -> None:
+        """Write this machine's build of the image as an OCI layout, with zeros for each known layer."""
         digest, manifest = oci.descend(digest, lambda each: self._manifest(f"@{each}"))
         limits.check(sum(layer.size for layer in manifest.layers or []))
         layout.mkdir()
+        for layer in manifest.layers or []:
+            if not layer.is_foreign and is_known(oci.checked_digest(layer.digest)):
+                # skopeo skips a blob that the layout seems to have.
+                (blob := layout.joinpath("blobs", *layer.digest.split(":"))).parent.mkdir(0o755, True, True)
+                blob.touch()
+                os.truncate(blob, layer.size)
         source = f"docker://{self._reference.repository}@{digest}"
         self._skopeo([*_COPY, f"--src-tls-verify={self._verify}", source, "oci:."], layout, limits)
 

@@ -10,18 +10,15 @@ import tarfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import IO, TypeVar
 
 import msgspec
 
 from substrate.errors import ImageError, InvalidArgument
 from substrate.images import oci
-from substrate.images.archive import Config
+from substrate.images.layers import decompressed
 from substrate.images.limits import Limits
 from substrate.images.registry import parse_reference
-from substrate.images.tree import Tree
 
 PREFIXES = ("oci-archive:", "docker-archive:")  # Either opens either format.
 FULL_NAME = "io.containerd.image.name"  # Docker puts only the tag in the standard annotation.
@@ -33,8 +30,8 @@ OpenFile = Callable[[str], IO[bytes]]
 
 @dataclass(frozen=True)
 class SavedImage:
-    id: str  # Names its content. `flatten` fails unless the content matches.
-    flatten: Callable[[Path, Limits], tuple[Tree, Config]]
+    id: str  # Names its content. Reading fails unless the content matches.
+    contents: Callable[[Limits], oci.Contents]
 
 
 class _DockerEntry(msgspec.Struct, rename="pascal"):
@@ -90,7 +87,7 @@ def _from_index(layout: oci.Layout, name: str) -> SavedImage:
     ]
     digests = {entry.digest for entry in oci.for_this_machine(_named(images, name))}
     digest = oci.checked_digest(_only(digests, images))
-    return SavedImage(digest, partial(layout.flatten, digest))
+    return SavedImage(digest, lambda _: layout.contents(digest))
 
 
 def _from_docker_manifest(open_file: OpenFile, name: str) -> SavedImage:
@@ -105,18 +102,20 @@ def _from_docker_manifest(open_file: OpenFile, name: str) -> SavedImage:
     if len(paths) != len(digests):
         raise ImageError("its manifest and its configuration name different layers")
 
-    def flatten(scratch: Path, limits: Limits) -> tuple[Tree, Config]:
-        layers = [_checked_layer(open_file, *layer, limits) for layer in zip(paths, digests, strict=True)]
-        return oci.merge(config, layers, scratch, limits)
+    def contents(limits: Limits) -> oci.Contents:
+        layers = zip(paths, digests, strict=True)
+        return oci.contents(
+            config, [oci.Blob(id, _checked_layer(open_file, at, id, limits)) for at, id in layers]
+        )
 
-    return SavedImage(f"config sha256:{hashlib.sha256(config).hexdigest()}", flatten)
+    return SavedImage(f"config sha256:{hashlib.sha256(config).hexdigest()}", contents)
 
 
 @contextmanager
 def _checked_layer(open_file: OpenFile, path: str, digest: str, limits: Limits) -> Iterator[IO[bytes]]:
     """In Docker's format, a layer's digest is that of its uncompressed content."""
     with open_file(path) as file:
-        if f"sha256:{limits.digest(oci.decompressed(file))}" != digest:
+        if f"sha256:{limits.digest(decompressed(file))}" != digest:
             raise ImageError(f"its layer {path[:200]} is damaged")
         file.seek(0)
         yield file

@@ -2,7 +2,7 @@
 
 import posixpath
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,7 +28,7 @@ class Node:
     source: Path | None = None
     offset: int = 0
     size: int = 0
-    children: dict[str, "Node"] = field(default_factory=dict)
+    children: MutableMapping[str, "Node"] = field(default_factory=dict)
 
     @property
     def is_dir(self) -> bool:

@@ -84,6 +84,31 @@ class ControlStub:
                 request_serializer=substrate_dot_proto_dot_control__pb2.ImageRequest.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.Image.FromString,
                 _registered_method=True)
+        self.PutImage = channel.unary_unary(
+                '/substrate.v1.Control/PutImage',
+                request_serializer=substrate_dot_proto_dot_control__pb2.PutImageRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Image.FromString,
+                _registered_method=True)
+        self.GetCachedImage = channel.unary_unary(
+                '/substrate.v1.Control/GetCachedImage',
+                request_serializer=substrate_dot_proto_dot_control__pb2.ImageRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Image.FromString,
+                _registered_method=True)
+        self.GetImage = channel.unary_unary(
+                '/substrate.v1.Control/GetImage',
+                request_serializer=substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Image.FromString,
+                _registered_method=True)
+        self.ListImages = channel.unary_unary(
+                '/substrate.v1.Control/ListImages',
+                request_serializer=substrate_dot_proto_dot_control__pb2.ListRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.ImageList.FromString,
+                _registered_method=True)
+        self.DeleteImage = channel.unary_unary(
+                '/substrate.v1.Control/DeleteImage',
+                request_serializer=substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Empty.FromString,
+                _registered_method=True)
         self.CreateActor = channel.unary_unary(
                 '/substrate.v1.Control/CreateActor',
                 request_serializer=substrate_dot_proto_dot_control__pb2.CreateActorRequest.SerializeToString,
@@ -394,6 +419,39 @@ class ControlServicer:
     def ResolveImage(self, request, context):
         """Pulls the image if need be and gives its digest. An empty reference is the default image.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutImage(self, request, context):
+        """Makes an image of the atespace, with the files of another.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetCachedImage(self, request, context):
+        """The image that was put with the cache key in `reference`. NotFound if there is none, or it has expired.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetImage(self, request, context):
+        """These three take and give the names of an atespace's images. Labels are those of an image's config.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListImages(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteImage(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -769,6 +827,31 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.ResolveImage,
                     request_deserializer=substrate_dot_proto_dot_control__pb2.ImageRequest.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.Image.SerializeToString,
+            ),
+            'PutImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutImage,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.PutImageRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Image.SerializeToString,
+            ),
+            'GetCachedImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCachedImage,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.ImageRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Image.SerializeToString,
+            ),
+            'GetImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetImage,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.Ref.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Image.SerializeToString,
+            ),
+            'ListImages': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListImages,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.ListRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.ImageList.SerializeToString,
+            ),
+            'DeleteImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteImage,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.Ref.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Empty.SerializeToString,
             ),
             'CreateActor': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateActor,
@@ -1286,6 +1369,141 @@ class Control:
             '/substrate.v1.Control/ResolveImage',
             substrate_dot_proto_dot_control__pb2.ImageRequest.SerializeToString,
             substrate_dot_proto_dot_control__pb2.Image.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/PutImage',
+            substrate_dot_proto_dot_control__pb2.PutImageRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Image.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCachedImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/GetCachedImage',
+            substrate_dot_proto_dot_control__pb2.ImageRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Image.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/GetImage',
+            substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Image.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListImages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/ListImages',
+            substrate_dot_proto_dot_control__pb2.ListRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.ImageList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/DeleteImage',
+            substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -48,6 +48,14 @@ class ControlStub:
     """Makes a golden template of an actor's present state: its files and its processes."""
     ResolveImage: _grpc.UnaryUnaryMultiCallable[_control_pb2.ImageRequest, _control_pb2.Image]
     """Pulls the image if need be and gives its digest. An empty reference is the default image."""
+    PutImage: _grpc.UnaryUnaryMultiCallable[_control_pb2.PutImageRequest, _control_pb2.Image]
+    """Makes an image of the atespace, with the files of another."""
+    GetCachedImage: _grpc.UnaryUnaryMultiCallable[_control_pb2.ImageRequest, _control_pb2.Image]
+    """The image that was put with the cache key in `reference`. NotFound if there is none, or it has expired."""
+    GetImage: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Image]
+    """These three take and give the names of an atespace's images. Labels are those of an image's config."""
+    ListImages: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.ImageList]
+    DeleteImage: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]
     CreateActor: _grpc.UnaryUnaryMultiCallable[_control_pb2.CreateActorRequest, _control_pb2.Actor]
     """Writes only a record."""
     GetActor: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Actor]
@@ -141,6 +149,14 @@ class ControlAsyncStub(ControlStub):
     """Makes a golden template of an actor's present state: its files and its processes."""
     ResolveImage: _aio.UnaryUnaryMultiCallable[_control_pb2.ImageRequest, _control_pb2.Image]  # type: ignore[assignment]
     """Pulls the image if need be and gives its digest. An empty reference is the default image."""
+    PutImage: _aio.UnaryUnaryMultiCallable[_control_pb2.PutImageRequest, _control_pb2.Image]  # type: ignore[assignment]
+    """Makes an image of the atespace, with the files of another."""
+    GetCachedImage: _aio.UnaryUnaryMultiCallable[_control_pb2.ImageRequest, _control_pb2.Image]  # type: ignore[assignment]
+    """The image that was put with the cache key in `reference`. NotFound if there is none, or it has expired."""
+    GetImage: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Image]  # type: ignore[assignment]
+    """These three take and give the names of an atespace's images. Labels are those of an image's config."""
+    ListImages: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.ImageList]  # type: ignore[assignment]
+    DeleteImage: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]  # type: ignore[assignment]
     CreateActor: _aio.UnaryUnaryMultiCallable[_control_pb2.CreateActorRequest, _control_pb2.Actor]  # type: ignore[assignment]
     """Writes only a record."""
     GetActor: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Actor]  # type: ignore[assignment]
@@ -291,6 +307,44 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.Image, _abc.Awaitable[_control_pb2.Image]]:
         """Pulls the image if need be and gives its digest. An empty reference is the default image."""
+
+    @_abc_1.abstractmethod
+    def PutImage(
+        self,
+        request: _control_pb2.PutImageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Image, _abc.Awaitable[_control_pb2.Image]]:
+        """Makes an image of the atespace, with the files of another."""
+
+    @_abc_1.abstractmethod
+    def GetCachedImage(
+        self,
+        request: _control_pb2.ImageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Image, _abc.Awaitable[_control_pb2.Image]]:
+        """The image that was put with the cache key in `reference`. NotFound if there is none, or it has expired."""
+
+    @_abc_1.abstractmethod
+    def GetImage(
+        self,
+        request: _control_pb2.Ref,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Image, _abc.Awaitable[_control_pb2.Image]]:
+        """These three take and give the names of an atespace's images. Labels are those of an image's config."""
+
+    @_abc_1.abstractmethod
+    def ListImages(
+        self,
+        request: _control_pb2.ListRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.ImageList, _abc.Awaitable[_control_pb2.ImageList]]: ...
+
+    @_abc_1.abstractmethod
+    def DeleteImage(
+        self,
+        request: _control_pb2.Ref,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Empty, _abc.Awaitable[_control_pb2.Empty]]: ...
 
     @_abc_1.abstractmethod
     def CreateActor(

@@ -14,7 +14,7 @@ ALL_RECORDS = f"{KEY_PREFIX}*"  # A pattern for the keys that backups and restor
 VERSION = f"{KEY_PREFIX}version"  # The version of the records as a whole.
 
 # Hashes from "ATESPACE/NAME" to a record, by kind.
-TABLES = {kind: f"{KEY_PREFIX}{kind}s" for kind in ("template", "token", "secret")}
+TABLES = {kind: f"{KEY_PREFIX}{kind}s" for kind in ("template", "image", "build-step", "token", "secret")}
 
 # The catalog of the snapshot store. docs/internals/snapshot-format.md has the fields.
 STORE_STATE = f"{KEY_PREFIX}store:state"  # Its version, identity and counters.
@@ -70,6 +70,16 @@ def api_lineage(atespace: str, lineage: str) -> str:
 def backup_pins(name: str) -> str:
     """Snapshot -> its reference count when the backup was taken."""
     return f"{BACKUPS}:{name}"
+
+
+def backup_images(name: str) -> str:
+    """The digests of the images that the backup names, with spaces between them."""
+    return f"{BACKUPS}:{name}:images"
+
+
+def deleting_image(store_key: str) -> str:
+    """While it exists, the store's copy of that image or layer may be being deleted."""
+    return f"{_NOT_A_RECORD}deleting:{store_key}"
 
 
 def backup_copy_prefix(name: str) -> str:

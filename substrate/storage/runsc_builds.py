@@ -52,6 +52,10 @@ class StoredBuilds:
                 damage[build_id] = error
         return damage
 
+    async def names(self) -> list[str]:
+        """What the builds are called among the store's images."""
+        return [_stored_name(build_id) for build_id in await self._stored()]
+
     async def _stored(self) -> dict[str, str]:
         stored = msgspec.convert(await self._redis.hgetall(keys.RUNSC_BUILDS), dict[bytes, bytes])
         return {build_id.decode(): binary_id.decode() for build_id, binary_id in stored.items()}
@@ -66,4 +70,8 @@ class StoredBuilds:
             return await asyncio.to_thread(runsc_cache.keep_archived, build_id, archive)
 
     def _image(self, build_id: str) -> StoredImage:
-        return StoredImage(self._repository, f"runsc:{build_id}")
+        return StoredImage(self._repository, _stored_name(build_id))
+
+
+def _stored_name(build_id: str) -> str:
+    return f"runsc:{build_id}"

@@ -61,7 +61,8 @@ async def serve(config: WorkerConfig) -> None:
     loop.set_default_executor(ThreadPoolExecutor(2 * slots + 16))
     directory = Path(config.directory)
     redis, repository = await config.backend.open()
-    images, builds, cpu_limits = StoredImages(repository), StoredBuilds(redis, repository), CpuLimits.detect()
+    images, builds = StoredImages(repository, redis), StoredBuilds(redis, repository)
+    cpu_limits = CpuLimits.detect()
     adopted = adopt_runsc(await images.get(config.default_image), log.info)
     own_cpu, offers = await cpu_labels(redis)
     offers |= {name for name, able in ((CPU_LIMITS, cpu_limits), (IMAGE_USERS, _maps_all_users())) if able}
@@ -108,6 +109,7 @@ async def serve(config: WorkerConfig) -> None:
     )
     exit_when_stuck(loop)
     handler.watch_limits()
+    handler.evict_from(images)
 
     async def open_lease() -> WorkerLease:
         return WorkerLease(await connect_redis(config.backend.redis_url), info)

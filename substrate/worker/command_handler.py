@@ -18,6 +18,7 @@ from substrate.model.error_mapping import as_user_error
 from substrate.net.link import Link
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.protocol import messages
+from substrate.storage.images import StoredImages
 from substrate.system.background import Background
 from substrate.system.gc_tuning import return_memory_when_idle
 from substrate.worker import lifecycle
@@ -57,6 +58,7 @@ class CommandHandler:
         self._link: Link | None = None
         self._hello = messages.Hello(term=0)
         self._background = Background()
+        self._images: StoredImages | None = None
         self._has_fenced = False
         self._leased_until = -math.inf
         self._deferred: deque[Callable[[], None]] = deque()
@@ -85,6 +87,11 @@ class CommandHandler:
         self._background.keep_running(partial(keep_pruning, self._snapshots))
         self._background.keep_running(self._starter.keep_stocked)
         self._background.keep_running(return_memory_when_idle)
+
+    def evict_from(self, images: StoredImages) -> None:
+        """Remove unused images from the node: now and then, and whenever the leader prunes the caches."""
+        self._images = images
+        self._background.keep_running(images.keep_evicting)
 
     # The lease's thread calls these three.
 
@@ -184,6 +191,8 @@ class CommandHandler:
             case messages.PruneCache():
                 await self._starter.drop_deleted()
                 await self._snapshots.drop_forgotten()
+                if self._images:
+                    await self._images.evict()
                 return None
             case messages.ReadLog(activation_id, offset):
                 activation = _require_usable(self._activations.get(activation_id))

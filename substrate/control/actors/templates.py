@@ -10,12 +10,12 @@ import msgspec
 from redis.asyncio import Redis
 
 from scheduler import Actor, NewActor, Scheduler
-from substrate.errors import AlreadyExists, ImageError, InvalidArgument, NotFound, SuspendFailed
+from substrate.errors import AlreadyExists, InvalidArgument, NotFound, SuspendFailed
 from substrate.images.inheritance import inherit
 from substrate.model import actor_status, specs
 from substrate.model.names import check_labels, check_name
 from substrate.proto import control_pb2 as pb
-from substrate.storage.images import StoredImages
+from substrate.storage.image_catalog import ImageCatalog
 from substrate.storage.secrets import Secrets
 from substrate.storage.table import Table
 
@@ -45,7 +45,7 @@ def make_up_name(stem: str) -> str:
 
 class ActorFactory:
     def __init__(
-        self, redis: Redis, scheduler: Scheduler, images: StoredImages, secrets: Secrets, default_image: str
+        self, redis: Redis, scheduler: Scheduler, images: ImageCatalog, secrets: Secrets, default_image: str
     ) -> None:
         self._secrets = secrets
         self._creating = 0
@@ -83,13 +83,11 @@ class ActorFactory:
                 raise NotFound(f"{seed.id!r} is not a checkpoint of {source}")
             if path not in specs.layer_paths(pb.ActorSpec.FromString(source.spec)):
                 raise InvalidArgument(f"{source} does not keep the folder {path}")
-        if not spec.image_digest:
-            spec.image_digest = (
-                (await self._images.add(spec.image)).digest if spec.image else self._default_image
-            )
-        elif not await self._images.has(spec.image_digest):
-            raise ImageError(f"the store has no image {spec.image_digest}")
-        if not spec.runtime_digest or not await self._images.has(spec.runtime_digest):
+        if spec.image_digest:
+            await self._images.require(atespace, spec.image_digest)
+        else:
+            spec.image_digest = await self._images.resolve(atespace, spec.image)
+        if not spec.runtime_digest or not await self._images.images.has(spec.runtime_digest):
             spec.runtime_digest = self._default_image
 
     async def inherit_from_image(self, spec: pb.ActorSpec, *, command: bool = False) -> None:
@@ -98,7 +96,7 @@ class ActorFactory:
         They are written into the spec once, so that a stored actor never starts differently than it did.
         """
         if spec.image_digest != self._default_image:
-            inherit(spec, await self._images.get(spec.image_digest), command=command or spec.job)
+            inherit(spec, await self._images.images.get(spec.image_digest), command=command or spec.job)
 
     async def create_template(self, template: pb.Template) -> pb.Template:
         atespace, name = template.atespace, check_name(template.name)
@@ -143,6 +141,7 @@ class ActorFactory:
         if actor.boot:
             raise SuspendFailed(f"actor {actor} has only its files stored, and not its processes: resume it")
         template.spec.ParseFromString(actor.spec)
+        await self._images.require(atespace, template.spec.image_digest)  # The actor may go meanwhile.
         self._creating += 1
         try:
             golden = await self._pin(actor, saved=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from substrate.errors import InvalidArgument, PermissionDenied
 from substrate.images.registry import parse_reference
 from substrate.images.saved import is_archive
+from substrate.model.image_names import is_internal
 from substrate.proto.control_pb2 import ActorSpec
 
 WHOLE_CLUSTER = "*"
@@ -36,7 +37,7 @@ class Caller:
 
     def require_image(self, reference: str) -> None:
         """Refuse an image that the token may not pull, since a pull uses the server's files and logins."""
-        if not self.is_limited or not reference:
+        if not self.is_limited or not reference or is_internal(reference):
             return
         if is_archive(reference):
             raise PermissionDenied("a limited token cannot name a file on the server as its image")

@@ -1,4 +1,4 @@
-"""Checks what actors, templates and backups need of the store, and says who is affected."""
+"""Checks what actors, templates, named images and backups need of the store, and says who is affected."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from redis.asyncio import Redis
 
 from scheduler import Scheduler
-from snapshot import Collector, Corrupt, Repository, StoredImage, check
+from snapshot import Collector, Corrupt, Repository, check
 from substrate.control.actors.actors import pages
 from substrate.control.actors.templates import ActorFactory
 from substrate.control.maintenance.collecting import Collection
 from substrate.proto import control_pb2 as pb
 from substrate.storage.backups.pins import Backups
+from substrate.storage.image_catalog import ImageCatalog
 from substrate.storage.runsc_builds import StoredBuilds
 
 
@@ -28,10 +29,12 @@ class Check:
     factory: ActorFactory
     backups: Backups
     collection: Collection
+    catalog: ImageCatalog
     read_data: bool
     summary: pb.CheckSummary = field(default_factory=pb.CheckSummary)
     _intact: set[str] = field(default_factory=set)
     _seen: set[str] = field(default_factory=set)
+    _intact_layers: set[str] = field(default_factory=set)
     _images: dict[str, Corrupt | None] = field(default_factory=dict)
 
     async def run(self) -> AsyncIterator[pb.Damage]:
@@ -54,6 +57,8 @@ class Check:
             yield await self._snapshots(users)
         for template in await self.factory.list_templates(None):
             yield await self._images_of(template.spec, f"template {template.atespace}/{template.name}")
+        for atespace, name, named in await self.catalog.names.list(None):
+            yield await self._images_of(pb.ActorSpec(image_digest=named.digest), f"image {atespace}/{name}")
         yield await self._pins()
         for backup in await self.backups.list():
             async for snapshots in self.backups.snapshots(backup.name):
@@ -87,7 +92,7 @@ class Check:
         digests = {spec.image_digest, spec.runtime_digest} - {""}
         for digest in digests - self._images.keys():
             try:
-                await StoredImage(self.repository, digest).check(read_data=self.read_data)
+                await self.catalog.images.check(digest, self.read_data, self._intact_layers)
                 self._images[digest] = None
             except Corrupt as error:
                 self._images[digest] = error

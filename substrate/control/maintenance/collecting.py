@@ -80,6 +80,10 @@ class Collection:
                 await self.redis.set(keys.LAST_COLLECTION, msgspec.json.encode(began))
             return report
 
+    async def refusal(self) -> str | None:
+        """Why nothing may be deleted from the store, if that is so."""
+        return (await self.collect(thorough=False)).refused
+
     async def referenced(self, snapshots: Sequence[str]) -> set[str]:
         """Those still in use. The scheduler is asked first: no later backup can name what it released."""
         live = await self.scheduler.referenced(snapshots)

@@ -6,13 +6,12 @@ with its index unless it is told otherwise.
 
 from __future__ import annotations
 
-import os
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import PurePosixPath
 
-from substrate.images import Image, image_folder
+from substrate.images import Image, image_folders, stack
 
 _SETTINGS = {"checkStat": "minimal", "trustctime": "false"}
 _SYSTEM_FILE = PurePosixPath("/etc/gitconfig")
@@ -32,9 +31,9 @@ def files(image: Image, kept_folders: Iterable[str]) -> dict[str, str]:
 
 def _system_file(image: Image) -> str | None:
     """The text of the image's system config, or None if it must not be replaced."""
-    folder = image_folder(image, str(_SYSTEM_FILE.parent))
-    if folder is None or not os.path.lexists(path := folder / _SYSTEM_FILE.name):
+    if not (found := stack.lookup(image_folders(image, str(_SYSTEM_FILE.parent)), (_SYSTEM_FILE.name,))):
         return ""
+    path = found[0]
     with suppress(OSError, UnicodeError):
         if stat.S_ISREG((status := path.lstat()).st_mode) and status.st_size <= _MOST_BYTES:
             return path.read_text("utf-8-sig")

@@ -1,4 +1,4 @@
-"""Takes backups, and keeps the snapshots that each one names.
+"""Takes backups, and keeps the snapshots and images that each one names.
 
 One script copies every record inside Redis, and the scheduler's reference counts along with them. That copy
 of the counts is the backup's pins, so no snapshot can go between the two.
@@ -19,7 +19,7 @@ from redis.asyncio import Redis
 from scheduler.records.scripts import KEY
 from substrate.errors import NotFound, Unavailable
 from substrate.proto import control_pb2 as pb
-from substrate.storage import keys, version
+from substrate.storage import image_references, keys, version
 from substrate.storage.backups.file import End, Head, Rows, Writer
 
 # These describe live processes. So does any key that expires.
@@ -66,6 +66,7 @@ class Backups:
         complete = False
         try:
             records = await self._copy(name, now, prefix)
+            records.append(await self._pin_images(name, prefix, records))
             yield await self._describe(name, now), self._file(name, prefix, records)
             complete = True
         finally:
@@ -87,6 +88,20 @@ class Backups:
             counts = await self._redis.hmget(keys.backup_pins(name.decode()), snapshots)
             held.update(snapshot for snapshot, count in zip(snapshots, counts, strict=True) if count)
         return held
+
+    async def images(self) -> tuple[set[str], float]:
+        """The images that backups name, and when the last was taken that has no list of them, or else 0.
+
+        A backup has no list at its very start, and none if release 0.1.0 took it.
+        """
+        named: set[str] = set()
+        unlisted = 0.0
+        for name, taken_at in (await self._redis.hgetall(keys.BACKUPS)).items():
+            if (listed := await self._redis.get(keys.backup_images(name.decode()))) is None:
+                unlisted = max(unlisted, float(taken_at))
+            else:
+                named.update(listed.decode().split())
+        return named, unlisted
 
     async def snapshots(self, name: str) -> AsyncIterator[builtins.list[str]]:
         async for page in self._pages(self._redis.hscan, keys.backup_pins(name)):
@@ -117,12 +132,22 @@ class Backups:
             await self._redis.delete(keys.BACKUP_STARTING)
         raise Unavailable("new records kept appearing while the backup began; try again")
 
+    async def _pin_images(self, name: str, prefix: bytes, records: Sequence[bytes]) -> bytes:
+        """List the images that the copy names, in the records and in the copy. Returns the list's key."""
+        copies = [prefix.decode() + key for key in image_references.RECORDS]
+        made = sum(key.encode() in records for key in image_references.RECORDS)
+        listed = " ".join(sorted(await image_references.named_in_copies(self._redis, copies, made)))
+        key = keys.backup_images(name).encode()
+        await self._redis.pipeline().set(key, listed).set(prefix + key, listed, ex=COPY_SECONDS).execute()
+        return key
+
     async def _describe(self, name: str, created_at: float) -> pb.Backup:
         snapshots = await self._redis.hlen(keys.backup_pins(name))
         return pb.Backup(name=name, created_at=created_at, snapshots=snapshots)
 
     async def _remove(self, name: str) -> bool:
-        transaction = self._redis.pipeline().hdel(keys.BACKUPS, name).unlink(keys.backup_pins(name))
+        transaction = self._redis.pipeline().hdel(keys.BACKUPS, name)
+        transaction.unlink(keys.backup_pins(name), keys.backup_images(name))
         return bool((await transaction.execute())[0])
 
     async def _tidy(self, name: str, copies: Sequence[bytes], complete: bool) -> None:

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from substrate.images import ImageCache, resolve_user, runtime_command
+from substrate.images import ImageCache, runtime_command
 from substrate.provision.programs import runsc
 
 
@@ -109,4 +109,4 @@ def test_no_program_lost_a_library_to_pruning(image):
 
 def test_it_is_built_once_and_runs_as_root(image):
     assert ImageCache().default(report=pytest.fail) == image
-    assert resolve_user(image) == (0, 0, "/root")
+    assert image.user == ""

@@ -4,31 +4,19 @@ import pytest
 import zstandard
 
 from substrate.images import ImageCache
-from substrate.images.image import extra_groups
 from substrate.images.inheritance import AX_RUNNER, inherit
+from substrate.images.pulling import pull
 from substrate.proto.control_pb2 import ActorSpec
 from tests.support.registry import build_image, entry, layer, tar_of
-
-ACCOUNTS = {
-    "etc/passwd": b"root:x:0:0::/root:\napp:x:7:8::/:\n",
-    "etc/group": b"wheel:x:10:root\nvideo:x:44:root,app\nstaff:x:50:apps\nbad:x:none:app\n",
-}
 
 
 @pytest.fixture
 def load(tmp_path):
     def load(files, **config):
         reference = build_image([layer(files)], **config).save(tmp_path / "image.tar")
-        return ImageCache(tmp_path / "cache").pull(reference)
+        return pull(ImageCache(tmp_path / "cache"), reference)
 
     return load
-
-
-@pytest.mark.parametrize(
-    ("user", "groups"), [("", [0, 10, 44]), ("app", [8, 44]), ("7", [8, 44]), ("app:staff", [50]), ("9", [0])]
-)
-def test_a_user_has_the_groups_that_docker_gives_it(load, user, groups):
-    assert extra_groups(load(ACCOUNTS, user=user)) == groups
 
 
 def test_a_job_idles_in_an_image_that_was_made_for_axs_runner(load):

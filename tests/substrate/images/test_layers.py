@@ -10,29 +10,21 @@ import pytest
 import zstandard
 
 from substrate.errors import ImageError, InvalidArgument
-from substrate.images import ImageCache, image_folder, resolve_user
+from substrate.images import ImageCache, image_folders
 from substrate.images.archive import digest_of
+from substrate.images.cache import ARCHIVE
+from substrate.images.image import host_path
 from substrate.images.limits import Limits
+from substrate.images.pulling import pull
+from tests.support.images import FolderStore, folder, format_1, hard_link, link, listing, mounted
 from tests.support.registry import build_image, entry, layer, tar_of
-
-
-def link(name, target):
-    return entry(name, type=tarfile.SYMTYPE, linkname=str(target))
-
-
-def hard_link(name, target):
-    return entry(name, type=tarfile.LNKTYPE, linkname=str(target))
-
-
-def folder(name, **attributes):
-    return entry(name, type=tarfile.DIRTYPE, **attributes)
 
 
 @pytest.fixture
 def load(tmp_path):
     def load(*layers, limits=None, **config):
         reference = build_image(layers, **config).save(tmp_path / "image.tar")
-        return ImageCache(tmp_path / "cache", limits).pull(reference)
+        return pull(ImageCache(tmp_path / "cache", limits, FolderStore(tmp_path / "store")), reference)
 
     return load
 
@@ -48,17 +40,8 @@ def outside(tmp_path):
     assert listing(path) == before
 
 
-def listing(root):
-    def describe(path):
-        info = path.lstat()
-        content = path.read_bytes() if stat.S_ISREG(info.st_mode) else path.is_symlink() and os.readlink(path)
-        return info.st_mode, info.st_uid, info.st_gid, info.st_mtime, info.st_nlink, content
-
-    return {str(path.relative_to(root)): describe(path) for path in (root, *root.rglob("*"))}
-
-
 def names(image):
-    return sorted(set(listing(image.rootfs)) - {"."})
+    return sorted(mounted(image))
 
 
 def test_whiteouts_hide_lower_layers_only(load):
@@ -70,7 +53,7 @@ def test_whiteouts_hide_lower_layers_only(load):
         lower, layer(upper | {".wh.gone": b"", "./.wh.old": b"", ".wh.again": b"", "no/.wh.such": b""})
     )
     assert names(image) == ["again", "kept", "opaque", "opaque/sub", "opaque/sub/b"]
-    assert (image.rootfs / "again").read_bytes() == b"2"
+    assert host_path(image, "/again").read_bytes() == b"2"
 
 
 def test_an_opaque_folder_over_a_link_spares_the_links_target(load):
@@ -83,16 +66,15 @@ def test_an_opaque_folder_over_a_link_spares_the_links_target(load):
 def test_files_go_through_links_inside_the_tree(load):
     image = load(layer({}, folder("usr/bin"), link("bin", "/usr/bin")), layer({"bin/tool": b""}))
     assert names(image) == ["bin", "usr", "usr/bin", "usr/bin/tool"]
-    assert image_folder(image, "/bin/../bin/") == image.rootfs / "usr/bin"
-    assert image_folder(image, "/../..") == image.rootfs
-    assert image_folder(image, "/bin/tool") is None
-    assert image_folder(image, "/missing") is None
+    assert image_folders(image, "/bin/../bin/") == tuple(lower / "usr/bin" for lower in image.lowers)
+    assert image_folders(image, "/../..") == image.lowers
+    assert image_folders(image, "/bin/tool") == image_folders(image, "/missing") == ()
 
 
 def test_replacing_one_name_of_a_hard_link_leaves_the_others(load):
     image = load(layer({"a": b"old"}, hard_link("b", "a"), hard_link("c", "./a")), layer({"a": b"new"}))
-    assert [(image.rootfs / name).read_bytes() for name in "abc"] == [b"new", b"old", b"old"]
-    assert (image.rootfs / "b").samefile(image.rootfs / "c")
+    assert [host_path(image, name).read_bytes() for name in "abc"] == [b"new", b"old", b"old"]
+    assert host_path(image, "b").samefile(host_path(image, "c"))
 
 
 def test_plain_zstd_and_empty_layers(load):
@@ -109,7 +91,8 @@ def test_nothing_leaves_the_tree(load, outside):
         layer({"up/through": b"x", "out/.wh.file": b""}, link("direct", outside / "file")),
         layer({"direct": b"x"}, folder("out", mode=0o777)),
     )
-    assert sorted(os.listdir(image_folder(image, "/up"))) == ["absolute", "climbed", "through"]
+    found = [name for each in image_folders(image, "/up") for name in os.listdir(each)]
+    assert sorted(found) == ["absolute", "climbed", "through"]
     with pytest.raises(ImageError, match="hard link"):
         load(layer({}, link("out", outside), hard_link("stolen", "out/file")))
 
@@ -131,11 +114,11 @@ def test_random_layers_stay_inside_and_rebuild_exactly(seed, load, outside, tmp_
     except ImageError as error:
         assert "not a folder" in str(error) or "loop of links" in str(error)
     else:
-        copy = ImageCache(tmp_path / "other").adopt(image.digest, image.archive)
-        assert listing(copy.rootfs) == listing(image.rootfs)
+        copy = ImageCache(tmp_path / "other", store=FolderStore(tmp_path / "store")).get(image.digest)
+        assert [*map(listing, copy.lowers)] == [*map(listing, image.lowers)]
 
 
-def test_attributes_are_kept_but_devices_and_setuid_are_not(load):
+def test_attributes_are_kept_but_devices_are_not(load):
     image = load(
         layer(
             {},
@@ -150,7 +133,7 @@ def test_attributes_are_kept_but_devices_and_setuid_are_not(load):
     found = listing(image.rootfs)
     owner = (1000, 50) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
     assert names(image) == ["caf\udce9", "closed", "closed/su"]
-    assert found["closed/su"] == (stat.S_IFREG | 0o755, *owner, 99, 1, b"x")
+    assert found["closed/su"] == (stat.S_IFREG | 0o6755, *owner, 99, 1, b"x")
     assert (found["closed"][0], found["closed"][3]) == (stat.S_IFDIR | 0o555, 1234)
     assert stat.S_IMODE(image.rootfs.parent.stat().st_mode) == 0o700
 
@@ -172,7 +155,9 @@ def test_a_bad_layer_is_refused_and_leaves_nothing(load, tmp_path, make, message
     with pytest.raises(ImageError, match=message):
         load(make(), limits=Limits(size=8 << 20, entries=100))
     assert [
-        path for path in (tmp_path / "cache").rglob("*") if path.name != "sources" and path.suffix != ".lock"
+        path
+        for path in (tmp_path / "cache").rglob("*")
+        if path.name not in ("sources", "layers") and path.suffix != ".lock"
     ] == []
 
 
@@ -180,7 +165,7 @@ def test_a_bad_oci_archive_is_refused(tmp_path):
     cache, path = ImageCache(tmp_path / "cache"), tmp_path / "image.tar"
     reference = build_image([tar_of({"a": b"original"})]).save(path, tag="v1")
     with pytest.raises(ImageError, match=r"no image tagged 'v2', only \['v1'\]"):
-        cache.pull(f"{reference}:v2")
+        pull(cache, f"{reference}:v2")
     damaged = path.read_bytes().replace(b"original", b"tampered")
     for content, message in (
         (damaged, "damaged"),
@@ -189,39 +174,43 @@ def test_a_bad_oci_archive_is_refused(tmp_path):
     ):
         path.write_bytes(content)
         with pytest.raises(ImageError, match=message):
-            cache.pull(f"{reference}:v1")
+            pull(cache, f"{reference}:v1")
     with pytest.raises(ImageError, match="no file at"):
-        cache.pull(f"oci-archive:{tmp_path}/missing.tar")
+        pull(cache, f"oci-archive:{tmp_path}/missing.tar")
 
 
-def test_many_callers_adopt_one_verified_image(load, tmp_path):
-    image = load(layer({"a": b"1"}), env={"A": "b"}, user="5", cwd="/w")
+def test_many_callers_adopt_one_verified_image(tmp_path):
+    image = format_1(tmp_path, {"a": b"1"}, env={"A": "b"}, user="5", cwd="/w")
     other = ImageCache(tmp_path / "other")
     assert other.find(image.digest) is None
     with pytest.raises(ImageError, match="damaged"):
-        other.adopt("0" * 64, image.archive)
-    (tmp_path / "cut").write_bytes(image.archive.read_bytes()[:-20])
+        other.adopt("0" * 64, image.folder / ARCHIVE)
+    (tmp_path / "cut").write_bytes((image.folder / ARCHIVE).read_bytes()[:-20])
     with pytest.raises(ImageError):
         other.adopt(image.digest, tmp_path / "cut")
     with pytest.raises(InvalidArgument):
         other.find("../cache")
     reports = []
     with ThreadPoolExecutor(4) as pool:
-        (copy,) = set(pool.map(lambda _: other.adopt(image.digest, image.archive, reports.append), range(4)))
+        (copy,) = set(
+            pool.map(lambda _: other.adopt(image.digest, image.folder / ARCHIVE, reports.append), range(4))
+        )
     assert len(reports) == 1
     assert copy == other.find(image.digest)
     assert (copy.env, copy.user, copy.cwd) == (image.env, "5", "/w")
 
 
 @pytest.mark.parametrize("lost", ["archive", "rootfs", "everything"])
-def test_a_damaged_copy_is_dropped_and_can_be_adopted_again(load, tmp_path, lost):
-    image, other = load(layer({"a": b"1"})), ImageCache(tmp_path / "other")
-    copy = other.adopt(image.digest, image.archive)
+def test_a_damaged_copy_is_dropped_and_can_be_adopted_again(tmp_path, lost):
+    image, other = format_1(tmp_path, {"a": b"1"}), ImageCache(tmp_path / "other")
+    copy = other.adopt(image.digest, image.folder / ARCHIVE)
     everything = [path for path in copy.rootfs.parent.rglob("*") if path.is_file()]
-    for path in {"archive": [copy.archive], "rootfs": [copy.rootfs / "a"], "everything": everything}[lost]:
+    for path in {"archive": [copy.folder / ARCHIVE], "rootfs": [copy.rootfs / "a"], "everything": everything}[
+        lost
+    ]:
         path.unlink()
     assert other.find(image.digest) is None
-    assert listing(other.adopt(image.digest, image.archive).rootfs) == listing(image.rootfs)
+    assert listing(other.adopt(image.digest, image.folder / ARCHIVE).rootfs) == listing(image.rootfs)
 
 
 @pytest.mark.parametrize(
@@ -243,29 +232,6 @@ def test_adopt_does_not_trust_an_archive_for_matching_its_digest(case, tmp_path,
         ImageCache(tmp_path / "cache").adopt(digest_of(archive, Limits()), archive)
 
 
-ACCOUNTS = {
-    "data/passwd": b"# comment\r\nroot:x:0:0::/root:/bin/sh\r\napp:x:1000:100:App:/home/app:/bin/sh\r\n",
-    "etc/group": b"staff:x:50:app\n",
-}
-
-
-@pytest.mark.parametrize(
-    ("user", "expected"),
-    [
-        ("", (0, 0, "/root")),
-        ("app", (1000, 100, "/home/app")),
-        ("1000", (1000, 100, "/home/app")),
-        ("app:staff", (1000, 50, "/home/app")),
-        ("7", (7, 0, "/")),
-        ("7:8", (7, 8, "/")),
-    ],
-)
-def test_users_resolve_as_in_docker(load, user, expected):
-    assert resolve_user(load(layer(ACCOUNTS, link("etc/passwd", "/data/passwd")), user=user)) == expected
-
-
-def test_an_unknown_user_is_named_and_no_outside_file_is_read(load, tmp_path):
-    (tmp_path / "passwd").write_text("ghost:x:9:9::/:/bin/sh\n")
-    for user in ("ghost", "0:ghost"):
-        with pytest.raises(ImageError, match="ghost"):
-            resolve_user(load(layer({}, link("etc/passwd", tmp_path / "passwd")), user=user))
+def test_a_link_in_the_image_is_not_followed_out_of_it(load, outside):
+    image = load(layer({"data/real": b"x"}, link("in", "/data/real"), link("out", outside / "file")))
+    assert host_path(image, "/in").read_bytes() == b"x" and host_path(image, "/out") is None

@@ -9,8 +9,8 @@ from redis.asyncio import Redis
 
 from snapshot import Repository, open_store
 from substrate.errors import ImageError
-from substrate.images import ImageCache
-from substrate.images import cache as cache_module
+from substrate.images import ImageCache, pulling
+from substrate.images.pulling import pull
 from substrate.provision.programs import conda_program
 from substrate.storage import images as stored
 from substrate.storage.catalog import RedisCatalog
@@ -48,31 +48,30 @@ def answering(host, status):
 def test_an_outage_is_outlasted_and_a_refusal_is_obeyed(cache, tmp_path, monkeypatch):
     with run_registry(tmp_path) as registry:
         references = {status: registry.push(f"app:v{status}", IMAGE) for status in (401, 403, 404)}
-        (image,) = {cache.pull(reference) for reference in references.values()}
+        (image,) = {pull(cache, reference) for reference in references.values()}
     reports = []
-    assert cache.pull(references[404], reports.append) == image and "cached" in reports[0]
+    assert pull(cache, references[404], reports.append) == image and "cached" in reports[0]
     for unknown in ("app:other", "other:v404"):
         with pytest.raises(ImageError, match="connection refused"):
-            cache.pull(f"{registry.host}/{unknown}")
+            pull(cache, f"{registry.host}/{unknown}")
     with monkeypatch.context() as patch:
-        patch.setattr(cache_module, "RECHECK_SECONDS", 0.5)
+        patch.setattr(pulling, "RECHECK_SECONDS", 0.5)
         for status in (429, 503):
             with answering(registry.host, status):
-                assert cache.pull(references[404]) == image
+                assert pull(cache, references[404]) == image
     for status, reference in references.items():
         with answering(registry.host, status), pytest.raises(ImageError):
-            cache.pull(reference)
+            pull(cache, reference)
         with pytest.raises(ImageError, match="connection refused"):
-            cache.pull(reference)
+            pull(cache, reference)
 
 
 async def test_a_server_asks_about_a_tag_once_in_a_while(cache, tmp_path, redis_url, monkeypatch):
-    monkeypatch.setattr(stored, "ImageCache", lambda: cache)
     async with Redis.from_url(redis_url) as redis:
         repository = await Repository.open(
             open_store(str(tmp_path / "store")), RedisCatalog(redis), bytes(32)
         )
-        images = stored.StoredImages(repository)
+        images = stored.StoredImages(repository, redis, cache.directory)
         with run_registry(tmp_path) as registry:
             monkeypatch.setattr(stored, "TAG_SECONDS", 600)
             first = await images.add(reference := registry.push("app", IMAGE))

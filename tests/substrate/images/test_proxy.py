@@ -11,6 +11,7 @@ import pytest
 
 from substrate.errors import ImageError
 from substrate.images import ImageCache
+from substrate.images.pulling import pull
 from substrate.provision.programs import conda_program
 from tests.support.registry import build_image, layer, run_registry
 
@@ -58,9 +59,9 @@ def test_https_goes_through_the_proxy_and_trusts_only_known_authorities(cache, t
     with run_registry(tmp_path, tls=pem) as registry, proxy_to(registry, monkeypatch) as seen:
         registry.push("app", build_image([layer({"file": b"secure"})]))
         with pytest.raises(ImageError, match="unknown authority"):
-            cache.pull(f"{NAME}/app")
+            pull(cache, f"{NAME}/app")
         monkeypatch.setenv("SSL_CERT_FILE", str(pem))
-        assert (cache.pull(f"{NAME}/app").rootfs / "file").read_bytes() == b"secure"
+        assert (pull(cache, f"{NAME}/app").rootfs / "file").read_bytes() == b"secure"
     assert set(seen) == {f"CONNECT {NAME}:443 HTTP/1.1"}
 
 
@@ -68,5 +69,5 @@ def test_plain_http_is_never_tried(cache, tmp_path, monkeypatch):
     with run_registry(tmp_path) as registry, proxy_to(registry, monkeypatch) as seen:
         registry.push("app", build_image([layer({"file": b""})]))
         with pytest.raises(ImageError, match="only a loopback registry may use plain HTTP"):
-            cache.pull(f"{NAME}/app")
+            pull(cache, f"{NAME}/app")
     assert set(seen) == {f"CONNECT {NAME}:443 HTTP/1.1"}

@@ -8,6 +8,7 @@ from bench.seaweed import free_ports
 from substrate.errors import ImageError, InvalidArgument
 from substrate.images import ImageCache
 from substrate.images.limits import Limits
+from substrate.images.pulling import pull
 from substrate.images.registry import parse_reference
 from tests.support.registry import PASSWORD, USER, build_image, layer, multi_arch, run_registry, shell_layer
 
@@ -43,14 +44,14 @@ def content_of(image):
 
 def test_files_and_config_arrive(registry, cache, tmp_path):
     built = holding(b"hello", env={"A": "b=c", "PATH": "/opt"}, user="7:8", cwd="/srv")
-    image = cache.pull(f" {registry.push('team/app:v1', built)}\n")
+    image = pull(cache, f" {registry.push('team/app:v1', built)}\n")
     assert content_of(image) == b"hello"
     assert (image.env, image.user, image.cwd) == ({"A": "b=c", "PATH": "/opt"}, "7:8", "/srv")
-    assert cache.pull(built.save(tmp_path / "same.tar")) == image
+    assert pull(cache, built.save(tmp_path / "same.tar")) == image
 
 
 def test_a_pulled_shell_runs(registry, cache):
-    image = cache.pull(registry.push("shell", build_image([shell_layer()])))
+    image = pull(cache, registry.push("shell", build_image([shell_layer()])))
     command = [
         "unshare",
         "-Ur",
@@ -64,12 +65,12 @@ def test_a_pulled_shell_runs(registry, cache):
 
 def test_a_tag_is_resolved_again_but_an_unchanged_image_is_not_fetched(registry, cache):
     reference = registry.push("moving", holding(b"one"))
-    first = cache.pull(reference)
+    first = pull(cache, reference)
     requests = registry.log.read_text().count("/blobs/")
-    assert cache.pull(reference, report=pytest.fail) == first
+    assert pull(cache, reference, report=pytest.fail) == first
     assert registry.log.read_text().count("/blobs/") == requests
     registry.push("moving", holding(b"two"))
-    assert content_of(cache.pull(reference)) == b"two"
+    assert content_of(pull(cache, reference)) == b"two"
     assert content_of(first) == b"one"
 
 
@@ -78,54 +79,54 @@ def test_a_digest_wins_over_its_tag_and_then_needs_no_registry(cache, tmp_path):
         old = holding(b"old")
         reference = f"{registry.push('pinned:v1', old)}@{old.descriptor['digest']}"
         registry.push("pinned:v1", holding(b"new"))
-        image = cache.pull(reference)
+        image = pull(cache, reference)
     assert content_of(image) == b"old"
-    assert cache.pull(reference) == image
+    assert pull(cache, reference) == image
 
 
 def test_this_machines_build_is_chosen(registry, cache, tmp_path):
     foreign = holding(b"foreign", architecture="s390x")
     both = multi_arch(foreign, holding(b"ours"))
-    assert content_of(cache.pull(registry.push("both", both))) == b"ours"
-    assert content_of(cache.pull(both.save(tmp_path / "both.tar"))) == b"ours"
+    assert content_of(pull(cache, registry.push("both", both))) == b"ours"
+    assert content_of(pull(cache, both.save(tmp_path / "both.tar"))) == b"ours"
     for name, image in (("index", multi_arch(foreign)), ("single", foreign)):
         with pytest.raises(ImageError, match="linux/s390x"):
-            cache.pull(registry.push(name, image))
+            pull(cache, registry.push(name, image))
 
 
 def test_a_missing_tag_or_registry_is_named(registry, cache):
     with pytest.raises(ImageError, match=r"nothing:v9.*Check the image's name and tag"):
-        cache.pull(f"{registry.host}/nothing:v9")
+        pull(cache, f"{registry.host}/nothing:v9")
     with pytest.raises(ImageError, match="connection refused"):
-        cache.pull(f"127.0.0.1:{free_ports(1)[0]}/app")
+        pull(cache, f"127.0.0.1:{free_ports(1)[0]}/app")
 
 
 def test_an_oversized_image_is_refused_before_its_download(registry, tmp_path):
     reference = registry.push("large", holding(os.urandom(200_000)))
     with pytest.raises(ImageError, match="larger than the limit"):
-        ImageCache(tmp_path, Limits(size=100_000)).pull(reference)
+        pull(ImageCache(tmp_path, Limits(size=100_000)), reference)
     assert "GET /v2/large/blobs" not in registry.log.read_text()
 
 
 def test_a_private_image_needs_dockers_credentials(private, cache, tmp_path):
     reference = f"{private.host}/secret"
     with pytest.raises(ImageError, match="docker login"):
-        cache.pull(reference)
+        pull(cache, reference)
     private.write_docker_config(tmp_path, password="not this one")
     with pytest.raises(ImageError, match="docker login") as failure:
-        cache.pull(reference)
+        pull(cache, reference)
     assert "not this one" not in str(failure.value)
     private.write_docker_config(tmp_path)
-    assert content_of(cache.pull(reference)) == b"private"
+    assert content_of(pull(cache, reference)) == b"private"
 
 
 def test_a_hand_written_credentials_file(private, cache, tmp_path):
     config = {"auths": {f"http://{private.host}/v2/": {"username": USER, "password": PASSWORD}}}
     (tmp_path / "config.json").write_text(json.dumps(config, indent=1), encoding="utf-8-sig", newline="\r\n")
-    assert content_of(cache.pull(f"{private.host}/secret")) == b"private"
+    assert content_of(pull(cache, f"{private.host}/secret")) == b"private"
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(ImageError, match=r"config\.json"):
-        cache.pull(f"{private.host}/secret")
+        pull(cache, f"{private.host}/secret")
 
 
 def test_a_credentials_store(private, cache, tmp_path, monkeypatch):
@@ -135,7 +136,7 @@ def test_a_credentials_store(private, cache, tmp_path, monkeypatch):
     helper.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     (tmp_path / "config.json").write_text(json.dumps({"auths": {private.host: {}}, "credsStore": "test"}))
-    assert content_of(cache.pull(f"{private.host}/secret")) == b"private"
+    assert content_of(pull(cache, f"{private.host}/secret")) == b"private"
 
 
 @pytest.mark.parametrize(
@@ -159,7 +160,7 @@ def test_references_are_read_as_docker_reads_them(text, repository, tag):
 )
 def test_a_bad_reference_is_refused(cache, text):
     with pytest.raises(InvalidArgument, match="not an image reference"):
-        cache.pull(text)
+        pull(cache, text)
 
 
 def test_only_loopback_may_use_plain_http():

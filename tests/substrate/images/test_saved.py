@@ -9,7 +9,9 @@ import pytest
 
 from substrate.errors import ImageError
 from substrate.images import ImageCache
+from substrate.images.image import host_path
 from substrate.images.oci import TAG
+from substrate.images.pulling import pull
 from substrate.images.saved import ATTACHED_TO, FULL_NAME
 from substrate.provision.programs import conda_program
 from tests.support.registry import build_image, entry, layer, tar_of
@@ -72,8 +74,8 @@ every_format = pytest.mark.parametrize("save", [before_docker_25, since_docker_2
 def test_the_only_image_needs_no_name(cache, tmp_path, save):
     image = IMAGES["app:latest"]
     (tmp_path / "app.tar.gz").write_bytes(gzip.compress(save({"app:latest": image})))
-    loaded = cache.pull(f"docker-archive:{tmp_path}/app.tar.gz")
-    assert loaded == cache.pull(image.save(tmp_path / "oci.tar")) and loaded.env["A"] == "b"
+    loaded = pull(cache, f"docker-archive:{tmp_path}/app.tar.gz")
+    assert loaded == pull(cache, image.save(tmp_path / "oci.tar")) and loaded.env["A"] == "b"
 
 
 @every_format
@@ -85,17 +87,17 @@ def test_one_of_several_images_is_chosen_by_name(cache, tmp_path, save):
         "v2": "example.com:5000/app:v2",
     }
     for written, name in spellings.items():
-        rootfs = cache.pull(f"docker-archive:{path}:{written}").rootfs
-        assert ((rootfs / "file").read_text(), (rootfs / "base").read_text()) == (name, "shared")
+        image = pull(cache, f"docker-archive:{path}:{written}")
+        assert [host_path(image, file).read_text() for file in ("/file", "/base")] == [name, "shared"]
     for suffix, complaint in (("", "several images"), (":latest", "several images"), (":app:v2", "no image")):
         with pytest.raises(ImageError, match=f"{complaint}.*team/tool:latest"):
-            cache.pull(f"oci-archive:{path}{suffix}")
+            pull(cache, f"oci-archive:{path}{suffix}")
 
 
 def test_an_altered_layer_is_refused(cache, tmp_path):
     (path := tmp_path / "all.tar").write_bytes(before_docker_25(IMAGES).replace(b"shared", b"forged"))
     with pytest.raises(ImageError, match="is damaged"):
-        cache.pull(f"docker-archive:{path}:app")
+        pull(cache, f"docker-archive:{path}:app")
 
 
 def test_what_skopeo_and_podman_write_loads(cache, tmp_path):
@@ -104,4 +106,4 @@ def test_what_skopeo_and_podman_write_loads(cache, tmp_path):
     skopeo = [conda_program("skopeo", "skopeo"), "--insecure-policy", f"--tmpdir={tmp_path}"]
     private = {"HOME": str(tmp_path), "_CONTAINERS_ROOTLESS_UID": "1"}
     subprocess.run([*skopeo, "copy", "--quiet", source, target], env=private, check=True)
-    assert cache.pull(target) == cache.pull(source)
+    assert pull(cache, target) == pull(cache, source)

@@ -14,7 +14,6 @@ from substrate.control.workers.boot import all_workers_offer
 from substrate.model.settings import Settings
 from substrate.model.specs import CPU_LIMITS, IMAGE_USERS, check_seconds
 from substrate.proto import control_pb2 as pb
-from substrate.storage.images import StoredImages
 
 VERSION = version("ax-substrate")
 
@@ -28,8 +27,6 @@ class Stopper(Protocol):
 @dataclass
 class ClusterMethods(Methods):
     settings: Settings
-    images: StoredImages
-    default_image: str
     router_port: int
     e2b_port: int
     shutdown: Stopper
@@ -68,10 +65,3 @@ class ClusterMethods(Methods):
         self.require_administrator(context)
         await self.scheduler.drain(request.name)
         return pb.Empty()
-
-    async def ResolveImage(self, request: pb.ImageRequest, context: Context) -> pb.Image:
-        self.guard.caller_of(context).require_image(request.reference)
-        image = await (
-            self.images.add(request.reference) if request.reference else self.images.get(self.default_image)
-        )
-        return pb.Image(digest=image.digest, user=image.user)

@@ -11,6 +11,7 @@ from snapshot import CollectReport
 from substrate.control.api.methods.base import Context, Methods
 from substrate.control.maintenance import checking
 from substrate.control.maintenance.collecting import Collection
+from substrate.control.maintenance.image_collection import ImageCollection
 from substrate.control.workers.links import WorkerLinks
 from substrate.model.specs import check_seconds
 from substrate.proto import control_pb2 as pb
@@ -22,6 +23,7 @@ CHUNK_BYTES = 1 << 20
 @dataclass
 class StoreMethods(Methods):
     collection: Collection
+    image_collection: ImageCollection
     backups: Backups
     links: WorkerLinks
     new_check: Callable[[bool], checking.Check]  # Takes `read_data`.
@@ -30,8 +32,13 @@ class StoreMethods(Methods):
         self.require_administrator(context)
         grace = check_seconds(request.grace, "grace") or 0
         report = await self.collection.collect(thorough=True, grace=grace, adopt=request.adopt)
+        shown = _shown(report)
+        if not report.refused:
+            collecting = self.image_collection.collect(grace=grace, build_cache=request.build_cache)
+            shown.image_bytes = await asyncio.shield(collecting)
+            await self.image_collection.catalog.images.evict()
         await self.links.prune_caches()
-        return _shown(report)
+        return shown
 
     async def Check(self, request: pb.CheckRequest, context: Context) -> AsyncIterator[pb.CheckResult]:
         self.require_administrator(context)

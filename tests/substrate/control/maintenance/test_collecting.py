@@ -59,6 +59,6 @@ async def test_a_snapshot_that_is_replaced_during_a_check_is_no_damage(parts):
     replaced, lost = await rig.stored({"ram": b"x"}), await rig.stored({"ram": b"y"})
     await rig.release(replaced)
     await rig.repository.forget([lost])
-    check = Check(None, rig.repository, None, None, None, collection, read_data=False)
+    check = Check(None, rig.repository, None, None, None, collection, None, read_data=False)
     found = await check._snapshots({replaced: ["actor a"], lost: ["actor b"]})
     assert [damage.affects for damage in found] == ["actor b"]

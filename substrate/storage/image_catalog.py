@@ -1,0 +1,137 @@
+"""Each atespace's own images: those that have names, and the unnamed ones that builds keep as their steps."""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+
+import msgspec
+from redis.asyncio import Redis
+
+from substrate.errors import ImageError, InvalidArgument, NotFound
+from substrate.images import Image, ImageCache, built_in
+from substrate.images.manifest import DEFAULT_PATH, ImageConfig, Layer, Manifest
+from substrate.model import image_names
+from substrate.storage.images import StoredImages
+from substrate.storage.table import Table
+
+log = logging.getLogger(__name__)
+
+_BUILT_IN: dict[str, Callable[[ImageCache], Image]] = {
+    image_names.BASE: built_in.base,
+    image_names.DEV: lambda cache: built_in.dev(cache, log.info),
+}
+STEP_SECONDS = 7 * 86400  # How long an unused step is kept.
+BUILDING_SECONDS = 300  # An atespace that used a step this lately may be between two steps of a build.
+
+
+class NamedImage(msgspec.Struct):
+    digest: str
+    created_at: float
+
+
+class Step(msgspec.Struct):
+    digest: str
+    used_at: float
+
+
+class ImageCatalog:
+    """Whatever image a method returns or accepts is safe from collection until the caller's task ends."""
+
+    def __init__(self, redis: Redis, images: StoredImages, default_image: str) -> None:
+        self.images, self.default_image = images, default_image
+        self.names = Table(redis, "image", NamedImage)
+        self._steps = Table(redis, "build-step", Step)
+
+    async def resolve(self, atespace: str, reference: str) -> str:
+        """The digest of the image that any reference names in an atespace. It is pulled if need be."""
+        if not reference:
+            return self.default_image
+        if not image_names.is_internal(reference):
+            return (await self.images.add(reference)).digest
+        name, digest = image_names.parse_reference(reference)
+        if digest:
+            if await self.images.has(digest) and await self._owner(digest) == atespace:
+                return digest
+        elif name == image_names.DEFAULT:
+            return self.default_image
+        elif name in _BUILT_IN:
+            return (await self.images.add_once(image_names.PREFIX + name, _BUILT_IN[name])).digest
+        elif (named := await self.names.find(atespace, name)) and await self.images.has(named.digest):
+            return named.digest
+        raise ImageError(f'atespace "{atespace}" has no image {reference.strip()}: see `ax get images`')
+
+    async def require(self, atespace: str, digest: str) -> None:
+        """Refuse a digest unless the store has that image, and it is not another atespace's."""
+        if digest == self.default_image:
+            return
+        if not await self.images.has(digest) or await self._owner(digest) not in ("", atespace):
+            raise ImageError(f"the store has no image {digest}")
+
+    async def derive(
+        self,
+        atespace: str,
+        parent: str | None,
+        layers: Sequence[Layer] = (),
+        config: ImageConfig | None = None,
+    ) -> Image:
+        """A new unnamed image: `layers` on the image whose digest is `parent`, with its config by default."""
+        below = Manifest(ImageConfig({"PATH": DEFAULT_PATH}))
+        if parent:
+            await self.require(atespace, parent)
+            image = await self.images.get(parent)
+            below = image.manifest or Manifest(image.config, base=parent)
+        image = await self.images.put(
+            Manifest(config or below.config, (*below.layers, *layers), below.base, atespace)
+        )
+        await self._steps.put(atespace, f"image:{image.digest}", Step(image.digest, time.time()))
+        return image
+
+    async def name(self, atespace: str, name: str, image: Image) -> NamedImage:
+        """Give the image a `NAME:TAG`, which any other image loses."""
+        named = await self.names.find(atespace, name)
+        if not named or named.digest != image.digest:
+            await self.names.put(atespace, name, named := NamedImage(image.digest, time.time()))
+        return named
+
+    async def keep_step(self, atespace: str, key: str, image: Image) -> None:
+        await self._steps.put(atespace, check_key(key), Step(image.digest, time.time()))
+
+    async def find_step(self, atespace: str, key: str) -> Image:
+        step = await self._steps.find(atespace, check_key(key))
+        if not step or not await self.images.has(step.digest):
+            raise NotFound(f'atespace "{atespace}" has no cached step {key}')
+        await self.keep_step(atespace, key, image := await self.images.get(step.digest))
+        return image
+
+    async def expire_steps(self, in_sandboxes: Collection[str], *, all_idle: bool) -> None:
+        """Forget long unused steps, and with `all_idle` every step of each atespace that is not building.
+
+        `in_sandboxes` has the digests of the images that actors have.
+        """
+        steps, now = await self._steps.list(None), time.time()
+        named = {each.digest for _, _, each in await self.names.list(None)}
+        building = {
+            atespace
+            for atespace, _, step in steps
+            if now - step.used_at < BUILDING_SECONDS
+            or (step.digest in in_sandboxes and step.digest not in named)
+        }
+        for atespace, key, step in steps:
+            is_due = now - step.used_at > STEP_SECONDS or (all_idle and atespace not in building)
+            # Read again, as a build may have just begun with it.
+            if is_due and await self._steps.find(atespace, key) == step:
+                with suppress(NotFound):
+                    await self._steps.remove(atespace, key)
+
+    async def _owner(self, digest: str) -> str:
+        return manifest.atespace if (manifest := await self.images.manifest(digest)) else ""
+
+
+def check_key(key: str) -> str:
+    if not re.fullmatch("[0-9a-f]{64}", key):
+        raise InvalidArgument(f"a step's cache key is 64 hex digits, not {key[:80]!r}")
+    return key
