@@ -162,6 +162,8 @@ class Client:
     create_template = _blocking(client.Client.create_template)
     templates = _blocking(client.Client.templates)
     delete_template = _blocking(client.Client.delete_template)
+    images = _blocking(client.Client.images)
+    delete_image = _blocking(client.Client.delete_image)
     create = _adapted(client.Client.create, _one_actor)
     spawn = _adapted(client.Client.spawn, _one_actor)
     get = _adapted(client.Client.get, _one_actor)

@@ -85,6 +85,15 @@ class Client:
     async def delete_template(self, name: str) -> None:
         await self._transport.call("DeleteTemplate", self._ref(name))
 
+    async def images(self) -> list[pb.Image]:
+        """The atespace's named images. Each one's reference is `ax.internal/` and its `name`."""
+        return list((await self._transport.call("ListImages", self._listing())).images)
+
+    async def delete_image(self, name: str) -> None:
+        """Remove a `NAME[:TAG]`. Actors and templates that were made from the image keep it."""
+        ref = pb.Ref(atespace=self.atespace, name=arguments.text(name, "name"))
+        await self._transport.call("DeleteImage", ref)
+
     async def create(
         self,
         name: str | None = None,

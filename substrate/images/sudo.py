@@ -37,7 +37,7 @@ LONG_OPTIONS = {
 
 def parse(given: list[str]) -> tuple[dict[str, str], dict[str, str], list[str]]:
     """The options by their short names, the variables to set, and the command."""
-    variables = {}
+    variables: dict[str, str] = {}
     # getopt knows no option whose value may be left out.
     words = [re.sub("^--preserve-env=", "--keep=", word, count=1) for word in given]
     pairs, rest = getopt.getopt(words, "EHhiKklnSsvD:g:p:u:", [*LONG_OPTIONS, "keep="])

@@ -10,7 +10,7 @@ import click
 
 from ax_api.cli.session import Session, pass_session
 from ax_api.cli.text import printable, since, table
-from substrate.model.units import parse_duration
+from substrate.model.units import format_size, parse_duration
 from substrate.proto import control_pb2 as pb
 
 
@@ -72,9 +72,9 @@ def check(session: Session, read_data: bool) -> None:
 @click.option("--adopt", is_flag=True, help="Accept restored records, and delete all that is newer.")
 @pass_session
 def gc(session: Session, grace: str | None, adopt: bool) -> None:
-    """Delete stored data that nothing refers to, and shrink half-used packs.
+    """Delete the snapshots, images and cached build steps that nothing refers to, and shrink packs.
 
-    The server does this by itself. It is safe beside suspends and forks, with no grace period.
+    The server does this by itself. It is safe beside suspends, forks and builds, with no grace period.
 
     If the store is newer than the records, as after `ax restore`, nothing is deleted until you give --adopt.
     That destroys the snapshots and backups that were made after those records.
@@ -89,6 +89,8 @@ def gc(session: Session, grace: str | None, adopt: bool) -> None:
     if collected.refused:
         raise click.ClickException(f"{collected.refused}. See `ax gc --help`")
     click.echo(f"Packs: {collected.deleted_packs} deleted, {collected.repacked_packs} shrunk.")
+    if collected.image_bytes:
+        click.echo(f"Images: {format_size(collected.image_bytes)} deleted.")
 
 
 @click.command()

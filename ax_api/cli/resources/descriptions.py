@@ -204,6 +204,17 @@ def _template(template: pb.Template) -> Iterator[Field]:
     yield "Created", _ago(template.created_at)
 
 
+def _image(image: pb.Image) -> Iterator[Field]:
+    config = image.config
+    yield "Reference", image.reference
+    yield "Layers", f"{image.layers}, of {format_size(image.size)}"
+    yield "User", config.user
+    yield "Working Directory", config.cwd
+    yield "Command", shlex.join([*config.entrypoint, *config.cmd])
+    yield "Environment", [f"{name}={value}" for name, value in sorted(config.env.items())]
+    yield "Created", _ago(image.created_at)
+
+
 def _worker(worker: pb.Worker) -> Iterator[Field]:
     yield "Status", "Draining" if worker.draining else "Ready"
     yield "Node", worker.node
@@ -228,5 +239,6 @@ _FIELDS: dict[kinds.Kind, Callable[[Any], Iterator[Field]]] = {
     kinds.SECRET: _secret,
     kinds.ACTOR: _actor,
     kinds.TEMPLATE: _template,
+    kinds.IMAGE: _image,
     kinds.WORKER: _worker,
 }

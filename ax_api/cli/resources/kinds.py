@@ -168,6 +168,11 @@ class _ControlKind(Kind):
         return self.title.replace("ActorTemplate", "Template")
 
 
+class _Images(_ControlKind):
+    def labels(self, resource: Any) -> Mapping[str, str]:
+        return dict(resource.config.labels)
+
+
 class _Workers(Kind):
     def delete(self, session: Session, atespace: str, name: str) -> None:
         raise click.UsageError("workers cannot be deleted; `ax drain` empties one")
@@ -189,8 +194,9 @@ MODEL = AxKind("Model")
 SECRET = _ControlKind("Secret", has_labels=False)
 ACTOR = _ControlKind("Actor")
 TEMPLATE = _ControlKind("ActorTemplate")
+IMAGE = _Images("Image")
 WORKER = _Workers("Worker", has_labels=False)
-KINDS = (TASK, WORKSPACE, GATEWAY, MODEL, SECRET, ACTOR, TEMPLATE, WORKER)
+KINDS = (TASK, WORKSPACE, GATEWAY, MODEL, SECRET, ACTOR, TEMPLATE, IMAGE, WORKER)
 
 _BY_NAME = {kind.name: kind for kind in KINDS} | {"template": TEMPLATE}
 

@@ -51,8 +51,8 @@ def get(
 ) -> None:
     """List resources as a table, or print one as YAML.
 
-    KIND is tasks, workspaces, gateways, models, secrets, actors, actortemplates or workers. A secret's
-    values are never shown.
+    KIND is tasks, workspaces, gateways, models, secrets, actors, actortemplates, images or workers. A
+    secret's values are never shown.
 
     \b
     Examples:

@@ -80,6 +80,13 @@ _COLUMNS: dict[kinds.Kind, Columns] = {
         "GOLDEN": lambda template: str(template.golden).lower(),
         **_AGE,
     },
+    kinds.IMAGE: {
+        **_CONTROL,
+        "DIGEST": lambda image: image.digest[:12],
+        "LAYERS": lambda image: image.layers,
+        "SIZE": lambda image: size(image.size),
+        **_AGE,
+    },
     kinds.WORKER: {
         "NAME": lambda worker: worker.name,
         "STATUS": lambda worker: "Draining" if worker.draining else "Ready",
