@@ -13,7 +13,7 @@ from pathlib import Path
 
 from snapshot import Checkout, SnapshotError
 from substrate.errors import Error
-from substrate.images import Image
+from substrate.images import Image, eviction
 from substrate.model.access import ipv6_literals
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.provision.programs import Runsc
@@ -144,6 +144,7 @@ class GvisorClass:
         container.filestore_folder = self._short_disk_folder if layout.has_filestores else None
         sandbox = GvisorSandbox(container, container.folder, layout, image, admission)
         root = self._use_root(layout, image)
+        sandbox.on_destroy(eviction.keep(image.folder))
         sandbox.on_destroy(lambda: self._leave_root(layout))
         try:
             await sandbox.create(root, tools, self._disk_folder / container.folder.name, self._cpu_limits)
@@ -157,6 +158,7 @@ class GvisorClass:
             if runtime not in self._tools:
                 folder = self._folder / f"tools-{next(self._numbers)}"
                 image, emulates = await self._find_image(runtime), not honours_setuid(self._build.version)
+                eviction.keep(image.folder)  # While this worker lives.
                 await asyncio.to_thread(assemble_tools, folder, image, emulates_setuid=emulates)
                 self._tools[runtime] = folder
             return self._tools[runtime]
@@ -167,7 +169,7 @@ class GvisorClass:
             folder = self._folder / f"root-{next(self._numbers)}"
             for name in ("merged", "upper", "work"):
                 (folder / name).mkdir(0o755, parents=True)
-            mounts.mount_overlay(folder / "merged", [image.rootfs], folder / "upper", folder / "work")
+            mounts.mount_overlay(folder / "merged", image.lowers, folder / "upper", folder / "work")
             self._roots[layout] = folder
         self._root_users[layout] += 1
         return self._roots[layout] / "merged"

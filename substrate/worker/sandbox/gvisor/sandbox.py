@@ -14,7 +14,7 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from snapshot import Checkout
-from substrate.images import Image, image_folder
+from substrate.images import Image, image_folders
 from substrate.system.background import Background
 from substrate.worker.sandbox import HoldsDeletedFiles, SandboxError, Unsaveable, mounts, process_tree
 from substrate.worker.sandbox.admission import Admission, image_bytes
@@ -257,7 +257,7 @@ class GvisorSandbox:
             raise SandboxError(f"cannot watch the sandbox's renames: {error}") from None
 
     def _lowers(self, path: str, checkout: Checkout) -> list[Path]:
-        return [*checkout.layers[path].lowers, image_folder(self._image, path) or self._slot / "empty"]
+        return [*checkout.layers[path].lowers, *(image_folders(self._image, path) or [self._slot / "empty"])]
 
     def _attach(self, path: str, checkout: Checkout) -> None:
         layer, lowers = checkout.layers[path], self._lowers(path, checkout)
