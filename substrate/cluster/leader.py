@@ -21,6 +21,7 @@ from substrate.control.actors.templates import ActorFactory
 from substrate.control.api.methods.actors import ActorMethods
 from substrate.control.api.methods.base import Methods
 from substrate.control.api.methods.cluster import ClusterMethods, Stopper
+from substrate.control.api.methods.commits import CommitMethods
 from substrate.control.api.methods.entries import EntryMethods
 from substrate.control.api.methods.files import FileMethods
 from substrate.control.api.methods.images import ImageMethods
@@ -151,6 +152,7 @@ class Leader:
             EntryMethods(*shared),
             PreviewMethods(*shared, seals, settings.preview_base(router_port)),
             ImageMethods(*shared, image_catalog),
+            CommitMethods(*shared, image_catalog),
             ProcessMethods(*shared),
             PythonActorMethods(*shared, sessions, python_calls),
             ResourceMethods(*shared, factory, secrets, dialer),

@@ -109,6 +109,11 @@ class ControlStub:
                 request_serializer=substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.Empty.FromString,
                 _registered_method=True)
+        self.CommitActor = channel.unary_unary(
+                '/substrate.v1.Control/CommitActor',
+                request_serializer=substrate_dot_proto_dot_control__pb2.CommitRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Image.FromString,
+                _registered_method=True)
         self.CreateActor = channel.unary_unary(
                 '/substrate.v1.Control/CreateActor',
                 request_serializer=substrate_dot_proto_dot_control__pb2.CreateActorRequest.SerializeToString,
@@ -452,6 +457,13 @@ class ControlServicer:
 
     def DeleteImage(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CommitActor(self, request, context):
+        """An unnamed image: the actor's own, and one layer of its changes. It needs `for_image`.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -852,6 +864,11 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.DeleteImage,
                     request_deserializer=substrate_dot_proto_dot_control__pb2.Ref.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.Empty.SerializeToString,
+            ),
+            'CommitActor': grpc.unary_unary_rpc_method_handler(
+                    servicer.CommitActor,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.CommitRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Image.SerializeToString,
             ),
             'CreateActor': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateActor,
@@ -1504,6 +1521,33 @@ class Control:
             '/substrate.v1.Control/DeleteImage',
             substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
             substrate_dot_proto_dot_control__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CommitActor(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/CommitActor',
+            substrate_dot_proto_dot_control__pb2.CommitRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Image.FromString,
             options,
             channel_credentials,
             insecure,

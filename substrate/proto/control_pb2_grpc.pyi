@@ -56,6 +56,8 @@ class ControlStub:
     """These three take and give the names of an atespace's images. Labels are those of an image's config."""
     ListImages: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.ImageList]
     DeleteImage: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]
+    CommitActor: _grpc.UnaryUnaryMultiCallable[_control_pb2.CommitRequest, _control_pb2.Image]
+    """An unnamed image: the actor's own, and one layer of its changes. It needs `for_image`."""
     CreateActor: _grpc.UnaryUnaryMultiCallable[_control_pb2.CreateActorRequest, _control_pb2.Actor]
     """Writes only a record."""
     GetActor: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Actor]
@@ -157,6 +159,8 @@ class ControlAsyncStub(ControlStub):
     """These three take and give the names of an atespace's images. Labels are those of an image's config."""
     ListImages: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.ImageList]  # type: ignore[assignment]
     DeleteImage: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]  # type: ignore[assignment]
+    CommitActor: _aio.UnaryUnaryMultiCallable[_control_pb2.CommitRequest, _control_pb2.Image]  # type: ignore[assignment]
+    """An unnamed image: the actor's own, and one layer of its changes. It needs `for_image`."""
     CreateActor: _aio.UnaryUnaryMultiCallable[_control_pb2.CreateActorRequest, _control_pb2.Actor]  # type: ignore[assignment]
     """Writes only a record."""
     GetActor: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Actor]  # type: ignore[assignment]
@@ -345,6 +349,14 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.Ref,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.Empty, _abc.Awaitable[_control_pb2.Empty]]: ...
+
+    @_abc_1.abstractmethod
+    def CommitActor(
+        self,
+        request: _control_pb2.CommitRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Image, _abc.Awaitable[_control_pb2.Image]]:
+        """An unnamed image: the actor's own, and one layer of its changes. It needs `for_image`."""
 
     @_abc_1.abstractmethod
     def CreateActor(
