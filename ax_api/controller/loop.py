@@ -6,6 +6,7 @@ import asyncio
 import itertools
 import logging
 import time
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,6 +14,7 @@ from functools import partial
 import grpc
 from redis.exceptions import RedisError
 
+from ax_api.controller import observation
 from ax_api.controller.attempt import Attempt, Superseded
 from ax_api.controller.dependencies import edit_dependents
 from ax_api.controller.hooks import Hook
@@ -40,7 +42,7 @@ _OUTAGES = (Error, RedisError, OSError, grpc.RpcError)
 _IDLE_EVENTS = ("created", "frozen")
 # A failed attempt causes these itself, so they must not cut its back-off short.
 _FAILURE_EVENTS = ("wake-failed", "suspend-failed")
-_MAX_ENTRIES = 1000
+_MAX_ENTRIES = _REMEMBERED_TASKS = 1000
 
 
 class Controller:
@@ -56,6 +58,8 @@ class Controller:
         self._busy = asyncio.Semaphore(MAX_ACTIVE_ATTEMPTS)
         self._entries: dict[Key, list[bytes]] = {}  # For each key in progress, those still to be served.
         self._timers: dict[Key, float] = {}  # And the seconds after which its attempt wants another.
+        self._news: dict[Key, set[int]] = {}  # And the digests of its actor, from events.
+        self._observed: OrderedDict[Key, int] = OrderedDict()  # The digest that its status shows, if recent.
 
     async def run(self) -> None:
         await _retry(self._queue.renew)
@@ -64,7 +68,7 @@ class Controller:
                 group.create_task(_retry(self._records.listen))
                 group.create_task(_repeat(self._queue.renew, LEASE_SECONDS / 8))
                 group.create_task(_repeat(self._queue.release_due, TICK_SECONDS))
-                group.create_task(_repeat(self._follow_actors, TICK_SECONDS))
+                group.create_task(_repeat(lambda: self._follow_actors(group), TICK_SECONDS))
                 group.create_task(_retry(lambda: self._consume(group)))
         finally:
             await self._seeder.close()
@@ -72,7 +76,7 @@ class Controller:
             with suppress(*_OUTAGES):
                 await asyncio.wait_for(self._queue.leave(), 1)
 
-    async def _follow_actors(self) -> None:
+    async def _follow_actors(self, group: asyncio.TaskGroup) -> None:
         ours = pb.ListRequest(atespace=EVERY_ATESPACE, labels={ROLE_LABEL: "task"})
         async for event in self._control.WatchActors(ours):
             key = Key.of(ax.Task, event.actor.atespace, event.actor.name)
@@ -83,28 +87,42 @@ class Controller:
                 )
             elif event.kind in _FAILURE_EVENTS:
                 await self._queue.add_unless_backing_off(key, _FAILING[1])
-            elif event.kind not in _IDLE_EVENTS:
+            elif event.kind == "deleted":
                 await self._queue.add([key])
+            elif event.kind not in _IDLE_EVENTS:
+                # These need not be stored in the queue, since each watch begins with a look at every Task.
+                self._news.setdefault(key, set()).add(observation.digest(event.actor))
+                self._begin(key, group)
 
     async def _consume(self, group: asyncio.TaskGroup) -> None:
         # After an outage, the reply that was lost may have held entries.
         for round_number in itertools.count():
             for entry, key in await self._queue.take(unfinished=round_number == 0):
-                if key not in self._entries:
-                    self._entries[key] = []
-                    group.create_task(self._serve(key))
-                self._entries[key].append(entry)
+                self._begin(key, group).append(entry)
+
+    def _begin(self, key: Key, group: asyncio.TaskGroup) -> list[bytes]:
+        """See that `key` is being served. Returns its queue entries that are still to be."""
+        if key not in self._entries:
+            self._entries[key] = []
+            group.create_task(self._serve(key))
+        return self._entries[key]
+
+    def _has_news(self, key: Key) -> bool:
+        """Whether an event has shown the actor other than as the Task's last attempt left it."""
+        return bool(self._news.pop(key, set()) - {self._observed.get(key)})
 
     async def _serve(self, key: Key) -> None:
-        """Reconcile `key` until it has no queue entries. One attempt covers those that preceded it."""
+        """Reconcile `key` until it has no queue entries or news. One attempt covers all that preceded it."""
         waiting = self._entries[key]
-        while waiting:
+        while waiting or self._has_news(key):
             # One new attempt at a time waits for a permit, so those that have begun are finished first.
             async with self._admitting:
                 await self._busy.acquire()
             try:
                 entries = waiting[:_MAX_ENTRIES]
                 del waiting[:_MAX_ENTRIES]
+                self._news.pop(key, None)
+                self._observed.pop(key, None)
                 delays = await self._reconcile(key)
                 await _retry(partial(self._queue.finish, key, entries, delays, self._timers.pop(key, None)))
             finally:
@@ -139,11 +157,17 @@ class Controller:
         elif record := await self._records.get(ax.Task, key.atespace, key.name):
             attempt = Attempt(record, self._records, self._busy, self._on_saved)
             try:
-                await Reconciler(attempt, self._lookups, self._control, self._seeder, self._hooks).run()
+                actor = await Reconciler(
+                    attempt, self._lookups, self._control, self._seeder, self._hooks
+                ).run()
             except (Superseded, Blocked):
                 self._set_timer(key, record)
                 raise
             self._set_timer(key, record)
+            if actor:
+                self._observed[key] = observation.digest(actor)
+                if len(self._observed) > _REMEMBERED_TASKS:
+                    self._observed.popitem(last=False)
 
     def _set_timer(self, key: Key, record: TaskRecord) -> None:
         """Not after a failed attempt: a timer in the past would cut its back-off short."""

@@ -31,6 +31,17 @@ def has_woken(actor: pb.Actor) -> bool:
     return actor.state == "Running" or is_finished(actor)
 
 
+def digest(actor: pb.Actor) -> int:
+    """A hash of all that a Task's status can depend on."""
+    return hash(
+        (
+            *(actor.id, actor.state, actor.worker_address, actor.incarnation, actor.rollbacks),
+            *(is_finished(actor), actor.exit_code, actor.last_error, actor.usage.SerializeToString()),
+            *(actor.explicitly_suspended, actor.stopped_by_state_loss, actor.wake_failed),
+        )
+    )
+
+
 def observe_facts(record: TaskRecord, actor: pb.Actor) -> None:
     """Copy the actor's usage, refusals and errors into the Task's status."""
     current, progress = record.resource.status, record.progress

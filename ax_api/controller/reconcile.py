@@ -67,18 +67,18 @@ class Reconciler:
         self._boot = edits.boot_fingerprint(self._task.spec)
         self._actor: pb.Actor | None = None
 
-    async def run(self) -> None:
-        """Raises Blocked or an Error when the Task needs another attempt."""
+    async def run(self) -> pb.Actor | None:
+        """Returns the actor as the status now shows it. Raises Blocked or an Error for another attempt."""
         try:
             for hook in self._hooks:
                 await hook.before(self._attempt)
             await self._find_actor()
             if self._status.phase == status.TERMINATING:
                 await self._delete()
-                return
+                return None
             if time.time() >= timers.removal(self._attempt.record):
                 await self._attempt.expire()
-                return
+                return None
             retries.follow_requests(self._attempt.record, self._boot)
             await self._check_deadline()
             await self._advance()
@@ -94,6 +94,7 @@ class Reconciler:
             await self._attempt.save()
             raise
         await self._attempt.save()
+        return self._actor
 
     async def _run_hooks(self) -> None:
         for hook in self._hooks:

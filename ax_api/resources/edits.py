@@ -67,7 +67,7 @@ def replace_task(old: TaskRecord | None, sent: ax.Task, *, apply: bool = False) 
     task.status.CopyFrom(before.status)
     if task.spec.suspend != (before.status.applied_suspend if apply else before.spec.suspend):
         task.status.applied_suspend = task.spec.suspend
-    else:
+    elif task.spec.suspend != before.spec.suspend:
         task.spec.suspend = before.spec.suspend
     if task == before:
         return old

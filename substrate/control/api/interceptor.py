@@ -52,15 +52,18 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
             if (handler := await continuation(handler_call_details)) is None:
                 return None
             shape = next(shape for shape in _SHAPES if getattr(handler, shape))
-            method, behaviour = path.rpartition("/")[2], _awaitable(getattr(handler, shape))
-            if not path.startswith(OPEN_SERVICES):
-                behaviour = self._authenticated(method, behaviour, handler.request_streaming)
             self._wrapped[path] = getattr(grpc, f"{shape}_rpc_method_handler")(
-                self._with_status(path, behaviour, timed=shape == "unary_unary"),
+                self.wrap(path, shape, getattr(handler, shape)),
                 handler.request_deserializer,
                 handler.response_serializer,
             )
         return self._wrapped[path]
+
+    def wrap(self, path: str, shape: str, method: Callable[..., Any]) -> Behaviour:
+        behaviour = _awaitable(method)
+        if not path.startswith(OPEN_SERVICES):
+            behaviour = self._authenticated(path.rpartition("/")[2], behaviour, shape.startswith("stream"))
+        return self._with_status(path, behaviour, timed=shape == "unary_unary")
 
     def _authenticated(self, method: str, behaviour: Behaviour, streamed: bool) -> Behaviour:
         audited = is_change(method)

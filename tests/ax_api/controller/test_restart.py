@@ -19,6 +19,7 @@ def test_tasks_in_every_phase_carry_on_after_down_and_up(tmp_path):
         rig.reach("suspended", "Suspended")
         rig.reach("failed", "Failed")
         [interrupted] = eventually(lambda: rig.helpers("workspace"))
+        rig.run("brief", "true", ttl_after_finished="3s")  # Only its timer can bring this up again.
 
     with cluster, rig_on(cluster, "default", tidy=False) as rig:
         eventually(lambda: rig.client.get("running").info().state == "Running")
@@ -36,3 +37,4 @@ def test_tasks_in_every_phase_carry_on_after_down_and_up(tmp_path):
             assert rig.logs(name) == "started\nended\n"
         rig.reach("pending", "Completed")
         rig.reach("preparing", "Completed")
+        eventually(lambda: rig.is_gone("brief"))

@@ -4,7 +4,9 @@ import io
 import tarfile
 
 import grpc
+import httpx
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from substrate.errors import InvalidArgument, Missing
 from tests.ax_api.controller.rig import eventually, kill_sandbox, message, reason, sh
@@ -24,7 +26,18 @@ def files(rig, name):
         return {each.name: archive.extractfile(each).read() for each in archive if each.isreg()}
 
 
-def test_a_retry_gets_the_same_fresh_files_and_a_rerun_the_workspace_as_it_is_now(rig):
+def counted(cluster, name, **labels):
+    text = httpx.get(f"http://{cluster.addresses['metrics']}/metrics", trust_env=False).text
+    samples = (each for family in text_string_to_metric_families(text) for each in family.samples)
+    return sum(each.value for each in samples if (each.name, each.labels) == (name, labels))
+
+
+def test_a_retry_gets_the_same_fresh_files_and_a_rerun_the_workspace_as_it_is_now(rig, cluster):
+    later, failed = (
+        ("ax_task_attempts_total", {"kind": "later"}),
+        ("ax_tasks_finished_total", {"outcome": "failed"}),
+    )
+    before = [counted(cluster, name, **labels) for name, labels in (later, failed)]
     rig.apply("Workspace", "w", files=[{"path": "seed", "content": "old"}])
     script = """echo $AX_ATTEMPT $(cat seed; echo; ls; ls /tmp | grep left)
         echo $AX_ATTEMPT | tee seed out > /tmp/left; exit 3"""
@@ -41,10 +54,16 @@ def test_a_retry_gets_the_same_fresh_files_and_a_rerun_the_workspace_as_it_is_no
     assert rig.reach("a", "Failed").status.attempts == 4
     assert "2 old seed\n" in rig.logs("a") and rig.logs("a").endswith("3 new seed\n4 new seed\n")
     assert files(rig, "a") == {"outputs/out": b"4\n"}
+    after = [before[0] + 3, before[1] + 2]
+    eventually(
+        lambda: all(
+            counted(cluster, n, **k) >= least for (n, k), least in zip((later, failed), after, strict=True)
+        )
+    )
 
 
 def test_outputs_are_as_the_command_left_them_and_reading_wakes_nothing(rig):
-    script = "mkdir -p d/e; echo 1 > d/e/f; echo 2 > top; echo 3 > /tmp/far; ln -s /tmp/far link; echo no > private"
+    script = "mkdir -p d/e; echo 1 > d/e/f; echo 2 > top; echo 3 > /tmp/far; ln -s /tmp/far link; : > private"
     outputs = ["d", "d/e/f", "/workspace/top", "/tmp/far", "link", "absent", "/tmp/absent"]
     rig.apply("Task", "a", command=sh(script), outputs=outputs)
     task, actor = rig.reach("a", "Completed"), rig.client.get("a")

@@ -36,6 +36,13 @@ def hosts(*names):
             {"resources": {"limits": {"cpu": "1"}, "requests": {"cpu": "2"}}},
             "spec.resources.requests.cpu",
         ),
+        (ax.Task, {"deadline": "soon"}, "spec.deadline: 'soon' is not a duration"),
+        (ax.Task, {"deadline": "0s"}, "spec.deadline: must be from 1s"),
+        (ax.Task, {"ttl_after_finished": "9" * 400}, "spec.ttlAfterFinished: must be from 1s"),
+        (ax.Task, {"retries": -1}, "spec.retries"),
+        (ax.Task, {"outputs": ["a", "*.txt"]}, "spec.outputs[1]: '*.txt' is not expanded"),
+        (ax.Task, {"outputs": ["../proc/1"]}, "spec.outputs[0]: '/proc/1' belongs to the sandbox"),
+        (ax.Task, {"outputs": ["tmp", "/tmp/a"]}, "spec.outputs[1]: '/tmp/a' would be fetched"),
         (ax.Task, {"env": [{"name": "A=B"}]}, "spec.env[0].name"),
         (ax.Task, {"env": [{"name": "AX_BOOTSTRAP_TIMEOUT", "value": "soon"}]}, "spec.env[0].value"),
         (
