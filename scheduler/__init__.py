@@ -11,6 +11,7 @@ from scheduler.errors import (
     NoCapacity,
     NotFound,
     NoWorkerFits,
+    QuotaExceeded,
     RamNotSaved,
     SchedulerError,
     StartFailed,
@@ -35,7 +36,7 @@ from scheduler.fleet import (
     Usage,
     WorkerInfo,
 )
-from scheduler.policy import Policy
+from scheduler.policy import Policy, Quota
 from scheduler.records.protocol import Records
 from scheduler.records.redis import RedisRecords, WorkerLease
 from scheduler.records.scripts import KEY_PREFIX
@@ -63,6 +64,8 @@ __all__ = [
     "NotFound",
     "Observer",
     "Policy",
+    "Quota",
+    "QuotaExceeded",
     "RamNotSaved",
     "Reason",
     "Records",

@@ -25,6 +25,14 @@ class NoWorkerFits(NoCapacity):
     """No worker could take the actor even if it were empty."""
 
 
+class QuotaExceeded(NoCapacity):
+    """The atespace's quota does not allow it, and waiting would not help."""
+
+    def __init__(self, message: str, quota: str) -> None:
+        super().__init__(message)
+        self.quota = quota  # A field of `Quota`.
+
+
 class Timeout(SchedulerError):
     """The caller's time ran out. An operation that had begun goes on."""
 

@@ -87,6 +87,12 @@ class ScheduleWake(Step, frozen=True):
     delay: float = 0.0
 
 
+class Postpone(Step, frozen=True):
+    """A wake that is due waits for its atespace's quota. It falls due again after `delay`."""
+
+    delay: float
+
+
 class Defer(Step, frozen=True):
     """A wake with no caller failed. Try again later."""
 
@@ -302,6 +308,10 @@ def _schedule_wake(actor: Actor, event: ScheduleWake, now: float) -> Actor:
     return replace(actor, wake_at=now + event.delay)
 
 
+def _postpone(actor: Actor, event: Postpone, now: float) -> Actor:
+    return replace(actor, alarms=tuple(at for at in actor.alarms if at > now), wake_at=now + event.delay)
+
+
 def _defer(actor: Actor, event: Defer, now: float) -> Actor:
     if actor.retry_at is not None and actor.retry_at > now and actor.wake_at is not None:
         return replace(actor, last_error=event.error)
@@ -416,6 +426,7 @@ _TABLE: list[tuple[type[Step], tuple[State, ...], Rule]] = [
     (Serve, (_RUNNING,), _serve),
     (Pause, (_SUSPENDED,), _pause),
     (ScheduleWake, (_SUSPENDED,), _schedule_wake),
+    (Postpone, (_SUSPENDED,), _postpone),
     (Defer, (_SUSPENDED,), _defer),
     (Reboot, (_SUSPENDED,), _reboot),
     (Keep, (_SUSPENDED, _RUNNING), _keep),

@@ -34,6 +34,15 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     recent_actors: int = 4096  # Parked actors whose records stay in the leader's memory.
 
 
+class Quota(msgspec.Struct, frozen=True):
+    """An atespace's limits, or its use of them. None is no limit."""
+
+    running: int | None = None  # Resident actors, frozen ones too: only a worker knows which of them run.
+    memory: int | None = None  # Theirs.
+    actors: int | None = None
+    storage: int | None = None  # The sum of the actors' `held_bytes`.
+
+
 def backoff(attempt: int, first: float, most: float) -> float:
     """The pause after `attempt` earlier failures in a row."""
     return min(first * 2.0 ** min(attempt, 32), most)

@@ -7,7 +7,8 @@ import builtins
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from random import Random, SystemRandom
 from typing import Any, TypeVar
 
@@ -28,7 +29,7 @@ from scheduler.leader.timers import DueTimes, Timers
 from scheduler.leader.wake import Waker
 from scheduler.leader.worker_calls import WorkerCalls
 from scheduler.leader.worker_monitor import WorkerMonitor
-from scheduler.policy import Policy
+from scheduler.policy import Policy, Quota
 from scheduler.records.protocol import Change, Records
 from scheduler.validation import expiry, new_record, require_storable
 from scheduler.views import Event, Grant, Observer, ResidentView, Stats, WorkerView
@@ -91,15 +92,20 @@ class Scheduler:
         self._saves: BackgroundSaves = BackgroundSaves(lead, actors, placer, saver)
         self._timers = Timers(lead, actors, placer, self._waker, self._operations, due)
         self._monitor = WorkerMonitor(lead, actors, placer, calls, activations, self._operations)
+        self.quota_refusals: Counter[str] = lead.quota_refusals
         self._ignores_data = False
         self._loading_to_wake: set[tuple[str, WakeReason]] = set()
 
     # Leading
 
-    async def start(self, address: str = "") -> None:
-        """Wait to lead, publish `address`, and take over what the last leader left."""
+    async def start(
+        self, address: str = "", quotas: Callable[[], Awaitable[Mapping[str, Quota]]] | None = None
+    ) -> None:
+        """Wait to lead, publish `address`, read the `quotas`, and take over what the last leader left."""
         try:
             await self._lead.acquire(address)
+            for atespace, quota in (await quotas() if quotas else {}).items():
+                self.set_quota(atespace, quota)
             await self._lead.result(self._lead.spawn(self._monitor.take_over()))
         except BaseException:
             await self.stop()
@@ -242,6 +248,21 @@ class Scheduler:
         if at is not None and not math.isfinite(at):
             raise Invalid(f"an alarm needs a finite time, not {at}")
         await self._step(id, lifecycle.SetAlarm(at))
+
+    # Quotas
+
+    def set_quota(self, atespace: str, quota: Quota | None) -> None:
+        """Apply a quota for the rest of this term. Calls in progress and stored state are never touched."""
+        self._placer.set_quota(atespace, quota)
+        self._actors.quotas.set(atespace, quota)
+
+    async def quota_use(self, atespace: str) -> tuple[Quota, int]:
+        """What an atespace that has a quota uses of it, and how many of its actors wait for it."""
+        tally = await self._actors.quotas.tally(atespace)
+        self._occupancy.refresh()
+        if not tally or not (allowance := self._placer.quotas.allowances.get(atespace)):
+            return Quota(), 0
+        return Quota(allowance.residents, allowance.memory, tally.actors, tally.storage), len(allowance.held)
 
     # Running
 
@@ -490,6 +511,7 @@ class Scheduler:
             oldest_unsaved=self._occupancy.oldest_unsaved(),
             waiting_for_slot=totals.waiting_for_slot,
             waiting_for_save=totals.waiting_for_save,
+            waiting_for_quota=sum(len(each.held) for each in self._placer.quotas.waiting),
         )
 
     def _activation(self, activation_id: ActivationId) -> Activation | None:

@@ -82,3 +82,4 @@ class Stats(msgspec.Struct, frozen=True):
     oldest_unsaved: float
     waiting_for_slot: int
     waiting_for_save: int
+    waiting_for_quota: int = 0  # These are not in `queue_depth`.

@@ -54,6 +54,12 @@ class NoCapacity(Error):
     grpc_status, http_status = "RESOURCE_EXHAUSTED", 503
 
 
+class QuotaExceeded(NoCapacity):
+    """The atespace is at one of its quotas. The message gives the quota and its use."""
+
+    http_status = 429
+
+
 class Timeout(Error, TimeoutError):
     grpc_status, http_status = "DEADLINE_EXCEEDED", 504
 

@@ -79,6 +79,8 @@ def access(task: ax.Task, found: Dependencies, token_account: str, kept: Sequenc
         models=map(model_route, found.models),
         max_tokens=task.spec.budget.max_tokens,
         token_account=token_account,
+        record=task.spec.record,
+        usage_labels=task.metadata.labels,
         documents={
             path: pb.Document(content_type="application/yaml", content=text.encode())
             for path, text in _documents(task, found).items()

@@ -7,6 +7,7 @@ import grpc
 from ax_api.controller.hooks import Hook
 from ax_api.controller.loop import Controller
 from ax_api.controller.metrics import TaskMetrics
+from ax_api.controller.tracing import TaskTracing
 from ax_api.proto import ax_pb2, ax_pb2_grpc
 from ax_api.resources.records import Records
 from ax_api.service.api import AXService
@@ -17,7 +18,9 @@ class AXExtension:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._records = Records(context.redis)
-        self._hooks: list[Hook] = []
+        self._hooks: list[Hook] = [
+            TaskTracing(context.trace),
+        ]
 
     def add_services(self, server: grpc.aio.Server) -> list[str]:
         service = AXService(self._context, self._records)

@@ -15,6 +15,7 @@ from scheduler.errors import Deposed, NotFound
 from scheduler.fleet import ActivationId
 from scheduler.leader.leadership import Leadership
 from scheduler.leader.state import Activation, Entry
+from scheduler.leader.stored_quotas import StoredQuotas
 from scheduler.records.protocol import Change, Outcome
 from scheduler.views import Event
 
@@ -26,6 +27,7 @@ class ActorTable:
         self, leadership: Leadership, on_write: Callable[[Actor], None], on_operation_end: Callable[[], None]
     ) -> None:
         self._lead = leadership
+        self.quotas = StoredQuotas(leadership)
         self.entries: dict[str, Entry] = {}
         self.states: Counter[State] = Counter()
         self._on_write, self._on_operation_end = on_write, on_operation_end
@@ -119,9 +121,11 @@ class ActorTable:
         return task
 
     async def insert(self, actors: Sequence[Actor]) -> None:
-        await self._lead.write(Change([(None, actor) for actor in actors]))
+        async with self.quotas.reserving(actors):
+            await self._lead.write(Change([(None, actor) for actor in actors]))
         self.states[State.SUSPENDED] += len(actors)
         for actor in actors:
+            self.quotas.on_write(None, actor)
             self._on_write(actor)
             self._lead.emit(Event("created", actor))
 
@@ -141,6 +145,7 @@ class ActorTable:
             entry.changed()
             self.states[before.state] -= 1
             self.states[after.state] += 1
+            self.quotas.on_write(before, after)
             self._on_write(after)
             return outcome
 
@@ -148,5 +153,6 @@ class ActorTable:
         async with entry.writing:
             await self._lead.write(Change([(entry.actor, None)]))
             entry.removed = True
+            self.quotas.on_write(entry.actor, None)
             self.states[entry.actor.state] -= 1
             self._forget(entry.actor)

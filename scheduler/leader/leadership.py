@@ -7,6 +7,7 @@ import base64
 import functools
 import logging
 import math
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from random import Random
 from typing import Any, TypeVar
@@ -39,6 +40,7 @@ class Leadership:
         self.now: Callable[[], float] = asyncio.get_running_loop().time
         self.term = Term(0, "")
         self.ended = asyncio.Event()
+        self.quota_refusals: Counter[str] = Counter()  # By quota.
         self._observer = observer
         self.random = random
         self._refusal: str | None = "this server does not lead the cluster"

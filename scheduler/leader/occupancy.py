@@ -18,6 +18,7 @@ from sortedcontainers import SortedList
 
 from scheduler.fleet import WorkerInfo
 from scheduler.leader.accounting import Accounting, accounting_of
+from scheduler.leader.resident_quotas import ResidentQuotas
 from scheduler.leader.state import Activation, Changes, Worker
 from scheduler.placement.packing import Rooms
 from scheduler.placement.ranking import Ranking
@@ -76,6 +77,7 @@ class Occupancy:
     workers: dict[str, Worker] = field(default_factory=dict)
     old_workers: dict[Worker, None] = field(default_factory=dict)  # Those of release 0.1.0.
     rooms: Rooms[Activation] = field(default_factory=Rooms)
+    quotas: ResidentQuotas = field(default_factory=ResidentQuotas)
     slots: int = 0
     slow_leaving: int = 0  # Activations whose leaving has made way for the next.
     doings: Counter[str] = field(default_factory=Counter)
@@ -177,6 +179,7 @@ class Occupancy:
             counted = self._counted[activation] = _Counted(next(self._serials))
         old, new = counted.accounting, accounting_of(activation, now, self._policy) if present else _ABSENT
         counted.accounting = new
+        self.quotas.count(activation, new)
         if new.load != old.load or new.idle != old.idle or new.in_demand != old.in_demand:
             change = Load._make(map(sub, new.load, old.load))
             worker.room.load = Load._make(map(add, worker.room.load, change))

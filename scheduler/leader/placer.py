@@ -12,10 +12,12 @@ from scheduler.errors import NoCapacity, NotFound, NoWorkerFits
 from scheduler.leader.accounting import NEWCOMER_SECONDS
 from scheduler.leader.leadership import Leadership
 from scheduler.leader.occupancy import Occupancy
+from scheduler.leader.resident_quotas import Allowance
 from scheduler.leader.state import Activation, Entry, Ticket, Worker
 from scheduler.placement.packing import Demand
 from scheduler.placement.queue import FairQueue
 from scheduler.placement.room import Room
+from scheduler.policy import Quota
 
 _LOOKAHEAD = 512  # Tickets that one round may pass over: more than the wakes that timers have under way.
 _RESERVE_LOOKAHEAD = 16  # Residents, in eviction order, among which one is sought that has long been idle.
@@ -30,6 +32,7 @@ class Placer:
         self._lead = leadership
         self.occupancy = Occupancy(leadership.policy, leadership.now)
         self.workers, self._rooms = self.occupancy.workers, self.occupancy.rooms
+        self.quotas = self.occupancy.quotas
         self.queue: FairQueue[Ticket] = FairQueue(leadership.policy.queue_limit)
         self._begin_eviction, self.on_vacancy = evict, on_vacancy
         self._short_of_memory: dict[Worker, float] = {}  # Until when.
@@ -53,6 +56,8 @@ class Placer:
     ) -> asyncio.Future[Activation | None]:
         actor = entry.actor
         self.require_fit(actor, demand)
+        if allowance := self.quotas.limiting(actor.atespace):
+            allowance.require_fit(actor)
         if bounded and self.queue.full:
             self.occupancy.refresh()
             if self._rooms.free(demand, background=False):
@@ -61,21 +66,73 @@ class Placer:
         entry.ticket = Ticket(
             entry, actor.atespace, actor.priority, demand, bounded, timer_wake, self._lead.now(), served
         )
-        if refused := self.queue.add(entry.ticket):
-            actor, limit = refused.entry.actor, self._lead.policy.queue_limit
-            refused.entry.ticket = None
-            error = NoCapacity(f"no worker has room for {actor} now, and {limit} actors already wait")
-            refused.served.set_exception(error)
+        if allowance is None:
+            self._queue(entry.ticket)
+        elif refused := allowance.held.add(entry.ticket):
+            self._refuse(refused, f"{refused.entry.actor} cannot queue: {allowance.why_waiting()}")
+        else:
+            self.quotas.review(allowance)
         self.replan()
         return served
+
+    def _queue(self, ticket: Ticket) -> None:
+        if refused := self.queue.add(ticket):
+            actor, limit = refused.entry.actor, self._lead.policy.queue_limit
+            self._refuse(refused, f"no worker has room for {actor} now, and {limit} actors already wait")
+
+    def _refuse(self, ticket: Ticket, why: str) -> None:
+        ticket.entry.ticket = None
+        self.quotas.release(ticket)
+        ticket.served.set_exception(NoCapacity(why))
+
+    def tickets(self) -> list[Ticket]:
+        """Every ticket: those in the queue, and those that wait for a quota."""
+        return [*self.queue, *(ticket for allowance in self.quotas.waiting for ticket in allowance.held)]
 
     def withdraw(self, entry: Entry) -> None:
         if (ticket := entry.ticket) is not None:
             entry.ticket = None
-            self.queue.remove(ticket)
+            allowance = self.quotas.holding(ticket)
+            (allowance.held if allowance else self.queue).remove(ticket)
+            self.quotas.release(ticket)
             if not ticket.served.done():
                 ticket.served.set_result(None)
             self.replan()  # Room may have been set aside for it.
+
+    # Quotas
+
+    def set_quota(self, atespace: str, quota: Quota | None) -> None:
+        for ticket in self.tickets():
+            if ticket.atespace == atespace:
+                self.withdraw(ticket.entry)  # It queues again on the new terms.
+        if old := self.quotas.allowances.pop(atespace, None):
+            self.quotas.changed.pop(old, None)
+        if quota is not None:
+            self.quotas.allowances[atespace] = Allowance(atespace, quota, self._lead.policy.queue_limit)
+            for worker in self.workers.values():
+                for activation in worker.activations:
+                    if activation.entry.actor.atespace == atespace:
+                        activation.changed()
+        self.replan(even_if_nobody_waits=True)
+
+    def lacks_quota(self, entry: Entry) -> bool:
+        """Whether the actor waits for its atespace's quota, or would have to if it were woken now."""
+        if entry.activation or not (allowance := self.quotas.limiting(entry.actor.atespace)):
+            return False
+        if entry.waking is not None:
+            return entry.ticket in allowance.held
+        self.occupancy.refresh()
+        return bool(allowance.held) or not allowance.has_room(entry.actor)
+
+    def _apply_quotas(self) -> None:
+        """Queue the tickets whose atespaces have room, and evict from those that need it."""
+        overdue_from = self._lead.wall() - self._lead.policy.timer_wake_interval
+        for allowance in list(self.quotas.changed):
+            for ticket in allowance.admit():
+                self._queue(ticket)
+            self._evict(allowance.victims(overdue_from), "quota")
+            self.quotas.review(allowance)
+            self.quotas.changed.pop(allowance, None)
 
     # Activations
 
@@ -127,7 +184,7 @@ class Placer:
     # Planning
 
     def replan(self, *, even_if_nobody_waits: bool = False) -> None:
-        if not self._planned and (self.queue or even_if_nobody_waits):
+        if not self._planned and (self.queue or self.quotas.waiting or even_if_nobody_waits):
             self._planned = True
             asyncio.get_running_loop().call_soon(self._plan)
 
@@ -139,17 +196,20 @@ class Placer:
             return
         self.occupancy.refresh()
         self._relieve_overfull()
+        if self.quotas.changed:
+            self._apply_quotas()
         try:
             placed = self._place_queued()
         finally:
             self._rooms.end_round()
         for ticket, activation in placed:
             self.queue.serve(ticket)
+            self.quotas.release(ticket)
             ticket.entry.ticket = None
             ticket.served.set_result(activation)
             if not self.queue:
                 self._keep_reserve(activation.worker)
-        if self.queue and (soonest := self.occupancy.next_review()) < math.inf:
+        if (self.queue or self.quotas.waiting) and (soonest := self.occupancy.next_review()) < math.inf:
             pause = max(soonest - self._lead.now(), _LEAST_PAUSE)
             self._retry = asyncio.get_running_loop().call_later(pause, self._plan)
 
@@ -215,9 +275,12 @@ class Placer:
     # Evictions that no actor waits for
 
     def free_memory(self) -> None:
-        """Evict from the workers that are over their memory, or short of their reserve."""
+        """Evict from the workers that are over their memory or short of their reserve, and for quotas."""
         self.occupancy.refresh()
         self._relieve_overfull()
+        self.quotas.changed |= self.quotas.waiting  # A timer wake may have become overdue.
+        if self.quotas.changed:
+            self.replan(even_if_nobody_waits=True)
         for worker in list(self.occupancy.below_reserve):
             self._keep_reserve(worker)
 

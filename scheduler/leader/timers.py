@@ -9,7 +9,8 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
-from scheduler.actor import Actor, Timer
+from scheduler import lifecycle
+from scheduler.actor import Actor, State, Timer
 from scheduler.errors import NotFound, SchedulerError, Unavailable
 from scheduler.leader.actor_table import ActorTable
 from scheduler.leader.leadership import Leadership, log
@@ -21,6 +22,7 @@ from scheduler.placement.queue import TIMER_WAKE_SHARE
 
 _AT_ONCE = 256  # Of each kind. The rest wait in Redis, not in memory.
 _LEAST_PAUSE = 0.02
+_HELD_WAKES = 1024  # With this many waiting for an atespace's quota, further ones wait in Redis.
 
 
 class DueTimes:
@@ -114,8 +116,37 @@ class Timers:
 
     async def _scheduled_wake(self, entry: Entry) -> None:
         if (at := Timer.SCHEDULED_WAKE.of(entry.actor)) is not None and at <= self._lead.wall():
-            await self._waker.wake_in_background(entry, WakeReason.SCHEDULED)
+            if self._placer.lacks_quota(entry):
+                await self._leave_to_quota(entry, WakeReason.SCHEDULED)
+            else:
+                await self._follow(entry, self._waker.wake_in_background(entry, WakeReason.SCHEDULED))
             self._due.changed.set()
+
+    async def _follow(self, entry: Entry, waking: asyncio.Task[None], timeout: float | None = None) -> bool:
+        """Wait for a wake. Returns False as soon as it turns out to wait for its atespace's quota."""
+        deadline = self._lead.now() + (timeout or math.inf)
+        while not waking.done() and self._lead.now() < deadline:
+            limited = self._placer.quotas.limiting(entry.actor.atespace)
+            await asyncio.wait(
+                [waking], timeout=_LEAST_PAUSE if limited else self._lead.policy.poll_every * 4
+            )
+            if not waking.done() and self._placer.lacks_quota(entry):
+                await self._leave_to_quota(entry, WakeReason.NONE)
+                return False
+        return True
+
+    async def _leave_to_quota(self, entry: Entry, wake_reason: WakeReason) -> None:
+        """Queue the wake for its quota, and take it off the front of the index, which all atespaces share."""
+
+        async def postpone() -> None:
+            async with entry.lock:
+                if entry.actor.state is State.SUSPENDED and not entry.actor.explicitly_suspended:
+                    await self._actors.apply(entry, lifecycle.Postpone(self._lead.policy.timer_wake_interval))
+
+        held = self._placer.quotas.allowances[entry.actor.atespace].held
+        if entry.waking is None and len(held) < _HELD_WAKES:
+            self._waker.wake_in_background(entry, wake_reason)
+        await self._actors.operate(entry, postpone())
 
     def _share_left(self) -> int:
         return max(1, self._placer.occupancy.slots // TIMER_WAKE_SHARE) - self._overdue_under_way
@@ -137,8 +168,10 @@ class Timers:
         policy, since = self._lead.policy, Timer.TIMER_WAKE.of(entry.actor)
         if since is None:
             return
-        if entry.waking is not None:
-            await entry.waking
+        if self._placer.lacks_quota(entry):
+            await self._leave_to_quota(entry, WakeReason.TIMER_WAKE)
+        elif entry.waking is not None:
+            await self._follow(entry, entry.waking)
         elif (placed := self._placer.take_free(entry)) is not None:
             await self._waker.wake_in_background(entry, WakeReason.TIMER_WAKE, placed)
         elif self._lead.wall() - since < policy.timer_wake_interval:
@@ -148,9 +181,9 @@ class Timers:
             try:
                 # One that finds no room stays queued, and leaves its share to the others.
                 waking = self._waker.wake_in_background(entry, WakeReason.TIMER_WAKE)
-                await asyncio.wait([waking], timeout=policy.timer_wake_interval)
-                self.late_timer_wakes += self._lead.wall() - since > 1.25 * policy.timer_wake_interval
-                await asyncio.sleep(policy.min_residency)
+                if await self._follow(entry, waking, policy.timer_wake_interval):
+                    self.late_timer_wakes += self._lead.wall() - since > 1.25 * policy.timer_wake_interval
+                    await asyncio.sleep(policy.min_residency)
             finally:
                 self._overdue_under_way -= 1
         else:

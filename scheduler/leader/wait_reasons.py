@@ -15,6 +15,8 @@ def why_waiting(entry: Entry, occupancy: Occupancy, queued: int) -> str:
         doing = "starting" if entry.actor.state is State.RESUMING else "being saved or ended"
         return f"it is {doing} on worker {activation.worker.info.name}"
     occupancy.refresh()
+    if allowance := occupancy.quotas.holding(entry.ticket):
+        return allowance.why_waiting()
     demand, queue = entry.ticket.demand, f"the queue holds {queued}"
     if (room := occupancy.rooms.roomiest(demand)) is None:
         return "no worker is taking actors"

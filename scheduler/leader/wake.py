@@ -11,7 +11,16 @@ from dataclasses import dataclass, field
 
 from scheduler import lifecycle
 from scheduler.actor import State, Timer
-from scheduler.errors import Deposed, NoCapacity, NotFound, NoWorkerFits, SchedulerError, Timeout, Unavailable
+from scheduler.errors import (
+    Deposed,
+    NoCapacity,
+    NotFound,
+    NoWorkerFits,
+    QuotaExceeded,
+    SchedulerError,
+    Timeout,
+    Unavailable,
+)
 from scheduler.leader.activations import Activations, WorkerFailed, require_present
 from scheduler.leader.actor_table import ActorTable
 from scheduler.leader.leadership import Leadership
@@ -120,7 +129,7 @@ class Waker:
 
     def close(self) -> None:
         self.closed, self._final = True, False
-        for ticket in list(self._placer.queue):
+        for ticket in self._placer.tickets():
             self._placer.withdraw(ticket.entry)
 
     def reopen(self) -> None:
@@ -254,7 +263,9 @@ class Waker:
             entry.wake_reason = WakeReason.NONE
             return
         self._lead.emit(Event("wake-failed", entry.actor, str(error)))
-        if isinstance(error, NoCapacity) and not isinstance(error, NoWorkerFits):
+        if isinstance(error, QuotaExceeded):
+            self._lead.quota_refusals[error.quota] += 1
+        if isinstance(error, NoCapacity) and not isinstance(error, NoWorkerFits | QuotaExceeded):
             return  # A wake with no caller queues again, outside the limit.
         wake_reason, entry.wake_reason = entry.wake_reason, WakeReason.NONE
         if wake_reason or (isinstance(error, WorkerFailed) and entry.actor.wake_at is not None):

@@ -39,6 +39,9 @@ class FairQueue(Generic[T]):
     def __len__(self) -> int:
         return len(self._arrivals)
 
+    def __contains__(self, item: object) -> bool:
+        return item in self._arrivals
+
     @property
     def full(self) -> bool:
         return self._bounded_total >= self._limit

@@ -17,6 +17,7 @@ from substrate.control.actors.events import Events
 from substrate.control.actors.exit_handler import ExitHandler
 from substrate.control.actors.metadata import Metadata
 from substrate.control.actors.open_calls import OpenCalls
+from substrate.control.actors.quotas import Quotas
 from substrate.control.actors.templates import ActorFactory
 from substrate.control.api.methods.actors import ActorMethods
 from substrate.control.api.methods.base import Methods
@@ -29,8 +30,10 @@ from substrate.control.api.methods.jobs import JobMethods
 from substrate.control.api.methods.previews import PreviewMethods
 from substrate.control.api.methods.processes import ProcessMethods
 from substrate.control.api.methods.python_actors import PythonActorMethods
+from substrate.control.api.methods.quotas import QuotaMethods
 from substrate.control.api.methods.resources import ResourceMethods
 from substrate.control.api.methods.store import StoreMethods
+from substrate.control.api.methods.traces import TraceMethods
 from substrate.control.auth.guard import Guard
 from substrate.control.maintenance.checking import Check
 from substrate.control.maintenance.collecting import Collection
@@ -60,6 +63,7 @@ from substrate.storage.image_catalog import ImageCatalog
 from substrate.storage.images import StoredImages
 from substrate.storage.secrets import Secrets
 from substrate.system.background import Background
+from substrate.traces.service import TraceService
 
 
 class _LateFleet:
@@ -98,8 +102,11 @@ class Leader:
             queue_limit=settings.queue_limit,
         )
 
+        tracing = self._tracing = TraceService(redis, repository.store, key, settings.trace_retention)
+        traces = self.traces = tracing.traces
+
         def notify(event: Event) -> None:
-            for part in (open_calls, sessions, exit_handler, egress):
+            for part in (traces, open_calls, sessions, exit_handler, egress):
                 part.on_event(event)
             on_event(event)
             operations.event(event)
@@ -115,7 +122,7 @@ class Leader:
         python_calls, followers = PythonCalls(enabled=settings.runs_python_actors), LogFollowers()
         fleet: Fleet = Fleet(scheduler, links, sessions, booter, python_calls, followers, operations.failure)
         open_calls = OpenCalls(scheduler)
-        actors = Actors(scheduler, attacher, open_calls)
+        actors = Actors(scheduler, attacher, open_calls, traces)
 
         def nodes() -> list[str]:
             workers = [worker.address for worker in scheduler.worker_infos()]
@@ -125,7 +132,7 @@ class Leader:
         dialer = Dialer(settings.allow_loopback, own.includes, urllib.request.getproxies())
         ledger, kept = Ledger(redis, lambda actor: egress.on_usage_stored(actor)), KeptCalls(redis, key)
         egress: Egress = Egress(
-            scheduler, events.event, actors.mark_reached, secrets, ledger, dialer, sessions, kept
+            scheduler, events.event, actors.mark_reached, secrets, ledger, dialer, sessions, kept, traces
         )
         services: dict[str, Service] = {
             "metadata": Metadata(scheduler, egress.handlers, egress.waits).serve,
@@ -142,6 +149,7 @@ class Leader:
             redis, repository, image_catalog, backups, lambda: scheduler.term, collection.refusal
         )
         new_check = partial(Check, scheduler, repository, redis, factory, backups, collection, image_catalog)
+        self._quotas = Quotas(redis, scheduler, ledger)
         shared = guard, actors, scheduler
         self.previews = Previews(seals := Seals(key), scheduler.get_by_id)
         self.api_methods: list[Methods] = [
@@ -156,10 +164,12 @@ class Leader:
             ProcessMethods(*shared),
             PythonActorMethods(*shared, sessions, python_calls),
             ResourceMethods(*shared, factory, secrets, dialer),
-            StoreMethods(*shared, collection, image_collection, backups, links, new_check),
+            QuotaMethods(*shared, self._quotas, ledger.totals),
+            TraceMethods(*shared, tracing.reader),
+            StoreMethods(*shared, collection, image_collection, backups, links, new_check, tracing.retention),
         ]
         held = HeldBytes(redis)
-        self.read_gauges = partial(read_gauges, settings, scheduler, actors, egress, held)
+        self.read_gauges = partial(read_gauges, settings, scheduler, actors, egress, held, tracing)
         self.scheduler, self.sessions, self.links = scheduler, sessions, links
         self.actors, self.egress = actors, egress
         self._guard, self._exit_handler = guard, exit_handler
@@ -170,13 +180,15 @@ class Leader:
             image_collection.run,
             images.keep_evicting,
             held.run,
+            *tracing.loops,
         )
         self._images, self._background = images, Background()
 
     async def start(self, address: str) -> None:
         """Wait until this server is elected, and then start its background work."""
-        await self.scheduler.start(address)
+        await self.scheduler.start(address, self._quotas.load)
         await self.egress.start()  # At once: kept model calls must be back before any actor wakes.
+        await self._tracing.writer.take_over()
         await self._guard.tokens.load()
         self._images.forget_store()  # Another leader may have collected images, our default one too.
         await self._images.add("")
@@ -189,3 +201,4 @@ class Leader:
         await self.egress.stop()
         await self._exit_handler.background.cancel()
         await self._background.cancel()
+        await self._tracing.writer.stop()

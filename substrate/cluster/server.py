@@ -169,6 +169,7 @@ class Server:
                             metrics.operations,
                             api,
                             forwarder.authenticated,
+                            leader.traces.add_to_task,
                             leader.egress.handlers,
                         )
                     )

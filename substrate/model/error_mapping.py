@@ -13,6 +13,7 @@ _TRANSLATIONS: tuple[tuple[type[Exception], type[errors.Error]], ...] = (
     (scheduler.Invalid, errors.InvalidArgument),
     (scheduler.NotFound, errors.NotFound),
     (scheduler.AlreadyExists, errors.AlreadyExists),
+    (scheduler.QuotaExceeded, errors.QuotaExceeded),
     (scheduler.NoCapacity, errors.NoCapacity),
     (scheduler.Timeout, errors.Timeout),
     (scheduler.NewerRecords, errors.Incompatible),

@@ -39,6 +39,7 @@ class Settings:
     secrets_dir: str = ""
     idle_timeout: float = 300
     checkpoint_every: float = 60
+    trace_retention: float = 30 * 86400
     queue_limit: int = 4096
     cache_size: int = 8 << 30
     disk_limit: int = 32 << 30  # For each actor's changes to one kept folder.
@@ -90,7 +91,14 @@ class Settings:
         ):
             if not (isinstance(value, int) and least <= value <= most):
                 raise InvalidArgument(f"{flag} must be a whole number from {least} to {most}, not {value!r}")
-        for field in ("idle_timeout", "checkpoint_every", "queue_limit", "disk_limit", "file_limit"):
+        for field in (
+            "idle_timeout",
+            "checkpoint_every",
+            "trace_retention",
+            "queue_limit",
+            "disk_limit",
+            "file_limit",
+        ):
             if not getattr(self, field) > 0:
                 raise InvalidArgument(f"--{field.replace('_', '-')} must be above 0")
         if bool(self.tls_cert) != bool(self.tls_key):

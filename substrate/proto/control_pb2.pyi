@@ -890,18 +890,42 @@ class Access(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class UsageLabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EGRESS_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     REPOSITORIES_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     TOKEN_ACCOUNT_FIELD_NUMBER: _builtins.int
     DOCUMENTS_FIELD_NUMBER: _builtins.int
+    RECORD_FIELD_NUMBER: _builtins.int
+    USAGE_LABELS_FIELD_NUMBER: _builtins.int
     NEEDS_APPROVAL_FIELD_NUMBER: _builtins.int
     OUTER_RULES_FIELD_NUMBER: _builtins.int
     SHARED_BUDGETS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     token_account: _builtins.str
     """Actors with the same account share `max_tokens`. Defaults to the id of the first actor, so forks share it."""
+    record: _builtins.bool
+    """Keep the requests and replies of model calls in the trace. It implies ActorSpec.trace."""
     @_builtins.property
     def egress(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """"HOST" or "HOST:PORT", where HOST is a name, "*.example.com", "*", an address or a CIDR."""
@@ -913,6 +937,10 @@ class Access(_message.Message):
     @_builtins.property
     def documents(self) -> _containers.MessageMap[_builtins.str, Global___Document]:
         """Served at the metadata address, by URL path."""
+
+    @_builtins.property
+    def usage_labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The labels that its tokens count toward in ListTokenTotals, beside the actor's own."""
 
     @_builtins.property
     def needs_approval(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -935,13 +963,15 @@ class Access(_message.Message):
         max_tokens: _builtins.int = ...,
         token_account: _builtins.str = ...,
         documents: _abc.Mapping[_builtins.str, Global___Document] | None = ...,
+        record: _builtins.bool = ...,
+        usage_labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         needs_approval: _abc.Iterable[_builtins.str] | None = ...,
         outer_rules: _abc.Iterable[Global___EgressRules] | None = ...,
         shared_budgets: _abc.Iterable[Global___SharedBudget] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["documents", b"documents", "egress", b"egress", "max_tokens", b"max_tokens", "models", b"models", "needs_approval", b"needs_approval", "outer_rules", b"outer_rules", "repositories", b"repositories", "shared_budgets", b"shared_budgets", "token_account", b"token_account"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["documents", b"documents", "egress", b"egress", "max_tokens", b"max_tokens", "models", b"models", "needs_approval", b"needs_approval", "outer_rules", b"outer_rules", "record", b"record", "repositories", b"repositories", "shared_budgets", b"shared_budgets", "token_account", b"token_account", "usage_labels", b"usage_labels"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1090,6 +1120,7 @@ class ActorSpec(_message.Message):
     START_TIMEOUT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     FILES_VERSION_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     PYTHON_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     FOR_IMAGE_FIELD_NUMBER: _builtins.int
@@ -1129,6 +1160,8 @@ class ActorSpec(_message.Message):
     """Higher runs first and leaves memory last, within its atespace's share. From -1000 to 1000."""
     files_version: _builtins.int
     """After a restart with another number, its files are as a new actor's would be. Its log stays."""
+    trace: _builtins.bool
+    """Keep a trace, as every Task does."""
     user: _builtins.str
     """Who runs the command and owns the kept folders: a name, or UID[:GID]. Default: the image's USER."""
     for_image: _builtins.bool
@@ -1179,13 +1212,14 @@ class ActorSpec(_message.Message):
         start_timeout: _builtins.float = ...,
         priority: _builtins.int | None = ...,
         files_version: _builtins.int = ...,
+        trace: _builtins.bool = ...,
         python: Global___PythonClass | None = ...,
         user: _builtins.str = ...,
         for_image: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "access", b"access", "priority", b"priority", "python", b"python"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "access", b"access", "command", b"command", "cpu", b"cpu", "cpu_request", b"cpu_request", "cwd", b"cwd", "env", b"env", "files_version", b"files_version", "for_image", b"for_image", "image", b"image", "image_digest", b"image_digest", "job", b"job", "log_preface", b"log_preface", "memory", b"memory", "memory_request", b"memory_request", "metadata_port", b"metadata_port", "on_state_loss", b"on_state_loss", "persist", b"persist", "port", b"port", "priority", b"priority", "python", b"python", "runtime_digest", b"runtime_digest", "sandbox_class", b"sandbox_class", "secret_env", b"secret_env", "seeds", b"seeds", "start_timeout", b"start_timeout", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "access", b"access", "command", b"command", "cpu", b"cpu", "cpu_request", b"cpu_request", "cwd", b"cwd", "env", b"env", "files_version", b"files_version", "for_image", b"for_image", "image", b"image", "image_digest", b"image_digest", "job", b"job", "log_preface", b"log_preface", "memory", b"memory", "memory_request", b"memory_request", "metadata_port", b"metadata_port", "on_state_loss", b"on_state_loss", "persist", b"persist", "port", b"port", "priority", b"priority", "python", b"python", "runtime_digest", b"runtime_digest", "sandbox_class", b"sandbox_class", "secret_env", b"secret_env", "seeds", b"seeds", "start_timeout", b"start_timeout", "trace", b"trace", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
@@ -2909,6 +2943,44 @@ class LogsRequest(_message.Message):
 Global___LogsRequest: _TypeAlias = LogsRequest  # noqa: Y015
 
 @_typing.final
+class TraceRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTOR_FIELD_NUMBER: _builtins.int
+    FOLLOW_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    PREVIOUS_FIELD_NUMBER: _builtins.int
+    OTLP_FIELD_NUMBER: _builtins.int
+    follow: _builtins.bool
+    """Also send new lines, until the Task has finished or the actor is deleted."""
+    after: _builtins.int
+    """Only lines with a higher `seq`."""
+    previous: _builtins.int
+    """The trace of the Task or actor that had the name this many times before."""
+    otlp: _builtins.bool
+    """Send OpenTelemetry spans: each line is an ExportTraceServiceRequest in OTLP's JSON encoding."""
+    @_builtins.property
+    def actor(self) -> Global___Ref:
+        """With no id, the latest Task or traced actor of that name."""
+
+    def __init__(
+        self,
+        *,
+        actor: Global___Ref | None = ...,
+        follow: _builtins.bool = ...,
+        after: _builtins.int = ...,
+        previous: _builtins.int = ...,
+        otlp: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "after", b"after", "follow", b"follow", "otlp", b"otlp", "previous", b"previous"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TraceRequest: _TypeAlias = TraceRequest  # noqa: Y015
+
+@_typing.final
 class ConnectRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -3259,11 +3331,17 @@ class Token(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
+    TTL_FIELD_NUMBER: _builtins.int
+    EXPIRES_AT_FIELD_NUMBER: _builtins.int
     atespace: _builtins.str
     name: _builtins.str
     created_at: _builtins.float
     secret: _builtins.str
     """Returned once, by CreateToken."""
+    ttl: _builtins.float
+    """For CreateToken: it expires this long from now. 0 means never."""
+    expires_at: _builtins.float
+    """From then on it is refused, and its open calls end. 0 means never."""
     @_builtins.property
     def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Repositories that it may pull, beside Docker's official images: "HOST/NAME" or "HOST/PREFIX/*"."""
@@ -3276,10 +3354,12 @@ class Token(_message.Message):
         images: _abc.Iterable[_builtins.str] | None = ...,
         created_at: _builtins.float = ...,
         secret: _builtins.str = ...,
+        ttl: _builtins.float = ...,
+        expires_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["atespace", b"atespace", "created_at", b"created_at", "images", b"images", "name", b"name", "secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["atespace", b"atespace", "created_at", b"created_at", "expires_at", b"expires_at", "images", b"images", "name", b"name", "secret", b"secret", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3304,6 +3384,191 @@ class TokenList(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TokenList: _TypeAlias = TokenList  # noqa: Y015
+
+@_typing.final
+class QuotaAmounts(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNNING_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    ACTORS_FIELD_NUMBER: _builtins.int
+    STORAGE_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    running: _builtins.int
+    """Actors in workers' memory, frozen ones too."""
+    memory: _builtins.int
+    """The bytes that those use."""
+    actors: _builtins.int
+    storage: _builtins.int
+    """The sum of the actors' `held_bytes`."""
+    tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        running: _builtins.int | None = ...,
+        memory: _builtins.int | None = ...,
+        actors: _builtins.int | None = ...,
+        storage: _builtins.int | None = ...,
+        tokens: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_actors", b"_actors", "_memory", b"_memory", "_running", b"_running", "_storage", b"_storage", "_tokens", b"_tokens", "actors", b"actors", "memory", b"memory", "running", b"running", "storage", b"storage", "tokens", b"tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_actors", b"_actors", "_memory", b"_memory", "_running", b"_running", "_storage", b"_storage", "_tokens", b"_tokens", "actors", b"actors", "memory", b"memory", "running", b"running", "storage", b"storage", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__actors: _TypeAlias = _typing.Literal["actors"]  # noqa: Y015
+    _WhichOneofArgType__actors: _TypeAlias = _typing.Literal["_actors", b"_actors"]  # noqa: Y015
+    _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
+    _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015
+    _WhichOneofReturnType__running: _TypeAlias = _typing.Literal["running"]  # noqa: Y015
+    _WhichOneofArgType__running: _TypeAlias = _typing.Literal["_running", b"_running"]  # noqa: Y015
+    _WhichOneofReturnType__storage: _TypeAlias = _typing.Literal["storage"]  # noqa: Y015
+    _WhichOneofArgType__storage: _TypeAlias = _typing.Literal["_storage", b"_storage"]  # noqa: Y015
+    _WhichOneofReturnType__tokens: _TypeAlias = _typing.Literal["tokens"]  # noqa: Y015
+    _WhichOneofArgType__tokens: _TypeAlias = _typing.Literal["_tokens", b"_tokens"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__actors) -> _WhichOneofReturnType__actors | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory) -> _WhichOneofReturnType__memory | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__running) -> _WhichOneofReturnType__running | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__storage) -> _WhichOneofReturnType__storage | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tokens) -> _WhichOneofReturnType__tokens | None: ...
+
+Global___QuotaAmounts: _TypeAlias = QuotaAmounts  # noqa: Y015
+
+@_typing.final
+class Quota(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATESPACE_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
+    USED_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    atespace: _builtins.str
+    waiting: _builtins.int
+    """Actors that wait for `running` or `memory`."""
+    @_builtins.property
+    def limits(self) -> Global___QuotaAmounts:
+        """One that is absent is unlimited. For SetQuota, -1 removes a limit."""
+
+    @_builtins.property
+    def used(self) -> Global___QuotaAmounts: ...
+    def __init__(
+        self,
+        *,
+        atespace: _builtins.str = ...,
+        limits: Global___QuotaAmounts | None = ...,
+        used: Global___QuotaAmounts | None = ...,
+        waiting: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "used", b"used"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["atespace", b"atespace", "limits", b"limits", "used", b"used", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Quota: _TypeAlias = Quota  # noqa: Y015
+
+@_typing.final
+class QuotaList(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUOTAS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def quotas(self) -> _containers.RepeatedCompositeFieldContainer[Global___Quota]: ...
+    def __init__(
+        self,
+        *,
+        quotas: _abc.Iterable[Global___Quota] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["quotas", b"quotas"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___QuotaList: _TypeAlias = QuotaList  # noqa: Y015
+
+@_typing.final
+class TokenTotal(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ATESPACE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    CALLS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
+    atespace: _builtins.str
+    model: _builtins.str
+    """The Model's name."""
+    calls: _builtins.int
+    prompt_tokens: _builtins.int
+    completion_tokens: _builtins.int
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        atespace: _builtins.str = ...,
+        model: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        calls: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        completion_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["atespace", b"atespace", "calls", b"calls", "completion_tokens", b"completion_tokens", "labels", b"labels", "model", b"model", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenTotal: _TypeAlias = TokenTotal  # noqa: Y015
+
+@_typing.final
+class TokenTotalList(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTALS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    @_builtins.property
+    def totals(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenTotal]: ...
+    def __init__(
+        self,
+        *,
+        totals: _abc.Iterable[Global___TokenTotal] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "totals", b"totals"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenTotalList: _TypeAlias = TokenTotalList  # noqa: Y015
 
 @_typing.final
 class CollectRequest(_message.Message):
@@ -3339,10 +3604,12 @@ class Collected(_message.Message):
 
     DELETED_PACKS_FIELD_NUMBER: _builtins.int
     REPACKED_PACKS_FIELD_NUMBER: _builtins.int
+    DELETED_TRACE_SEGMENTS_FIELD_NUMBER: _builtins.int
     REFUSED_FIELD_NUMBER: _builtins.int
     IMAGE_BYTES_FIELD_NUMBER: _builtins.int
     deleted_packs: _builtins.int
     repacked_packs: _builtins.int
+    deleted_trace_segments: _builtins.int
     refused: _builtins.str
     """Why nothing was touched."""
     image_bytes: _builtins.int
@@ -3352,12 +3619,13 @@ class Collected(_message.Message):
         *,
         deleted_packs: _builtins.int = ...,
         repacked_packs: _builtins.int = ...,
+        deleted_trace_segments: _builtins.int = ...,
         refused: _builtins.str = ...,
         image_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted_packs", b"deleted_packs", "image_bytes", b"image_bytes", "refused", b"refused", "repacked_packs", b"repacked_packs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted_packs", b"deleted_packs", "deleted_trace_segments", b"deleted_trace_segments", "image_bytes", b"image_bytes", "refused", b"refused", "repacked_packs", b"repacked_packs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

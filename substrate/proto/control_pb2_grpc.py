@@ -279,6 +279,11 @@ class ControlStub:
                 request_serializer=substrate_dot_proto_dot_control__pb2.LogsRequest.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.Chunk.FromString,
                 _registered_method=True)
+        self.ReadTrace = channel.unary_stream(
+                '/substrate.v1.Control/ReadTrace',
+                request_serializer=substrate_dot_proto_dot_control__pb2.TraceRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Chunk.FromString,
+                _registered_method=True)
         self.Connect = channel.stream_stream(
                 '/substrate.v1.Control/Connect',
                 request_serializer=substrate_dot_proto_dot_control__pb2.ConnectRequest.SerializeToString,
@@ -318,6 +323,21 @@ class ControlStub:
                 '/substrate.v1.Control/ReadRepository',
                 request_serializer=substrate_dot_proto_dot_control__pb2.RepositoryRequest.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.Chunk.FromString,
+                _registered_method=True)
+        self.ListQuotas = channel.unary_unary(
+                '/substrate.v1.Control/ListQuotas',
+                request_serializer=substrate_dot_proto_dot_control__pb2.ListRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.QuotaList.FromString,
+                _registered_method=True)
+        self.ListTokenTotals = channel.unary_unary(
+                '/substrate.v1.Control/ListTokenTotals',
+                request_serializer=substrate_dot_proto_dot_control__pb2.ListRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.TokenTotalList.FromString,
+                _registered_method=True)
+        self.SetQuota = channel.unary_unary(
+                '/substrate.v1.Control/SetQuota',
+                request_serializer=substrate_dot_proto_dot_control__pb2.Quota.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Quota.FromString,
                 _registered_method=True)
         self.CreateToken = channel.unary_unary(
                 '/substrate.v1.Control/CreateToken',
@@ -682,6 +702,13 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadTrace(self, request, context):
+        """The trace of a Task or of an actor with `trace`, as JSON lines, which may span chunks. It outlasts them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Connect(self, request_iterator, context):
         """A TCP connection to a port in the sandbox, named by the first message. Ending the input half-closes it.
         """
@@ -735,9 +762,30 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def CreateToken(self, request, context):
-        """The rest need a token for the whole cluster. For a token, the atespace "*" means that.
+    def ListQuotas(self, request, context):
+        """Each atespace that has a quota, with its use.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTokenTotals(self, request, context):
+        """The tokens that model calls have used, by atespace, Model and labels. Deleted actors still count.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetQuota(self, request, context):
+        """The rest need a token for the whole cluster. For a token, the atespace "*" means that.
+        Changes the limits that are given, and leaves the others.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateToken(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -1035,6 +1083,11 @@ def add_ControlServicer_to_server(servicer, server):
                     request_deserializer=substrate_dot_proto_dot_control__pb2.LogsRequest.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.Chunk.SerializeToString,
             ),
+            'ReadTrace': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadTrace,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.TraceRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Chunk.SerializeToString,
+            ),
             'Connect': grpc.stream_stream_rpc_method_handler(
                     servicer.Connect,
                     request_deserializer=substrate_dot_proto_dot_control__pb2.ConnectRequest.FromString,
@@ -1074,6 +1127,21 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.ReadRepository,
                     request_deserializer=substrate_dot_proto_dot_control__pb2.RepositoryRequest.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.Chunk.SerializeToString,
+            ),
+            'ListQuotas': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListQuotas,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.ListRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.QuotaList.SerializeToString,
+            ),
+            'ListTokenTotals': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTokenTotals,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.ListRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.TokenTotalList.SerializeToString,
+            ),
+            'SetQuota': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetQuota,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.Quota.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Quota.SerializeToString,
             ),
             'CreateToken': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateToken,
@@ -2450,6 +2518,33 @@ class Control:
             _registered_method=True)
 
     @staticmethod
+    def ReadTrace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/substrate.v1.Control/ReadTrace',
+            substrate_dot_proto_dot_control__pb2.TraceRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Connect(request_iterator,
             target,
             options=(),
@@ -2655,6 +2750,87 @@ class Control:
             '/substrate.v1.Control/ReadRepository',
             substrate_dot_proto_dot_control__pb2.RepositoryRequest.SerializeToString,
             substrate_dot_proto_dot_control__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListQuotas(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/ListQuotas',
+            substrate_dot_proto_dot_control__pb2.ListRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.QuotaList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTokenTotals(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/ListTokenTotals',
+            substrate_dot_proto_dot_control__pb2.ListRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.TokenTotalList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetQuota(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/substrate.v1.Control/SetQuota',
+            substrate_dot_proto_dot_control__pb2.Quota.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Quota.FromString,
             options,
             channel_credentials,
             insecure,

@@ -107,6 +107,8 @@ class ControlStub:
     """An address at which the router serves one port of the actor to anyone, until it expires."""
     ReadLogs: _grpc.UnaryStreamMultiCallable[_control_pb2.LogsRequest, _control_pb2.Chunk]
     """What the actor's command printed. Never wakes the actor."""
+    ReadTrace: _grpc.UnaryStreamMultiCallable[_control_pb2.TraceRequest, _control_pb2.Chunk]
+    """The trace of a Task or of an actor with `trace`, as JSON lines, which may span chunks. It outlasts them."""
     Connect: _grpc.StreamStreamMultiCallable[_control_pb2.ConnectRequest, _control_pb2.Chunk]
     """A TCP connection to a port in the sandbox, named by the first message. Ending the input half-closes it."""
     Spawn: _grpc.UnaryUnaryMultiCallable[_control_pb2.SpawnRequest, _control_pb2.SpawnResponse]
@@ -121,8 +123,15 @@ class ControlStub:
     DeleteSecret: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]
     ReadRepository: _grpc.UnaryUnaryMultiCallable[_control_pb2.RepositoryRequest, _control_pb2.Chunk]
     """One short exchange of git's protocol version 2, under the egress checks, with no sandbox."""
+    ListQuotas: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.QuotaList]
+    """Each atespace that has a quota, with its use."""
+    ListTokenTotals: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.TokenTotalList]
+    """The tokens that model calls have used, by atespace, Model and labels. Deleted actors still count."""
+    SetQuota: _grpc.UnaryUnaryMultiCallable[_control_pb2.Quota, _control_pb2.Quota]
+    """The rest need a token for the whole cluster. For a token, the atespace "*" means that.
+    Changes the limits that are given, and leaves the others.
+    """
     CreateToken: _grpc.UnaryUnaryMultiCallable[_control_pb2.Token, _control_pb2.Token]
-    """The rest need a token for the whole cluster. For a token, the atespace "*" means that."""
     ListTokens: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.TokenList]
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]
     """Also ends the token's open calls and requests."""
@@ -210,6 +219,8 @@ class ControlAsyncStub(ControlStub):
     """An address at which the router serves one port of the actor to anyone, until it expires."""
     ReadLogs: _aio.UnaryStreamMultiCallable[_control_pb2.LogsRequest, _control_pb2.Chunk]  # type: ignore[assignment]
     """What the actor's command printed. Never wakes the actor."""
+    ReadTrace: _aio.UnaryStreamMultiCallable[_control_pb2.TraceRequest, _control_pb2.Chunk]  # type: ignore[assignment]
+    """The trace of a Task or of an actor with `trace`, as JSON lines, which may span chunks. It outlasts them."""
     Connect: _aio.StreamStreamMultiCallable[_control_pb2.ConnectRequest, _control_pb2.Chunk]  # type: ignore[assignment]
     """A TCP connection to a port in the sandbox, named by the first message. Ending the input half-closes it."""
     Spawn: _aio.UnaryUnaryMultiCallable[_control_pb2.SpawnRequest, _control_pb2.SpawnResponse]  # type: ignore[assignment]
@@ -224,8 +235,15 @@ class ControlAsyncStub(ControlStub):
     DeleteSecret: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]  # type: ignore[assignment]
     ReadRepository: _aio.UnaryUnaryMultiCallable[_control_pb2.RepositoryRequest, _control_pb2.Chunk]  # type: ignore[assignment]
     """One short exchange of git's protocol version 2, under the egress checks, with no sandbox."""
+    ListQuotas: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.QuotaList]  # type: ignore[assignment]
+    """Each atespace that has a quota, with its use."""
+    ListTokenTotals: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.TokenTotalList]  # type: ignore[assignment]
+    """The tokens that model calls have used, by atespace, Model and labels. Deleted actors still count."""
+    SetQuota: _aio.UnaryUnaryMultiCallable[_control_pb2.Quota, _control_pb2.Quota]  # type: ignore[assignment]
+    """The rest need a token for the whole cluster. For a token, the atespace "*" means that.
+    Changes the limits that are given, and leaves the others.
+    """
     CreateToken: _aio.UnaryUnaryMultiCallable[_control_pb2.Token, _control_pb2.Token]  # type: ignore[assignment]
-    """The rest need a token for the whole cluster. For a token, the atespace "*" means that."""
     ListTokens: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.TokenList]  # type: ignore[assignment]
     RevokeToken: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Empty]  # type: ignore[assignment]
     """Also ends the token's open calls and requests."""
@@ -606,6 +624,14 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         """What the actor's command printed. Never wakes the actor."""
 
     @_abc_1.abstractmethod
+    def ReadTrace(
+        self,
+        request: _control_pb2.TraceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_control_pb2.Chunk], _abc.AsyncIterator[_control_pb2.Chunk]]:
+        """The trace of a Task or of an actor with `trace`, as JSON lines, which may span chunks. It outlasts them."""
+
+    @_abc_1.abstractmethod
     def Connect(
         self,
         request_iterator: _MaybeAsyncIterator[_control_pb2.ConnectRequest],
@@ -668,12 +694,37 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         """One short exchange of git's protocol version 2, under the egress checks, with no sandbox."""
 
     @_abc_1.abstractmethod
+    def ListQuotas(
+        self,
+        request: _control_pb2.ListRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.QuotaList, _abc.Awaitable[_control_pb2.QuotaList]]:
+        """Each atespace that has a quota, with its use."""
+
+    @_abc_1.abstractmethod
+    def ListTokenTotals(
+        self,
+        request: _control_pb2.ListRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.TokenTotalList, _abc.Awaitable[_control_pb2.TokenTotalList]]:
+        """The tokens that model calls have used, by atespace, Model and labels. Deleted actors still count."""
+
+    @_abc_1.abstractmethod
+    def SetQuota(
+        self,
+        request: _control_pb2.Quota,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Quota, _abc.Awaitable[_control_pb2.Quota]]:
+        """The rest need a token for the whole cluster. For a token, the atespace "*" means that.
+        Changes the limits that are given, and leaves the others.
+        """
+
+    @_abc_1.abstractmethod
     def CreateToken(
         self,
         request: _control_pb2.Token,
         context: _ServicerContext,
-    ) -> _typing.Union[_control_pb2.Token, _abc.Awaitable[_control_pb2.Token]]:
-        """The rest need a token for the whole cluster. For a token, the atespace "*" means that."""
+    ) -> _typing.Union[_control_pb2.Token, _abc.Awaitable[_control_pb2.Token]]: ...
 
     @_abc_1.abstractmethod
     def ListTokens(

@@ -14,7 +14,9 @@ ALL_RECORDS = f"{KEY_PREFIX}*"  # A pattern for the keys that backups and restor
 VERSION = f"{KEY_PREFIX}version"  # The version of the records as a whole.
 
 # Hashes from "ATESPACE/NAME" to a record, by kind.
-TABLES = {kind: f"{KEY_PREFIX}{kind}s" for kind in ("template", "image", "build-step", "token", "secret")}
+TABLES = {
+    kind: f"{KEY_PREFIX}{kind}s" for kind in ("template", "image", "build-step", "token", "quota", "secret")
+}
 
 # The catalog of the snapshot store. docs/internals/snapshot-format.md has the fields.
 STORE_STATE = f"{KEY_PREFIX}store:state"  # Its version, identity and counters.
@@ -34,8 +36,17 @@ USAGE = f"{KEY_PREFIX}usage"  # Actor -> its usage record.
 USAGE_STATE = f"{KEY_PREFIX}usage-state"  # `writer`, `indexed` and the sweep's `cursor`.
 TOKEN_ACCOUNTS = f"{KEY_PREFIX}token-accounts"  # Account -> tokens spent.
 TOKEN_MEMBERS = f"{KEY_PREFIX}token-members"  # A sorted set of "ACCOUNT\0ACTOR".
+ATESPACE_TOKENS = f"{KEY_PREFIX}atespace-tokens"  # "ATESPACE/" -> tokens spent, for its quota.
+TOKEN_TOTALS = f"{KEY_PREFIX}token-totals"  # "ATESPACE/" and a Model with labels -> its calls and tokens.
 MODEL_CALLS = f"{KEY_PREFIX}model-calls"  # Id -> a call in progress.
 KEPT_CALLS = f"{KEY_PREFIX}kept-calls"  # Actor -> encrypted replies that it has yet to read.
+
+# Traces. Their lines are in the store.
+TRACE_HEADS = f"{KEY_PREFIX}traces:heads"  # "ATESPACE/NAME/OWNER" -> where its latest lines are.
+TRACE_NAMES = f"{KEY_PREFIX}traces:names"  # "ATESPACE/NAME" -> the owner of its latest trace.
+TRACES_UNSAVED = f"{KEY_PREFIX}traces:unsaved"  # The traces that have lines only in the leader's memory.
+TRACE_STATE = f"{KEY_PREFIX}traces:state"  # `writer`, and up to when lines have `expired` and been `deleted`.
+TRACE_BACKUPS = f"{KEY_PREFIX}traces:backups"  # Backup -> the time of the oldest segment that it may name.
 
 # The AX API.
 API_CLOCK = f"{KEY_PREFIX}api:clock"  # A counter that orders the indexes.

@@ -52,6 +52,7 @@ def setting(name: str, metavar: str, text: str, default: str = "", kind: type = 
 @setting("secrets-dir", "DIR", "Mounted secrets, as DIR/ATESPACE/NAME/KEY.")
 @setting("idle-timeout", "DURATION", "Suspend an actor that has been idle this long.", "5m")
 @setting("checkpoint-every", "DURATION", "Store a running actor that has changed this often.", "60s")
+@setting("trace-retention", "DURATION", "Keep each line of a trace this long.", "30d")
 @setting("queue-limit", "N", "How many actors callers may wait for.", kind=int)
 @setting("cache-size", "SIZE", "Each node's cache of snapshots.", "8Gi")
 @setting("disk-limit", "SIZE", "What an actor may write to each kept folder.", "32Gi")

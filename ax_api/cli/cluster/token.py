@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import time
+
 import click
 
 from ax_api.cli.session import Session, pass_session
-from ax_api.cli.text import NONE, since, table
+from ax_api.cli.text import NONE, age, since, table
+from substrate.model.units import parse_duration
 from substrate.proto import control_pb2 as pb
 
 admin_option = click.option("--admin", is_flag=True, help="For the whole cluster, in place of one atespace.")
@@ -33,15 +36,21 @@ def token() -> None:
     multiple=True,
     help="Let it pull HOST/NAME, or HOST/PREFIX/*, with the server's credentials. May be repeated.",
 )
+@click.option("--ttl", metavar="DURATION", help="It expires after this long, such as 8h or 30d.")
 @pass_session
-def create(session: Session, name: str, admin: bool, images: tuple[str, ...]) -> None:
+def create(session: Session, name: str, admin: bool, images: tuple[str, ...], ttl: str | None) -> None:
     """Print a new token, for use as AX_TOKEN. It cannot be shown again.
 
     \b
     Examples:
       ax token create ci -a team --image 'ghcr.io/team/*'
+      ax token create visitor -a team --ttl 8h
     """
     asked = pb.Token(atespace=_scope(session, admin), name=name, images=images)
+    if ttl is not None:
+        if not (seconds := parse_duration(ttl)):
+            raise click.UsageError("--ttl must be above 0; leave it out for a token that never expires")
+        asked.ttl = seconds
     click.echo(session.control.CreateToken(asked).secret)
 
 
@@ -56,9 +65,10 @@ def list_tokens(session: Session) -> None:
     """
     found = session.control.ListTokens(pb.ListRequest(atespace=session.chosen_atespace or "*"))
     rows = [
-        (one.name, one.atespace, ",".join(one.images) or NONE, since(one.created_at)) for one in found.tokens
+        (one.name, one.atespace, ",".join(one.images) or NONE, since(one.created_at), _expiry(one))
+        for one in found.tokens
     ]
-    click.echo("\n".join(table([("NAME", "ATESPACE", "IMAGES", "AGE"), *rows])))
+    click.echo("\n".join(table([("NAME", "ATESPACE", "IMAGES", "AGE", "EXPIRES"), *rows])))
 
 
 @token.command()
@@ -80,3 +90,9 @@ def _scope(session: Session, admin: bool) -> str:
     if admin and session.chosen_atespace:
         raise click.UsageError("--admin covers every atespace: give either it or -a")
     return "*" if admin else session.atespace
+
+
+def _expiry(token: pb.Token) -> str:
+    if not token.expires_at:
+        return "never"
+    return age(left) if (left := token.expires_at - time.time()) > 0 else "expired"

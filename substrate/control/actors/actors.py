@@ -21,6 +21,7 @@ from substrate.proto import control_pb2 as pb
 from substrate.proxy.interfaces import Connection
 from substrate.proxy.outbound.connection import spec_of
 from substrate.system.background import Background
+from substrate.traces.recorder import Traces
 
 # A new stream keeps its actor in memory this long. Parking costs more than waiting for a quick reply.
 PIN_SECONDS = 2.0
@@ -33,7 +34,10 @@ ONLY_METHODS = (
 
 
 class Actors:
-    def __init__(self, scheduler: Scheduler, attacher: SessionAttacher, open_calls: OpenCalls) -> None:
+    def __init__(
+        self, scheduler: Scheduler, attacher: SessionAttacher, open_calls: OpenCalls, traces: Traces
+    ) -> None:
+        self.traces = traces
         self._scheduler, self._attacher, self._open_calls = scheduler, attacher, open_calls
         self._background = Background()
         self.changes = Changes(scheduler)
@@ -66,6 +70,8 @@ class Actors:
             if seen_rollbacks is not None and grant.rollbacks > seen_rollbacks:
                 actor_status.require_seen(await self._scheduler.get_by_id(actor.id), seen_rollbacks)
             stream = (await self._attacher.session(grant.activation_id, grant.incarnation)).open(request)
+            if "command" in request:
+                self.traces.command_started(actor, request["id"], request["command"], request["cwd"])
             unpin = None if pin else asyncio.get_running_loop().call_later(PIN_SECONDS, self._unpin, acquired)
             try:
                 # A connection wakes its actor with its next request, and a save waits for a Python call.

@@ -29,6 +29,8 @@ class Context:
     home: Path
     # It outlasts the extension, which unregisters its metrics when it stops.
     registry: CollectorRegistry = field(default_factory=CollectorRegistry)
+    # Adds a line to a Task's trace, with no I/O: see `Traces.add_to_task`.
+    trace: Callable[..., None] = lambda *_, **__: None
     guests: GuestHandlers = field(default_factory=GuestHandlers)
     # Logs a change that no RPC asked for: the caller, the method, its subject and the outcome.
     audit: Callable[[str, str, dict[str, str], str], None] = lambda *_: None

@@ -49,6 +49,7 @@ async def serving_api(
     operations: Operations,
     socket_path: Path,
     on_authenticated: Callable[[str], None],
+    trace: Callable[..., None],
     guests: GuestHandlers,
 ) -> AsyncIterator[None]:
     """Serve on a Unix socket. Between them, `groups` have every method of Control."""
@@ -74,6 +75,7 @@ async def serving_api(
             guard.authorize_call,
             home,
             registry=operations.registry,
+            trace=trace,
             guests=guests,
             audit=audit.write,
         )

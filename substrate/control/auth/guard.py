@@ -1,11 +1,13 @@
-"""Authenticates callers by their tokens, and ends a token's open calls when it is revoked."""
+"""Authenticates callers by their tokens, and ends a token's open calls when it is revoked or expires."""
 
 from __future__ import annotations
 
 import asyncio
 import secrets
+import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from datetime import UTC, datetime
 from typing import Any
 
 import grpc
@@ -43,6 +45,8 @@ class Guard:
         digest = digest_of(token)
         if not (caller := self._built_in.get(digest) or self.tokens.find(digest)):
             raise Unauthenticated("the token is not valid for this cluster")
+        if caller.expires_at and caller.expires_at <= time.time():
+            raise _expired(caller.expires_at)
         return caller
 
     def caller_of(self, context: Context) -> Caller:
@@ -65,7 +69,7 @@ class Guard:
         return self.until_revoked(caller)
 
     def until_revoked(self, caller: Caller) -> AbstractAsyncContextManager[None]:
-        """Revoking the token cancels the body, and raises Unauthenticated."""
+        """The token's revocation or expiry cancels the body, and raises Unauthenticated."""
         return nullcontext() if caller.built_in else self._revocable(caller)
 
     @asynccontextmanager
@@ -73,12 +77,14 @@ class Guard:
         calls = self._open.setdefault(caller, set())
         if caller.is_limited and len(calls) >= MAX_OPEN_CALLS:
             raise NoCapacity(f"the token already has {MAX_OPEN_CALLS} calls open")
-        scope = asyncio.timeout(None)
+        scope = asyncio.timeout(caller.expires_at - time.time() if caller.expires_at else None)
         calls.add(scope)
         try:
             async with scope:
                 yield
         except TimeoutError:
+            if scope.expired() and caller.expires_at and scope.when():  # A revocation sets that to 0.
+                raise _expired(caller.expires_at) from None
             if scope.expired():
                 raise Unauthenticated("the token was revoked") from None
             raise
@@ -87,4 +93,9 @@ class Guard:
 
     def _end_calls(self, caller: Caller) -> None:
         for scope in self._open.pop(caller, ()):
-            scope.reschedule(0)
+            if not scope.expired():
+                scope.reschedule(0)
+
+
+def _expired(at: float) -> Unauthenticated:
+    return Unauthenticated(f"the token expired at {datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC")

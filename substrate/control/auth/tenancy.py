@@ -22,6 +22,7 @@ class Caller:
     atespace: str = WHOLE_CLUSTER
     images: tuple[str, ...] = ()
     built_in: bool = False
+    expires_at: float | None = None
 
     def __str__(self) -> str:
         return self.name if self.built_in else f"{self.atespace}/{self.name}"

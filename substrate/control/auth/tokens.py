@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ class StoredToken(msgspec.Struct):
     digest: bytes
     images: tuple[str, ...]
     created_at: float
+    expires_at: float | None = None
 
 
 def digest_of(token: str) -> bytes:
@@ -39,20 +41,28 @@ class Tokens:
 
     async def load(self) -> None:
         self._callers = {
-            stored.digest: Caller(name, atespace, stored.images)
+            stored.digest: _caller(atespace, name, stored)
             for atespace, name, stored in await self._table.list(None)
         }
 
     def find(self, digest: bytes) -> Caller | None:
         return self._callers.get(digest)
 
-    async def create(self, atespace: str, name: str, images: Sequence[str]) -> pb.Token:
+    async def create(
+        self, atespace: str, name: str, images: Sequence[str], ttl: float | None = None
+    ) -> pb.Token:
+        """Make a token. It may take the name of one that has expired."""
         secret = PREFIX + secrets.token_urlsafe(32)
-        stored = StoredToken(digest_of(secret), image_patterns(images), time.time())
+        now = time.time()
+        stored = StoredToken(digest_of(secret), image_patterns(images), now, now + ttl if ttl else None)
         async with self._changing:
+            if (old := await self._table.find(atespace, name)) and (old.expires_at or math.inf) <= now:
+                await self._table.remove(atespace, name)
+                if expired := self._callers.pop(old.digest, None):
+                    self._on_revoked(expired)
             if not await self._table.add(atespace, name, stored):
                 raise AlreadyExists(f'token "{name}" already exists in atespace "{atespace}"')
-            self._callers[stored.digest] = Caller(name, atespace, stored.images)
+            self._callers[stored.digest] = _caller(atespace, name, stored)
         return _shown(atespace, name, stored, secret)
 
     async def list(self, atespace: str | None) -> list[pb.Token]:
@@ -67,7 +77,16 @@ class Tokens:
             await self._table.remove(atespace, name)
 
 
+def _caller(atespace: str, name: str, stored: StoredToken) -> Caller:
+    return Caller(name, atespace, stored.images, expires_at=stored.expires_at)
+
+
 def _shown(atespace: str, name: str, stored: StoredToken, secret: str = "") -> pb.Token:
     return pb.Token(
-        atespace=atespace, name=name, images=stored.images, created_at=stored.created_at, secret=secret
+        atespace=atespace,
+        name=name,
+        images=stored.images,
+        created_at=stored.created_at,
+        expires_at=stored.expires_at or 0,
+        secret=secret,
     )

@@ -13,6 +13,7 @@ from substrate.control.metrics.held_bytes import HeldBytes
 from substrate.model.providers import PROVIDERS
 from substrate.model.settings import Settings
 from substrate.proxy.outbound.service import Egress
+from substrate.traces.service import TraceService
 
 _WORKER_GAUGES: list[tuple[str, str, Callable[[WorkerView], float]]] = [
     ("ax_worker_slots_used", "Slots in use.", lambda v: min(v.resident_count - v.frozen, v.info.slots)),
@@ -24,7 +25,12 @@ _WORKER_GAUGES: list[tuple[str, str, Callable[[WorkerView], float]]] = [
 
 
 def read_gauges(
-    settings: Settings, scheduler: Scheduler, actors: Actors, egress: Egress, held: HeldBytes
+    settings: Settings,
+    scheduler: Scheduler,
+    actors: Actors,
+    egress: Egress,
+    held: HeldBytes,
+    tracing: TraceService,
 ) -> Iterator[Metric]:
     stats, workers = scheduler.stats(), scheduler.workers(residents=False)
     yield _gauges("ax_actors", "Actors by state.", "state", {s.value: n for s, n in stats.states.items()})
@@ -40,6 +46,7 @@ def read_gauges(
         ("ax_checkpoint_interval_seconds", "The intended bound on that age.", settings.checkpoint_every),
         ("ax_held_connections", "Outside connections held for actors.", egress.held_connections),
         ("ax_queue_depth", "Actors that wait for room on a worker.", stats.queue_depth),
+        ("ax_quota_waiting", "Actors that wait for their atespace's quota.", stats.waiting_for_quota),
         ("ax_queue_limit", "How many actors callers may wait for.", settings.queue_limit),
         ("ax_queue_oldest_seconds", "The longest wait that is under way.", stats.oldest_wait),
         ("ax_turn_delay_seconds", "How overdue the next timer wake is.", stats.timer_wake_delay),
@@ -68,6 +75,12 @@ def read_gauges(
     for labels in product(PROVIDERS, ("prompt", "completion")):
         tokens.add_metric(labels, egress.tokens[labels])
     yield tokens
+    refusals = CounterMetricFamily("ax_quota_refusals", "Requests that a quota refused.", labels=["quota"])
+    for name in ("memory", "actors", "storage"):
+        refusals.add_metric([name], scheduler.quota_refusals[name])
+    refusals.add_metric(["tokens"], egress.ledger.quota_refusals)
+    yield refusals
+    yield from tracing.metrics()
 
 
 def actors_by_tier(stats: Stats) -> dict[str, int]:

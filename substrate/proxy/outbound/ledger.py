@@ -20,7 +20,8 @@ from redis.exceptions import RedisError
 from substrate.errors import NoCapacity, PermissionDenied, Unavailable
 from substrate.model.egress_rules import Refused
 from substrate.proto import control_pb2 as pb
-from substrate.proxy.outbound.usage_store import Batch, OpenCall, Record, Refusal, UsageStore
+from substrate.proxy.outbound.totals import Totals
+from substrate.proxy.outbound.usage_store import Batch, OpenCall, Record, Refusal, UsageStore, is_lasting
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,10 @@ class OverBudget(PermissionDenied):
     pass
 
 
+class OverQuota(OverBudget):
+    """The budget is that of the whole atespace."""
+
+
 @dataclass(frozen=True)
 class Budget:
     """A limit on what the members of an account use together. A call is charged to several at once."""
@@ -47,6 +52,7 @@ class Budget:
     account: str
     limit: int  # 0 only counts.
     name: str = "the token budget"
+    refusal: type[OverBudget] = OverBudget
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,7 @@ class Request:
     least: int  # With its output cut as short as can be.
     most: int
     why_large: str = ""
+    total: str = ""  # The name of the total that it counts toward.
 
 
 @dataclass
@@ -74,11 +81,19 @@ class Reservation:
     accounts: tuple[str, ...]
     tokens: int  # 0 if there is no budget.
     waited: bool
+    total: str = ""
+
+
+def atespace_account(atespace: str) -> str:
+    return f"{atespace}/"
 
 
 class Ledger:
     def __init__(self, redis: Redis, on_stored: Callable[[str], None] = lambda _: None) -> None:
         self._on_stored = on_stored  # Gets the id of an actor whose usage changed.
+        self.quotas: dict[str, int | None] = {}  # Each atespace's tokens.
+        self.quota_refusals = 0
+        self.totals = Totals(redis)
         self._store = UsageStore(redis)
         self._records: OrderedDict[str, Record | None] = OrderedDict()
         self._waiting: dict[str, list[Edit]] = {}  # For records that have not been read yet.
@@ -92,7 +107,7 @@ class Ledger:
         """Charge the calls that were under way when the last leader died. Their counts will never come."""
         for id, call in (await self._store.take_over()).items():
             async with self._using(accounts := (call.account, *call.shared)):
-                reservation = Reservation(call.actor, accounts, call.reserved, waited=False)
+                reservation = Reservation(call.actor, accounts, call.reserved, waited=False, total=call.total)
                 self.charge(reservation, call.prompt_estimate, 0, at_most=call.reserved)
             self.count_cut(call.actor, f'a call to Model "{call.model}" was cut because the server was lost')
             self._unsaved.calls[id] = None
@@ -165,6 +180,17 @@ class Ledger:
         if self._records.get(actor, True):
             self._edit(actor, lambda record: self._leave(actor, record))
 
+    def quota_of(self, atespace: str) -> Budget:
+        """The budget that all of an atespace's calls are charged to."""
+        name = f'the token quota of atespace "{atespace}"'
+        if (limit := self.quotas.get(atespace)) == 0:
+            raise OverQuota(f"{name} is 0 tokens")
+        return Budget(atespace_account(atespace), limit or 0, name, OverQuota)
+
+    async def spent(self, account: str) -> int:
+        async with self._account(account) as state:
+            return state.spent
+
     async def room(self, budgets: Sequence[Budget]) -> int:
         """What a call could reserve now, of budgets of which one has a limit. Raises OverBudget if none."""
         async with self._using([budget.account for budget in budgets]) as states:
@@ -180,7 +206,7 @@ class Ledger:
         They are taken from every budget in one step, so no call holds one while it waits for another.
         """
         accounts = tuple(dict.fromkeys(budget.account for budget in budgets))
-        self.join(actor, *accounts)
+        self.join(actor, *(name for name in accounts if not is_lasting(name)))
         async with self._using(accounts) as states:
             limited = [(budget, self._accounts[budget.account]) for budget in budgets if budget.limit]
             waited = await _wait_for_room(limited, call)
@@ -189,12 +215,12 @@ class Ledger:
             for state in states:
                 state.reserved += tokens
             self._unsaved.calls[id] = OpenCall(
-                actor, accounts[0], call.model, call.prompt_estimate, tokens, accounts[1:]
+                actor, accounts[0], call.model, call.prompt_estimate, tokens, accounts[1:], call.total
             )
             try:
                 if not await self.save() and limited:
                     raise Unavailable("the token budget cannot be charged while Redis is away: try again")
-                yield Reservation(actor, accounts, tokens, waited)
+                yield Reservation(actor, accounts, tokens, waited, call.total)
             finally:
                 self._unsaved.calls[id] = None
                 self._changed.set()
@@ -218,7 +244,10 @@ class Ledger:
         for name in reservation.accounts:
             self._accounts[name].spent += max(prompt + completion, at_most)
             self._unsaved.spent[name] = self._accounts[name].spent
-            self._vacated.add(name)
+            if not is_lasting(name):
+                self._vacated.add(name)
+        if reservation.total:
+            self.totals.charge(reservation.total, prompt, completion)
 
     async def save(self) -> bool:
         """Write all changes. False if Redis is unreachable: they are then kept for the next try."""
@@ -312,7 +341,9 @@ class Ledger:
 
     async def _write(self) -> None:
         """Write the unsaved changes in one batch. Requires `_io`."""
+        totals = await self.totals.take(self._unsaved.totals)
         batch, self._unsaved = self._unsaved, Batch()
+        batch.totals |= totals
         if self._store.indexed and not self._waiting:  # An edit that waits may be a join.
             batch.vacated, self._vacated = self._vacated, set()
         try:
@@ -324,7 +355,7 @@ class Ledger:
             self._unsaved = batch.then(self._unsaved)
             raise
         for name in self._accounts.keys() - self._unsaved.spent:
-            if not self._accounts[name].users:
+            if not self._accounts[name].users and not is_lasting(name):
                 del self._accounts[name]
         for actor, record in batch.records.items():
             if record and _to_proto(record) != pb.Usage():  # Users do not see the joining of an account.
@@ -340,13 +371,13 @@ class Ledger:
 
 def _left(budget: Budget, account: Account) -> int:
     if account.spent >= budget.limit:
-        raise OverBudget(f"{budget.name} is used up: {account.spent} of {budget.limit} tokens")
+        raise budget.refusal(f"{budget.name} is used up: {account.spent} of {budget.limit} tokens")
     return budget.limit - account.spent
 
 
 def _must_wait(budget: Budget, account: Account, call: Request) -> bool:
     if (left := _left(budget, account)) < call.least:
-        raise OverBudget(
+        raise budget.refusal(
             f"{budget.name} has {left} of {budget.limit} tokens left, and this call needs {call.least}"
             + (f", because {call.why_large}" if call.why_large else "")
         )

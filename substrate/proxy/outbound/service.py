@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
@@ -35,6 +36,7 @@ from substrate.proxy.outbound.tunnel import Tunnel
 from substrate.proxy.outbound.waits import KeptWait, Waits
 from substrate.storage.secrets import Secrets
 from substrate.system.background import Background
+from substrate.traces.recorder import Traces
 
 LOST_WITH_SERVER = "a model call was cut because the server was stopped"
 
@@ -64,12 +66,14 @@ class Egress:
         dialer: Dialer,
         sessions: SessionTable,
         kept: KeptCalls,
+        traces: Traces,
     ) -> None:
+        self._traces = traces
         self._sessions, self._kept = sessions, kept
         self._scheduler, self._publish, self._mark_reached = scheduler, publish, mark_reached
         self.ledger, self.handlers, self.waits = ledger, GuestHandlers(), Waits(scheduler.expect_idle)
         self._gate = Gate(dialer, self.handlers, self.waits)
-        self._models = Models(dialer, secrets, ledger)
+        self._models = Models(dialer, secrets, ledger, traces)
         self.calls = self._models.calls
         self._repositories = repositories.Repositories(dialer, secrets)
         self._tunnels: defaultdict[str, set[Tunnel]] = defaultdict(set)
@@ -163,6 +167,8 @@ class Egress:
             ports = egress_rules.open_ports(allowed, Destination.of(request).host)
         except Refused as refused:
             self._count(connection.session.actor, refused)
+            trace = await self._tracer(connection, host=request["host"])
+            trace(event="refused", reason=str(refused))
         except InvalidArgument:
             pass
         await connection.stream.write(msgspec.json.encode({"ports": ports}))
@@ -171,7 +177,14 @@ class Egress:
 
     async def _dial(self, connection: OutboundConnection, request: dict[str, Any]) -> None:
         wanted, actor = Destination.of(request), connection.session.actor
-        outbound, approved = await self._gate.open(connection, wanted.host, wanted.port)
+        trace = await self._tracer(connection, host=wanted.host, port=wanted.port)
+        try:
+            outbound, approved = await self._gate.open(connection, wanted.host, wanted.port)
+        except Error as error:
+            trace(event="refused" if isinstance(error, Refused) else "failed", reason=str(error))
+            raise
+        trace(event="opened")
+        began = time.monotonic()
         outside = SocketStream(outbound.reader, outbound.writer)
         tunnel = Tunnel(connection, wanted.host, wanted.port, outbound.address, approved)
         self._tunnels[actor].add(tunnel)
@@ -181,6 +194,8 @@ class Egress:
             await connection.unless_reset(splice(tunnel, outside))
             await outside.close()
         finally:
+            seconds = round(time.monotonic() - began, 6)
+            trace(event="closed", seconds=seconds, sent_bytes=tunnel.sent, received_bytes=tunnel.received)
             outside.reset("the connection was lost")
             self._tunnels[actor].discard(tunnel)
             if not self._tunnels[actor]:
@@ -201,6 +216,8 @@ class Egress:
             if await caller.read_request():
                 if caller.request.target.startswith(GIT_PREFIX.encode()):
                     stream.untrack()
+                    path = caller.request.target.decode().removeprefix(GIT_PREFIX)
+                    (await self._tracer(connection))(event="git", path=path[:500])
                     await connection.unless_reset(self._repositories.fetch(connection, caller))
                 else:
                     await self._models.call(connection, stream, caller)
@@ -222,6 +239,10 @@ class Egress:
             # The actor kept running, and sent something while no server listened.
             if connection.session.diverged and (kept.request is not None or kept.reply):
                 self.ledger.count_cut(connection.session.actor, LOST_WITH_SERVER)
+
+    async def _tracer(self, connection: OutboundConnection, **fields: object) -> Callable[..., None]:
+        """A function that adds a line about this connection to its actor's trace."""
+        return partial(self._traces.add, await connection.actor(), "connection", **fields)
 
     async def _rules(self, connection: OutboundConnection) -> list[egress_rules.Rule]:
         return egress_rules.parse_rules(spec_of((await connection.actor()).spec).access.egress)

@@ -18,13 +18,17 @@ class Tunnel:
     port: int
     address: Address | None
     approved: Collection[str] = ()  # The hosts that a person approved for it.
+    sent: int = 0  # Bytes, as the actor sees them.
+    received: int = 0
 
     async def read(self) -> bytes:
         data = await self.connection.stream.read()
         await self.connection.before_send()
+        self.sent += len(data)
         return data
 
     async def write(self, data: bytes) -> None:
+        self.received += len(data)
         await self.connection.stream.write(data)
 
     def write_eof(self) -> None:

@@ -20,6 +20,7 @@ class Upstream(Http1Backend):
     def __init__(self, url: Url, socket: SocketStream) -> None:
         super().__init__(socket)
         self._url = url
+        self.on_read: Callable[[bytes], None] = lambda _: None  # Gets each piece of the reply's body.
 
     async def ask(self, method: bytes, target: str, headers: Headers, body: bytes) -> Reply:
         headers = [(b"Host", self._url.authority.encode()), *headers]
@@ -39,7 +40,8 @@ class Upstream(Http1Backend):
     async def read(self) -> bytes:
         """The next piece of the reply's body, or none at its end."""
         piece = await self.read_body()
-        return piece if isinstance(piece, bytes) else b""
+        self.on_read(piece := piece if isinstance(piece, bytes) else b"")
+        return piece
 
     async def relay(self, reply: Reply, caller: Http1Caller) -> None:
         await caller.send_reply(reply)

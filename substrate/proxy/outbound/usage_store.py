@@ -19,9 +19,9 @@ VERSION = 1
 
 # A deposed leader's late write would undo the charges of the next one.
 _WRITE = """
-local usage, accounts, members, calls, state = unpack(KEYS)
+local usage, accounts, members, calls, state, atespaces, totals = unpack(KEYS)
 if redis.call('HGET', state, 'writer') ~= ARGV[1] then return 0 end
-local hashes = {record = usage, spent = accounts, call = calls}
+local hashes = {record = usage, spent = accounts, call = calls, atespace = atespaces, total = totals}
 for i = 2, #ARGV, 3 do
   local change, name, value = ARGV[i], ARGV[i + 1], ARGV[i + 2]
   if change == 'leave' then redis.call('ZREM', members, name)
@@ -71,6 +71,7 @@ class OpenCall(msgspec.Struct, array_like=True):
     prompt_estimate: int
     reserved: int
     shared: tuple[str, ...] = ()
+    total: str = ""
 
 
 class Batch(msgspec.Struct):
@@ -81,6 +82,7 @@ class Batch(msgspec.Struct):
     spent: dict[str, int] = {}
     vacated: set[str] = set()  # Accounts to delete if they have no member.
     calls: dict[str, OpenCall | None] = {}
+    totals: dict[str, tuple[int, int, int]] = {}
 
     def then(self, later: Batch) -> Batch:
         return Batch(*map(or_, astuple(self), astuple(later)))
@@ -112,7 +114,8 @@ class UsageStore:
         return [_decode(stored) if stored else None for stored in await self._redis.hmget(keys.USAGE, actors)]
 
     async def spent(self, account: str) -> int:
-        return int(await self._redis.hget(keys.TOKEN_ACCOUNTS, account) or 0)
+        key = keys.ATESPACE_TOKENS if is_lasting(account) else keys.TOKEN_ACCOUNTS
+        return int(await self._redis.hget(key, account) or 0)
 
     async def page(self, cursor: int, size: int) -> tuple[int, dict[str, Record]]:
         """Some records, and the cursor of the next page, which is 0 after the last."""
@@ -137,13 +140,20 @@ class UsageStore:
         changes: list[tuple[str, str, bytes | int]] = [
             *(("record", id, _encode(record)) for id, record in batch.records.items()),
             *(("call", id, encode(call) if call else b"") for id, call in batch.calls.items()),
-            *(("spent", account, spent) for account, spent in batch.spent.items()),
+            *(("atespace" if is_lasting(name) else "spent", name, n) for name, n in batch.spent.items()),
+            *(("total", name, encode(counts)) for name, counts in batch.totals.items()),
             *(("leave", _member(*pair), b"") for pair in batch.left),
             *(("join", member, b"") for member in _members(batch.records)),
             *(("vacate", account, b"") for account in batch.vacated),
         ]
         used = [keys.USAGE, keys.TOKEN_ACCOUNTS, keys.TOKEN_MEMBERS, keys.MODEL_CALLS, keys.USAGE_STATE]
+        used += [keys.ATESPACE_TOKENS, keys.TOKEN_TOTALS]
         return bool(await self._write(used, [self._writer, *chain.from_iterable(changes)]))
+
+
+def is_lasting(account: str) -> bool:
+    """Whether it is an atespace's account, which has no members and is never deleted."""
+    return account.endswith("/")
 
 
 def _member(account: str, actor: str) -> str:

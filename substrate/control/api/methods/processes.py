@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import nullcontext, suppress
 
+from scheduler import Actor
 from substrate.control.actors.actors import connect_request
 from substrate.control.api.methods.base import Context, Methods, feeding, first_of
 from substrate.control.streams.processes import read_message, read_output, send_input, start_request
@@ -12,6 +14,9 @@ from substrate.errors import InvalidArgument, Timeout
 from substrate.model.specs import check_seconds
 from substrate.net.session import Stream
 from substrate.proto import control_pb2 as pb
+from substrate.traces.recorder import trace_of
+
+Outputs = AsyncIterator[pb.ProcessOutput]
 
 
 class ProcessMethods(Methods):
@@ -23,7 +28,7 @@ class ProcessMethods(Methods):
         request = start_request("exec", start)
         async with self.stream_into(context, actor, start.actor, request, pin=not start.parkable) as stream:
             with feeding(stream, _pass_input(requests, stream)):
-                async for output in read_output(stream, until_exit=True):
+                async for output in self._traced(actor, request["id"], read_output(stream, until_exit=True)):
                     yield output
 
     async def StartProcess(self, request: pb.StartProcessRequest, context: Context) -> pb.ProcessRef:
@@ -40,7 +45,7 @@ class ProcessMethods(Methods):
         actor = await self.allowed_actor(context, request.actor)
         launch = start_request("launch", request) | {"op": "launch"}
         async with self.stream_into(context, actor, request.actor, launch, pin=False) as stream:
-            async for output in read_output(stream, until_exit=True):
+            async for output in self._traced(actor, launch["id"], read_output(stream, until_exit=True)):
                 yield output
 
     async def ListProcesses(self, request: pb.Ref, context: Context) -> pb.ProcessList:
@@ -67,8 +72,23 @@ class ProcessMethods(Methods):
         seconds = check_seconds(request.hold_seconds, "hold_seconds")
         async with self.stream_into(context, actor, ref, read, pin=bool(seconds)) as stream:
             with suppress(Timeout), stream.timeout(seconds, Timeout()) if seconds else nullcontext():
-                async for output in read_output(stream, until_exit=request.follow or request.consume):
+                outputs = read_output(stream, until_exit=request.follow or request.consume)
+                async for output in self._traced(actor, request.process.id, outputs, timed=False):
                     yield output
+
+    def _traced(self, actor: Actor, id: str, outputs: Outputs, *, timed: bool = True) -> Outputs:
+        """The same outputs, and a line in the actor's trace if they end with the process's exit."""
+
+        async def watched() -> Outputs:
+            began = time.monotonic()
+            async for output in outputs:
+                if output.HasField("exit"):
+                    ending = {"exit_code": output.exit.code, "timed_out": output.exit.timed_out}
+                    seconds = {"seconds": round(time.monotonic() - began, 6)} if timed else {}
+                    self.actors.traces.add(actor, "command", event="exited", id=id, **ending, **seconds)
+                yield output
+
+        return watched() if trace_of(actor) else outputs
 
     async def WriteProcess(self, request: pb.WriteProcessRequest, context: Context) -> pb.Empty:
         ref = request.process.actor

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from substrate.control.actors.templates import ActorFactory
 from substrate.control.api.methods.base import Context, Methods
 from substrate.control.auth.tenancy import WHOLE_CLUSTER
-from substrate.errors import ConnectionLost
+from substrate.errors import ConnectionLost, InvalidArgument
 from substrate.model.names import check_atespace, check_name
+from substrate.model.specs import check_seconds
 from substrate.model.urls import Url
 from substrate.proto import control_pb2 as pb
 from substrate.proxy.outbound.dialer import Dialer
@@ -64,7 +65,10 @@ class ResourceMethods(Methods):
 
     async def CreateToken(self, request: pb.Token, context: Context) -> pb.Token:
         self.require_administrator(context)
-        return await asyncio.shield(self.guard.tokens.create(*_token_name(request), request.images))
+        if request.expires_at:
+            raise InvalidArgument("the server sets a token's expires_at: give its ttl")
+        ttl = check_seconds(request.ttl, "ttl")
+        return await asyncio.shield(self.guard.tokens.create(*_token_name(request), request.images, ttl))
 
     async def ListTokens(self, request: pb.ListRequest, context: Context) -> pb.TokenList:
         self.require_administrator(context)

@@ -16,6 +16,7 @@ from substrate.control.workers.links import WorkerLinks
 from substrate.model.specs import check_seconds
 from substrate.proto import control_pb2 as pb
 from substrate.storage.backups.pins import Backups
+from substrate.traces.retention import Retention
 
 CHUNK_BYTES = 1 << 20
 
@@ -27,6 +28,7 @@ class StoreMethods(Methods):
     backups: Backups
     links: WorkerLinks
     new_check: Callable[[bool], checking.Check]  # Takes `read_data`.
+    traces: Retention
 
     async def Collect(self, request: pb.CollectRequest, context: Context) -> pb.Collected:
         self.require_administrator(context)
@@ -34,6 +36,7 @@ class StoreMethods(Methods):
         report = await self.collection.collect(thorough=True, grace=grace, adopt=request.adopt)
         shown = _shown(report)
         if not report.refused:
+            shown.deleted_trace_segments = await asyncio.shield(self.traces.collect())
             collecting = self.image_collection.collect(grace=grace, build_cache=request.build_cache)
             shown.image_bytes = await asyncio.shield(collecting)
             await self.image_collection.catalog.images.evict()
@@ -44,6 +47,8 @@ class StoreMethods(Methods):
         self.require_administrator(context)
         check = self.new_check(request.read_data)
         async for damage in check.run():
+            yield pb.CheckResult(damage=damage)
+        async for damage in self.traces.check(request.read_data):
             yield pb.CheckResult(damage=damage)
         yield pb.CheckResult(summary=check.summary)
 

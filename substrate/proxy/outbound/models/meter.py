@@ -143,5 +143,10 @@ def _counts(usage: Json) -> dict[str, int]:
     return {name: count for name, count in usage.items() if isinstance(count, int) and 0 < count < 1 << 32}
 
 
+def events_data(stream: bytes) -> list[bytes]:
+    """The data of each event in a stream of server-sent events."""
+    return [data for event in _EVENT_END.split(stream) if (data := _data(event).strip())]
+
+
 def _data(event: bytes) -> bytes:
     return b"\n".join(line[5:] for line in event.splitlines() if line.startswith(b"data:"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import (
@@ -30,15 +31,18 @@ from substrate.proxy.http.messages import Headers, Reply, Request, send_whole, v
 from substrate.proxy.outbound import upstream
 from substrate.proxy.outbound.connection import OutboundConnection, spec_of
 from substrate.proxy.outbound.dialer import Dialer
-from substrate.proxy.outbound.ledger import Budget, Ledger, OverBudget, Reservation
+from substrate.proxy.outbound.ledger import Budget, Ledger, OverBudget, OverQuota, Reservation
 from substrate.proxy.outbound.ledger import Request as BudgetRequest
 from substrate.proxy.outbound.models import budget, inputs, requests
 from substrate.proxy.outbound.models.budget import Accepted, Cost
 from substrate.proxy.outbound.models.calls import CUT_CAUSE, CallCut, Calls, CallStream
 from substrate.proxy.outbound.models.history import History
 from substrate.proxy.outbound.models.meter import BYTES_PER_TOKEN, Meter
+from substrate.proxy.outbound.models.recording import Recording
+from substrate.proxy.outbound.totals import total_name
 from substrate.proxy.outbound.upstream import Upstream
 from substrate.storage.secrets import Secrets
+from substrate.traces.recorder import Traces
 
 SILENCE_SECONDS = 3600
 COUNT_SECONDS = 30
@@ -96,6 +100,7 @@ class Exchange:
     actor: Actor
     route: pb.ModelRoute
     call: Call
+    recording: Recording
     streamed: bool = False
 
 
@@ -129,7 +134,8 @@ def prepare(route: pb.ModelRoute, path: str, request: Request, body: bytes) -> C
 
 
 class Models:
-    def __init__(self, dialer: Dialer, secrets: Secrets, ledger: Ledger) -> None:
+    def __init__(self, dialer: Dialer, secrets: Secrets, ledger: Ledger, traces: Traces) -> None:
+        self._traces = traces
         self.tokens: Counter[tuple[str, str]] = Counter()  # By provider, and "prompt" or "completion".
         self.calls = Calls()
         self._dialer, self._secrets, self._ledger = dialer, secrets, ledger
@@ -142,12 +148,16 @@ class Models:
         route, rest = providers.find_route(spec_of(actor.spec).access.models, path)
         name = route.provider if route else path.lstrip("/").partition("/")[0]
         provider = PROVIDERS.get(name, PROVIDERS["openai"])
+        about = {"model": route.name if route else "", "provider": name[:80], "path": (rest or path)[:200]}
+        recording = Recording(self._traces, actor, about)
         try:
             async with self._bodies.read(actor.id, caller) as body:
                 if not route:
                     raise NotFound(f"actor {actor} has no Model at {path[:200]}")
                 call = prepare(route, rest, caller.request, bytes(body))
-                exchange = Exchange(connection, stream, caller, actor, route, call)
+                exchange = Exchange(connection, stream, caller, actor, route, call, recording)
+                recording.fields["model_id"] = _model_id(call)
+                recording.set_request(call.api, call.body)
                 try:
                     await self._admit(exchange)
                 except CallCut as cut:
@@ -155,6 +165,8 @@ class Models:
                         await caller.write_body(_error_event(call.api, provider, cut))
                     raise
         except Error as error:
+            recording.finish(str(error))
+            self._ledger.quota_refusals += isinstance(error, OverQuota)
             has_left = connection.stream.flow.error or isinstance(error, CallCut)
             if route and not has_left:
                 why = f'a call to Model "{route.name}" failed: {error}'
@@ -163,22 +175,28 @@ class Models:
                 answer = msgspec.json.encode(provider.error(error.http_status, str(error)))
                 await send_whole(caller, error.http_status, _ERROR_HEADERS, answer)
             raise
+        finally:
+            if recording.is_sent:
+                recording.finish("the call was cut before its reply was complete")
 
     async def _admit(self, exchange: Exchange) -> None:
         """Reserve the call's tokens and send it. During a shutdown it waits, with nothing reserved."""
         stream, actor, prepared = exchange.stream, exchange.actor, exchange.call
         budgets = [each if prepared.cost else replace(each, limit=0) for each in budgets_of(actor)]
+        if prepared.cost:
+            budgets.append(self._ledger.quota_of(actor.atespace))
         limited = any(each.limit for each in budgets)
         if limited and prepared.cost and prepared.cost.input.open_ended:
             raise PermissionDenied(f"a token budget cannot cover this call: {prepared.cost.input.why_large}")
         while True:
+            waited = exchange.recording.keeps_bodies and await self._traces.writer.wait_for_room()
             was_closed = not self.calls.is_open
             await stream.wait_until_open()
-            _require_caller(exchange.connection, after_waiting=was_closed)
-            call = replace(prepared, headers=prepared.headers + await self._key_header(actor, exchange.route))
+            _require_caller(exchange.connection, after_waiting=was_closed or waited)
+            call = replace(prepared, headers=prepared.headers + await self._key_header(exchange))
             if limited and call.most_tokens > await self._ledger.room(budgets):
                 call = await self._counted(call)
-            wanted = _budget_request(exchange.route.name, call)
+            wanted = _budget_request(actor, exchange.route.name, call)
             async with self._ledger.reserve(actor.id, budgets, wanted) as reservation:
                 if not self.calls.is_open:
                     continue
@@ -186,6 +204,7 @@ class Models:
                 async with stream.in_flight(exchange.route.name):
                     with self._waiting_for_model(exchange):
                         last = await self._send(exchange, reservation)
+            exchange.recording.finish()
             await self._ledger.save()  # Before the reply ends, so that whoever has it also sees its count.
             await exchange.caller.write_body(last)
             await exchange.caller.end_body([])
@@ -221,7 +240,7 @@ class Models:
 
     async def _send(self, exchange: Exchange, reservation: Reservation) -> bytes:
         """Send the call, relay its reply and charge for it. Returns the reply's last, unwritten bytes."""
-        connection, call = exchange.connection, exchange.call
+        connection, call, recording = exchange.connection, exchange.call, exchange.recording
         meter: Meter | None = None  # Set while the provider may bill the call.
         asked = f"{exchange.actor.id} {call.url.authority} {call.path[:200]} {call.model}"
         cut, refused = "", False
@@ -233,6 +252,8 @@ class Models:
                     provider = await attempt.enter_async_context(self._connected(call.url))
                     _require_caller(connection, after_waiting=reservation.waited)
                     meter = _meter(call, events=False)
+                    recording.set_request(call.api, body)
+                    recording.is_sent, provider.on_read = True, recording.add_reply
                     # Even if the caller leaves now, the provider bills the call, so we wait for its count.
                     async with asyncio.timeout(SILENCE_SECONDS):
                         reply = await provider.ask(b"POST", call.target, call.headers, body)
@@ -244,6 +265,7 @@ class Models:
                     self._history.record_accepted(asked, accepted)
                 content_type = b"".join(values(reply.headers, b"content-type")).lower()
                 exchange.streamed = b"text/event-stream" in content_type
+                recording.fields |= {"status": reply.status, "streamed": exchange.streamed}
                 meter = _meter(call, events=exchange.streamed) if reply.status < 300 else None
                 if call.cost and not meter:
                     answer = f"{reply.status} {responses.get(reply.status, '')}".strip()
@@ -274,24 +296,33 @@ class Models:
             # Only the provider's own count may take a call past its reservation.
             prompt = min(prompt, at_most)
             completion = min(completion, at_most - prompt)
+        exchange.recording.fields |= {"prompt_tokens": prompt, "completion_tokens": completion}
         self._ledger.charge(reservation, prompt, completion, at_most=at_most)
 
     def _connected(self, url: Url) -> AbstractAsyncContextManager[Upstream]:
         return upstream.connected(url, self._dialer.open([url.rule], url.host, url.port, tls=url.tls))
 
-    async def _key_header(self, actor: Actor, route: pb.ModelRoute) -> Headers:
+    async def _key_header(self, exchange: Exchange) -> Headers:
+        actor, route = exchange.actor, exchange.route
         if not route.secret.name:
             return []
         name, scheme = PROVIDERS[route.provider].key_header
         key = upstream.credential(await self._secrets.text(actor.atespace, route.secret))
+        exchange.recording.key = key
         return [(name.encode(), f"{scheme}{key}".encode())]
 
 
-def _budget_request(model: str, call: Call) -> BudgetRequest:
+def _model_id(call: Call) -> str:
+    named = re.search(r"/(?:models|tunedModels)/([^/:]+):", call.path)
+    return named[1][:200] if named else call.model
+
+
+def _budget_request(actor: Actor, model: str, call: Call) -> BudgetRequest:
     if not (cost := call.cost):
         return BudgetRequest(model, 0, 0, 0)
     estimate = min(len(call.body) // BYTES_PER_TOKEN, cost.input.most)
-    return BudgetRequest(model, estimate, cost.least, cost.most, cost.input.why_large)
+    total = total_name(actor.atespace, model, {**actor.labels, **spec_of(actor.spec).access.usage_labels})
+    return BudgetRequest(model, estimate, cost.least, cost.most, cost.input.why_large, total)
 
 
 def _bodies(call: Call, reserved: int, accepted: Accepted | None) -> Iterable[bytes]:
