@@ -37,9 +37,10 @@ class Tally:
                 "actors",
             )
         if storage is not None and self.storage + max(size, 1) > storage:
+            wanted = f"{_in_words(size)} more" if size else "new actors"
             raise QuotaExceeded(
                 f'atespace "{atespace}" has a quota of {_in_words(storage)} of storage, and uses '
-                f"{_in_words(self.storage)}: there is no room for {_in_words(size) if size else 'new actors'}",
+                f"{_in_words(self.storage)}: there is no room for {wanted}",
                 "storage",
             )
 

@@ -26,6 +26,7 @@ def any_step(random, actor, now):
         lc.Lose(epoch, "lost", flip()),
         lc.Pause(),
         lc.ScheduleWake(),
+        lc.Postpone(30),
         lc.Defer("later"),
         lc.Serve(),
         lc.SetAlarm(now + 5),
