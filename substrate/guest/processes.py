@@ -76,7 +76,11 @@ class Process:
                     if self._receivers:
                         self._drop_received()
             if finished:
-                exited = {"code": self.child.code, "timed_out": self.timed_out}
+                exited = {
+                    "code": self.child.code,
+                    "timed_out": self.timed_out,
+                    "signal": self.child.killed_by,
+                }
                 await stream.write(frames.encode(frames.EXIT, 0, json.dumps(exited).encode()))
             if finished or not follow:
                 return
