@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import tarfile
 from pathlib import Path
 
-from substrate.images import ImageCache, default, oci
+from bench.oci_archive import write_oci_archive
+from substrate.images import ImageCache, default
 from substrate.provision import conda
 from substrate.provision.cache import build_once, cache_dir, remove_tree
 
@@ -45,25 +45,5 @@ def _build(folder: Path, base: Path) -> None:
     with tarfile.open(scratch / "layer", "w") as layer:
         layer.add(base, ".", filter=keep)
         layer.add(programs, PREFIX, filter=keep)
-    _write_oci_archive(folder / "image.tar", scratch / "layer")
+    write_oci_archive(folder / "image.tar", [scratch / "layer"], ENVIRONMENT)
     remove_tree(scratch)
-
-
-def _write_oci_archive(path: Path, layer: Path) -> None:
-    def document(content: object) -> Path:
-        (file := layer.with_name("document")).write_text(json.dumps(content))
-        return file
-
-    def add_blob(file: Path) -> dict[str, object]:
-        with file.open("rb") as content:
-            digest = hashlib.file_digest(content, "sha256").hexdigest()
-        archive.add(file, f"blobs/sha256/{digest}")
-        return {"digest": f"sha256:{digest}", "size": file.stat().st_size}
-
-    system, architecture = oci.platform_name().split("/")
-    with tarfile.open(path, "w") as archive:
-        config = add_blob(
-            document({"os": system, "architecture": architecture, "config": {"Env": ENVIRONMENT}})
-        )
-        manifest = add_blob(document({"config": config, "layers": [add_blob(layer)]}))
-        archive.add(document({"manifests": [manifest]}), "index.json")
