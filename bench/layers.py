@@ -42,12 +42,16 @@ def run(bench: Bench) -> None:
     with bench.cluster(store=(url := bench.s3.url())) as (_, client):
         use = disk_use(client, open_store(url), bench.scratch, base, own)
         name, once = f"{len(own)} images on one base", "each layer once"
-        bench.compare(f"{name}, in the store", "MB", use.store / 1e6, use.store_baseline / 1e6, once, at_most=1.2)
+        bench.compare(
+            f"{name}, in the store", "MB", use.store / 1e6, use.store_baseline / 1e6, once, at_most=1.2
+        )
         bench.compare(f"{name}, on a node", "MB", use.node / 1e6, use.node_baseline / 1e6, once, at_most=1.2)
 
         small = [own_layer(bench.scratch, IMAGES + number, 1) for number in range(HIGH_STACK - 1)]
         boxes = [_started(client, bench.scratch, stack) for stack in ([base, *small], [base])]
-        high, flat = zip(*([_wake_seconds(box) for box in boxes] for _ in range(bench.rounds(30))), strict=True)
+        high, flat = zip(
+            *([_wake_seconds(box) for box in boxes] for _ in range(bench.rounds(30))), strict=True
+        )
         name = f"wake and run a command on {HIGH_STACK} layers (gvisor, cached), p50"
         bench.compare(name, "s", median(high), median(flat), "one layer", at_most=1.2)
 

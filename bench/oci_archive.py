@@ -26,7 +26,9 @@ def write_oci_archive(path: Path, layers: Sequence[Path], environment: Sequence[
 
     system, architecture = oci.platform_name().split("/")
     with tarfile.open(path, "w") as archive:
-        config = add_blob(document({"os": system, "architecture": architecture, "config": {"Env": environment}}))
+        config = add_blob(
+            document({"os": system, "architecture": architecture, "config": {"Env": environment}})
+        )
         manifest = add_blob(document({"config": config, "layers": [add_blob(layer) for layer in layers]}))
         archive.add(document({"manifests": [manifest]}), "index.json")
     return f"oci-archive:{path}"

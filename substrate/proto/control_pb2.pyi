@@ -691,7 +691,7 @@ Global___ImageList: _TypeAlias = ImageList  # noqa: Y015
 
 @_typing.final
 class PutImageRequest(_message.Message):
-    """Without a name, the image is kept for seven days after its last use by a build."""
+    """Without a name, the image is a cached build step, which collection may delete: see HoldBuildSteps."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -3576,23 +3576,19 @@ class CollectRequest(_message.Message):
 
     GRACE_FIELD_NUMBER: _builtins.int
     ADOPT_FIELD_NUMBER: _builtins.int
-    BUILD_CACHE_FIELD_NUMBER: _builtins.int
     grace: _builtins.float
     """Keep what has been unused for less than this."""
     adopt: _builtins.bool
     """Accept records that are older than the store, and delete what only newer ones knew."""
-    build_cache: _builtins.bool
-    """Also forget the cached build steps of each atespace that is not building."""
     def __init__(
         self,
         *,
         grace: _builtins.float = ...,
         adopt: _builtins.bool = ...,
-        build_cache: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt", b"adopt", "build_cache", b"build_cache", "grace", b"grace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt", b"adopt", "grace", b"grace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -94,6 +94,11 @@ class ControlStub:
                 request_serializer=substrate_dot_proto_dot_control__pb2.ImageRequest.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.Image.FromString,
                 _registered_method=True)
+        self.HoldBuildSteps = channel.unary_stream(
+                '/substrate.v1.Control/HoldBuildSteps',
+                request_serializer=substrate_dot_proto_dot_control__pb2.ImageRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.Empty.FromString,
+                _registered_method=True)
         self.GetImage = channel.unary_unary(
                 '/substrate.v1.Control/GetImage',
                 request_serializer=substrate_dot_proto_dot_control__pb2.Ref.SerializeToString,
@@ -457,6 +462,13 @@ class ControlServicer:
 
     def GetCachedImage(self, request, context):
         """The image that was put with the cache key in `reference`. NotFound if there is none, or it has expired.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def HoldBuildSteps(self, request, context):
+        """Replies once. From then until the call ends, no unnamed image of the atespace is collected.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -897,6 +909,11 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.GetCachedImage,
                     request_deserializer=substrate_dot_proto_dot_control__pb2.ImageRequest.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.Image.SerializeToString,
+            ),
+            'HoldBuildSteps': grpc.unary_stream_rpc_method_handler(
+                    servicer.HoldBuildSteps,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.ImageRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.Empty.SerializeToString,
             ),
             'GetImage': grpc.unary_unary_rpc_method_handler(
                     servicer.GetImage,
@@ -1508,6 +1525,33 @@ class Control:
             '/substrate.v1.Control/GetCachedImage',
             substrate_dot_proto_dot_control__pb2.ImageRequest.SerializeToString,
             substrate_dot_proto_dot_control__pb2.Image.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def HoldBuildSteps(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/substrate.v1.Control/HoldBuildSteps',
+            substrate_dot_proto_dot_control__pb2.ImageRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

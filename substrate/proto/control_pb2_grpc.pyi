@@ -52,6 +52,8 @@ class ControlStub:
     """Makes an image of the atespace, with the files of another."""
     GetCachedImage: _grpc.UnaryUnaryMultiCallable[_control_pb2.ImageRequest, _control_pb2.Image]
     """The image that was put with the cache key in `reference`. NotFound if there is none, or it has expired."""
+    HoldBuildSteps: _grpc.UnaryStreamMultiCallable[_control_pb2.ImageRequest, _control_pb2.Empty]
+    """Replies once. From then until the call ends, no unnamed image of the atespace is collected."""
     GetImage: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Image]
     """These three take and give the names of an atespace's images. Labels are those of an image's config."""
     ListImages: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.ImageList]
@@ -164,6 +166,8 @@ class ControlAsyncStub(ControlStub):
     """Makes an image of the atespace, with the files of another."""
     GetCachedImage: _aio.UnaryUnaryMultiCallable[_control_pb2.ImageRequest, _control_pb2.Image]  # type: ignore[assignment]
     """The image that was put with the cache key in `reference`. NotFound if there is none, or it has expired."""
+    HoldBuildSteps: _aio.UnaryStreamMultiCallable[_control_pb2.ImageRequest, _control_pb2.Empty]  # type: ignore[assignment]
+    """Replies once. From then until the call ends, no unnamed image of the atespace is collected."""
     GetImage: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.Image]  # type: ignore[assignment]
     """These three take and give the names of an atespace's images. Labels are those of an image's config."""
     ListImages: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.ImageList]  # type: ignore[assignment]
@@ -345,6 +349,14 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.Image, _abc.Awaitable[_control_pb2.Image]]:
         """The image that was put with the cache key in `reference`. NotFound if there is none, or it has expired."""
+
+    @_abc_1.abstractmethod
+    def HoldBuildSteps(
+        self,
+        request: _control_pb2.ImageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_control_pb2.Empty], _abc.AsyncIterator[_control_pb2.Empty]]:
+        """Replies once. From then until the call ends, no unnamed image of the atespace is collected."""
 
     @_abc_1.abstractmethod
     def GetImage(

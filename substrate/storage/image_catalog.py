@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import re
 import time
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import msgspec
 from redis.asyncio import Redis
@@ -25,7 +26,7 @@ _BUILT_IN: dict[str, Callable[[ImageCache], Image]] = {
     image_names.DEV: lambda cache: built_in.dev(cache, log.info),
 }
 STEP_SECONDS = 7 * 86400  # How long an unused step is kept.
-BUILDING_SECONDS = 300  # An atespace that used a step this lately may be between two steps of a build.
+INHERITED_BUILD_SECONDS = 3600
 
 
 class NamedImage(msgspec.Struct):
@@ -45,6 +46,8 @@ class ImageCatalog:
         self.images, self.default_image = images, default_image
         self.names = Table(redis, "image", NamedImage)
         self._steps = Table(redis, "build-step", Step)
+        self._builds: Counter[str] = Counter()
+        self.leading_since = time.time()
 
     async def resolve(self, atespace: str, reference: str) -> str:
         """The digest of the image that any reference names in an atespace. It is pulled if need be."""
@@ -107,23 +110,33 @@ class ImageCatalog:
         await self.keep_step(atespace, key, image := await self.images.get(step.digest))
         return image
 
-    async def expire_steps(self, in_sandboxes: Collection[str], *, all_idle: bool) -> None:
-        """Forget long unused steps, and with `all_idle` every step of each atespace that is not building.
+    @contextmanager
+    def building(self, atespace: str) -> Iterator[None]:
+        """Keep all of the atespace's steps throughout."""
+        self._builds[atespace] += 1
+        try:
+            yield
+        finally:
+            self._builds -= Counter([atespace])
 
-        `in_sandboxes` has the digests of the images that actors have.
+    async def expire_steps(self, grace: float, is_free: Callable[[str], Awaitable[bool]]) -> None:
+        """Forget the steps that have been unused for `grace` seconds.
+
+        One whose digest `is_free`, as its layers are kept for other images, lasts for STEP_SECONDS.
         """
         steps, now = await self._steps.list(None), time.time()
-        named = {each.digest for _, _, each in await self.names.list(None)}
-        building = {
+        # A build that an earlier leader knew of may go on with us.
+        inherited = {
             atespace
             for atespace, _, step in steps
-            if now - step.used_at < BUILDING_SECONDS
-            or (step.digest in in_sandboxes and step.digest not in named)
+            if now - INHERITED_BUILD_SECONDS < step.used_at < self.leading_since
         }
         for atespace, key, step in steps:
-            is_due = now - step.used_at > STEP_SECONDS or (all_idle and atespace not in building)
-            # Read again, as a build may have just begun with it.
-            if is_due and await self._steps.find(atespace, key) == step:
+            idle = now - step.used_at
+            is_due = idle >= grace and (idle > STEP_SECONDS or not await is_free(step.digest))
+            # Read again, as a build may have just used it.
+            is_unused = is_due and await self._steps.find(atespace, key) == step
+            if is_unused and atespace not in self._builds and atespace not in inherited:
                 with suppress(NotFound):
                     await self._steps.remove(atespace, key)
 

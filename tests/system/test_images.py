@@ -34,7 +34,9 @@ def test_a_high_stack_shows_the_same_files_after_a_wake(client, tmp_path):
     stack = [
         shell_layer(),
         layer({"workspace/gone": b"", "workspace/kept": b"1", "data/gone": b"", "old": b"linked"}),
-        layer({"workspace/.wh.gone": b"", "data/.wh..wh..opq": b"", "data/new": b""}, hard_link("new", "old")),
+        layer(
+            {"workspace/.wh.gone": b"", "data/.wh..wh..opq": b"", "data/new": b""}, hard_link("new", "old")
+        ),
         *(layer({"workspace/top": b"%d" % number}) for number in range(110)),
     ]
     box = client.create(image=build_image(stack).save(tmp_path / "image.tar"))
@@ -86,22 +88,40 @@ def test_an_atespace_cannot_reach_anothers_image(cluster, client, put):
             for caller in (tenant.client, administrator):
                 with pytest.raises(substrate.ImageError, match="has no image"):
                     caller.create(image=reference)
-            tenant.refusal(tenant.control.ResolveImage, pb.ImageRequest(atespace=client.atespace, reference=reference))
+            tenant.refusal(
+                tenant.control.ResolveImage, pb.ImageRequest(atespace=client.atespace, reference=reference)
+            )
         by_digest = pb.CreateActorRequest(atespace=other, spec=pb.ActorSpec(image_digest=image.digest))
         for method, request, metadata, message in (
-            ("PutImage", pb.PutImageRequest(atespace=other, base=image.reference), tenant.metadata, "has no image"),
-            ("GetCachedImage", pb.ImageRequest(atespace=other, reference="a" * 64), tenant.metadata, "no cached"),
+            (
+                "PutImage",
+                pb.PutImageRequest(atespace=other, base=image.reference),
+                tenant.metadata,
+                "has no image",
+            ),
+            (
+                "GetCachedImage",
+                pb.ImageRequest(atespace=other, reference="a" * 64),
+                tenant.metadata,
+                "no cached",
+            ),
             ("CreateActor", by_digest, cluster.endpoint.metadata, "has no image"),
         ):
             with pytest.raises(grpc.RpcError, match=message):
                 getattr(tenant.control, method)(request, metadata=metadata)
-        own = tenant.control.PutImage(pb.PutImageRequest(atespace=other, name="private"), metadata=tenant.metadata)
+        own = tenant.control.PutImage(
+            pb.PutImageRequest(atespace=other, name="private"), metadata=tenant.metadata
+        )
         assert own.digest != image.digest
         tenant.client.create(image="ax.internal/private").delete()
 
 
 def test_bad_names_are_refused(client, put):
-    for name, message in (("App", "not an image name"), ("a:b:c", "not an image name"), ("default", "built in")):
+    for name, message in (
+        ("App", "not an image name"),
+        ("a:b:c", "not an image name"),
+        ("default", "built in"),
+    ):
         with pytest.raises(grpc.RpcError, match=message):
             put(name=name)
     with pytest.raises(substrate.InvalidArgument, match="not a digest"):
@@ -109,7 +129,10 @@ def test_bad_names_are_refused(client, put):
 
 
 def test_the_base_image_has_a_user_with_sudo(client):
-    assert client.create(image="ax.internal/default").info().spec.image_digest == client.create().info().spec.image_digest
+    assert (
+        client.create(image="ax.internal/default").info().spec.image_digest
+        == client.create().info().spec.image_digest
+    )
     script = """
         whoami; touch ~/mine /code/a /usr/local/bin/a; ! touch /etc/a
         sudo touch /etc/a; sudo id -u; A=1 sudo -E B=2 bash -c 'echo $A$B'; A=1 sudo bash -c 'echo "<$A>"'

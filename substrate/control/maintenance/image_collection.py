@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 
 from redis.asyncio import Redis
 
-from scheduler.records.scripts import KEY
 from snapshot import Repository, StoredImage, StoredObject
 from substrate.images.eviction import MAX_IDLE_SECONDS
 from substrate.model.error_mapping import as_user_error
@@ -30,6 +29,8 @@ PASS_SECONDS = 6 * 3600
 UPLOAD_SECONDS = 3600
 _BATCH = 1000
 
+Files = dict[str, list[StoredObject]]  # The objects in the store, by the key of their image or layer.
+
 
 @dataclass
 class ImageCollection:
@@ -42,35 +43,54 @@ class ImageCollection:
     _one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def run(self) -> None:
+        self.catalog.leading_since = time.time()
         while True:
             await asyncio.sleep(PASS_SECONDS)
             try:
                 if not await self.refusal():
-                    await self.collect(grace=MAX_IDLE_SECONDS)
+                    await self.collect(MAX_IDLE_SECONDS)
             except Exception as error:
                 log.warning("collection of images failed: %s", error, exc_info=as_user_error(error) is None)
 
-    async def collect(self, *, grace: float = 0, build_cache: bool = False) -> int:
+    async def collect(self, grace: float = 0) -> int:
         """Returns the bytes freed. Images that were stored, or used here, within `grace` seconds stay."""
         async with self._one_at_a_time:
-            in_sandboxes = await image_references.named_in(self.redis, [KEY["blobs"]]) if build_cache else ()
-            await self.catalog.expire_steps(in_sandboxes, all_idle=build_cache)
+            # From before the listing, which lacks a later image and so would not lead to its layers.
             with self.catalog.images.holds.watching() as held:
-                return await self._delete(await self._unused(grace), held)
+                files: Files = defaultdict(list)
+                for found in await asyncio.to_thread(
+                    lambda: list(self.repository.store.list(StoredImage.FOLDER))
+                ):
+                    files[StoredImage.key_of(found.key)].append(found)
+                await self._expire_steps(files, grace)
+                return await self._delete(await self._unused(files, grace), held)
 
-    async def _unused(self, grace: float) -> list[StoredObject]:
-        images, files = self.catalog.images, defaultdict(list)
-        for found in await asyncio.to_thread(lambda: list(self.repository.store.list(StoredImage.FOLDER))):
-            files[StoredImage.key_of(found.key)].append(found)
+    async def _expire_steps(self, files: Files, grace: float) -> None:
+        named = await image_references.named_in(self.redis, image_references.RECORDS)
+        kept = await self._parts(named, files) | named | {self.catalog.default_image}
+
+        async def is_free(digest: str) -> bool:
+            return await self._parts({digest}, files) <= kept
+
+        await self.catalog.expire_steps(grace, is_free)
+
+    async def _parts(self, digests: set[str], files: Files) -> set[str]:
+        """The layers and bases of those that are in the store. It raises if a manifest cannot be read."""
+        images, parts = self.catalog.images, set[str]()
+        for digest in digests:
+            key = images.file(digest).key
+            if any(each.key == key for each in files.get(key, ())):
+                parts.update(await images.parts(digest))
+        return parts
+
+    async def _unused(self, files: Files, grace: float) -> list[StoredObject]:
+        images = self.catalog.images
         # The records are read first: no later backup can name an image that they do not, unless it is held.
         names = await image_references.named_now(self.redis)
         backed_up, unlisted_backup = await self.backups.images()
         names |= backed_up | {self.catalog.default_image} | await images.used_here(grace)
-        keys = {images.file(name).key for name in await StoredBuilds(self.redis, self.repository).names()}
-        for digest in names:
-            keys.add(key := images.file(digest).key)
-            if any(each.key == key for each in files.get(key, ())):
-                keys.update(images.file(part).key for part in await images.parts(digest))
+        names |= {*await self._parts(names, files), *await StoredBuilds(self.redis, self.repository).names()}
+        keys = {images.file(name).key for name in names}
         ours, now = {images.file(name).key for name in images.uploaded}, time.time()
 
         def is_kept(key: str) -> bool:

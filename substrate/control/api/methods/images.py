@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import posixpath
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import msgspec
@@ -49,6 +51,11 @@ class ImageMethods(Methods):
     async def GetCachedImage(self, request: pb.ImageRequest, context: Context) -> pb.Image:
         atespace = self.allowed_atespace(context, request.atespace)
         return show_image(await self.catalog.find_step(atespace, request.reference))
+
+    async def HoldBuildSteps(self, request: pb.ImageRequest, context: Context) -> AsyncIterator[pb.Empty]:
+        with self.catalog.building(self.allowed_atespace(context, request.atespace)):
+            yield pb.Empty()
+            await asyncio.Event().wait()
 
     async def GetImage(self, request: pb.Ref, context: Context) -> pb.Image:
         atespace, name = (

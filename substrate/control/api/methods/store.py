@@ -37,8 +37,7 @@ class StoreMethods(Methods):
         shown = _shown(report)
         if not report.refused:
             shown.deleted_trace_segments = await asyncio.shield(self.traces.collect())
-            collecting = self.image_collection.collect(grace=grace, build_cache=request.build_cache)
-            shown.image_bytes = await asyncio.shield(collecting)
+            shown.image_bytes = await asyncio.shield(self.image_collection.collect(grace))
             await self.image_collection.catalog.images.evict()
         await self.links.prune_caches()
         return shown

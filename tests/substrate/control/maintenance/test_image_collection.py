@@ -38,9 +38,13 @@ def call(work):
 async def rig(redis_url, tmp_path):
     async with Redis.from_url(redis_url) as redis:
         await redis.hset(KEY["term"], "number", 1)
-        repository = await Repository.open(open_store(str(tmp_path / "store")), RedisCatalog(redis), bytes(32))
+        repository = await Repository.open(
+            open_store(str(tmp_path / "store")), RedisCatalog(redis), bytes(32)
+        )
         catalog = ImageCatalog(redis, images := StoredImages(repository, redis, tmp_path / "cache"), "0" * 64)
-        collection = ImageCollection(redis, repository, catalog, backups := Backups(redis, bytes(32)), lambda: 1, None)
+        collection = ImageCollection(
+            redis, repository, catalog, backups := Backups(redis, bytes(32)), lambda: 1, None
+        )
 
         async def make(content, parent=None, name=None):
             (tar := tmp_path / f"{id(asyncio.current_task())}.tar").write_bytes(layer({content: b"x"}))
