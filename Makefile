@@ -34,7 +34,7 @@ generate: $(INSTALLED)
 
 lock: $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate \
-		--all-extras --group dev pyproject.toml -o requirements.lock
+		--group dev pyproject.toml -o requirements.lock
 
 $(UV):
 	$(PYTHON) -m venv .tools
