@@ -29,6 +29,7 @@ class NewActor(msgspec.Struct, frozen=True):
     annotations: dict[str, str] = {}
     needs_timer_wakes: bool = False  # Known to work unprompted, even before a save says so.
     priority: int = 0  # Among its atespace's actors, a higher one is woken sooner and evicted later.
+    suspend_at_expiry: bool = False
 
 
 class Checkpoint(msgspec.Struct, frozen=True, array_like=True):
@@ -88,6 +89,7 @@ class Actor(msgspec.Struct, frozen=True, array_like=True):
     last_whole: str | None = None  # A checkpoint that we keep only while its later snapshots lack RAM.
     files_only: bool = False  # `boot` is set because its RAM could not be saved, and not on request.
     priority: int = 0
+    suspend_at_expiry: bool = False  # At `expires_at` it is suspended, and not deleted.
 
     def __str__(self) -> str:
         return f"{self.atespace}/{self.name}"

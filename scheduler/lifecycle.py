@@ -136,6 +136,8 @@ class Update(Step, frozen=True):
 
 class SetExpiry(Step, frozen=True):
     at: float | None
+    suspend: bool = False
+    only_from: float | None = None  # If set, it changes no other expiry than this.
 
 
 class Delete(Step, frozen=True):
@@ -403,7 +405,9 @@ def _update(actor: Actor, event: Update, now: float) -> Actor:
 
 
 def _set_expiry(actor: Actor, event: SetExpiry, now: float) -> Actor:
-    return replace(actor, expires_at=event.at)
+    if event.only_from not in (None, actor.expires_at):
+        return actor
+    return replace(actor, expires_at=event.at, suspend_at_expiry=event.suspend)
 
 
 def _delete(actor: Actor, event: Delete, now: float) -> Actor:

@@ -239,9 +239,9 @@ class Scheduler:
             self._placer.withdraw(entry)  # It queues again at its new priority.
         return actor
 
-    async def set_ttl(self, id: str, ttl: float | None) -> None:
-        """Delete the actor this long from now, or with None never, in place of its earlier expiry."""
-        await self._step(id, lifecycle.SetExpiry(expiry(ttl, self._lead.wall())))
+    async def set_ttl(self, id: str, ttl: float | None, *, suspend: bool = False) -> None:
+        """Delete or `suspend` the actor this long from now, or with None never, whatever was set before."""
+        await self._step(id, lifecycle.SetExpiry(expiry(ttl, self._lead.wall()), suspend))
 
     async def set_alarm(self, id: str, at: float | None) -> None:
         """Add a wake at a wall-clock time. None calls off all that are pending."""
@@ -350,6 +350,7 @@ class Scheduler:
         labels: Mapping[str, str] | None = None,
         ttl: float | None = None,
         annotations: Sequence[dict[str, str]] = (),
+        suspend_at_expiry: bool = False,
     ) -> builtins.list[Actor]:
         """Make all of the children or none. Without `labels` they have the parent's.
 
@@ -363,7 +364,18 @@ class Scheduler:
         labels, now = dict(parent.labels if labels is None else labels), self._lead.wall()
         blanks = [
             new_record(
-                NewActor(parent.atespace, n, b"", 0, labels, ttl, annotations=own), self._lead.new_id(), now
+                NewActor(
+                    parent.atespace,
+                    n,
+                    b"",
+                    0,
+                    labels,
+                    ttl,
+                    annotations=own,
+                    suspend_at_expiry=suspend_at_expiry,
+                ),
+                self._lead.new_id(),
+                now,
             )
             for n, own in zip(names, annotations or [{}] * len(names), strict=True)
         ]

@@ -44,6 +44,7 @@ def new_record(new: NewActor, id: str, now: float) -> Actor:
         labels=dict(new.labels),
         annotations=dict(new.annotations),
         expires_at=expiry(new.ttl, now),
+        suspend_at_expiry=new.suspend_at_expiry,
         snapshot=new.snapshot or None,
         pins=tuple(new.pins),
         needs=frozenset() if new.snapshot else needs,

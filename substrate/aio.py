@@ -14,9 +14,10 @@ from substrate.client.client import Client
 from substrate.client.endpoint import Endpoint
 from substrate.client.process import Process
 from substrate.client.shell import Shell
+from substrate.client.watching import Change, Watcher
 from substrate.model.names import DEFAULT_ATESPACE
 
-__all__ = ["Actor", "Client", "Process", "Shell", "connect", "local"]
+__all__ = ["Actor", "Change", "Client", "Process", "Shell", "Watcher", "connect", "local"]
 
 
 def connect(

@@ -6,12 +6,15 @@ import logging
 import os
 import socket
 import sys
+from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import uvicorn
 
 from ax_api.e2b.app import Application
 from ax_api.e2b.clients import Clients
+from ax_api.e2b.hosts import Upgrade
 from ax_api.e2b.keys import Keys
 from ax_api.e2b.web import State
 from substrate.system.gc_tuning import collect_less_often
@@ -30,7 +33,7 @@ def main() -> None:
         application,
         loop="uvloop",
         http="httptools",
-        ws="none",
+        ws=cast(Any, partial(Upgrade, application.request_state)),
         lifespan="off",
         log_config=None,
         access_log=False,

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from starlette.requests import Request
-from starlette.routing import Route, Router
+from starlette.routing import Router
 from starlette.types import Message, Receive, Scope, Send
 
+from ax_api.e2b import filesystem, hosts, listing, processes, sandboxes, snapshots, transfers
+from ax_api.e2b.directory import Directory
 from ax_api.e2b.web import State, error_reply, unsupported
 
 
 class Application:
     def __init__(self, state: State) -> None:
         self._state = state
-        routes: list[Route] = []
+        self.request_state = {"shared": state, "directory": Directory(state)}
+        parts = (processes, transfers, filesystem, sandboxes, listing, snapshots)
+        routes = [route for part in parts for route in part.routes]
         self._router = Router(routes, redirect_slashes=False, default=_refuse)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -23,9 +27,12 @@ class Application:
             replying = True
             await send(message)
 
-        scope["app"], scope["state"] = self, {"shared": self._state}
+        scope["app"], scope["state"] = self, dict(self.request_state)
         request = Request(scope, receive)
         try:
+            if hosts.target_of(request.headers):
+                await hosts.forward(scope, receive, send_and_note)
+                return
             if key := request.headers.get("x-api-key"):
                 scope["client"] = await self._state.clients.get(key)
             await self._router(scope, receive, send_and_note)

@@ -2,8 +2,17 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+from ax_api.e2b import snapshots
+from substrate import aio
+from substrate.errors import InvalidArgument, NotFound
+from substrate.model import image_names
+from substrate.proto import control_pb2 as pb
+
+ACTORS_FOLDER = "."  # The actor's own working directory.
 
 
 @dataclass(frozen=True)
@@ -14,3 +23,46 @@ class Source:
     user: str = ""  # Empty: the actor's own.
     cwd: str = ""  # Empty: the home of each command's user.
     env: dict[str, str] = field(default_factory=dict)  # For each command.
+
+
+async def find(client: aio.Client, id: str) -> Source:
+    for lookup in (_snapshot, _template, _image):
+        with suppress(NotFound, InvalidArgument):  # It is not of that kind, or no name that one could have.
+            return await lookup(client, id)
+    raise NotFound(
+        f"template {id[:200]!r} not found: "
+        f'atespace "{client.atespace}" has no snapshot, template or image of that name'
+    )
+
+
+async def _snapshot(client: aio.Client, id: str) -> Source:
+    template = await client.template(snapshots.template_name(id))
+    if not (saved := snapshots.snapshot_of(template)):
+        raise NotFound(id)
+    return Source(
+        saved.id, saved.id if saved.named else "", _options(template), saved.user, saved.cwd, saved.env
+    )
+
+
+async def _template(client: aio.Client, id: str) -> Source:
+    template = await client.template(id)
+    rules = {"egress": list(template.spec.access.egress)} if template.spec.access.egress else {}
+    return Source(id, id, _options(template) | rules, cwd=ACTORS_FOLDER)
+
+
+async def _image(client: aio.Client, id: str) -> Source:
+    name = image_names.parse_name(id.removesuffix(":default"))
+    options = {"image": image_names.PREFIX + name}
+    if name in (image_names.BASE, image_names.DEV):
+        return Source(id, id, options | {"user": "user"})
+    if name not in image_names.BUILT_IN:
+        await client.image(name)
+    return Source(id, id, options, cwd=ACTORS_FOLDER)
+
+
+def _options(template: pb.Template) -> dict[str, Any]:
+    return {
+        "template": template.name,
+        "cpu": template.spec.cpu or None,
+        "memory": template.spec.memory or None,
+    }

@@ -18,6 +18,7 @@ from scheduler.leader.operations import Operations
 from scheduler.leader.placer import Placer
 from scheduler.leader.state import Entry, WakeReason
 from scheduler.leader.wake import Waker
+from scheduler.lifecycle import SetExpiry
 from scheduler.placement.queue import TIMER_WAKE_SHARE
 
 _AT_ONCE = 256  # Of each kind. The rest wait in Redis, not in memory.
@@ -105,13 +106,18 @@ class Timers:
                     self._begin(timer, id, act)
 
     async def _expire(self, entry: Entry) -> None:
-        async def delete_if_due() -> None:
+        async def act_if_due() -> None:
             async with entry.writing:  # Its time to live may be changing.
                 at = entry.actor.expires_at
-            if at is not None and at <= self._lead.wall():
+            if at is None or at > self._lead.wall():
+                return
+            if entry.actor.suspend_at_expiry:
+                await self._operations.suspend(entry, explicit=True)
+                await self._actors.apply(entry, SetExpiry(None, only_from=at))
+            else:
                 await self._operations.delete(entry, "expired")
 
-        await self._actors.operate(entry, delete_if_due())
+        await self._actors.operate(entry, act_if_due())
         self._due.changed.set()
 
     async def _scheduled_wake(self, entry: Entry) -> None:

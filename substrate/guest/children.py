@@ -62,7 +62,6 @@ class Child:
 
     def __init__(self, command: list[str], context: Context, stdio: Stdio, *, shell: bool = False) -> None:
         self.code: int | None = None
-        self.killed_by = 0
         self.killed_by = 0  # The signal that ended it, if one did.
         self.changed = loop.Signal()
         self._tag = lineage.new_tag()
@@ -84,7 +83,6 @@ class Child:
         code = os.waitstatus_to_exitcode(status)
         self.killed_by = max(0, -code)
         self.code = self._failure_code or (code if code >= 0 else 128 - code)
-        self.killed_by = max(0, -code)
         self.changed.notify()
 
     def kill_all(self) -> set[int]:

@@ -78,7 +78,7 @@ class Actors:
                 if request["op"] in ("connect", "call"):
                     yield stream, grant
                 else:
-                    call = OpenCall(stream, request["op"] == "exec", pin, keep_suspended)
+                    call = OpenCall(stream, request["op"] in ("exec", "exec_as"), pin, keep_suspended)
                     with self._open_calls.track(actor.id, call):
                         yield stream, grant
             except errors.RolledBack as error:

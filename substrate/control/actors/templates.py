@@ -13,6 +13,7 @@ from scheduler import Actor, NewActor, Scheduler
 from substrate.errors import AlreadyExists, InvalidArgument, NotFound, SuspendFailed
 from substrate.images.inheritance import inherit
 from substrate.model import actor_status, specs
+from substrate.model import annotations as user_annotations
 from substrate.model.names import check_labels, check_name
 from substrate.proto import control_pb2 as pb
 from substrate.storage.image_catalog import ImageCatalog
@@ -55,12 +56,14 @@ class ActorFactory:
     async def create_actor(self, atespace: str, request: pb.CreateActorRequest) -> Actor:
         name = check_name(request.name or make_up_name(request.template or "actor"))
         spec, labels, ttl, golden = request.spec, dict(request.labels), request.ttl, None
+        annotations = dict(request.annotations)
         own_image = bool(spec.image or spec.image_digest)
         if request.template:
             stored = await self._table.get(atespace, check_name(request.template, "template"))
             template = _shown(stored)
             spec = specs.overlay(_as_asked(stored) if own_image else template.spec, spec)
             labels, ttl = dict(template.labels) | labels, ttl or template.ttl
+            annotations = dict(template.annotations) | annotations
         await self.complete(atespace, spec)
         if own_image:
             await self.inherit_from_image(spec, command=bool(request.template))
@@ -70,7 +73,12 @@ class ActorFactory:
         elif request.template and stored.golden and specs.boots_alike(template.spec, spec):
             current = stored.golden.secrets == await self._secrets.fingerprint(atespace, spec.secret_env)
             golden = stored.golden if current else None
-        return await self._scheduler.create(new_actor(atespace, name, spec, labels, ttl, golden))
+        new = msgspec.structs.replace(
+            new_actor(atespace, name, spec, labels, ttl, golden),
+            annotations=user_annotations.to_store(annotations, {}),
+            suspend_at_expiry=request.suspend_at_expiry,
+        )
+        return await self._scheduler.create(new)
 
     async def complete(self, atespace: str, spec: pb.ActorSpec, has_seeds: tuple[str, ...] = ()) -> None:
         """Check the spec and name its images by digest. The seeds in `has_seeds` are not checked."""
@@ -101,6 +109,7 @@ class ActorFactory:
     async def create_template(self, template: pb.Template) -> pb.Template:
         atespace, name = template.atespace, check_name(template.name)
         check_labels(template.labels)
+        user_annotations.check(template.annotations)
         specs.check_seconds(template.ttl, "ttl")
         if template.spec.seeds:
             raise InvalidArgument("a template cannot have seeds")

@@ -19,6 +19,7 @@ from substrate.control.api.methods.views import show_actor, why_stalled
 from substrate.control.streams.sessions import Sessions
 from substrate.errors import InvalidArgument, Unavailable
 from substrate.model import actor_status, specs
+from substrate.model import annotations as user_annotations
 from substrate.model.access import rules_request
 from substrate.model.names import check_labels, check_name
 from substrate.proto import control_pb2 as pb
@@ -74,6 +75,7 @@ class ActorMethods(Methods):
 
     async def _update(self, request: pb.UpdateActorRequest, actor: Actor) -> None:
         labels, spec = None, None
+        annotations = user_annotations.to_store(request.annotations, actor.annotations)
         if request.HasField("labels"):
             labels = check_labels(
                 (actor.labels if request.labels.merge else {}) | dict(request.labels.labels)
@@ -87,11 +89,13 @@ class ActorMethods(Methods):
                 actor.atespace, _with_token_account(spec, actor), has_seeds=actor.pins
             )
         if request.HasField("ttl"):
-            await self.scheduler.set_ttl(actor.id, request.ttl or None)
+            await self.scheduler.set_ttl(actor.id, request.ttl or None, suspend=request.suspend_at_expiry)
         changed = spec.SerializeToString(deterministic=True) if spec else None
         priority = spec.priority if spec else None
         self.egress.apply(
-            await self.scheduler.update(actor.id, spec=changed, labels=labels, priority=priority)
+            await self.scheduler.update(
+                actor.id, spec=changed, labels=labels, annotations=annotations, priority=priority
+            )
         )
         if spec and request.HasField("access") and (session := self.sessions.by_actor.get(actor.id)):
             session.open(rules_request(spec)).write_eof()
@@ -151,8 +155,16 @@ class ActorMethods(Methods):
         seeds = request.seeds or ([""] * count if actor_status.SEED in actor.annotations else [])
         if _lacks_token_account(pb.ActorSpec.FromString(actor.spec)):
             await self.actors.changes.apply(actor.id, self._record_token_account)
-        annotations = [{actor_status.SEED: str(seed)} for seed in seeds]
-        children = await self.scheduler.fork(actor.id, names, labels=labels, ttl=ttl, annotations=annotations)
+        shared = user_annotations.to_store(request.annotations, actor.annotations)
+        annotations = [shared | {actor_status.SEED: str(seed)} for seed in seeds] or [shared] * count
+        children = await self.scheduler.fork(
+            actor.id,
+            names,
+            labels=labels,
+            ttl=ttl,
+            annotations=annotations,
+            suspend_at_expiry=request.suspend_at_expiry,
+        )
         return pb.ActorList(actors=[show_actor(child, self.scheduler) for child in children])
 
     async def WatchActors(self, request: pb.ListRequest, context: Context) -> AsyncIterator[pb.Event]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from scheduler import Actor, Scheduler, State, Usage, WorkerView
 from scheduler.views import ResidentView
 from substrate.model import actor_status
+from substrate.model import annotations as user_annotations
 from substrate.proto import control_pb2 as pb
 
 
@@ -29,6 +30,8 @@ def show_actor(
         incarnation=actor.incarnation,
         explicitly_suspended=actor.explicitly_suspended,
         labels=actor.labels,
+        annotations=user_annotations.shown(actor.annotations),
+        suspend_at_expiry=actor.suspend_at_expiry,
         spec=spec if with_spec else None,
         created_at=actor.created_at,
         expires_at=actor.expires_at or 0,
