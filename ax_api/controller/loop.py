@@ -81,10 +81,7 @@ class Controller:
         async for event in self._control.WatchActors(ours):
             key = Key.of(ax.Task, event.actor.atespace, event.actor.name)
             if event.kind == "watching":  # Anything may have happened while nobody watched.
-                tasks = (record.resource async for record in self._records.scan(ax.Task, EVERY_ATESPACE))
-                await self._queue.add(
-                    [task_key(t) async for t in tasks if not t.status.HasField("exit_code")]
-                )
+                await self._review_all()
             elif event.kind in _FAILURE_EVENTS:
                 await self._queue.add_unless_backing_off(key, _FAILING[1])
             elif event.kind == "deleted":
@@ -93,6 +90,17 @@ class Controller:
                 # These need not be stored in the queue, since each watch begins with a look at every Task.
                 self._news.setdefault(key, set()).add(observation.digest(event.actor))
                 self._begin(key, group)
+
+    async def _review_all(self) -> None:
+        """Queue each Task that may still run. A controller may also have died before it set a timer."""
+        unfinished, removals = [], {}
+        async for record in self._records.scan(ax.Task, EVERY_ATESPACE):
+            if not record.resource.status.HasField("exit_code"):
+                unfinished.append(task_key(record.resource))
+            elif (removal := timers.removal(record)) != timers.NEVER:
+                removals[task_key(record.resource)] = removal
+        await self._queue.add(unfinished)
+        await self._queue.add_missing_timers(removals)
 
     async def _consume(self, group: asyncio.TaskGroup) -> None:
         # After an outage, the reply that was lost may have held entries.

@@ -6,7 +6,7 @@ Each controller renews one lease. Its locks and its unacknowledged entries last 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from redis.asyncio import Redis
@@ -119,6 +119,11 @@ class WorkQueue:
             await self.add_later(key, delay)
         else:
             await self.add([key])
+
+    async def add_missing_timers(self, times: Mapping[Key, float]) -> None:
+        """Give each key that has no timer one for this Unix time."""
+        if times:
+            await self._redis.zadd(keys.API_TIMERS, {str(key): at for key, at in times.items()}, nx=True)
 
     async def release_due(self) -> None:
         await self._run(_RELEASE_DUE)

@@ -17,6 +17,7 @@ from redis.asyncio import Redis
 from substrate.client.endpoint import MAX_MESSAGE_BYTES, WithMetadata, bearer
 from substrate.control.api.extension import ENTRY_POINTS, Context, Extension
 from substrate.control.api.interceptor import CallInterceptor
+from substrate.control.api.local_calls import LocalChannel
 from substrate.control.api.methods.base import Methods
 from substrate.control.auth.audit import AuditLog
 from substrate.control.auth.guard import Guard
@@ -67,7 +68,8 @@ async def serving_api(
     control_pb2_grpc.add_ControlServicer_to_server(cast(Any, servicer), server)
     background = Background()
     async with grpc.aio.insecure_channel(f"unix:{socket_path}", OPTIONS) as channel:
-        as_controller: Any = WithMetadata(channel, bearer(guard.controllers_token))
+        local: Any = LocalChannel(channel, servicer, interceptors[0])
+        as_controller: Any = WithMetadata(local, bearer(guard.controllers_token))
         control: Any = control_pb2_grpc.ControlStub(as_controller)
         context = Context(
             redis,

@@ -1,4 +1,5 @@
 import asyncio
+import math
 
 import pytest
 from redis.asyncio import Redis
@@ -76,3 +77,20 @@ async def test_a_failure_is_queued_at_once_unless_a_retry_is_pending(redis):
     await queue.add_unless_backing_off(KEY, 1000)
     assert await redis.xlen(keys.API_WORK) == 0
     assert await redis.zscore(keys.API_LATER, str(KEY)) == due
+
+
+async def test_a_timer_is_replaced_or_dropped_and_outlives_its_controller(redis):
+    first, second = WorkQueue(redis), WorkQueue(redis)
+    await first.finish(KEY, [], timer=0)
+    await first.finish(KEY, [], timer=math.inf)
+    assert not await redis.exists(keys.API_TIMERS)
+    await first.finish(KEY, [], timer=3600)
+    await first.finish(KEY, [])
+    await first.add_missing_timers({KEY: 1})
+    await first.release_due()
+    assert not await redis.exists(keys.API_WORK)
+
+    await first.finish(KEY, [], timer=0)
+    await second.renew()
+    await second.release_due()
+    assert [key for _, key in await second.take()] == [KEY]
