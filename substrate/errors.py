@@ -142,6 +142,20 @@ class ImageError(Error):
     grpc_status, http_status = "FAILED_PRECONDITION", 502
 
 
+class BuildFailed(Error):
+    """A step of a Dockerfile failed. `line` is where it starts, or 0, and `reason` is the cause alone."""
+
+    grpc_status, http_status = "FAILED_PRECONDITION", 400
+
+    def __init__(self, *args: object, line: int = 0, reason: str = "") -> None:
+        super().__init__(*args)
+        self.line, self.reason = line, reason or str(self)
+
+
+class InvalidDockerfile(BuildFailed, InvalidArgument):
+    """A Dockerfile was refused before any step ran."""
+
+
 class SetupError(Error):
     """The machine or the cluster's settings need a fix, which the message names."""
 

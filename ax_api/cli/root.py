@@ -21,6 +21,7 @@ SECTIONS = {
         "get": ("resources.read:get", "List resources, or print one"),
         "describe": ("resources.read:describe", "Show a resource's state and events"),
         "delete": ("resources.delete:delete", "Delete resources"),
+        "build": ("build:build", "Build an image from a Dockerfile"),
         "create": ("resources.secrets:create", "Create or rotate a secret"),
     },
     "Tasks and actors": {

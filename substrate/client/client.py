@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping, Sequence
-from typing import Any, Self, Unpack, cast
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import IO, Any, Self, Unpack, cast
 
 from substrate.client import arguments, calls
 from substrate.client.actor import Actor
@@ -88,6 +88,42 @@ class Client:
     async def images(self) -> list[pb.Image]:
         """The atespace's named images. Each one's reference is `ax.internal/` and its `name`."""
         return list((await self._transport.call("ListImages", self._listing())).images)
+
+    async def image(self, name: str) -> pb.Image:
+        """The atespace's image of this `NAME[:TAG]`."""
+        ref = pb.Ref(atespace=self.atespace, name=arguments.text(name, "name"))
+        return cast(pb.Image, await self._transport.call("GetImage", ref))
+
+    async def pull_image(self, reference: str, name: str | None = None) -> pb.Image:
+        """Get any image into the store if it is not there. With a `NAME[:TAG]`, give it that name too."""
+        request = pb.PutImageRequest(
+            atespace=self.atespace,
+            base=arguments.text(reference, "reference"),
+            name=arguments.text(name or "", "name"),
+        )
+        return cast(pb.Image, await self._transport.call("PutImage", request))
+
+    async def build(
+        self,
+        context: arguments.Text,
+        tag: str,
+        *,
+        dockerfile: arguments.Text | IO[bytes] | IO[str] | None = None,
+        args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        egress: Sequence[str] | None = None,
+        on_output: Callable[[bytes], object] | None = None,
+        secrets: Mapping[str, str | bytes] | None = None,
+        memory: int | str | None = None,
+        no_cache: bool = False,
+    ) -> str:
+        """Build a Dockerfile in sandboxes, with the folder `context`. Returns the image's reference."""
+        from substrate.client.build.builder import Builder  # Late, since few programs build.
+
+        builder = Builder(
+            self._transport, self.atespace, egress=egress, memory=memory, secrets=secrets, on_output=on_output
+        )
+        return await builder.build(context, tag, dockerfile, args, target, no_cache=no_cache)
 
     async def delete_image(self, name: str) -> None:
         """Remove a `NAME[:TAG]`. Actors and templates that were made from the image keep it."""

@@ -248,6 +248,7 @@ class Cluster(_message.Message):
     SHUTDOWN_PROGRESS_FIELD_NUMBER: _builtins.int
     CALLS_BY_TIER_FIELD_NUMBER: _builtins.int
     ACTORS_BY_TIER_FIELD_NUMBER: _builtins.int
+    PLATFORM_FIELD_NUMBER: _builtins.int
     E2B_PORT_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     router_port: _builtins.int
@@ -261,6 +262,8 @@ class Cluster(_message.Message):
     """Whether every worker can run an image as its USER."""
     shutdown_progress: _builtins.str
     """Empty unless a shutdown is under way."""
+    platform: _builtins.str
+    """Of the images that it runs, such as "linux/amd64"."""
     e2b_port: _builtins.int
     @_builtins.property
     def actors_by_state(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
@@ -289,11 +292,12 @@ class Cluster(_message.Message):
         shutdown_progress: _builtins.str = ...,
         calls_by_tier: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         actors_by_tier: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        platform: _builtins.str = ...,
         e2b_port: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors_by_state", b"actors_by_state", "actors_by_tier", b"actors_by_tier", "calls_by_tier", b"calls_by_tier", "cpu_limits", b"cpu_limits", "e2b_port", b"e2b_port", "embedded", b"embedded", "image_users", b"image_users", "pid", b"pid", "queue_depth", b"queue_depth", "router_port", b"router_port", "shutdown_progress", b"shutdown_progress", "store", b"store", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors_by_state", b"actors_by_state", "actors_by_tier", b"actors_by_tier", "calls_by_tier", b"calls_by_tier", "cpu_limits", b"cpu_limits", "e2b_port", b"e2b_port", "embedded", b"embedded", "image_users", b"image_users", "pid", b"pid", "platform", b"platform", "queue_depth", b"queue_depth", "router_port", b"router_port", "shutdown_progress", b"shutdown_progress", "store", b"store", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

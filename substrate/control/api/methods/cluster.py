@@ -11,6 +11,7 @@ from substrate.control.api.methods.base import Context, Methods
 from substrate.control.api.methods.views import show_worker
 from substrate.control.metrics.gauges import actors_by_tier
 from substrate.control.workers.boot import all_workers_offer
+from substrate.images.oci import platform_name
 from substrate.model.settings import Settings
 from substrate.model.specs import CPU_LIMITS, IMAGE_USERS, check_seconds
 from substrate.proto import control_pb2 as pb
@@ -35,6 +36,7 @@ class ClusterMethods(Methods):
         caller = self.guard.caller_of(context)
         cluster = pb.Cluster(
             version=VERSION,
+            platform=platform_name(),
             router_port=self.router_port,
             e2b_port=self.e2b_port,
             embedded=self.settings.embedded,

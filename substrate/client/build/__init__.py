@@ -1,0 +1,1 @@
+"""Builds images from Dockerfiles. `dockerfile` and `plan` decide what to do, and `builder` does it."""
