@@ -20,6 +20,7 @@ from substrate.images import ImageCache
 from substrate.provision import Report
 from substrate.provision.cache import remove_tree
 from substrate.provision.programs import redis_server
+from substrate.system import subordinate_ids
 from substrate.worker.sandbox.gvisor.adoption import adopt_runsc
 from substrate.worker.sandbox.namespaces import complaint_of, require_namespaces
 
@@ -76,7 +77,11 @@ def _kernel() -> str:
 
 def _namespaces() -> str:
     require_namespaces()
-    return "as root" if os.geteuid() == 0 else "without root"
+    if os.geteuid() == 0:
+        return "as root"
+    if subordinate_ids.prefix():
+        return "without root, with subordinate ids"
+    return "without root, and with one user id. For more, see docs/reference/users.md"
 
 
 def _overlay(scratch: Path) -> str:

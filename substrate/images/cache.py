@@ -21,7 +21,7 @@ import zstandard
 
 from substrate.errors import ImageError, InvalidArgument
 from substrate.images import archive as archives
-from substrate.images import default, eviction, layers
+from substrate.images import default, eviction, layers, owned_unpacking
 from substrate.images import manifest as manifests
 from substrate.images.eviction import LAYERS, MANIFEST
 from substrate.images.image import Image
@@ -187,7 +187,7 @@ class ImageCache:
             with failing_as():
                 for layer in fetched:
                     self._download(layer.stored_name, files[layer])
-                layers.unpack([files[layer] for layer in wanted.layers], lowers, draft, self.limits)
+                owned_unpacking.unpack([files[layer] for layer in wanted.layers], lowers, draft, self.limits)
             for layer in fetched:
                 files[layer].unlink()
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ import platformdirs
 from filelock import FileLock
 
 from substrate.errors import SetupError
+from substrate.system import subordinate_ids
 
 Report = Callable[[str], None]
 
@@ -59,9 +61,18 @@ def staging(entry: Path) -> Iterator[Path]:
 
 
 def remove_tree(folder: Path) -> None:
-    """Remove `folder` if it exists, read-only subfolders included."""
+    """Remove `folder` if it exists, read-only subfolders and those of a sandbox's other users included."""
     if not folder.exists():
         return
+    try:
+        _remove_own_tree(folder)
+    except PermissionError:
+        prefix = subordinate_ids.prefix()
+        if not prefix or subprocess.run([*prefix, "rm", "-rf", "--", folder], capture_output=True).returncode:
+            raise
+
+
+def _remove_own_tree(folder: Path) -> None:
     for parent, names, _ in os.walk(folder):
         for name in names:
             if not os.path.islink(path := os.path.join(parent, name)):

@@ -84,6 +84,8 @@ def test_a_sandbox_with_the_old_guest_wakes_with_its_shell_and_processes(upgrade
         assert actor.shell("new").run("echo ${WORD:-unset}", timeout=60).stdout == b"unset\n"
 
     check(box)
+    with pytest.raises(substrate.Incompatible):  # It must not run as root instead.
+        box.exec(["true"], user="7")
     box.write_file("folder/new", b"written today")
     box.suspend()
     for actor in (*box.fork(), box):

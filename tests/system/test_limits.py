@@ -93,6 +93,10 @@ def test_the_api_and_the_router_speak_only_tls(cluster, bystander):
         ("open('big', 'wb').write(os.urandom(12 << 20))", "over 8.* in /workspace"),
         ("for n in range(300): open(str(n), 'w').close()", "over 200 files in /workspace"),
         ("f = open('big', 'wb', 0); os.remove('big'); f.write(os.urandom(12 << 20))", "deleted files"),
+        (
+            "for path in ('/big', '/tmp/big'): open(path, 'wb').write(os.urandom(6 << 20))",
+            "over 8.* in its root and /tmp",
+        ),
     ],
 )
 def test_a_disk_filler_goes_back_to_its_last_snapshot(client, code, cause):

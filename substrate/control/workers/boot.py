@@ -53,7 +53,9 @@ class Booter:
 
     async def _request(self, atespace: str, spec: ActorSpec) -> dict[str, Any]:
         image = await self._images.get(spec.image_digest)
-        can_switch_user = all_workers_offer(self._scheduler, specs.IMAGE_USERS)
+        # An image of format 1 has its owners only where root unpacked it.
+        has_owners = image.manifest is not None or os.geteuid() == 0
+        can_switch_user = has_owners and all_workers_offer(self._scheduler, specs.IMAGE_USERS)
         env = {"PATH": DEFAULT_PATH} | git_settings.VARIABLES | image.env
         services = {}
         if port := specs.metadata_port(spec):

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from substrate.errors import SetupError
+from substrate.system import subordinate_ids
 
 SYSCTL = Path("/proc/sys")
 # The shell stays as PID 1, where it reaps the processes that runsc orphans.
@@ -22,8 +23,8 @@ _SWITCHES = (
 
 
 def in_namespaces(command: list[str]) -> list[str]:
-    user = [] if os.geteuid() == 0 else ["--map-root-user"]
-    return ["unshare", *user, "--mount", "--pid", "--mount-proc", "--kill-child", *_UNDER_INIT, *command]
+    unshare = subordinate_ids.prefix() or ("unshare", *(["--map-root-user"] if os.geteuid() else []))
+    return [*unshare, "--mount", "--pid", "--mount-proc", "--kill-child", *_UNDER_INIT, *command]
 
 
 def require_namespaces() -> None:
