@@ -127,7 +127,7 @@ async def _classes_by_need(
 
 
 def _maps_all_users() -> bool:
-    return int(Path("/proc/self/uid_map").read_text().split()[2]) > 1
+    return sum(map(int, Path("/proc/self/uid_map").read_text().split()[2::3])) > 1
 
 
 def main() -> None:
