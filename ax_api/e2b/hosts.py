@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hmac
+import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -17,6 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from ax_api.e2b import api_keys, connect, records, web
 from ax_api.e2b.directory import Directory, directory_of
+from ax_api.e2b.interpreter.sandbox import address as interpreter
 from substrate import errors
 from substrate.model.previews import check_port
 from substrate.system.background import until_one_ends
@@ -127,6 +129,10 @@ async def _exchange(
         check_port(info.spec, port)
         await sandbox.admit(info)
         replaced = {"ate-target-port": str(port)}
+        if port == interpreter.PORT and directory.id_of(request.headers.get("x-access-token", "")) == id:
+            replaced[interpreter.VARIABLES_HEADER] = json.dumps(sandbox.record.env)
+        elif port == interpreter.PORT:
+            replaced[interpreter.VISITOR_HEADER] = "true"
         if network and network.mask_request_host:
             replaced["host"] = network.mask_request_host.replace("${PORT}", str(port))
         headers = [

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ax_api.e2b import snapshots
+from ax_api.e2b.interpreter import template as interpreter
 from substrate import aio
 from substrate.errors import InvalidArgument, NotFound
 from substrate.model import image_names
@@ -29,6 +30,8 @@ async def find(client: aio.Client, id: str) -> Source:
     for lookup in (_snapshot, _template, _image):
         with suppress(NotFound, InvalidArgument):  # It is not of that kind, or no name that one could have.
             return await lookup(client, id)
+    if id == interpreter.NAME:
+        raise NotFound(f"template {id!r} not found: make it with `ax e2b interpreter -a {client.atespace}`")
     raise NotFound(
         f"template {id[:200]!r} not found: "
         f'atespace "{client.atespace}" has no snapshot, template or image of that name'

@@ -101,3 +101,16 @@ def test_a_sandbox_with_the_old_guest_wakes_with_its_shell_and_processes(upgrade
     box.rollback(written["mark"])
     check(box)
     assert box.exec(["ls", "/workspace"]).stdout == b"file\n"
+
+
+def test_file_calls_work_beside_the_old_guest_or_say_why_not(upgraded):
+    client, _ = upgraded
+    with client.get("box").fork()[0] as box:
+        assert box.make_folder("made/inner").kind == "folder"
+        assert box.move("/tmp/file", "made/file").size == len("in RAM")
+        assert [each.name for each in box.list_files("made", depth=2)] == ["file", "inner"]
+        box.remove("made")
+        with pytest.raises(substrate.Missing, match="/workspace/made"):
+            box.stat("made")
+        with pytest.raises(substrate.Incompatible, match="started by a release that cannot"):
+            box.write_file("owned", "", user="nobody")

@@ -6,7 +6,9 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
+import httpx
 import psutil
 import pytest
 
@@ -58,6 +60,7 @@ def test_state_survives_ax_down_ctrl_c_sigterm_and_a_wrong_key(home, tmp_path):
         running, resting = Counter(client, "running"), Counter(client, "resting")
         running.visit(), resting.visit()
         resting.actor.suspend()
+        host = urlsplit(running.actor.url(running.actor.info().spec.port)).netloc
         processes = family(client.cluster().pid)
     listening = [each.laddr.ip for process in alive(processes) for each in listeners(process)]
     assert listening and set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
@@ -81,6 +84,8 @@ def test_state_survives_ax_down_ctrl_c_sigterm_and_a_wrong_key(home, tmp_path):
             running.visit(), resting.visit()
             resting.actor.suspend()
             assert running.actor.info().rollbacks == 0
+            router = f"http://127.0.0.1:{client.cluster().router_port}"
+            assert "ate-tier" in httpx.head(router, headers={"host": host}, timeout=120).headers
             processes = family(server.pid)
             os.killpg(server.pid, stop)  # To the whole group, as a terminal does.
             assert server.wait(60) == 0

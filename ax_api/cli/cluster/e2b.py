@@ -45,3 +45,28 @@ def env(session: Session) -> None:
     }
     for name, value in variables.items():
         click.echo(f"export {name}={shlex.quote(value)}")
+
+
+@e2b.command()
+@click.argument("packages", nargs=-1, metavar="[PACKAGE]...")
+@click.option("--index-url", default="", metavar="URL", help="A package index to use in place of PyPI.")
+@click.option("--egress", multiple=True, metavar="RULE", help="Another host that the build may reach.")
+@pass_session
+def interpreter(session: Session, packages: tuple[str, ...], index_url: str, egress: tuple[str, ...]) -> None:
+    """Make the template that the `e2b-code-interpreter` package starts from, or make it again.
+
+    It has Python with numpy, pandas and matplotlib, and bash. Name any other packages that it should have.
+
+    \b
+    Examples:
+      ax e2b interpreter
+      ax e2b interpreter scipy seaborn -a team
+    """
+    from ax_api.e2b.interpreter import template  # Late, to start quickly.
+    from substrate import Client
+
+    with Client(session.endpoint, session.atespace) as client:
+        template.install(
+            client, packages, index_url, egress, lambda data: click.echo(data, err=True, nl=False)
+        )
+    click.echo(f'template "{template.NAME}" is ready')

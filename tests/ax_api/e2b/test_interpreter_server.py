@@ -12,6 +12,7 @@ from e2b import ConnectionConfig, NotFoundException, SandboxException, TimeoutEx
 from e2b_code_interpreter import Sandbox
 from packaging.version import Version
 
+from ax_api.e2b.interpreter.sandbox.address import VARIABLES_HEADER, VISITOR_HEADER
 from tests.support.packages import installed
 
 START = "from ax_api.e2b.interpreter.sandbox.server import main; main()"
@@ -90,6 +91,18 @@ def test_variables_last_for_one_cell_and_stay_text(sandbox, language, code):
     before, awkward = printed(), 'it\'s "$(x)" \\n!'
     assert printed(A=awkward, HOME="/other") == f"{awkward} /other\n"
     assert printed() == before != ""
+
+
+def test_what_the_endpoint_says_of_a_request(sandbox):
+    def post(headers):
+        url = f"{sandbox.connection_config.api_url}/execute"
+        return httpx.post(url, headers=headers, json={"code": "ran = 1"}, timeout=120, trust_env=False)
+
+    assert post({VISITOR_HEADER: "true"}).status_code == 401
+    assert sandbox.run_code("ran").error.name == "NameError"
+    assert post({VARIABLES_HEADER: '{"LASTING": "yes"}'}).is_success
+    assert sandbox.run_code("import os; os.environ['LASTING']", envs={"LASTING": "no"}).text == "no"
+    assert sandbox.run_code("os.environ['LASTING']").text == "yes"
 
 
 def test_contexts(sandbox, tmp_path):

@@ -39,6 +39,7 @@ class Kernel:
         self._manager = _Manager(transport="ipc", connection_file=f"{self._folder.name}/kernel.json")
         self._manager.command = language.command
         self._stopped = False
+        self.given_variables: dict[str, str] = {}
 
     async def start(self, cwd: str) -> None:
         await self._manager.start_kernel(cwd=cwd)
@@ -130,19 +131,29 @@ class Context:
         async with self._running:
             await self._discard_kernel()
 
-    async def run(self, code: str, variables: dict[str, str]) -> AsyncGenerator[Event, None]:
-        """The cell's events. Closing this early interrupts the cell, and keeps the kernel."""
-        self._spawn(self._execute(code, variables, cell := Cell()))
+    async def run(
+        self, code: str, lasting: dict[str, str], variables: dict[str, str]
+    ) -> AsyncGenerator[Event, None]:
+        """The cell's events. Closing this early interrupts the cell, and keeps the kernel.
+
+        `lasting` are the sandbox's environment variables, and `variables` those of this cell alone.
+        """
+        self._spawn(self._execute(code, lasting, variables, cell := Cell()))
         try:
             while event := await cell.next():
                 yield event
         finally:
             cell.abandoned = True
 
-    async def _execute(self, code: str, variables: dict[str, str], cell: Cell) -> None:
+    async def _execute(
+        self, code: str, lasting: dict[str, str], variables: dict[str, str], cell: Cell
+    ) -> None:
         try:
             async with self._running:
                 kernel = await self._live_kernel()
+                if lasting and lasting != kernel.given_variables:
+                    await kernel.run(self.language.variables(lasting)[0])
+                    kernel.given_variables = lasting
                 setting, undoing = self.language.variables(variables)
                 if variables:
                     await kernel.run(setting)

@@ -13,10 +13,11 @@ from typing import Annotated, Any, TypeVar
 from aiohttp import web
 from pydantic import BaseModel, StringConstraints, ValidationError
 
+from .address import VARIABLES_HEADER, VISITOR_HEADER
 from .contexts import Context
 from .languages import BY_NAME, PYTHON, Language
 
-MAX_REQUEST_BYTES = 64 << 20
+MAX_REQUEST_BYTES, MAX_HEADER_BYTES = 64 << 20, 64 << 10
 # Loaded before the template's snapshot is taken, so that no sandbox waits for them.
 WARM_UP = "[__import__(name) for name in ('pandas', 'matplotlib.pyplot', 'e2b_charts')]"
 
@@ -45,7 +46,9 @@ class Server:
 
     async def application(self) -> web.Application:
         await self._default(PYTHON).prepare(WARM_UP)
-        application = web.Application(client_max_size=MAX_REQUEST_BYTES)
+        application = web.Application(
+            client_max_size=MAX_REQUEST_BYTES, handler_args={"max_field_size": MAX_HEADER_BYTES}
+        )
         application.add_routes(
             [
                 web.get("/health", self._health),
@@ -63,7 +66,10 @@ class Server:
         return web.json_response("OK")
 
     async def _execute(self, request: web.Request) -> web.StreamResponse:
+        if VISITOR_HEADER in request.headers:
+            raise web.HTTPUnauthorized(text="running code needs the sandbox's token in X-Access-Token")
         asked = await _parse(request, Execution)
+        lasting = json.loads(request.headers.get(VARIABLES_HEADER, "{}"))
         if asked.context_id and asked.language:
             raise web.HTTPBadRequest(text="give either a context or a language, and not both")
         context = (
@@ -72,7 +78,7 @@ class Server:
         response = web.StreamResponse(headers={"content-type": "application/x-ndjson"})
         await response.prepare(request)
         with suppress(ConnectionError):
-            async with aclosing(context.run(asked.code, asked.env_vars or {})) as events:
+            async with aclosing(context.run(asked.code, lasting, asked.env_vars or {})) as events:
                 async for event in events:
                     await response.write(json.dumps(event).encode() + b"\n")
         return response
