@@ -29,9 +29,11 @@ from tests.support.registry import layer
 CACHE_KEY = "c" * 64
 
 
-def call(work):
+async def call(work):
     """As a call to the server runs: in a task of its own, whose end releases what it held."""
-    return asyncio.ensure_future(work)
+    result = await asyncio.create_task(work)
+    await asyncio.sleep(0)  # For the task's callbacks.
+    return result
 
 
 @pytest.fixture
@@ -145,7 +147,7 @@ async def test_an_image_that_is_wanted_as_its_deletion_begins_is_made_again(rig,
     again = []
 
     async def begin():
-        again.append(call(rig.make("a", name="app:latest")))
+        again.append(asyncio.create_task(rig.make("a", name="app:latest")))
         while not any(rig.images.holds._by_task.values()):
             await asyncio.sleep(0.001)
 
