@@ -25,7 +25,7 @@ from bench.seaweed import seaweed
 from substrate.provision.cache import cache_dir, remove_tree
 
 BENCHMARKS = (
-    *("traffic", "capacity", "evictions", "create", "imports", "client"),
+    *("traffic", "capacity", "evictions", "create", "imports", "layers", "client"),
     *("small_server", "large_heap", "forks", "command", "tasks", "workspaces", "agents", "python_class"),
     "interpreter",
     *("load", "overload", "ray_peer", "sizes", "pauses", "density", "million", "leader", "programs", "soak"),
