@@ -16,7 +16,7 @@ from substrate.client.blocking import Client
 
 
 @click.command()
-@click.argument("context")
+@click.argument("folder", metavar="CONTEXT")
 @click.option("-t", "--tag", required=True, metavar="NAME[:TAG]", help="The image's name.")
 @click.option(
     "-f", "--file", metavar="FILE", help="The Dockerfile; - is stdin.  [default: CONTEXT/Dockerfile]"
@@ -44,7 +44,7 @@ from substrate.client.blocking import Client
 @pass_session
 def build(
     session: Session,
-    context: str,
+    folder: str,
     tag: str,
     file: str | None,
     args: Sequence[str],
@@ -68,7 +68,7 @@ def build(
     pairs = [each.partition("=") for each in args]
     with Client(session.endpoint, session.atespace) as client:
         reference = client.build(
-            context,
+            folder,
             tag,
             dockerfile=sys.stdin.buffer if file == "-" else file and Path(file).expanduser().absolute(),
             args={
