@@ -7,12 +7,13 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mappi
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from substrate.client import arguments, calls, fanout, files
+from substrate.client import arguments, calls, fanout, files, traces
 from substrate.client.arguments import Data, Duration, Text
 from substrate.client.link import Link
 from substrate.client.process import MAX_OUTPUT, Capture, OnOutput, Process, Transcript, execute
 from substrate.client.results import ActorInfo, Event, ExecResult, FileInfo, Item, Outcome, Value
 from substrate.client.shell import Shell
+from substrate.client.traces import TraceLine
 from substrate.errors import Missing, NotFound
 from substrate.model.units import parse_duration
 from substrate.proto import control_pb2 as pb
@@ -105,6 +106,12 @@ class Actor(Identity):
     def follow_logs(self) -> AsyncGenerator[bytes, None]:
         """What its command has printed, and then what it prints."""
         return self._log_chunks(follow=True)
+
+    async def trace(self) -> list[TraceLine]:
+        """What it has done, if it was created with `trace=True`. Never wakes it, and outlasts it."""
+        return [
+            line async for line in traces.read(self._link.transport, pb.TraceRequest(actor=self._link.record))
+        ]
 
     async def checkpoint(self) -> str:
         """Keep its present state, and return a mark for `rollback`."""

@@ -32,6 +32,7 @@ class SpecOptions(TypedDict, total=False):
     priority: int | None
     egress: Sequence[str] | None
     persist: Sequence[Text] | None
+    trace: bool
 
 
 def actor_spec(options: SpecOptions) -> pb.ActorSpec:
@@ -44,6 +45,7 @@ def actor_spec(options: SpecOptions) -> pb.ActorSpec:
         cwd=text(options.get("cwd") or "", "cwd"),
         user=user_name(options.get("user")),
         persist=texts(options.get("persist"), "persist"),
+        trace=bool(options.get("trace")),
     )
     if (patience := options.get("start_timeout")) is not None:
         spec.start_timeout = parse_duration(patience)

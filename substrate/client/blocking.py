@@ -104,6 +104,7 @@ class Actor(actor.Identity):
     delete = _blocking(actor.Actor.delete)
     logs = _blocking(actor.Actor.logs)
     follow_logs = _adapted(actor.Actor.follow_logs, iterate)
+    trace = _blocking(actor.Actor.trace)
     checkpoint = _blocking(actor.Actor.checkpoint)
     rollback = _blocking(actor.Actor.rollback)
     drop_checkpoint = _blocking(actor.Actor.drop_checkpoint)
@@ -175,6 +176,10 @@ class Client:
     put_secret = _blocking(client.Client.put_secret)
     secrets = _blocking(client.Client.secrets)
     delete_secret = _blocking(client.Client.delete_secret)
+    trace = _adapted(client.Client.trace, iterate)
+    set_quota = _blocking(client.Client.set_quota)
+    quota = _blocking(client.Client.quota)
+    usage = _blocking(client.Client.usage)
 
 
 def connect(

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from typing import IO, Any, Self, Unpack, cast
 
-from substrate.client import arguments, calls
+from substrate.client import arguments, calls, quotas, traces
 from substrate.client.actor import Actor
 from substrate.client.arguments import Duration, SpecOptions
 from substrate.client.endpoint import Endpoint
 from substrate.client.link import Link
+from substrate.client.traces import TraceLine
 from substrate.client.transport import Transport
 from substrate.errors import InvalidArgument
 from substrate.model.names import check_atespace, check_name
@@ -223,6 +224,35 @@ class Client:
 
     async def delete_secret(self, name: str) -> None:
         await self._transport.call("DeleteSecret", self._ref(name))
+
+    def trace(self, name: str, *, follow: bool = False, after: int = 0) -> AsyncGenerator[TraceLine, None]:
+        """The lines of the trace of a Task or traced actor, even a deleted one. `after` is a `seq`."""
+        after = arguments.whole_number(after, "after", least=0, most=2**62)
+        return traces.read(
+            self._transport, pb.TraceRequest(actor=self._ref(name), follow=follow, after=after)
+        )
+
+    async def set_quota(self, **limits: Unpack[quotas.Limits]) -> pb.Quota:
+        """Change the limits that are given; None removes one. It needs a token for the whole cluster."""
+        request = pb.Quota(atespace=self.atespace, limits=quotas.amounts(limits))
+        return cast(pb.Quota, await self._transport.call("SetQuota", request))
+
+    async def quota(self) -> pb.Quota | None:
+        """The atespace's `limits`, and what it has `used`. None if it has no quota."""
+        found: pb.QuotaList = await self._transport.call("ListQuotas", self._listing())
+        return found.quotas[0] if found.quotas else None
+
+    async def usage(
+        self, labels: Mapping[str, str] | None = None, *, by: Sequence[str] = ()
+    ) -> list[pb.TokenTotal]:
+        """The tokens used so far under all these labels, for each Model and each value of the labels `by`."""
+        request, keys, totals = self._listing(labels), arguments.texts(by, "by"), list[pb.TokenTotal]()
+        while True:
+            page: pb.TokenTotalList = await self._transport.call("ListUsage", request)
+            totals += page.totals
+            if not page.next_page_token:
+                return quotas.summed(totals, keys)
+            request.page_token = page.next_page_token
 
     def _handle(self, actor: pb.Actor) -> Actor:
         return Actor(Link.to(self._transport, actor))

@@ -944,7 +944,7 @@ class Access(_message.Message):
 
     @_builtins.property
     def usage_labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """The labels that its tokens count toward in ListTokenTotals, beside the actor's own."""
+        """The labels that its tokens count toward in ListUsage, beside the actor's own."""
 
     @_builtins.property
     def needs_approval(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

@@ -334,8 +334,8 @@ class ControlStub:
                 request_serializer=substrate_dot_proto_dot_control__pb2.ListRequest.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.QuotaList.FromString,
                 _registered_method=True)
-        self.ListTokenTotals = channel.unary_unary(
-                '/substrate.v1.Control/ListTokenTotals',
+        self.ListUsage = channel.unary_unary(
+                '/substrate.v1.Control/ListUsage',
                 request_serializer=substrate_dot_proto_dot_control__pb2.ListRequest.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.TokenTotalList.FromString,
                 _registered_method=True)
@@ -781,7 +781,7 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def ListTokenTotals(self, request, context):
+    def ListUsage(self, request, context):
         """The tokens that model calls have used, by atespace, Model and labels. Deleted actors still count.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -1150,8 +1150,8 @@ def add_ControlServicer_to_server(servicer, server):
                     request_deserializer=substrate_dot_proto_dot_control__pb2.ListRequest.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.QuotaList.SerializeToString,
             ),
-            'ListTokenTotals': grpc.unary_unary_rpc_method_handler(
-                    servicer.ListTokenTotals,
+            'ListUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListUsage,
                     request_deserializer=substrate_dot_proto_dot_control__pb2.ListRequest.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.TokenTotalList.SerializeToString,
             ),
@@ -2832,7 +2832,7 @@ class Control:
             _registered_method=True)
 
     @staticmethod
-    def ListTokenTotals(request,
+    def ListUsage(request,
             target,
             options=(),
             channel_credentials=None,
@@ -2845,7 +2845,7 @@ class Control:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/substrate.v1.Control/ListTokenTotals',
+            '/substrate.v1.Control/ListUsage',
             substrate_dot_proto_dot_control__pb2.ListRequest.SerializeToString,
             substrate_dot_proto_dot_control__pb2.TokenTotalList.FromString,
             options,

@@ -127,7 +127,7 @@ class ControlStub:
     """One short exchange of git's protocol version 2, under the egress checks, with no sandbox."""
     ListQuotas: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.QuotaList]
     """Each atespace that has a quota, with its use."""
-    ListTokenTotals: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.TokenTotalList]
+    ListUsage: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.TokenTotalList]
     """The tokens that model calls have used, by atespace, Model and labels. Deleted actors still count."""
     SetQuota: _grpc.UnaryUnaryMultiCallable[_control_pb2.Quota, _control_pb2.Quota]
     """The rest need a token for the whole cluster. For a token, the atespace "*" means that.
@@ -241,7 +241,7 @@ class ControlAsyncStub(ControlStub):
     """One short exchange of git's protocol version 2, under the egress checks, with no sandbox."""
     ListQuotas: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.QuotaList]  # type: ignore[assignment]
     """Each atespace that has a quota, with its use."""
-    ListTokenTotals: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.TokenTotalList]  # type: ignore[assignment]
+    ListUsage: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.TokenTotalList]  # type: ignore[assignment]
     """The tokens that model calls have used, by atespace, Model and labels. Deleted actors still count."""
     SetQuota: _aio.UnaryUnaryMultiCallable[_control_pb2.Quota, _control_pb2.Quota]  # type: ignore[assignment]
     """The rest need a token for the whole cluster. For a token, the atespace "*" means that.
@@ -714,7 +714,7 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         """Each atespace that has a quota, with its use."""
 
     @_abc_1.abstractmethod
-    def ListTokenTotals(
+    def ListUsage(
         self,
         request: _control_pb2.ListRequest,
         context: _ServicerContext,

@@ -29,6 +29,7 @@ def any_step(random, actor, now):
         lc.Postpone(30),
         lc.Defer("later"),
         lc.Serve(),
+        lc.SetExpiry(now + 5, flip()),
         lc.SetAlarm(now + 5),
         lc.Keep(("k",)),
         lc.Drop(kept),

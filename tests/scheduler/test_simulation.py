@@ -2,6 +2,7 @@ import pytest
 
 from substrate.worker import lifecycle
 from tests.scheduler.simulation.load import Load
+from tests.scheduler.simulation.quotas import WithQuotas
 from tests.scheduler.simulation.run import Simulation, simulate
 from tests.scheduler.simulation.sabotage import SABOTAGE, unpaced
 
@@ -13,6 +14,13 @@ def test_the_invariants_hold_under_faults(seed):
     simulation = simulate(seed)
     assert simulation.world.violations == [], f"replay with --first {seed} --seeds 1 --story"
     assert simulation.outcomes["request", "ok"] > 10
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_quotas_hold_under_faults_and_strand_nobody(seed):
+    simulation = simulate(seed, WithQuotas)
+    assert simulation.world.violations == [], f"replay with --quotas --first {seed} --seeds 1 --story"
+    assert any(event.detail == "quota" for event in simulation.world.events)
 
 
 def test_heavy_load_costs_no_lease_and_no_state():

@@ -38,6 +38,26 @@ def miscounts(scheduler):
                 short and room.coming_memory < room.reserve(),
             ),
         }
+    for atespace, allowance in occupancy.quotas.allowances.items():
+        own = [a for worker in workers for a in worker.activations if a.entry.actor.atespace == atespace]
+        standings = {each: accounting_of(each, now(), scheduler.policy) for each in own}
+        queued = {ticket for ticket in scheduler._placer.queue if ticket.atespace == atespace}
+        pairs |= {
+            f"{atespace}'s use": (
+                (allowance.residents, allowance.memory),
+                (len(own), sum(a.memory for a in own)),
+            ),
+            f"{atespace}'s leavers": (allowance._leaving_memory, sum(a.memory * a.leaving for a in own)),
+            f"{atespace}'s victims": (
+                {rank[-1] for rank in allowance._evictable},
+                {each for each, it in standings.items() if it.idle or it.in_demand},
+            ),
+            f"{atespace}'s tickets": (
+                set(allowance.admitted),
+                queued if allowance.limits_residents else set(),
+            ),
+            f"{atespace} waiting": (allowance in occupancy.quotas.waiting, bool(allowance.held)),
+        }
     for offers, rankings in occupancy.rooms._by_offers.items():
         rooms = [worker.room for worker in workers if worker.info.offers == offers]
         for name, ranking in rankings._asdict().items():

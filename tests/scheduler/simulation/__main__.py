@@ -5,6 +5,7 @@ import contextlib
 import sys
 
 from tests.scheduler.simulation.load import Load
+from tests.scheduler.simulation.quotas import WithQuotas
 from tests.scheduler.simulation.run import Simulation, simulate
 from tests.scheduler.simulation.sabotage import LOAD_SABOTAGE, SABOTAGE
 
@@ -17,13 +18,16 @@ def main():
     parser.add_argument(
         "--load", action="store_true", help="400 actors on two cores, in place of random faults"
     )
+    parser.add_argument("--quotas", action="store_true", help="give the atespaces quotas, which change")
     bugs = SABOTAGE | LOAD_SABOTAGE
     parser.add_argument("--sabotage", choices=bugs, help="plant a bug on purpose")
     options = parser.parse_args()
     failed = 0
     with bugs[options.sabotage]() if options.sabotage else contextlib.nullcontext():
         for seed in range(options.first, options.first + options.seeds):
-            simulation = simulate(seed, Load if options.load else Simulation)
+            simulation = simulate(
+                seed, Load if options.load else WithQuotas if options.quotas else Simulation
+            )
             if options.story:
                 print(*simulation.story, sep="\n")
             if simulation.world.violations:

@@ -46,6 +46,8 @@ class Simulation:
         self.random = self.world.random
         self.invariants = Invariants(self.world)
         self.servers = {}  # Schedulers, with their connections.
+        self.schedulers = []  # Also those that are still starting.
+        self.quotas = {}
         self.known = {}
         self.numbers = itertools.count()
         self.story = []
@@ -59,13 +61,18 @@ class Simulation:
             connection = Connection(self.world)
             scheduler = self.world.new_scheduler(connection)
             with contextlib.suppress(SchedulerError):
-                await scheduler.start("somewhere")
+                self.schedulers.append(scheduler)
+                await scheduler.start("somewhere", self.stored_quotas)
                 self.servers[scheduler] = connection
                 self.world.scheduler = scheduler
                 self.tell(f"term {scheduler.term} leads")
                 await scheduler.deposed()
                 del self.servers[scheduler]
+            self.schedulers.remove(scheduler)
             await asyncio.sleep(self.random.uniform(0, 2))
+
+    async def stored_quotas(self):
+        return self.quotas
 
     async def supervise(self, name, max_residents):
         while True:

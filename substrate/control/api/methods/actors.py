@@ -157,6 +157,7 @@ class ActorMethods(Methods):
             await self.actors.changes.apply(actor.id, self._record_token_account)
         shared = user_annotations.to_store(request.annotations, actor.annotations)
         annotations = [shared | {actor_status.SEED: str(seed)} for seed in seeds] or [shared] * count
+        position = self.actors.traces.position(actor)  # Now, since it runs on while its snapshot is stored.
         children = await self.scheduler.fork(
             actor.id,
             names,
@@ -165,6 +166,7 @@ class ActorMethods(Methods):
             annotations=annotations,
             suspend_at_expiry=request.suspend_at_expiry,
         )
+        self.actors.traces.forked(actor, position, children)
         return pb.ActorList(actors=[show_actor(child, self.scheduler) for child in children])
 
     async def WatchActors(self, request: pb.ListRequest, context: Context) -> AsyncIterator[pb.Event]:

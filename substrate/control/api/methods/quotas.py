@@ -25,7 +25,7 @@ class QuotaMethods(Methods):
     async def ListQuotas(self, request: pb.ListRequest, context: Context) -> pb.QuotaList:
         return pb.QuotaList(quotas=await self.quotas.list(self.allowed_scope(context, request.atespace)))
 
-    async def ListTokenTotals(self, request: pb.ListRequest, context: Context) -> pb.TokenTotalList:
+    async def ListUsage(self, request: pb.ListRequest, context: Context) -> pb.TokenTotalList:
         scope, token = self.allowed_scope(context, request.atespace), request.page_token or "0"
         if not (token.isascii() and token.isdigit() and len(token) < 20):
             raise InvalidArgument(f"{token[:80]!r} is not a page token")
