@@ -19,7 +19,7 @@ echo "$@" >> {calls}
 for word; do
   shift
   case $word in
-    *spec-validation*) ;;
+    *spec-validation* | --allow-suid) ;;
     {refused}) echo "no $word today" >&2; exit 3 ;;
     *) set -- "$@" "$word" ;;
   esac
