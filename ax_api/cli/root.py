@@ -31,6 +31,8 @@ SECTIONS = {
         "resume": ("tasks.lifecycle:resume", "Carry on where it was suspended"),
         "fork": ("tasks.lifecycle:fork", "Copy a Task or actor, memory included"),
         "rerun": ("tasks.results:rerun", "Start finished Tasks again, on fresh files"),
+        "approve": ("tasks.approvals:approve", "Approve what a Task is waiting to do"),
+        "deny": ("tasks.approvals:deny", "Deny what a Task is waiting to do"),
         "logs": ("tasks.logs:logs", "Print what its command wrote"),
         "outputs": ("tasks.results:outputs", "Fetch the files that a finished Task kept"),
         "ssh": ("sandbox.ssh:ssh", "Run a command or a shell in it"),

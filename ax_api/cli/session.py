@@ -21,7 +21,7 @@ from substrate.model.names import check_atespace
 if TYPE_CHECKING:
     import grpc
 
-    from ax_api.proto.ax_pb2_grpc import AXExtensionsStub, AXStub
+    from ax_api.proto.ax_pb2_grpc import AXExtensionsStub, AXStub, AXTeamStub
     from substrate.client.endpoint import Endpoint
     from substrate.proto.control_pb2_grpc import ControlStub
 
@@ -102,6 +102,12 @@ class Session:
         from ax_api.proto.ax_pb2_grpc import AXExtensionsStub
 
         return AXExtensionsStub(self.channel)
+
+    @functools.cached_property
+    def team(self) -> AXTeamStub:
+        from ax_api.proto.ax_pb2_grpc import AXTeamStub
+
+        return AXTeamStub(self.channel)
 
     def map(self, call: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         """`call` for each item, with several in progress at once. The results come in order."""

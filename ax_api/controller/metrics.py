@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from ax_api.controller.hooks import Hook
@@ -18,7 +15,7 @@ OUTCOMES = ("completed", "failed", "deadline", "not-started")
 
 class TaskMetrics(Hook):
     def __init__(self) -> None:
-        own = self._own = CollectorRegistry(auto_describe=True)
+        own = self.registry = CollectorRegistry(auto_describe=True)
         self._finished = Counter("ax_tasks_finished", "Tasks that ended, by how.", ["outcome"], registry=own)
         self._attempts = Counter("ax_task_attempts", "Starts of a Task's command.", ["kind"], registry=own)
         self._faults = Counter("ax_task_platform_faults", "Attempts that the platform ended.", registry=own)
@@ -34,14 +31,6 @@ class TaskMetrics(Hook):
             self._finished.labels(outcome)
         for kind in ("first", "later"):
             self._attempts.labels(kind)
-
-    @contextmanager
-    def shown_in(self, registry: CollectorRegistry) -> Iterator[None]:
-        registry.register(self._own)
-        try:
-            yield
-        finally:
-            registry.unregister(self._own)
 
     def saved(self, before: ax.TaskStatus, record: TaskRecord) -> None:
         task, after = record.resource, record.resource.status

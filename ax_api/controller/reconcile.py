@@ -213,6 +213,7 @@ class Reconciler:
         access = translation.access(
             self._task, found, self._intent.token_account, self._progress.mcp_rules if runs_on else ()
         )
+        translation.confine(access, self._task.spec, self._intent.parentage)
         missing = ", ".join(description for _, description in found.missing)
         if self._actor:
             await self._update_in_place(self._actor, access, found)

@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 
 from ax_api.controller.dependencies import Dependencies, model_secret, provider
 from ax_api.proto import ax_pb2 as ax
+from ax_api.resources.records import Parentage
 from ax_api.resources.render import to_dict, to_yaml
 from ax_api.resources.validation import binding_path
 from ax_api.workspaces.plan import declared_servers, egress_rule, url_rule
@@ -43,8 +44,9 @@ def describe_image(spec: ax.TaskSpec, digest: str) -> str:
     return f"the default image ({digest[:12]})" + (f", in place of {spec.image}" if spec.image else "")
 
 
-def gateway_rules(gateway: ax.Gateway | None) -> list[str]:
-    hosts = gateway.spec.egress.allowlist.hosts if gateway else ()
+def gateway_rules(gateway: ax.Gateway | None, *, needing_approval: bool = False) -> list[str]:
+    listed = gateway.spec.egress.allowlist.hosts if gateway else ()
+    hosts = [rule for rule in listed if rule.approval or not needing_approval]
     # In AX that range means `*`. As a CIDR it would match no name, and would open private addresses.
     return [
         egress_rule("*" if rule.host == "0.0.0.0/0" else rule.host, rule.port) for rule in hosts if rule.host
@@ -76,6 +78,7 @@ def access(task: ax.Task, found: Dependencies, token_account: str, kept: Sequenc
     """What the Task may reach. `kept` are the rules for MCP servers that its files already name."""
     return pb.Access(
         egress=dict.fromkeys([*gateway_rules(found.gateway), *mcp_rules(found), *kept]),
+        needs_approval=gateway_rules(found.gateway, needing_approval=True),
         models=map(model_route, found.models),
         max_tokens=task.spec.budget.max_tokens,
         token_account=token_account,
@@ -86,6 +89,17 @@ def access(task: ax.Task, found: Dependencies, token_account: str, kept: Sequenc
             for path, text in _documents(task, found).items()
         },
     )
+
+
+def confine(granted: pb.Access, spec: ax.TaskSpec, parentage: Parentage | None) -> None:
+    """Keep a child's access within its ancestors'. One that names no Model gets its parent's."""
+    if parentage:
+        bounds = pb.Access.FromString(parentage.bounds)
+        granted.outer_rules.extend(bounds.outer_rules)
+        granted.shared_budgets.extend(bounds.shared_budgets)
+        theirs = {route.name: route for route in bounds.models}
+        del granted.models[:]
+        granted.models.extend(theirs[name] for name in dict.fromkeys(spec.models or theirs) if name in theirs)
 
 
 def _documents(task: ax.Task, found: Dependencies) -> dict[str, str]:

@@ -1169,3 +1169,207 @@ class AXExtensions:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class AXTeamStub:
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.ListApprovals = channel.unary_unary(
+                '/ax.v1alpha1.AXTeam/ListApprovals',
+                request_serializer=ax__api_dot_proto_dot_ax__pb2.ListApprovalsRequest.SerializeToString,
+                response_deserializer=ax__api_dot_proto_dot_ax__pb2.ListApprovalsResponse.FromString,
+                _registered_method=True)
+        self.Approve = channel.unary_unary(
+                '/ax.v1alpha1.AXTeam/Approve',
+                request_serializer=ax__api_dot_proto_dot_ax__pb2.DecisionRequest.SerializeToString,
+                response_deserializer=ax__api_dot_proto_dot_ax__pb2.Approval.FromString,
+                _registered_method=True)
+        self.Deny = channel.unary_unary(
+                '/ax.v1alpha1.AXTeam/Deny',
+                request_serializer=ax__api_dot_proto_dot_ax__pb2.DecisionRequest.SerializeToString,
+                response_deserializer=ax__api_dot_proto_dot_ax__pb2.Approval.FromString,
+                _registered_method=True)
+        self.CreateChildTask = channel.unary_unary(
+                '/ax.v1alpha1.AXTeam/CreateChildTask',
+                request_serializer=ax__api_dot_proto_dot_ax__pb2.CreateChildTaskRequest.SerializeToString,
+                response_deserializer=ax__api_dot_proto_dot_ax__pb2.Task.FromString,
+                _registered_method=True)
+
+
+class AXTeamServicer:
+    """Missing associated documentation comment in .proto file."""
+
+    def ListApprovals(self, request, context):
+        """The requests that await a decision, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Approve(self, request, context):
+        """A decision is final: a second one fails with ALREADY_EXISTS.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Deny(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateChildTask(self, request, context):
+        """Makes a child of a running Task, under the same rules as if that had asked for it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AXTeamServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'ListApprovals': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListApprovals,
+                    request_deserializer=ax__api_dot_proto_dot_ax__pb2.ListApprovalsRequest.FromString,
+                    response_serializer=ax__api_dot_proto_dot_ax__pb2.ListApprovalsResponse.SerializeToString,
+            ),
+            'Approve': grpc.unary_unary_rpc_method_handler(
+                    servicer.Approve,
+                    request_deserializer=ax__api_dot_proto_dot_ax__pb2.DecisionRequest.FromString,
+                    response_serializer=ax__api_dot_proto_dot_ax__pb2.Approval.SerializeToString,
+            ),
+            'Deny': grpc.unary_unary_rpc_method_handler(
+                    servicer.Deny,
+                    request_deserializer=ax__api_dot_proto_dot_ax__pb2.DecisionRequest.FromString,
+                    response_serializer=ax__api_dot_proto_dot_ax__pb2.Approval.SerializeToString,
+            ),
+            'CreateChildTask': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateChildTask,
+                    request_deserializer=ax__api_dot_proto_dot_ax__pb2.CreateChildTaskRequest.FromString,
+                    response_serializer=ax__api_dot_proto_dot_ax__pb2.Task.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'ax.v1alpha1.AXTeam', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('ax.v1alpha1.AXTeam', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class AXTeam:
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def ListApprovals(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ax.v1alpha1.AXTeam/ListApprovals',
+            ax__api_dot_proto_dot_ax__pb2.ListApprovalsRequest.SerializeToString,
+            ax__api_dot_proto_dot_ax__pb2.ListApprovalsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Approve(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ax.v1alpha1.AXTeam/Approve',
+            ax__api_dot_proto_dot_ax__pb2.DecisionRequest.SerializeToString,
+            ax__api_dot_proto_dot_ax__pb2.Approval.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Deny(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ax.v1alpha1.AXTeam/Deny',
+            ax__api_dot_proto_dot_ax__pb2.DecisionRequest.SerializeToString,
+            ax__api_dot_proto_dot_ax__pb2.Approval.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateChildTask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ax.v1alpha1.AXTeam/CreateChildTask',
+            ax__api_dot_proto_dot_ax__pb2.CreateChildTaskRequest.SerializeToString,
+            ax__api_dot_proto_dot_ax__pb2.Task.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

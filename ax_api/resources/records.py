@@ -90,6 +90,39 @@ def task_key(task: ax.Task) -> Key:
     return Key.of(ax.Task, task.metadata.atespace, task.metadata.name)
 
 
+class Approval(msgspec.Struct):
+    """A request for a person's approval, and the decision."""
+
+    id: str
+    action: str
+    host: str  # Set if it is a Gateway that asks.
+    run: str  # Names the spec and the rerun that asked.
+    requested_at: float
+    attempt: int = 0  # The `files_version` that last asked.
+    state: str = "Pending"
+    reason: str = ""
+    decided_by: str = ""
+    decided_at: float = 0
+    is_used: bool = False  # The program has read the decision, so asking again is a new request.
+
+
+class Ancestor(NamedTuple):
+    name: str
+    uid: str
+
+
+class Parentage(msgspec.Struct):
+    """A child Task's place in its tree, and what it last learned of its parent."""
+
+    ancestors: list[Ancestor]  # Its parent first.
+    asked: str  # The fingerprint of its spec as the parent sent it.
+    bounds: bytes = b""  # A `pb.Access`: its ancestors' egress rules and budgets, and its parent's Models.
+    parent_boot: str = ""
+    why_parent_stopped: str = ""
+    is_parent_suspended: bool = False
+    resumes_with_parent: bool = False
+
+
 class Intent(msgspec.Struct):
     """What users asked of a Task, beyond its spec. Only the API writes this."""
 
@@ -103,6 +136,9 @@ class Intent(msgspec.Struct):
     timed_out: str = ""  # Why it is to end as if its own deadline had passed.
     timed_out_reason: str = ""  # In place of DeadlineExceeded.
     not_after: float = 0  # A deadline that it inherited, which counts whether or not it has started.
+    approvals: list[Approval] = []
+    parentage: Parentage | None = None
+    descendants: dict[str, str] = {}  # Name -> its parent's name. Some may be gone.
 
 
 class Refusal(NamedTuple):
@@ -298,7 +334,7 @@ class Records:
         return [Key.parse(key) for key in await self._redis.zrevrange(_index(kind, atespace), 0, -1)]
 
     async def scan(self, kind: type[R], atespace: str) -> AsyncGenerator[Record[R]]:
-        async with aclosing(self._existing(kind, await self.names(kind, atespace))) as records:
+        async with aclosing(self.existing(kind, await self.names(kind, atespace))) as records:
             async for record in records:
                 yield record
 
@@ -320,7 +356,7 @@ class Records:
             page = await self._redis.zrevrange(_index(kind, atespace), offset, offset + limit - 1)
             candidates, offset = [Key.parse(key) for key in page], 0
         found: list[R] = []
-        async with aclosing(self._existing(kind, candidates)) as records:
+        async with aclosing(self.existing(kind, candidates)) as records:
             async for record in records:
                 if not labels or labels.items() <= dict(record.resource.metadata.labels).items():
                     found.append(record.resource)
@@ -328,16 +364,16 @@ class Records:
                         break
         return found[offset:]
 
+    async def existing(self, kind: type[R], wanted: Sequence[Key]) -> AsyncGenerator[Record[R]]:
+        for start in range(0, len(wanted), BATCH):
+            for record in filter(None, await self._read(kind, wanted[start : start + BATCH])):
+                yield record
+
     async def _read(self, kind: type[R], wanted: Sequence[Key]) -> list[Record[R] | None]:
         pipeline = self._redis.pipeline(transaction=False)
         for key in wanted:
             pipeline.hgetall(keys.api_record(*key))
         return [_decode(kind, *row) for row in zip(wanted, await pipeline.execute(), strict=True)]
-
-    async def _existing(self, kind: type[R], wanted: Sequence[Key]) -> AsyncGenerator[Record[R]]:
-        for start in range(0, len(wanted), BATCH):
-            for record in filter(None, await self._read(kind, wanted[start : start + BATCH])):
-                yield record
 
     async def _write(self, writes: Sequence[_Write], version: str, announce: Announce) -> list[int]:
         whole_index = keys.api_index(writes[0].key.kind, EVERY_ATESPACE)

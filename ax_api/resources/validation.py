@@ -22,7 +22,7 @@ API_VERSION = "ax.io/v1alpha1"
 MAX_RESOURCE_BYTES = 1 << 20
 MAX_BINDINGS = 16
 MAX_HOSTS = 1000
-MAX_RETRIES = 1000
+MAX_RETRIES = MAX_CHILDREN = 1000
 BOOTSTRAP_TIMEOUT = "AX_BOOTSTRAP_TIMEOUT"
 PROVIDERS = ("anthropic", "google", "openai")
 
@@ -127,6 +127,8 @@ def _metadata(metadata: ax.ObjectMeta) -> Iterator[Problem]:
 def _task(spec: ax.TaskSpec) -> Iterator[Problem]:
     yield from _bindings(spec)
     yield from _resources(spec.resources)
+    if not 0 <= spec.children.max <= MAX_CHILDREN:
+        yield Problem(("spec", "children", "max"), f"must be from 0 to {MAX_CHILDREN}")
     yield from _results(spec)
     if re.search(r"^-|[\x00-\x1f\x7f]", spec.image):
         yield Problem(("spec", "image"), f"{spec.image[:80]!r} is not an image reference")
@@ -290,6 +292,9 @@ def _gateway(spec: ax.GatewaySpec) -> Iterator[Problem]:
             )
         if not 0 <= rule.port <= 65535:
             yield Problem((*path, "port"), "must be from 1 to 65535, or left out for every port")
+        yield from _one_of((*path, "approval"), rule.approval, ("required",))
+        if rule.approval and not rule.host:
+            yield Problem((*path, "host"), "name the host that needs approval")
 
 
 def _model(spec: ax.ModelSpec) -> Iterator[Problem]:

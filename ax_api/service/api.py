@@ -20,6 +20,7 @@ from ax_api.resources.records import EVERY_ATESPACE, Announce, Key, R, Record, R
 from ax_api.resources.validation import problems
 from ax_api.service.forks import fork
 from ax_api.service.watches import watch_tasks
+from ax_api.team.tree import Tree
 from substrate.control.api.extension import Context
 from substrate.control.auth.audit import MAX_BATCH
 from substrate.errors import InvalidArgument
@@ -45,7 +46,8 @@ def _check_batch(items: Sized) -> None:
 
 
 class AXService(AXServicer, AXExtensionsServicer):
-    def __init__(self, context: Context, records: Records) -> None:
+    def __init__(self, context: Context, records: Records, tree: Tree) -> None:
+        self._tree = tree
         self._authorize = context.authorize
         self._control = context.control
         self._records = records
@@ -122,7 +124,7 @@ class AXService(AXServicer, AXExtensionsServicer):
         parent = await self._record(ax.Task, request, context)
         if not 1 <= request.count <= MAX_FORKS:
             raise InvalidArgument(f"count must be from 1 to {MAX_FORKS}, not {request.count}")
-        children = await asyncio.shield(fork(self._records, self._control, parent, request.count))
+        children = await asyncio.shield(fork(self._records, self._control, self._tree, parent, request.count))
         return ax.ListTasksResponse(tasks=children)
 
     async def WatchTask(

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import secrets
 import uuid
-from functools import partial
 
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import edits, status
 from ax_api.resources.control import UID_LABEL, Control, call
 from ax_api.resources.records import Key, Records, TaskRecord, if_present
-from substrate.errors import AlreadyExists, Error, InvalidArgument
+from ax_api.team.tree import Tree
+from substrate.errors import Error, InvalidArgument
 from substrate.proto import control_pb2 as pb
 
 
-async def fork(records: Records, control: Control, parent: TaskRecord, count: int) -> list[ax.Task]:
+async def fork(
+    records: Records, control: Control, tree: Tree, parent: TaskRecord, count: int
+) -> list[ax.Task]:
     """Create the copies: records first, so that a crash leaves no actor without an owner."""
     atespace, name = parent.resource.metadata.atespace, parent.resource.metadata.name
     phase = parent.resource.status.phase
@@ -24,7 +26,7 @@ async def fork(records: Records, control: Control, parent: TaskRecord, count: in
     uid = uuid.uuid4().hex
     names = [f"{name[:52]}-{secrets.token_hex(5)}" for _ in range(count)]
     children = {Key.of(ax.Task, atespace, child): edits.fork(parent, child, uid) for child in names}
-    await records.edit_all(ax.Task, {key: partial(_create, child) for key, child in children.items()})
+    await tree.add_forks(parent, children)
     source = pb.Ref(atespace=atespace, name=name, id=parent.progress.actor_id)
     try:
         await call(control.Fork(pb.ForkRequest(actor=source, names=names, labels={UID_LABEL: uid})))
@@ -33,9 +35,3 @@ async def fork(records: Records, control: Control, parent: TaskRecord, count: in
         raise
     await records.edit_all(ax.Task, dict.fromkeys(children, if_present(edits.touch)))
     return [child.resource for child in children.values()]
-
-
-def _create(new: TaskRecord, old: TaskRecord | None) -> TaskRecord:
-    if old:
-        raise AlreadyExists(f'task "{new.resource.metadata.name}" already exists')
-    return new

@@ -54,7 +54,9 @@ class PreparationRequest:
         """A digest of the access and limits. Requests share a failure only if this is the same too."""
         access = self.base.access
         models = [route.SerializeToString(deterministic=True) for route in access.models]
-        return plan.digest(list(access.egress), models, access.max_tokens, self.base.memory, self.timeout)
+        outer = [each.SerializeToString() for each in (*access.outer_rules, *access.shared_budgets)]
+        rules = [*access.egress, *(f"approval {rule}" for rule in access.needs_approval), *outer]
+        return plan.digest(rules, models, access.max_tokens, self.base.memory, self.timeout)
 
 
 class Report(msgspec.Struct):
@@ -133,7 +135,12 @@ class Preparation:
             persist=[folder for folder in plan.layers(request.parts) if folder != "/workspace"]
         )
         spec.MergeFrom(request.base)
-        spec.access.ClearField("egress")
+        for rules in (
+            "egress",
+            "needs_approval",
+            "outer_rules",
+        ):  # Only our own code runs in the first stage.
+            spec.access.ClearField(rules)
         spec.access.MergeFrom(
             plan.clone_access(each.remote for part in request.parts for each in part.checkouts())
         )

@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -89,7 +89,8 @@ def launch(settings: Settings, report: Callable[[str], None] = lambda _: None, *
         process.stdout.close()
 
 
-def _new_throwaway_home() -> Path:
+@contextmanager
+def throwaway_home() -> Iterator[Path]:
     """Make a home in the user's cache, since /tmp is often in RAM, and remove abandoned ones."""
     parent = cache_dir() / "throwaway"
     parent.mkdir(parents=True, exist_ok=True)
@@ -97,7 +98,11 @@ def _new_throwaway_home() -> Path:
         with suppress(OSError):
             if time.time() - home.stat().st_mtime > STALE_SECONDS and not Home(home).is_claimed():
                 remove_tree(home)
-    return Path(tempfile.mkdtemp(dir=parent))
+    made = Path(tempfile.mkdtemp(dir=parent))
+    try:
+        yield made
+    finally:
+        remove_tree(made)
 
 
 class ThrowawayCluster:
@@ -109,10 +114,8 @@ class ThrowawayCluster:
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
-            if not (kept := self._given.get("home")):
-                scratch = _new_throwaway_home()
-                cleanup.callback(remove_tree, scratch)
-            settings = make_settings(**ANY_PORTS | self._given | {"home": kept or scratch})
+            home = (kept := self._given.get("home")) or cleanup.enter_context(throwaway_home())
+            settings = make_settings(**ANY_PORTS | self._given | {"home": home})
             self.home = Path(settings.home)
             launched = launch(settings, self._report, detached=False)
             self.process, self.addresses = launched.process, launched.addresses

@@ -18,6 +18,7 @@ from ax_api.cli.text import report
 from ax_api.cli.top import tables
 from ax_api.demo.agents import python_packages, run_agents
 from ax_api.demo.job import Outcome, run_job
+from ax_api.demo.team import TeamDemo
 from substrate.client.blocking import Client
 from substrate.client.endpoint import Endpoint
 from substrate.cluster.launch import ThrowawayCluster
@@ -44,7 +45,8 @@ def _count(name: str, least: int, most: int, **options: Any) -> Callable[[Any], 
 )
 @_count("--rounds", 2, 1000, default=2, help="Visits to each actor.")
 @click.option("--agents", is_flag=True, help="Run agents that mostly wait for their model, instead.")
-def demo(actors: int, slots: int, memory: str | None, rounds: int, agents: bool) -> None:
+@click.option("--team", is_flag=True, help="Run a lead agent and its 16 child Tasks, instead.")
+def demo(actors: int, slots: int, memory: str | None, rounds: int, agents: bool, team: bool) -> None:
     """Run many stateful HTTP servers in little memory on a throwaway cluster, and check every reply.
 
     \b
@@ -52,7 +54,10 @@ def demo(actors: int, slots: int, memory: str | None, rounds: int, agents: bool)
       ax demo
       ax demo --actors 20 --slots 4
       ax demo --memory 8Gi
+      ax demo --team --slots 1
     """
+    if agents and team:
+        raise click.UsageError("choose --agents or --team")
     if agents:
         _demo_agents()
         return
@@ -61,6 +66,9 @@ def demo(actors: int, slots: int, memory: str | None, rounds: int, agents: bool)
     room = max(slots * MEMORY_PER_SLOT, least) if memory is None else parse_size(memory)
     if room < least:
         raise click.UsageError(f"--memory must be at least {least >> 20}Mi")
+    if team:
+        _demo_team(workers, slots, room if memory else None)
+        return
     capacity = f"{slots} slots and {format_size(room)}"
     report(f"Starting a cluster with {capacity} on {workers} Ray worker{'s' * (workers > 1)}")
     settings = {
@@ -95,6 +103,16 @@ def _demo_agents() -> None:
     ]
     click.echo("\n".join(lines))
     if outcome.wrong:
+        raise click.exceptions.Exit(1)
+
+
+def _demo_team(workers: int, slots: int, memory: int | None) -> None:
+    report(f"Starting a cluster with {slots} slot{'s' * (slots > 1)}, and room in memory for as many Tasks")
+    each = slots // workers
+    settings = {"workers": workers, "slots": each, "max_residents": each}
+    wrong = TeamDemo(click.echo, report).run(**settings, **({"memory": memory // workers} if memory else {}))
+    click.echo("\n".join([*wrong, f"wrong results: {len(wrong)}"]))
+    if wrong:
         raise click.exceptions.Exit(1)
 
 

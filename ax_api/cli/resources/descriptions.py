@@ -80,6 +80,8 @@ def _task(task: ax.Task, actor: pb.Actor | None) -> Iterator[Field]:
     yield "Phase", phase(task)
     yield "Exit Code", str(status.exit_code) if status.HasField("exit_code") else ""
     yield "Parent", status.parent
+    yield "Max Children", str(spec.children.max or "")
+    yield "Pending Approval", _details(status.pending_approval.action, id=status.pending_approval.id)
     yield (
         "Attempts",
         _details(str(status.attempts or ""), retries=spec.retries, platformFaults=status.platform_faults),
@@ -112,7 +114,18 @@ def _task(task: ax.Task, actor: pb.Actor | None) -> Iterator[Field]:
 
 def _gateway(gateway: ax.Gateway) -> Iterator[Field]:
     yield "Listeners", [f"{one.name}: {one.port} ({one.protocol})" for one in gateway.spec.listeners]
-    yield "Egress Allowlist", [f"{one.host}:{one.port or '*'}" for one in gateway.spec.egress.allowlist.hosts]
+    hosts = gateway.spec.egress.allowlist.hosts
+    yield (
+        "Egress Allowlist",
+        [_details(f"{one.host}:{one.port or '*'}", approval=one.approval) for one in hosts],
+    )
+
+
+def _approval(approval: ax.Approval) -> Iterator[Field]:
+    yield "ID", approval.id
+    yield "Host", approval.host
+    yield "Requested", _ago(approval.requested_at.seconds)
+    yield "Action", approval.action
 
 
 def _workspace(workspace: ax.Workspace) -> Iterator[Field]:
@@ -233,6 +246,7 @@ def _worker(worker: pb.Worker) -> Iterator[Field]:
 
 
 _FIELDS: dict[kinds.Kind, Callable[[Any], Iterator[Field]]] = {
+    kinds.APPROVAL: _approval,
     kinds.GATEWAY: _gateway,
     kinds.WORKSPACE: _workspace,
     kinds.MODEL: _model,

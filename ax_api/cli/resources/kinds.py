@@ -54,6 +54,9 @@ class Kind(ABC):
         except NotFound:
             return None
 
+    def get_all(self, session: Session, atespace: str, name: str) -> list[Any]:
+        return [self.get(session, atespace, name)]
+
     def find_all(self, session: Session, refs: Sequence[Ref]) -> dict[Ref, Any]:
         """Those of these resources that exist."""
         found = session.map(lambda ref: self.find(session, *ref), refs)
@@ -187,6 +190,31 @@ class _Workers(Kind):
         yield from session.control.ListWorkers(pb.Empty()).workers
 
 
+class _Approvals(Kind):
+    """Requests that await a decision. They go by their Task's name, so one name can have several."""
+
+    def delete(self, session: Session, atespace: str, name: str) -> None:
+        raise click.UsageError("approvals cannot be deleted; `ax deny` ends one")
+
+    def get(self, session: Session, atespace: str, name: str) -> Any:
+        return self.get_all(session, atespace, name)[0]
+
+    def get_all(self, session: Session, atespace: str, name: str) -> list[Any]:
+        if found := session.team.ListApprovals(
+            ax.ListApprovalsRequest(atespace=atespace, name=name)
+        ).approvals:
+            return list(found)
+        raise NotFound(f'task "{name}" is not waiting for approval')
+
+    def select(self, session: Session, atespace: str, selector: Selector) -> list[Any]:
+        if selector.requirements:
+            raise click.UsageError("approvals have no labels")
+        return list(self._list(session, atespace, {}))
+
+    def _list(self, session: Session, atespace: str, labels: dict[str, str]) -> Iterator[Any]:
+        yield from session.team.ListApprovals(ax.ListApprovalsRequest(atespace=atespace)).approvals
+
+
 TASK = _Tasks("Task")
 WORKSPACE = AxKind("Workspace")
 GATEWAY = AxKind("Gateway")
@@ -196,7 +224,8 @@ ACTOR = _ControlKind("Actor")
 TEMPLATE = _ControlKind("ActorTemplate")
 IMAGE = _Images("Image")
 WORKER = _Workers("Worker", has_labels=False)
-KINDS = (TASK, WORKSPACE, GATEWAY, MODEL, SECRET, ACTOR, TEMPLATE, IMAGE, WORKER)
+APPROVAL = _Approvals("Approval", has_labels=False)
+KINDS = (TASK, APPROVAL, WORKSPACE, GATEWAY, MODEL, SECRET, ACTOR, TEMPLATE, IMAGE, WORKER)
 
 _BY_NAME = {kind.name: kind for kind in KINDS} | {"template": TEMPLATE}
 

@@ -51,7 +51,8 @@ def get(
 ) -> None:
     """List resources as a table, or print one as YAML.
 
-    KIND is tasks, workspaces, gateways, models, secrets, actors, actortemplates, images or workers. A
+    KIND is tasks, approvals, workspaces, gateways, models, secrets, actors, actortemplates,
+    images or workers. A
     secret's values are never shown.
 
     \b
@@ -79,7 +80,7 @@ def get(
 
         lines = [
             format_one(resources[0], output)
-            if len(names) == 1 and resources
+            if len(names) == len(resources) == 1
             else format_list(resources, output)
         ]
     if lines:
@@ -205,7 +206,7 @@ def _read(
     if names and (selectors or all_atespaces):
         raise click.UsageError("names cannot be combined with -l or -A")
     if names:
-        return [kind.get(session, session.atespace, name) for name in names]
+        return [one for name in names for one in kind.get_all(session, session.atespace, name)]
     return kind.select(session, _scope(session, all_atespaces), Selector.parse(*selectors))
 
 

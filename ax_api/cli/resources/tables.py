@@ -52,6 +52,13 @@ _COLUMNS: dict[kinds.Kind, Columns] = {
         "ATTEMPTS": lambda task: task.status.attempts,
         "TOKENS": lambda task: task.status.usage.prompt_tokens + task.status.usage.completion_tokens,
     },
+    kinds.APPROVAL: {
+        **_CONTROL,
+        "ID": lambda approval: approval.id,
+        "ASKED-BY": lambda approval: "gateway" if approval.host else "agent",
+        "AGE": lambda approval: since(approval.requested_at.seconds),
+        "ACTION": lambda approval: approval.action,
+    },
     kinds.GATEWAY: {
         **_AX,
         "LISTENERS": lambda g: ",".join(f"{one.port}/{one.protocol}" for one in g.spec.listeners),

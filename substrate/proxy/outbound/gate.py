@@ -70,7 +70,7 @@ class Gate:
     ) -> None:
         """Raise Refused unless every set of rules allows the host at these addresses."""
         for rules in rule_sets(access):
-            for address in addresses or [None]:
+            for address in (None, *addresses):
                 checks.recheck(parse_rules(rules.egress), host, port, address)
         for rules in rule_sets(access):
             if held := parse_rules(rules.needs_approval):

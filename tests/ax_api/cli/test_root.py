@@ -77,4 +77,4 @@ def test_ctx_says_where_the_server_came_from(run, tmp_path):
 def test_completion(run):
     assert "_AX_COMPLETE=zsh_complete" in run("completion", "zsh").stdout
     done = run(_AX_COMPLETE="bash_complete", COMP_WORDS="ax de", COMP_CWORD="1")
-    assert done.stdout.split() == ["plain,describe", "plain,delete", "plain,demo"]
+    assert done.stdout.split() == ["plain,describe", "plain,delete", "plain,deny", "plain,demo"]

@@ -9,7 +9,10 @@ from ax_api.proto import ax_pb2 as ax
 from substrate.proto import control_pb2 as pb
 
 HOSTILE = "a\x1b[2J\r\nName: forged\x9b\u202e"
-MESSAGES = [ax.Task, ax.Workspace, ax.Gateway, ax.Model, pb.SecretInfo, pb.Actor, pb.Template, pb.Worker]
+MESSAGES = [
+    *(ax.Task, ax.Approval, ax.Workspace, ax.Gateway, ax.Model),
+    *(pb.SecretInfo, pb.Actor, pb.Template, pb.Image, pb.Worker),
+]
 
 
 def poison(message):
