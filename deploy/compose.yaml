@@ -12,6 +12,7 @@ services:
     environment:
       AX_LISTEN: 0.0.0.0:8080
       AX_ROUTER_LISTEN: 0.0.0.0:8001
+      AX_E2B_LISTEN: 0.0.0.0:8002
       AX_METRICS_LISTEN: 0.0.0.0:9464
       AX_TLS_IN_FRONT: "true" # The ports are published on the host's loopback only.
       AX_REDIS: redis://:${REDIS_PASSWORD:?see docs/reference/deploy.md}@redis:6379
@@ -20,7 +21,7 @@ services:
       AWS_ACCESS_KEY_ID: ax
       AWS_SECRET_ACCESS_KEY: ${S3_SECRET:?see docs/reference/deploy.md}
       AWS_DEFAULT_REGION: us-east-1
-    ports: ["127.0.0.1:8080:8080", "127.0.0.1:8001:8001"]
+    ports: ["127.0.0.1:8080:8080", "127.0.0.1:8001:8001", "127.0.0.1:8002:8002"]
     volumes: ["ax:/var/lib/ax"]
     shm_size: 256m
     cap_drop: [ALL]

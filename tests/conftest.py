@@ -13,6 +13,12 @@ os.environ.update(
     GRPC_ENABLE_FORK_SUPPORT="0",
     RAY_USAGE_STATS_ENABLED="0",
 )
+# Nor E2B's service: until a test points its SDK at a cluster, it finds a closed port.
+os.environ.update(
+    dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), "http://127.0.0.1:1"),
+    E2B_DOMAIN="localhost:1",
+    E2B_API_KEY="e2b_00",
+)
 # Nor may one download gVisor's release. Name a build of your own to run the suite on that.
 os.environ["AX_RUNSC"] = os.environ.get("AX_RUNSC") or "debian"
 

@@ -19,4 +19,4 @@ spec:
     matchLabels: {app: ax}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: 8080}, {port: 8001}, {port: 9464}]
+    - ports: [{port: 8080}, {port: 8001}, {port: 8002}, {port: 9464}]

@@ -64,6 +64,7 @@ spec:
             - {name: AX_SLOTS, value: "8"} # Four for each core that a Ray worker's pod requests.
             - {name: AX_LISTEN, value: "0.0.0.0:8080"}
             - {name: AX_ROUTER_LISTEN, value: "0.0.0.0:8001"}
+            - {name: AX_E2B_LISTEN, value: "0.0.0.0:8002"}
             - {name: AX_METRICS_LISTEN, value: "0.0.0.0:9464"}
             - {name: AX_KEY_FILE, value: /etc/ax/key}
             - {name: AX_TLS_CERT, value: /etc/ax-tls/tls.crt}
@@ -71,6 +72,7 @@ spec:
           ports:
             - {name: api, containerPort: 8080}
             - {name: router, containerPort: 8001}
+            - {name: e2b, containerPort: 8002}
             - {name: metrics, containerPort: 9464}
           startupProbe: {httpGet: {path: /metrics, port: metrics}, periodSeconds: 5, failureThreshold: 60}
           readinessProbe: {httpGet: {path: /healthz, port: api, scheme: HTTPS}, periodSeconds: 2}
@@ -107,6 +109,7 @@ spec:
   ports:
     - {name: api, port: 8080, targetPort: api}
     - {name: router, port: 8001, targetPort: router}
+    - {name: e2b, port: 8002, targetPort: e2b}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

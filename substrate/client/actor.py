@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import secrets
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from substrate.client import arguments, calls, fanout, files, traces
+from substrate.client import arguments, calls, fanout, files, traces, watching
 from substrate.client.arguments import Data, Duration, Text
 from substrate.client.link import Link
 from substrate.client.process import MAX_OUTPUT, Capture, OnOutput, Process, Transcript, execute
@@ -84,10 +85,27 @@ class Actor(Identity):
     async def delete(self) -> None:
         await self._link.transport.call("DeleteActor", self._link.record)
 
-    async def set_ttl(self, ttl: Duration | None) -> ActorInfo:
-        """Have it deleted this long from now, or with None never. Does not wake it."""
-        request = pb.UpdateActorRequest(actor=self._link.record, ttl=arguments.seconds(ttl, "ttl"))
-        return ActorInfo.of(await self._link.transport.call("UpdateActor", request))
+    async def set_ttl(self, ttl: Duration | None, *, on_expiry: str = "delete") -> ActorInfo:
+        """Have it deleted, or suspended, this long from now; with None never. Does not wake it."""
+        return await self._update(
+            ttl=arguments.seconds(ttl, "ttl"), suspend_at_expiry=arguments.suspends(on_expiry)
+        )
+
+    async def set_egress(self, rules: Sequence[str]) -> ActorInfo:
+        """Replace its egress rules. Restarts nothing, and does not wake it."""
+        return await self._update(egress=pb.RuleList(rules=arguments.texts(rules, "rules")))
+
+    async def annotate(self, annotations: Mapping[str, str]) -> ActorInfo:
+        """Add or replace annotations. An empty value removes one. Does not wake it."""
+        return await self._update(annotations=arguments.annotation_map(annotations))
+
+    def unless_suspended(self) -> Actor:
+        """A handle whose commands and file calls never undo a `suspend`: they raise `Suspended`."""
+        return Actor(dataclasses.replace(self._link, unless_suspended=True))
+
+    async def usage(self) -> pb.SandboxUsage:
+        """The memory and disk that it uses, as its own programs see them."""
+        return cast(pb.SandboxUsage, await self._link.call("GetSandboxUsage", self._link.ref))
 
     async def url(self, port: int, ttl: Duration = "1h") -> str:
         """A URL at which anyone who has it reaches that port, with no header, until `ttl` has passed."""
@@ -134,6 +152,7 @@ class Actor(Identity):
         *,
         labels: Mapping[str, str] | None = None,
         ttl: Duration | None = None,
+        annotations: Mapping[str, str] | None = None,
         replace: bool = False,
     ) -> pb.Template:
         """Make a template whose actors start with its present files and processes. It runs on."""
@@ -142,25 +161,38 @@ class Actor(Identity):
             name=arguments.text(name, "name"),
             labels=arguments.labels(labels),
             ttl=arguments.seconds(ttl, "ttl"),
+            annotations=arguments.annotation_map(annotations),
             replace=replace,
         )
         return cast(pb.Template, await self._link.call("SaveTemplate", request))
 
     async def fork(
         self,
-        n: int = 1,
+        n: int | Sequence[str] = 1,
         *,
+        annotations: Mapping[str, str] | None = None,
+        on_expiry: str = "delete",
         labels: Mapping[str, str] | None = None,
         ttl: Duration | None = None,
         seeds: Iterable[int] | None = None,
     ) -> list[Actor]:
-        """Independent copies of its present state, with its labels and these. Python actors take `seeds`."""
+        """Independent copies of its present state: `n` of them, or one for each name in the list `n`.
+
+        They have its labels and annotations, and these. Python actors take `seeds`.
+        """
+        names: list[str] = []
+        if isinstance(n, Sequence) and not isinstance(n, str):
+            n = len(names := arguments.texts(n, "the forks' names"))
+        count = arguments.whole_number(cast(int, n), "the number of forks", least=0)
         request = pb.ForkRequest(
             actor=self._link.ref,
-            count=arguments.whole_number(n, "the number of forks", least=0),
+            count=count,
+            names=names,
+            annotations=arguments.annotation_map(annotations),
+            suspend_at_expiry=arguments.suspends(on_expiry),
             labels=arguments.labels(labels),
             ttl=arguments.seconds(ttl, "ttl"),
-            seeds=calls.seeds(seeds, n),
+            seeds=calls.seeds(seeds, count),
         )
         children = (await self._link.call("Fork", request)).actors if n else []
         return [Actor(Link.to(self._link.transport, child)) for child in children]
@@ -231,8 +263,34 @@ class Actor(Identity):
         start.id, start.stdin = arguments.text(id or "", "id"), stdin
         return self.process((await self._link.call("StartProcess", start)).id)
 
-    def process(self, id: str) -> Process:
-        """A background process that was started earlier, in this actor or before it was forked."""
+    def launch(
+        self,
+        command: Sequence[Text],
+        *,
+        cwd: Text | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
+        stdin: bool = False,
+        timeout: Duration | None = None,
+        terminal: tuple[int, int] | None = None,
+        id: str | None = None,
+    ) -> AsyncGenerator[pb.ProcessOutput, None]:
+        """`start` and `Process.consume` in one call, so that no output is lost. `terminal` is its size."""
+        start = arguments.process_request(command, cwd, env, timeout, user)
+        start.actor.CopyFrom(self._link.ref)
+        start.id, start.stdin = arguments.text(id or "", "id"), stdin
+        if terminal:
+            start.terminal.CopyFrom(arguments.terminal_size(terminal))
+        return self._link.stream("LaunchProcess", start)
+
+    async def processes(self) -> list[pb.ProcessInfo]:
+        """The background processes that still run."""
+        return list((await self._link.call("ListProcesses", self._link.ref)).processes)
+
+    def process(self, id: str | int) -> Process:
+        """A background process, by id or pid. It was started in this actor, or before it was forked."""
+        if isinstance(id, int):
+            return Process(self._link, "", arguments.whole_number(id, "a pid"))
         return Process(self._link, arguments.text(id, "id"))
 
     def shell(self, name: str = "default", *, user: str | int | None = None) -> Shell:
@@ -241,14 +299,26 @@ class Actor(Identity):
         return self._shells.setdefault((name, user), Shell(self._link, name, user))
 
     async def read_file(self, path: Text, *, user: str | None = None) -> bytes:
-        return b"".join([chunk async for chunk in files.read(self._link, path, user=user)])
+        return b"".join([chunk async for chunk in self.read_chunks(path, user=user)])
+
+    def read_chunks(self, path: Text, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
+        """A file's content, as it arrives."""
+        return files.read(self._link, path, user=user)
 
     async def write_file(
-        self, path: Text, data: Data, *, mode: int | None = None, user: str | None = None
+        self,
+        path: Text,
+        data: Data | AsyncIterable[bytes],
+        *,
+        mode: int | None = None,
+        user: str | None = None,
     ) -> None:
         """Write a file, which is replaced only once all of `data` has arrived. `user` becomes its owner."""
         mode = 0 if mode is None else arguments.whole_number(mode, "mode", most=0o7777)
-        await files.write(self._link, path, arguments.chunks(data, "data"), mode=mode, user=user)
+        if isinstance(data, AsyncIterable):
+            await files.write_async(self._link, path, data, mode, user)
+        else:
+            await files.write(self._link, path, arguments.chunks(data, "data"), mode=mode, user=user)
 
     async def stat(self, path: Text, *, user: str | None = None) -> FileInfo:
         return FileInfo.of(await self._link.call("GetFileInfo", files.path_request(self._link, path, user)))
@@ -281,6 +351,26 @@ class Actor(Identity):
         with suppress(*[Missing] * bool(missing_ok)):
             await self._link.call("RemoveFile", files.path_request(self._link, path, user))
 
+    async def watch(
+        self, path: Text, *, recursive: bool = False, user: str | None = None
+    ) -> AsyncGenerator[list[watching.Change], None]:
+        """A folder's changes, as they happen. The first list is empty, and comes once the watch has begun."""
+        async with aclosing(
+            watching.stream(self._link, await self.stat(path, user=user), recursive)
+        ) as lists:
+            async for changes in lists:
+                yield changes
+
+    async def start_watcher(
+        self, path: Text, *, recursive: bool = False, user: str | None = None
+    ) -> watching.Watcher:
+        """Collect a folder's changes in the sandbox, to be fetched later."""
+        return await watching.start(self._link, await self.stat(path, user=user), recursive)
+
+    def watcher(self, id: str) -> watching.Watcher:
+        """A watcher that was started earlier."""
+        return watching.Watcher(self._link, arguments.text(id, "id"))
+
     async def upload(self, local: Text, remote: Text) -> None:
         """Copy a file or folder to the path `remote`. Folders are merged."""
         await files.upload(self._link, local, remote)
@@ -303,6 +393,10 @@ class Actor(Identity):
         async with self._calling:
             request.actor.CopyFrom(self._link.ref)
             return await self._link.call("Call", request)
+
+    async def _update(self, **changes: Any) -> ActorInfo:
+        request = pb.UpdateActorRequest(actor=self._link.record, **changes)
+        return ActorInfo.of(await self._link.transport.call("UpdateActor", request))
 
     def _seen(self, actor: pb.Actor) -> ActorInfo:
         self._link.require_seen(actor.rollbacks)

@@ -126,6 +126,21 @@ def labels(given: Mapping[str, str] | None) -> dict[str, str]:
     return check_labels(_text_map(given, "labels"))
 
 
+def annotation_map(given: Mapping[str, str] | None) -> dict[str, str]:
+    return _text_map(given, "annotations")
+
+
+def suspends(on_expiry: str) -> bool:
+    if on_expiry not in ("delete", "suspend"):
+        raise InvalidArgument(f'on_expiry must be "delete" or "suspend", not {on_expiry!r}')
+    return on_expiry == "suspend"
+
+
+def terminal_size(size: tuple[int, int]) -> pb.TerminalSize:
+    rows, columns = (whole_number(each, "a terminal's rows and columns", most=0xFFFF) for each in size)
+    return pb.TerminalSize(rows=rows, columns=columns)
+
+
 def seconds(duration: Duration | None, what: str) -> float:
     """A duration in seconds. None gives zero, which is how Control spells "no limit"."""
     return 0 if duration is None else _positive(parse_duration(duration), what)

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from substrate.client import actor, calls, client, fanout, process, shell
+from substrate.client import actor, calls, client, fanout, process, shell, watching
 from substrate.client.arguments import Duration
 from substrate.client.endpoint import Endpoint
 from substrate.client.link import Link
@@ -67,6 +67,19 @@ class Process:
     wait = _blocking(process.Process.wait)
     write = _blocking(process.Process.write)
     signal = _blocking(process.Process.signal)
+    consume = _adapted(process.Process.consume, iterate)
+    resize = _blocking(process.Process.resize)
+
+
+class Watcher:
+    __doc__ = watching.Watcher.__doc__
+
+    def __init__(self, inner: watching.Watcher) -> None:
+        self._inner = inner
+        self.id = inner.id
+
+    changes = _blocking(watching.Watcher.changes)
+    stop = _blocking(watching.Watcher.stop)
 
 
 class Shell:
@@ -123,6 +136,16 @@ class Actor(actor.Identity):
     move = _blocking(actor.Actor.move)
     remove = _blocking(actor.Actor.remove)
     set_ttl = _blocking(actor.Actor.set_ttl)
+    set_egress = _blocking(actor.Actor.set_egress)
+    annotate = _blocking(actor.Actor.annotate)
+    unless_suspended = _adapted(actor.Actor.unless_suspended, lambda handle: Actor(handle._link))
+    usage = _blocking(actor.Actor.usage)
+    launch = _adapted(actor.Actor.launch, iterate)
+    processes = _blocking(actor.Actor.processes)
+    read_chunks = _adapted(actor.Actor.read_chunks, iterate)
+    watch = _adapted(actor.Actor.watch, iterate)
+    start_watcher = _adapted(actor.Actor.start_watcher, lambda work: Watcher(finish(work)))
+    watcher = _adapted(actor.Actor.watcher, Watcher)
     url = _blocking(actor.Actor.url)
     save_template = _blocking(actor.Actor.save_template)
     upload = _blocking(actor.Actor.upload)
@@ -162,6 +185,8 @@ class Client:
     workers = _blocking(client.Client.workers)
     create_template = _blocking(client.Client.create_template)
     templates = _blocking(client.Client.templates)
+    template = _blocking(client.Client.template)
+    list_page = _blocking(client.Client.list_page)
     delete_template = _blocking(client.Client.delete_template)
     images = _blocking(client.Client.images)
     image = _blocking(client.Client.image)

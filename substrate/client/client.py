@@ -10,6 +10,7 @@ from substrate.client.actor import Actor
 from substrate.client.arguments import Duration, SpecOptions
 from substrate.client.endpoint import Endpoint
 from substrate.client.link import Link
+from substrate.client.results import ActorInfo
 from substrate.client.traces import TraceLine
 from substrate.client.transport import Transport
 from substrate.errors import InvalidArgument
@@ -83,6 +84,9 @@ class Client:
     async def templates(self) -> list[pb.Template]:
         return list((await self._transport.call("ListTemplates", self._listing())).templates)
 
+    async def template(self, name: str) -> pb.Template:
+        return cast(pb.Template, await self._transport.call("GetTemplate", self._ref(name)))
+
     async def delete_template(self, name: str) -> None:
         await self._transport.call("DeleteTemplate", self._ref(name))
 
@@ -137,7 +141,9 @@ class Client:
         *,
         template: str | None = None,
         labels: Mapping[str, str] | None = None,
+        annotations: Mapping[str, str] | None = None,
         ttl: Duration | None = None,
+        on_expiry: str = "delete",
         **options: Unpack[SpecOptions],
     ) -> Actor:
         """Create an actor: only a record until something wakes it. Options override the template's."""
@@ -148,6 +154,8 @@ class Client:
             spec=arguments.actor_spec(options),
             labels=arguments.labels(labels),
             ttl=arguments.seconds(ttl, "ttl"),
+            annotations=arguments.annotation_map(annotations),
+            suspend_at_expiry=arguments.suspends(on_expiry),
         )
         return self._handle(await self._transport.call("CreateActor", request))
 
@@ -201,6 +209,16 @@ class Client:
             if not page.next_page_token:
                 return list(found.values())
             request.page_token = page.next_page_token
+
+    async def list_page(
+        self, labels: Mapping[str, str] | None = None, token: str = "", *, all_atespaces: bool = False
+    ) -> tuple[list[ActorInfo], str]:
+        """Some actors that have all these labels, by name and without their specs, and the next `token`."""
+        request = self._listing(labels)
+        request.atespace = "*" if all_atespaces else self.atespace
+        request.page_size, request.page_token = PAGE_SIZE, arguments.text(token, "token")
+        page: pb.ActorList = await self._transport.call("ListActors", request)
+        return [ActorInfo.of(actor) for actor in page.actors], page.next_page_token
 
     async def delete_actors(self, labels: Mapping[str, str]) -> int:
         """Delete every actor that has all these labels, and say how many there were."""

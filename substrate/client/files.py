@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import stat
 import warnings
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator
 from contextlib import aclosing
 from pathlib import Path, PurePosixPath
 
@@ -46,6 +46,47 @@ async def write(
 
     with sending(messages()) as requests:
         await link.call("WriteFile", requests)
+
+
+async def write_async(
+    link: Link, path: Text, data: AsyncIterable[bytes], mode: int, user: str | None
+) -> None:
+    """Like `write`, for data that an asyncio program is still receiving."""
+    import asyncio  # Late: the blocking client never needs it.
+
+    pieces, loop = aiter(data), asyncio.get_running_loop()
+    fetching: asyncio.Task[object] | None = None
+    abandoned = False
+
+    async def fetch() -> bytes:
+        nonlocal fetching
+        fetching, gathered, size = asyncio.current_task(), [], 0
+        while size < arguments.CHUNK_BYTES and not abandoned:
+            if (piece := await anext(pieces, None)) is None:
+                return b"".join(gathered)
+            gathered.append(piece)
+            size += len(piece)
+        if abandoned:
+            raise asyncio.CancelledError
+        return b"".join(gathered)
+
+    def chunks(chunk: bytes) -> Iterator[bytes]:
+        """Runs in gRPC's thread."""
+        while chunk:
+            yield from [chunk] if len(chunk) < 4 * arguments.CHUNK_BYTES else arguments.chunks(chunk, "data")
+            chunk = asyncio.run_coroutine_threadsafe(fetch(), loop).result()
+
+    if len(first := await fetch()) < arguments.CHUNK_BYTES:  # That is all, so it needs no thread.
+        file = pb.FileRequest(actor=link.ref, path=_remote(path), mode=mode, user=_user(user))
+        await link.call("WriteFile", [pb.WriteFileRequest(file=file, data=first, last=True)])
+        return
+    fetching = None
+    try:
+        await write(link, path, chunks(first), mode=mode, user=user)
+    finally:
+        abandoned = True
+        if fetching and fetching.cancel():
+            await asyncio.wait([fetching])
 
 
 async def upload(link: Link, local: Text, remote: Text) -> None:

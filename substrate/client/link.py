@@ -21,6 +21,7 @@ class Link:
     name: str
     id: str
     rollbacks: int
+    unless_suspended: bool = False
 
     @classmethod
     def to(cls, transport: Transport, actor: pb.Actor) -> Link:
@@ -32,7 +33,9 @@ class Link:
     @property
     def ref(self) -> pb.Ref:
         """A reference with the rollback count, for calls that depend on the actor's state."""
-        return pb.Ref(atespace=self.atespace, name=self.name, id=self.id, rollbacks=self.rollbacks)
+        ref = pb.Ref(atespace=self.atespace, name=self.name, id=self.id, rollbacks=self.rollbacks)
+        ref.unless_suspended = ref.keep_suspended = self.unless_suspended
+        return ref
 
     @property
     def record(self) -> pb.Ref:

@@ -111,12 +111,14 @@ def _exec_inputs(start: pb.StartProcessRequest, stdin: Iterator[bytes]) -> Itera
 class Process:
     """A background process. It and its output last across suspends, and a fork has its own copy."""
 
-    def __init__(self, link: Link, id: str) -> None:
+    _pid = 0  # Stands for the id. A handle that an earlier release pickled has none.
+
+    def __init__(self, link: Link, id: str, pid: int = 0) -> None:
         self._link = link
-        self.id = id
+        self.id, self._pid = id, pid
 
     def __repr__(self) -> str:
-        return f"<Process {self.id} in {self._link}>"
+        return f"<Process {self.id or self._pid} in {self._link}>"
 
     async def read(self, stdout_offset: int = 0, stderr_offset: int = 0) -> Output:
         """What it has printed from these offsets on, without waiting for more."""
@@ -149,6 +151,14 @@ class Process:
             raise Timeout(f"process {self.id} is still running after {timeout}") from None
         return transcript.result()
 
+    def consume(self) -> AsyncGenerator[pb.ProcessOutput, None]:
+        """Its pid, then its output from where the last such call stopped, then its exit. None is kept."""
+        return self._link.stream("ReadProcess", pb.ReadProcessRequest(process=self._ref(), consume=True))
+
+    async def resize(self, rows: int, columns: int) -> None:
+        """Change the size of its terminal."""
+        await self._send(pb.ProcessInput(resize=arguments.terminal_size((rows, columns))))
+
     async def write(self, data: bytes | str = b"", *, close: bool = False) -> None:
         """Write to its stdin, and with `close` end that. It must have been started with `stdin=True`."""
         for chunk in arguments.chunks(data, "data"):
@@ -180,4 +190,4 @@ class Process:
         await self._link.call("WriteProcess", pb.WriteProcessRequest(process=self._ref(), send=message))
 
     def _ref(self) -> pb.ProcessRef:
-        return pb.ProcessRef(actor=self._link.ref, id=self.id)
+        return pb.ProcessRef(actor=self._link.ref, id=self.id, pid=self._pid)

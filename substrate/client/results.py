@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar, cast
 
 from substrate.errors import Error, InvalidArgument, LimitExceeded, Missing
@@ -43,14 +43,19 @@ class ActorInfo:
     cpu: float = 0.0  # The cores that it has used lately.
     cpu_seconds: float = 0.0  # Since its last wake.
     unsaved: bool = False  # It has run since its last snapshot.
+    explicitly_suspended: bool = False  # On request, as opposed to parked by the scheduler.
+    annotations: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, actor: pb.Actor) -> ActorInfo:
         fields = {name: getattr(actor, name) for name in cls.__annotations__}
-        fields["labels"] = dict(actor.labels)
+        fields["labels"], fields["annotations"] = dict(actor.labels), dict(actor.annotations)
         fields["expires_at"] = actor.expires_at or None
         fields["exit_code"] = actor.exit_code if actor.HasField("exit_code") else None
         return cls(**fields)
+
+
+ActorInfo.annotations = {}  # For those stored ones: a field with a factory leaves no default on the class.
 
 
 @dataclass(frozen=True)

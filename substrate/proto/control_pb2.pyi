@@ -932,7 +932,9 @@ class Access(_message.Message):
     """Keep the requests and replies of model calls in the trace. It implies ActorSpec.trace."""
     @_builtins.property
     def egress(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """"HOST" or "HOST:PORT", where HOST is a name, "*.example.com", "*", an address or a CIDR."""
+        """"HOST" or "HOST:PORT", where HOST is a name, "*.example.com", "*", an address or a CIDR.
+        "!CIDR" keeps "*" from reaching that range.
+        """
 
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelRoute]: ...
@@ -1340,11 +1342,32 @@ class SaveTemplateRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AnnotationsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ACTOR_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     TTL_FIELD_NUMBER: _builtins.int
     REPLACE_FIELD_NUMBER: _builtins.int
+    ANNOTATIONS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The template's name, in the actor's atespace."""
     ttl: _builtins.float
@@ -1356,6 +1379,8 @@ class SaveTemplateRequest(_message.Message):
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """These two are for the actors that are made from it."""
 
+    @_builtins.property
+    def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1364,10 +1389,11 @@ class SaveTemplateRequest(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         ttl: _builtins.float = ...,
         replace: _builtins.bool = ...,
+        annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "labels", b"labels", "name", b"name", "replace", b"replace", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "annotations", b"annotations", "labels", b"labels", "name", b"name", "replace", b"replace", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1802,6 +1828,26 @@ class Labels(_message.Message):
 Global___Labels: _TypeAlias = Labels  # noqa: Y015
 
 @_typing.final
+class RuleList(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RULES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def rules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        rules: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rules", b"rules"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RuleList: _TypeAlias = RuleList  # noqa: Y015
+
+@_typing.final
 class UpdateActorRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1833,6 +1879,7 @@ class UpdateActorRequest(_message.Message):
     TTL_FIELD_NUMBER: _builtins.int
     ANNOTATIONS_FIELD_NUMBER: _builtins.int
     SUSPEND_AT_EXPIRY_FIELD_NUMBER: _builtins.int
+    EGRESS_FIELD_NUMBER: _builtins.int
     priority: _builtins.int
     """Restarts nothing. It counts for evictions and wakes at once, and for slots from the actor's next wake."""
     ttl: _builtins.float
@@ -1855,6 +1902,10 @@ class UpdateActorRequest(_message.Message):
     def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Merged with those that it has. An empty value removes one."""
 
+    @_builtins.property
+    def egress(self) -> Global___RuleList:
+        """Replaces the egress rules, and leaves the rest of its access alone."""
+
     def __init__(
         self,
         *,
@@ -1866,10 +1917,11 @@ class UpdateActorRequest(_message.Message):
         ttl: _builtins.float | None = ...,
         annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         suspend_at_expiry: _builtins.bool = ...,
+        egress: Global___RuleList | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_ttl", b"_ttl", "access", b"access", "actor", b"actor", "labels", b"labels", "priority", b"priority", "restart_with", b"restart_with", "ttl", b"ttl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_ttl", b"_ttl", "access", b"access", "actor", b"actor", "egress", b"egress", "labels", b"labels", "priority", b"priority", "restart_with", b"restart_with", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_ttl", b"_ttl", "access", b"access", "actor", b"actor", "annotations", b"annotations", "labels", b"labels", "priority", b"priority", "restart_with", b"restart_with", "suspend_at_expiry", b"suspend_at_expiry", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_ttl", b"_ttl", "access", b"access", "actor", b"actor", "annotations", b"annotations", "egress", b"egress", "labels", b"labels", "priority", b"priority", "restart_with", b"restart_with", "suspend_at_expiry", b"suspend_at_expiry", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015

@@ -166,3 +166,17 @@ async def test_a_wake_event_names_its_reason():
     await world.until(sleeper, State.RUNNING, within=5)
     details = [event.detail for event in world.happened("woke")]
     assert details == ["request", "poke", "timer", "request", "request", "turn"]
+
+
+@virtual_time
+async def test_an_expiry_can_suspend_an_actor_once_and_keep_it():
+    world, scheduler = await cluster(1)
+    id = await world.create("a")
+    await world.write(id, 1)
+    await scheduler.set_ttl(id, 10, suspend=True)
+    await asyncio.sleep(15)
+    actor = await scheduler.get_by_id(id)
+    assert (actor.state, actor.explicitly_suspended, actor.expires_at) == (State.SUSPENDED, True, None)
+    await scheduler.resume(id)
+    await asyncio.sleep(1)
+    assert world.state(id) is State.RUNNING

@@ -136,6 +136,7 @@ class ActorFactory:
         atespace, name = actor.atespace, check_name(request.name)
         template = pb.Template(atespace=atespace, name=name, golden=True, labels=check_labels(request.labels))
         template.ttl = specs.check_seconds(request.ttl, "ttl") or 0
+        template.annotations.update(user_annotations.check(request.annotations))
         if actor.kind == specs.PYTHON or actor.pins:
             what = "starts from a Workspace's files" if actor.pins else "is a Python object"
             raise InvalidArgument(f"actor {actor} {what}, so it cannot be a template: fork it")

@@ -57,10 +57,14 @@ class ActorMethods(Methods):
         specs.check_priority(request.priority)
         specs.check_seconds(request.ttl, "ttl")
         restart = request.HasField("restart_with")
+        if restart and request.HasField("egress"):
+            raise InvalidArgument("with `restart_with`, the egress rules go in its `access`")
         if restart:
             old_spec = pb.ActorSpec.FromString(actor.spec)
             self.guard.caller_of(context).vet(request.restart_with, old_spec.image_digest)
-        if actor.kind == specs.PYTHON and (restart or request.HasField("access")):
+        if actor.kind == specs.PYTHON and (
+            restart or request.HasField("access") or request.HasField("egress")
+        ):
             raise InvalidArgument(
                 f"actor {actor} is a Python object: only its labels, priority and ttl can change"
             )
@@ -74,6 +78,11 @@ class ActorMethods(Methods):
         return await self._show_now(actor)
 
     async def _update(self, request: pb.UpdateActorRequest, actor: Actor) -> None:
+        if request.HasField("egress"):
+            if not request.HasField("access"):
+                request.access.CopyFrom(pb.ActorSpec.FromString(actor.spec).access)
+                request.access.SetInParent()
+            request.access.egress[:] = request.egress.rules
         labels, spec = None, None
         annotations = user_annotations.to_store(request.annotations, actor.annotations)
         if request.HasField("labels"):
