@@ -15,10 +15,10 @@ from substrate.errors import InvalidArgument, NotFound, Unauthenticated
 from substrate.model import previews
 from substrate.model.error_mapping import as_user_error
 from substrate.model.previews import SEALED_NAME, Seals
+from substrate.proto.control_pb2 import ActorSpec
 from substrate.proxy.http.messages import Request, values
 from substrate.proxy.inbound.local_origin import LocalOrigin
 from substrate.proxy.inbound.routing import Target
-from substrate.proxy.outbound.connection import spec_of
 
 _EXPIRED = "this preview URL has expired"
 # The domain is not compared, so a URL also works through a tunnel, or a server with another setting.
@@ -54,7 +54,7 @@ class Previews:
         if expires_at <= time.time():
             raise Unauthenticated(_EXPIRED)
         actor = await self._find(actor_id)
-        previews.check_port(spec_of(actor.spec), host.port)  # The actor may have been given a Model since.
+        previews.check_port(ActorSpec.FromString(actor.spec), host.port)  # It may have got a Model since.
         target = Target(actor.atespace, actor.name, host.port, None, actor.id)
         try:
             async with asyncio.timeout(expires_at - time.time()) as scope:
