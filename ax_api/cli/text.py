@@ -34,6 +34,11 @@ def printable_lines(text: str) -> str:
     return _CONTROL_IN_LINES.sub(_escape, text)
 
 
+def json_for_terminal(text: str) -> str:
+    """The same JSON, with the control characters that JSON allows in strings escaped too."""
+    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
 def table(rows: Iterable[Sequence[object]], gap: int = 3) -> list[str]:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) + gap for column in zip(*cells, strict=True)]

@@ -91,6 +91,8 @@ def gc(session: Session, grace: str | None, adopt: bool) -> None:
     click.echo(f"Packs: {collected.deleted_packs} deleted, {collected.repacked_packs} shrunk.")
     if collected.image_bytes:
         click.echo(f"Images: {format_size(collected.image_bytes)} deleted.")
+    if collected.deleted_trace_segments:
+        click.echo(f"Traces: {collected.deleted_trace_segments} expired segments deleted.")
 
 
 @click.command()

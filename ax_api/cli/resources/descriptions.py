@@ -12,7 +12,7 @@ from google.protobuf import json_format
 
 from ax_api.cli.resources import kinds
 from ax_api.cli.resources.labels import format_labels
-from ax_api.cli.resources.tables import RESIDENT_HEADER, phase, resident_cells
+from ax_api.cli.resources.tables import RESIDENT_HEADER, phase, resident_cells, resource_rows
 from ax_api.cli.text import NONE, age, printable, since, table
 from ax_api.proto import ax_pb2 as ax
 from substrate.model.units import format_size
@@ -245,6 +245,11 @@ def _worker(worker: pb.Worker) -> Iterator[Field]:
     yield "Actors", _table(" ".join(("NAME", "ATESPACE", *RESIDENT_HEADER)), residents)
 
 
+def _quota(quota: pb.Quota) -> Iterator[Field]:
+    header, cells = resource_rows(kinds.QUOTA, [quota], without=["ATESPACE"])
+    return zip(map(str.title, header), cells, strict=True)
+
+
 _FIELDS: dict[kinds.Kind, Callable[[Any], Iterator[Field]]] = {
     kinds.APPROVAL: _approval,
     kinds.GATEWAY: _gateway,
@@ -254,5 +259,6 @@ _FIELDS: dict[kinds.Kind, Callable[[Any], Iterator[Field]]] = {
     kinds.ACTOR: _actor,
     kinds.TEMPLATE: _template,
     kinds.IMAGE: _image,
+    kinds.QUOTA: _quota,
     kinds.WORKER: _worker,
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,8 @@ from ax_api.cli.resources.labels import Selector
 from ax_api.cli.session import SLOW, Item, Session
 from ax_api.cli.text import did_you_mean
 from ax_api.proto import ax_pb2 as ax
-from substrate.errors import InvalidArgument, NotFound
+from substrate.errors import InvalidArgument, NotFound, PermissionDenied
+from substrate.model.names import check_atespace
 from substrate.proto import control_pb2 as pb
 
 ALL_ATESPACES = "*"
@@ -176,6 +178,34 @@ class _Images(_ControlKind):
         return dict(resource.config.labels)
 
 
+class _Quotas(Kind):
+    """An atespace has one quota, which has the atespace's name."""
+
+    def metadata(self, resource: Any) -> Any:
+        return pb.Ref(atespace=resource.atespace, name=resource.atespace)
+
+    def names(self, session: Session, *selectors: str) -> list[str]:
+        return [name for name in super().names(session, *selectors) if name == session.atespace]
+
+    def delete(self, session: Session, atespace: str, name: str) -> None:
+        removed = {field.name: -1 for field, _ in self.get(session, atespace, name).limits.ListFields()}
+        session.control.SetQuota(pb.Quota(atespace=name, limits=pb.QuotaAmounts(**removed)))
+
+    def get(self, session: Session, atespace: str, name: str) -> Any:
+        for quota in self._of(session, check_atespace(name)):
+            return quota
+        raise NotFound(f'atespace "{name}" has no quota')
+
+    def _list(self, session: Session, atespace: str, labels: dict[str, str]) -> Iterator[Any]:
+        """Without -a, all that the token may see."""
+        with suppress(PermissionDenied):
+            return self._of(session, atespace if "atespace" in session.flags else ALL_ATESPACES)
+        return self._of(session, atespace)
+
+    def _of(self, session: Session, atespace: str) -> Iterator[Any]:
+        return iter(session.control.ListQuotas(pb.ListRequest(atespace=atespace), timeout=SLOW).quotas)
+
+
 class _Workers(Kind):
     def delete(self, session: Session, atespace: str, name: str) -> None:
         raise click.UsageError("workers cannot be deleted; `ax drain` empties one")
@@ -223,9 +253,10 @@ SECRET = _ControlKind("Secret", has_labels=False)
 ACTOR = _ControlKind("Actor")
 TEMPLATE = _ControlKind("ActorTemplate")
 IMAGE = _Images("Image")
+QUOTA = _Quotas("Quota", has_labels=False)
 WORKER = _Workers("Worker", has_labels=False)
 APPROVAL = _Approvals("Approval", has_labels=False)
-KINDS = (TASK, APPROVAL, WORKSPACE, GATEWAY, MODEL, SECRET, ACTOR, TEMPLATE, IMAGE, WORKER)
+KINDS = (TASK, APPROVAL, WORKSPACE, GATEWAY, MODEL, SECRET, ACTOR, TEMPLATE, IMAGE, QUOTA, WORKER)
 
 _BY_NAME = {kind.name: kind for kind in KINDS} | {"template": TEMPLATE}
 

@@ -52,8 +52,8 @@ def get(
     """List resources as a table, or print one as YAML.
 
     KIND is tasks, approvals, workspaces, gateways, models, secrets, actors, actortemplates,
-    images or workers. A
-    secret's values are never shown.
+    images, quotas or
+    workers. A secret's values are never shown.
 
     \b
     Examples:

@@ -35,6 +35,11 @@ def resident_cells(resident: pb.Resident) -> tuple[object, ...]:
     return tier(resident), f"{resident.cpu:.2f}", size(resident.resident_memory), unsaved, resident.priority
 
 
+def _use(quota: Any, name: str, show: Callable[[int], str] = str) -> str:
+    limit = show(getattr(quota.limits, name)) if quota.limits.HasField(name) else "-"
+    return f"{show(getattr(quota.used, name))}/{limit}"
+
+
 RESIDENT_HEADER = ("TIER", "CPU", "MEMORY", "UNSAVED", "PRIORITY")
 
 _AX: Columns = {"NAME": lambda r: r.metadata.name, "ATESPACE": lambda r: r.metadata.atespace}
@@ -93,6 +98,15 @@ _COLUMNS: dict[kinds.Kind, Columns] = {
         "LAYERS": lambda image: image.layers,
         "SIZE": lambda image: size(image.size),
         **_AGE,
+    },
+    kinds.QUOTA: {
+        "ATESPACE": lambda quota: quota.atespace,
+        "RUNNING": lambda quota: _use(quota, "running"),
+        "MEMORY": lambda quota: _use(quota, "memory", size),
+        "WAITING": lambda quota: quota.waiting,
+        "ACTORS": lambda quota: _use(quota, "actors"),
+        "STORAGE": lambda quota: _use(quota, "storage", size),
+        "TOKENS": lambda quota: _use(quota, "tokens"),
     },
     kinds.WORKER: {
         "NAME": lambda worker: worker.name,
