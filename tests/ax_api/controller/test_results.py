@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from substrate.errors import InvalidArgument, Missing
 from tests.ax_api.controller.rig import eventually, kill_sandbox, message, reason, sh
 from tests.ax_api.controller.test_access import ASK
-from tests.support.models import KEY, FakeProvider
+from tests.support.models import KEY, Answer, FakeProvider
 
 
 def read(rig, name, path=""):
@@ -129,13 +129,15 @@ def test_a_lost_sandbox_uses_up_no_retry_and_no_attempt_resets_the_budget(rig):
 
 
 def test_a_providers_error_shows_and_a_finished_task_goes_after_its_time_to_live(rig):
-    with FakeProvider(key=KEY) as server:
-        rig.client.put_secret("key", {"k": "wrong"})
+    with FakeProvider(lambda call: Answer(f"no credit for {KEY}", status=429)) as server:
+        rig.client.put_secret("key", {"k": KEY})
         secret = {"name": "key", "key": "k"}
         rig.apply("Model", "m", provider="anthropic", model="big", base_url=server.url, secret_key=secret)
         rig.run("a", ASK, ttl_after_finished="1h")
     task = rig.task("a")
-    assert message(task, "ModelCallsAnswered") == 'the provider of Model "m" answered 401 Unauthorized'
+    assert message(task, "ModelCallsAnswered") == (
+        'the provider of Model "m" answered 429 Too Many Requests: no credit for [redacted]'
+    )
     rig.apply("Task", "a", command=sh(ASK), ttl_after_finished="2s")
     eventually(lambda: rig.is_gone("a"))
     assert not rig.client.actors()

@@ -15,7 +15,6 @@ from contextlib import (
 )
 from dataclasses import dataclass, replace
 from http import HTTPStatus
-from http.client import responses
 from urllib.parse import parse_qsl, urlencode
 
 import msgspec
@@ -267,12 +266,8 @@ class Models:
                 exchange.streamed = b"text/event-stream" in content_type
                 recording.fields |= {"status": reply.status, "streamed": exchange.streamed}
                 meter = _meter(call, events=exchange.streamed) if reply.status < 300 else None
-                if call.cost and not meter:
-                    answer = f"{reply.status} {responses.get(reply.status, '')}".strip()
-                    why = f'the provider of Model "{exchange.route.name}" answered {answer}'
-                    self._ledger.count_failure(exchange.actor.id, why)
                 if not meter:
-                    await connection.unless_reset(provider.relay(reply, exchange.caller))
+                    await self._relay_unmetered(exchange, provider, reply)
                     return b""
                 return await _relay_metered(exchange, provider, reply, meter, reservation)
         except asyncio.CancelledError:
@@ -283,6 +278,16 @@ class Models:
                 self._charge(exchange, reservation, meter)
             if cut:
                 self._ledger.count_cut(exchange.actor.id, cut)
+
+    async def _relay_unmetered(self, exchange: Exchange, provider: Upstream, reply: Reply) -> None:
+        """Relay a token count, or the provider's error, which is also recorded for `ax describe`."""
+        try:
+            await exchange.connection.unless_reset(provider.relay(reply, exchange.caller))
+        finally:
+            if exchange.call.cost:
+                answer = exchange.recording.provider_error()
+                why = f'the provider of Model "{exchange.route.name}" answered {answer}'
+                self._ledger.count_failure(exchange.actor.id, why)
 
     def _charge(self, exchange: Exchange, reservation: Reservation, meter: Meter) -> None:
         provider, cost = exchange.route.provider, exchange.call.cost

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import time
+from http import HTTPStatus
+from http.client import responses
 from typing import Any
 
 import msgspec
@@ -15,6 +17,7 @@ from substrate.proxy.outbound.models.meter import MAX_BUFFER_BYTES, events_data
 from substrate.traces.recorder import Traces
 
 REDACTED = "[redacted]"
+MAX_ERROR_BYTES = 8192
 SHORTEST_KEY = 6  # A shorter one, such as "none", is a stand-in, and removing it would damage the text.
 
 
@@ -29,6 +32,7 @@ class Recording:
         self._traces, self._actor, self._began = traces, actor, time.monotonic()
         self._api: Api | None = None
         self._request, self._reply = b"", bytearray()
+        self._error = b""
         self._finished = False
 
     def set_request(self, api: Api, body: bytes) -> None:
@@ -37,6 +41,17 @@ class Recording:
     def add_reply(self, piece: bytes) -> None:
         if self.keeps_bodies and len(self._reply) <= MAX_BUFFER_BYTES:
             self._reply += piece
+        if self.fields.get("status", 0) >= HTTPStatus.MULTIPLE_CHOICES and len(self._error) < MAX_ERROR_BYTES:
+            self._error += piece
+
+    def provider_error(self) -> str:
+        """The status of a reply that was no success and, if it has the usual JSON form, its message."""
+        status, body = self.fields["status"], _parse(self._error)
+        summary = f"{status} {responses.get(status, '')}".strip()
+        match body[0] if isinstance(body, list) and body else body:
+            case {"error": {"message": str(message)}} | {"error": str(message)} | {"message": str(message)}:
+                return f"{summary}: {self._clean(message)}"
+        return summary
 
     def finish(self, error: str = "") -> None:
         """Add the line, unless that has been done."""
