@@ -73,6 +73,7 @@ class Scheduler:
         *,
         wall_clock: Callable[[], float] = time.time,
         random: Random | None = None,
+        on_write: Callable[[Actor], None] = lambda _: None,
     ) -> None:
         self.policy = policy
         self._records = records
@@ -83,7 +84,12 @@ class Scheduler:
             lead, lambda victim, why: self._saves.evict(victim, why), due.on_vacancy
         )
         self._occupancy = placer.occupancy
-        actors = self._actors = ActorTable(lead, due.on_write, placer.replan)
+
+        def written(actor: Actor) -> None:
+            due.on_write(actor)
+            on_write(actor)
+
+        actors = self._actors = ActorTable(lead, written, placer.replan)
         calls = WorkerCalls(lead, fleet)
         activations = Activations(lead, actors, placer, calls)
         saver = Saver(lead, actors, calls, activations)
@@ -283,9 +289,10 @@ class Scheduler:
             id, lambda e: self._operations.resume(e, worker, boot, self._timeout(timeout))
         )
 
-    def touch(self, id: str) -> None:
-        """Record traffic to the actor, which restarts its idle time and counts it as thawed."""
+    def touch(self, id: str, calls: int = 0) -> None:
+        """Record traffic, which restarts the actor's idle time. `calls` began with no `acquire`."""
         if (entry := self._actors.entries.get(id)) and entry.activation:
+            entry.activation.calls += calls
             self._waker.touch(entry.activation, continued=entry.activation.open_calls > 0)
 
     def expect_idle(self, id: str, seconds: float) -> None:

@@ -41,6 +41,7 @@ from substrate.control.maintenance.image_collection import ImageCollection
 from substrate.control.metrics.gauges import read_gauges
 from substrate.control.metrics.held_bytes import HeldBytes
 from substrate.control.metrics.operations import Operations
+from substrate.control.peers.hub import PeerHub
 from substrate.control.streams.sessions import Sessions
 from substrate.control.workers.attacher import SessionAttacher
 from substrate.control.workers.boot import Booter
@@ -106,13 +107,16 @@ class Leader:
         traces = self.traces = tracing.traces
 
         def notify(event: Event) -> None:
-            for part in (traces, open_calls, sessions, exit_handler, egress):
+            for part in (traces, open_calls, sessions, exit_handler, egress, hub):
                 part.on_event(event)
             on_event(event)
             operations.event(event)
 
         events, late = Events(notify), _LateFleet(lambda: fleet)
-        scheduler = Scheduler(RedisRecords(redis), cast(Fleet, late), policy, events)
+        scheduler = Scheduler(
+            RedisRecords(redis), cast(Fleet, late), policy, events, on_write=lambda actor: hub.on_write(actor)
+        )
+        hub: PeerHub = PeerHub(key, redis, scheduler)
         secrets = Secrets(redis, key, settings.secrets_dir)
 
         exit_handler = ExitHandler(scheduler, events)
@@ -120,7 +124,9 @@ class Leader:
         links = WorkerLinks(key, scheduler, sessions, operations.timing)
         attacher, booter = SessionAttacher(scheduler, sessions, links), Booter(images, secrets, scheduler)
         python_calls, followers = PythonCalls(enabled=settings.runs_python_actors), LogFollowers()
-        fleet: Fleet = Fleet(scheduler, links, sessions, booter, python_calls, followers, operations.failure)
+        fleet: Fleet = Fleet(
+            scheduler, links, sessions, booter, python_calls, followers, operations.failure, hub.holders
+        )
         open_calls = OpenCalls(scheduler)
         actors = Actors(scheduler, attacher, open_calls, traces)
 
@@ -171,7 +177,7 @@ class Leader:
         held = HeldBytes(redis)
         self.read_gauges = partial(read_gauges, settings, scheduler, actors, egress, held, tracing)
         self.scheduler, self.sessions, self.links = scheduler, sessions, links
-        self.actors, self.egress = actors, egress
+        self.actors, self.egress, self.hub = actors, egress, hub
         self._guard, self._exit_handler = guard, exit_handler
         self._loops = (
             links.run,
@@ -184,12 +190,13 @@ class Leader:
         )
         self._images, self._background = images, Background()
 
-    async def start(self, address: str) -> None:
+    async def start(self, address: str, peer_host: str) -> None:
         """Wait until this server is elected, and then start its background work."""
         await self.scheduler.start(address, self._quotas.load)
         await self.egress.start()  # At once: kept model calls must be back before any actor wakes.
         await self._tracing.writer.take_over()
         await self._guard.tokens.load()
+        await self.hub.start(peer_host)
         self._images.forget_store()  # Another leader may have collected images, our default one too.
         await self._images.add("")
         for loop in self._loops:
@@ -197,6 +204,7 @@ class Leader:
 
     async def stop(self) -> None:
         await self.scheduler.stop()
+        await self.hub.stop()
         await self.sessions.close()
         await self.egress.stop()
         await self._exit_handler.background.cancel()

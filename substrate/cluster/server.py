@@ -154,7 +154,7 @@ class Server:
                     term.push_async_callback(leader.stop)
                     following = self._background.start(forwarder.follow(RedisRecords(redis)))
                     try:
-                        await leader.start(forwarder.address)
+                        await leader.start(forwarder.address, listeners.peer_host or "127.0.0.1")
                     finally:
                         following.cancel()
                         await asyncio.wait([following])

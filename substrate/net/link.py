@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import msgspec
 
+from substrate.net.tls import link_tls
 from substrate.protocol.messages import VERSION, Message
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ LENGTH = struct.Struct("!I")
 
 
 class Link(asyncio.Protocol):
-    """One end of a server-to-worker connection. Each pass of the event loop sends with one write."""
+    """One end of a link between two processes. Each pass of the event loop sends with one write."""
 
     def __init__(
         self,
@@ -54,6 +55,15 @@ class Link(asyncio.Protocol):
 
     def close(self) -> None:
         self._transport.abort()
+
+    async def dial(self, address: str) -> None:
+        """Connect to HOST:PORT and complete the handshake. Raises OSError."""
+        host, _, port = address.rpartition(":")
+        tls = link_tls(self._key, host, dialled=True)
+        async with asyncio.timeout(HANDSHAKE_SECONDS):
+            await self._loop.create_connection(lambda: self, host, int(port), ssl=tls)
+        if not await asyncio.shield(self.trusted):
+            raise ConnectionError("it did not show the cluster's key")
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

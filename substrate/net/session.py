@@ -1,8 +1,8 @@
-"""The server's end of the streams to one actor's guest. They stay open while it is suspended or moves.
+"""One process's end of its streams to one actor's guest. They stay open while it is suspended or moves.
 
-Nothing is ever sent twice. We stop sending before a worker is told to save, and the link keeps order, so
-a snapshot holds exactly the frames that were sent before it. What comes later waits in the backlog, which
-the streams' credit bounds. Both ends count bytes, and compare the counts at each handshake.
+Nothing is ever sent twice. We stop sending before a worker saves, and the link keeps order, so a snapshot
+holds exactly the frames that were sent before it. What comes later waits in the backlog, which the streams'
+credit bounds. We and the worker count bytes, and compare the counts at each handshake.
 """
 
 from __future__ import annotations
@@ -197,6 +197,8 @@ class Session:
         self._clock_lag = 0.0
         self.has_request = False  # The backlog holds data from a client's connection.
         self._backlog: list[bytes] = []
+        self._unsent: set[int] = set()  # The streams that were opened into the backlog.
+        self._unpause_on_answer = False
         self._sent = self._received = 0
         self._handshake_id = 0  # The ATTACH that awaits its answer. Frames before that are not for us.
         self._inherited: list[Stream] = []
@@ -231,6 +233,11 @@ class Session:
         )
 
     @property
+    def is_ready(self) -> bool:
+        """Whether what is sent now goes straight to the actor's worker."""
+        return self._transmit is not None and not self._paused
+
+    @property
     def open_streams(self) -> Streams:
         return Streams.CALL if self._calls else Streams.CONNECTION if self.streams else Streams.NONE
 
@@ -263,6 +270,8 @@ class Session:
             return
         self._backlog.append(frame)
         kind, number, _ = frames.HEADER.unpack_from(frame)
+        if kind == frames.OPEN:
+            self._unsent.add(number)
         self.has_request |= kind == frames.DATA and number in self.streams and self.streams[number].inbound
         if not self._transmit:
             self._listener.wanted(self)
@@ -275,13 +284,19 @@ class Session:
             self._calls.discard(stream.flow.id)
             self._announce_streams(before)
 
-    def attach(self, activation_id: ActivationId, transmit: Callable[[bytes], None]) -> None:
-        """`transmit` passes on `open_streams` too. It gets no bytes when only that has changed."""
+    def attach(
+        self, activation_id: ActivationId, transmit: Callable[[bytes], None], *, pipelined: bool = True
+    ) -> None:
+        """`transmit` passes on `open_streams` too. It gets no bytes when only that has changed.
+
+        Only the leader knows that the actor is there, and so may send before the handshake is answered.
+        """
         self.activation_id, self._transmit, self.stalled = activation_id, transmit, False
-        self._handshake_id, self._inherited = secrets.randbits(63) + 1, list(self.streams.values())
+        self._handshake_id, self._unpause_on_answer = secrets.randbits(63) + 1, not pipelined
+        self._inherited = [stream for number, stream in self.streams.items() if number not in self._unsent]
         history = {"actor": self.actor, "session": self._name, "sent": self._sent, "received": self._received}
         transmit(frames.encode(frames.ATTACH, self._handshake_id, msgspec.json.encode(history)))
-        self.unpause()
+        self.unpause() if pipelined else self.pause()
 
     def pause(self) -> None:
         self._paused = True
@@ -291,6 +306,7 @@ class Session:
         self._paused = False
         self._update_clock()
         backlog, self._backlog, self.has_request = self._backlog, [], False
+        self._unsent.clear()
         for frame in backlog:
             self.send(frame)
 
@@ -335,6 +351,8 @@ class Session:
         self.diverged |= bool(inherited) and not kept
         for stream in () if kept else inherited:
             stream.reset("the actor went back to a state from before this connection")
+        if self._unpause_on_answer:
+            self.unpause()
 
     def _on_stream_frame(self, kind: int, number: int, payload: bytes) -> None:
         if kind == frames.OPEN:

@@ -1,4 +1,4 @@
-"""The messages between a server and a worker. They arrive in order, so a stream can outlive a suspend."""
+"""The messages between our processes. They arrive in order, so a stream can outlive a suspend."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from scheduler.fleet import ActivationId, Launch, Reason, Report, Started
 VERSION = 1
 UNSAVEABLE = "Unsaveable"  # The code of a save that failed for something that the actor holds.
 CACHE_PRUNING = "cache-pruning"
+PEER_LINKS = "peer-links"  # A worker that offers this takes links from others than the leader.
+LEADER = "leader"  # Its name among a worker's peers.
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -24,6 +26,7 @@ class Hello(Message):
     term: int
     freeze_after: float = 0.0
     checkpoint_every: float = 0.0
+    has_proxies: bool = False  # If not, the leader serves outbound connections itself.
 
     @property
     def takes_reports(self) -> bool:
@@ -31,8 +34,16 @@ class Hello(Message):
         return bool(self.checkpoint_every)
 
 
+class PeerHello(Message):
+    """The first message of a proxy, or of a server for its own calls."""
+
+    name: str
+    is_proxy: bool = False  # It takes the new outbound connections of this worker's actors.
+
+
 class Start(Message):
     launch: Launch
+    peers: list[str] | None = None  # Those that may hold connections for the actor. None if unknown.
 
 
 class Woken(Struct):
@@ -151,6 +162,63 @@ class Stalled(Message):
     stalled: bool
 
 
+class Invite(Message):
+    """Asks a proxy to attach to an actor, which has opened a stream for it."""
+
+    activation_id: ActivationId
+    incarnation: int
+
+
+class Pause(Message):
+    """Asks a peer to send an actor nothing more, until `Resume`, `Parked` or `Ended`."""
+
+    activation_id: ActivationId
+    reason: Reason
+
+
+class Paused(Message):
+    activation_id: ActivationId
+    refusal: str = ""  # Why the actor must not be saved now.
+
+
+class Resume(Message):
+    activation_id: ActivationId
+
+
+class Parked(Message):
+    """The actor is not here. All that the peer has sent it is in its snapshot."""
+
+    activation_id: ActivationId
+
+
+class Ended(Message):
+    """The actor's sandbox was ended on request, and its streams with it."""
+
+    activation_id: ActivationId
+
+
+class Frozen(Message):
+    activation_id: ActivationId
+
+
+class WakeWanted(Message):
+    """A parked actor's snapshot holds frames that no peer has taken yet."""
+
+    activation_id: ActivationId
+
+
+class Request(Message):
+    """A call between the leader and a peer. With the id 0 it gets no reply."""
+
+    id: int
+    method: str
+    arguments: Raw
+
+
+class Cancel(Message):
+    id: int
+
+
 class Load(Message):
     report: Report
 
@@ -164,7 +232,8 @@ class Timing(Message):
     steps: dict[str, float]
 
 
-ToWorker = Hello | Call | Frames
-Reports = SaveDue | Captured | Stalled | Load
+ToWorker = Hello | Call | Frames | PeerHello | Paused
+ToPeer = Frames | Invite | Pause | Resume | Parked | Ended | Lost | Frozen | Stalled
+Reports = SaveDue | Captured | Stalled | Load | WakeWanted
 Notification = Frames | Lost | MemoryUse | Timing | Reports
 ToServer = Reply | Notification

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from scheduler import ActivationId, Actor, Grant
 from substrate.net.session import Service, Session, SessionState
 from substrate.net.sockets import ByteStream
 
@@ -16,6 +17,30 @@ class Connection:
     stream: ByteStream  # To a port in a sandbox. It outlives suspends and moves.
     tier: str  # Where the actor woke from: running, frozen, cached, stored or new.
     rollbacks: int
+
+
+class ActorSource(Protocol):
+    """What streams need of `Scheduler`, which documents these methods. A peer has a `RemoteScheduler`."""
+
+    async def get(self, atespace: str, name: str) -> Actor: ...
+
+    async def get_by_id(self, id: str) -> Actor: ...
+
+    def acquire(self, id: str) -> AbstractAsyncContextManager[Grant]: ...
+
+    def is_current(self, activation_id: ActivationId) -> bool: ...
+
+    def touch(self, id: str) -> None: ...
+
+    def expect_idle(self, id: str, seconds: float) -> None: ...
+
+    def wake_for_data(self, id: str, *, request: bool = False) -> None: ...
+
+    def sandbox_lost(self, activation_id: ActivationId, reason: str) -> None: ...
+
+    async def update(self, id: str, *, annotations: Mapping[str, str]) -> Actor: ...
+
+    async def checkpoint(self, id: str, *, keep: bool) -> str: ...
 
 
 class Connector(Protocol):

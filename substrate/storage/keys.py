@@ -13,6 +13,8 @@ _NOT_A_RECORD = KEY_PREFIX.replace(":", "-")  # The same hash tag, but outside A
 ALL_RECORDS = f"{KEY_PREFIX}*"  # A pattern for the keys that backups and restores cover.
 VERSION = f"{KEY_PREFIX}version"  # The version of the records as a whole.
 
+PEER_HUB = f"{_NOT_A_RECORD}peer-hub"  # The address at which peers link to the leader.
+
 # Hashes from "ATESPACE/NAME" to a record, by kind.
 TABLES = {
     kind: f"{KEY_PREFIX}{kind}s" for kind in ("template", "image", "build-step", "token", "quota", "secret")

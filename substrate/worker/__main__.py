@@ -23,7 +23,7 @@ from substrate.model.error_mapping import as_user_error
 from substrate.model.specs import CPU_LIMITS, IMAGE_USERS, PYTHON, WORKSPACE
 from substrate.net.tls import link_tls
 from substrate.proto.control_pb2 import ActorSpec
-from substrate.protocol.messages import CACHE_PRUNING
+from substrate.protocol.messages import CACHE_PRUNING, PEER_LINKS
 from substrate.provision import cache_dir
 from substrate.provision.gvisor import Runsc
 from substrate.storage.backend import connect_redis
@@ -78,7 +78,7 @@ async def serve(config: WorkerConfig) -> None:
     usual = ActorSpec(image_digest=config.default_image, runtime_digest=config.default_image)
     await gvisor.warm_up(Layout.of(usual, [WORKSPACE]))
     python = PythonClass(directory / "run" / "python", [directory, cache_dir()], permits.sandbox, cpu_limits)
-    offers |= python.needs | {CACHE_PRUNING, *by_need}
+    offers |= python.needs | {CACHE_PRUNING, PEER_LINKS, *by_need}
     classes: dict[str, SandboxClass] = {"gvisor": gvisor, PYTHON: python, **by_need}
     snapshots = Snapshots(
         repository, directory / "cache", config.cache_bytes, config.name, limits=config.limits

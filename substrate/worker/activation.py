@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
+from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, suppress
 from typing import Protocol
 
@@ -29,6 +30,7 @@ from substrate.worker.disk import DiskWatch
 from substrate.worker.guest_channel import GuestChannel, Status
 from substrate.worker.lifecycle import Effect
 from substrate.worker.limit_checks import LimitChecks
+from substrate.worker.multiplexer import Multiplexer, Peer, StoredStreams
 from substrate.worker.permits import Permits
 from substrate.worker.run_queue import Runner
 from substrate.worker.sandbox import SandboxClass, SandboxError
@@ -48,6 +50,8 @@ class Listener(Protocol):
 
     def on_step(self, activation: Activation, event: lifecycle.Event, before: lifecycle.State) -> None:
         """Called when the activation's phase has changed, or it has been lost."""
+
+    def deliver(self, activation: Activation, data: bytes, streams: messages.Streams) -> None: ...
 
     def thaw(self, activation: Activation) -> None:
         """It has something to do, though no frames have come for it."""
@@ -81,6 +85,7 @@ class Activation:
         snapshots: Snapshots,
         permits: Permits,
         listener: Listener,
+        serving: Callable[[str], Peer | None],
     ) -> None:
         self.activation_id = launch.activation_id
         self.lock = asyncio.Lock()
@@ -92,6 +97,14 @@ class Activation:
             weight=spec.cpu_request or spec.cpu or 1.0,
             only_serves_calls=spec.sandbox_class == PYTHON,
         )
+        self.multiplexer = Multiplexer(
+            launch.activation_id,
+            launch.incarnation,
+            serving,
+            lambda data, streams: listener.deliver(self, data, streams),
+            lambda: self.state.frozen,
+        )
+        self._saved_streams: StoredStreams | None = None
         self._state_lock = threading.RLock()  # The lease's thread fences.
         self._launch, self._spec, self._class = launch, spec, sandbox_class
         self._starter, self._snapshots, self._permits, self._listener = starter, snapshots, permits, listener
@@ -106,7 +119,7 @@ class Activation:
         held = self.limits.memory + self.disk.root_bytes if self.state.has_sandbox else self._launch.size
         return self._class.own_cost + held
 
-    async def start(self) -> messages.Woken:
+    async def start(self, peers: Collection[str] | None) -> messages.Woken:
         watch = Stopwatch()
         checkout, self._sandbox = await self._starter.start(self._launch, self._spec, self._class, watch.lap)
         self._checkout, self._booted = checkout, checkout.ram_dir is None
@@ -129,6 +142,9 @@ class Activation:
                 lambda: self._channel, sock=self._sandbox.channel
             )
             self.cpu = CpuMeter(self._sandbox.cpu_seconds(), time.monotonic())
+            if not self._booted:
+                stored = msgspec.json.decode(checkout.meta, type=SnapshotMeta).streams
+                self.multiplexer.restore(stored or None, peers, time.monotonic())
             undo.pop_all()
         self.apply(lifecycle.Start())
         self._listener.send(messages.Timing("wake", self._spec.sandbox_class, checkout.tier, watch.steps))
@@ -154,6 +170,7 @@ class Activation:
     def freeze(self, now: float) -> None:
         self.apply(lifecycle.Freeze())
         self.cpu.record(self._sandbox.cpu_seconds(), now)
+        self.multiplexer.announce_freeze()
         self._timed_since = now if self.runner.is_timed or not self.runner.probed else None
 
     def thaw(self, now: float) -> None:
@@ -166,7 +183,8 @@ class Activation:
         await self.proceed(committed=False)  # The scheduler may have lost our last answer.
         if reason in (Reason.EVICT, Reason.IDLE) and await self._is_busy():
             raise Busy("it is using CPU")
-        if self.state.clean and reason is not Reason.FILES and not self._has_work_buffered():
+        is_as_saved = not self._buffered_frames and self.multiplexer.state() == self._saved_streams
+        if self.state.clean and reason is not Reason.FILES and is_as_saved:
             if reason is Reason.IDLE and self._saved.needs_timer_wakes:
                 raise Busy("it may be waiting for a timer")
             self.apply(lifecycle.SkipSave(snapshot))
@@ -293,7 +311,10 @@ class Activation:
             lap=watch.lap,
         ).run()
         watch.lap("checkpoint")
-        meta = msgspec.json.encode(SnapshotMeta(files_version=self._spec.files_version))
+        streams = self._saved_streams = self.multiplexer.state()
+        meta = msgspec.json.encode(
+            SnapshotMeta(files_version=self._spec.files_version, streams=streams or msgspec.UNSET)
+        )
         async with self._permits.upload(limits.memory + self.disk.root_bytes):
             stats = await self._checkout.save(
                 snapshot, atespace=self._launch.atespace, ram_dir=ram_dir, meta=meta, skip_unchanged=True
@@ -307,7 +328,7 @@ class Activation:
         return Saved(
             stats.changed,
             self._class.needs,
-            status.needs_timer_wakes,
+            status.needs_timer_wakes or bool(streams),  # A wait on a connection may have a time-out.
             limits.footprint,
             stats.held_bytes,
             stats.uploaded_bytes,
@@ -333,10 +354,6 @@ class Activation:
         share = (self._sandbox.cpu_seconds() - used) / (time.monotonic() - began)
         return share > BUSY_SHARE or bool(runnable & self._sandbox.runnable())
 
-    def _has_work_buffered(self) -> bool:
-        """Whether any frames wait, other than a server's handshake, which a wake would repeat."""
-        return any(data[0] != frames.ATTACH for data in self._buffered_frames)
-
     def _on_status(self, status: Status) -> None:
         if not self._buffered_frames:
             self._listener.on_status(self, status)
@@ -350,7 +367,11 @@ class Activation:
         return reason or f"its sandbox ended unexpectedly. {self._sandbox.error_output()}".strip()
 
     def _forward(self, data: bytes) -> None:
-        self._listener.send(messages.Frames(self.activation_id, data))
+        try:
+            self.multiplexer.from_guest(data, time.monotonic())
+        except frames.ProtocolError as error:
+            self.lose(f"the guest broke the channel's protocol: {error}")
+            self._channel.close()
         self._listener.on_output(self)
 
     def _kill_processes(self, reason: str) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 
 import msgspec
 
-from scheduler.fleet import ActivationId, Busy, Gone, Launch, Resident
+from scheduler.fleet import ActivationId, Busy, Gone, Launch, Reason, Resident, Saved
 from snapshot import Snapshots
 from substrate.errors import Incompatible
 from substrate.model.error_mapping import as_user_error
@@ -28,6 +29,7 @@ from substrate.worker.lease import lease_clock
 from substrate.worker.limit_enforcer import LimitEnforcer
 from substrate.worker.load_reporter import LoadReporter
 from substrate.worker.node_disk import keep_disk_free, keep_pruning
+from substrate.worker.peers import Peers
 from substrate.worker.permits import Permits
 from substrate.worker.sandbox import SandboxClass, Unsaveable
 from substrate.worker.starter import Starter
@@ -66,6 +68,7 @@ class CommandHandler:
         self._dispatcher = Dispatcher(
             slots, permits.background_limit, self._send, self._on_change, self._on_lost
         )
+        self._peers = Peers(self._activations, self._under_lease)
         self._limit_enforcer = LimitEnforcer(residents, snapshots, memory_budget)
         self._reporter = LoadReporter(residents, self._dispatcher, self._send, memory_budget, workers_on_node)
 
@@ -74,10 +77,14 @@ class CommandHandler:
             self._under_lease(partial(self._on_message, link, message))
 
         def on_pressure(full: bool) -> None:
-            if link is self._link:
-                self._set_reading(not full)
+            self._peers.on_pressure(link, full)
+
+        async def remove_when_closed() -> None:
+            await link.closed.wait()
+            self._under_lease(partial(self._peers.remove, link))
 
         link = Link(self._key, _DECODER, on_message, dialled=False, on_pressure=on_pressure)
+        self._background.start(remove_when_closed())
         return link
 
     def watch_limits(self) -> None:
@@ -86,6 +93,7 @@ class CommandHandler:
         self._background.keep_running(partial(keep_disk_free, self._snapshots))
         self._background.keep_running(partial(keep_pruning, self._snapshots))
         self._background.keep_running(self._starter.keep_stocked)
+        self._background.keep_running(self._peers.keep_expiring)
         self._background.keep_running(return_memory_when_idle)
 
     def evict_from(self, images: StoredImages) -> None:
@@ -129,12 +137,17 @@ class CommandHandler:
             work()
 
     def _on_message(self, link: Link, message: messages.ToWorker) -> None:
-        if isinstance(message, messages.Hello):
-            self._follow(link, message)
-        elif isinstance(message, messages.Call):
-            self._background.start(self._reply_to(link, message))
-        elif activation := self._activations.get(message.activation_id):
-            self._dispatcher.deliver(activation, message.data, message.streams)
+        match message:
+            case messages.Frames():
+                self._peers.on_frames(link, message)
+            case messages.Call():
+                self._background.start(self._reply_to(link, message))
+            case messages.Paused():
+                self._peers.on_paused(link, message)
+            case messages.Hello():
+                self._follow(link, message)
+            case messages.PeerHello():
+                self._peers.on_hello(link, message)
 
     def _follow(self, link: Link, hello: messages.Hello) -> None:
         """Accept commands from one leader at a time, and never from an earlier term than the latest seen."""
@@ -143,10 +156,11 @@ class CommandHandler:
             return
         if self._link:
             self._link.close()
+            self._peers.remove(self._link)
         self._link, self._hello = link, hello
+        self._peers.add_leader(link, hello)
         self._dispatcher.follow(hello)
         self._reporter.start_afresh()
-        self._set_reading(True)
 
     def _send(self, message: messages.Message) -> None:
         if self._link and (self._hello.takes_reports or not isinstance(message, messages.Reports)):
@@ -155,10 +169,6 @@ class CommandHandler:
     def _on_change(self, activation: Activation) -> None:
         self._limit_enforcer.on_change(activation)
         self._reporter.on_change(activation)
-
-    def _set_reading(self, reading: bool) -> None:
-        for activation in self._activations.values():
-            activation.set_reading(reading)
 
     async def _reply_to(self, link: Link, call: messages.Call) -> None:
         result, fault = None, None
@@ -180,8 +190,8 @@ class CommandHandler:
 
     async def _perform(self, command: messages.Command) -> object:
         match command:
-            case messages.Start(launch):
-                return await self._start(launch)
+            case messages.Start(launch, peers):
+                return await self._start(launch, peers)
             case messages.Release(activation_id, committed):
                 if activation := self._activations.get(activation_id):
                     await self._release(activation, committed)
@@ -207,12 +217,23 @@ class CommandHandler:
             _require_usable(activation)
             match command:
                 case messages.Save(_, snapshot, reason):
-                    return await self._dispatcher.save(activation, snapshot, reason)
+                    return await self._save(activation, snapshot, reason)
                 case messages.Proceed(_, committed):
+                    activation.multiplexer.resume(time.monotonic())
                     await activation.proceed(committed)
         return None
 
-    async def _start(self, launch: Launch) -> messages.Woken:
+    async def _save(self, activation: Activation, snapshot: str, reason: Reason) -> Saved:
+        try:
+            # A sandbox runs on after a checkpoint, so frames may keep coming. But no Python call may begin.
+            if reason is not Reason.CHECKPOINT or activation.runner.only_serves_calls:
+                await self._peers.pause(activation, reason)
+            return await self._dispatcher.save(_require_usable(activation), snapshot, reason)
+        except BaseException:
+            activation.multiplexer.resume(time.monotonic())
+            raise
+
+    async def _start(self, launch: Launch, peers: list[str] | None) -> messages.Woken:
         spec = ActorSpec.FromString(launch.spec)
         if spec.sandbox_class not in self._classes:
             raise Incompatible(f"this worker does not run the sandbox class {spec.sandbox_class!r}")
@@ -220,18 +241,31 @@ class CommandHandler:
         needed = set() if launch.boot else launch.ram_needs & self._classes.keys()
         sandbox_class = self._classes[min(needed, default=spec.sandbox_class)]
         activation = Activation(
-            launch, spec, sandbox_class, self._starter, self._snapshots, self._permits, self._dispatcher
+            launch,
+            spec,
+            sandbox_class,
+            self._starter,
+            self._snapshots,
+            self._permits,
+            self._dispatcher,
+            self._peers.serving,
         )
         self._activations[activation.activation_id] = activation
         async with activation.lock:
             try:
-                return await self._dispatcher.start(activation)
+                return await self._dispatcher.start(activation, peers)
             except BaseException:
                 del self._activations[activation.activation_id]
                 raise
 
     async def _release(self, activation: Activation, committed: bool) -> None:
-        if not committed:
+        id, multiplexer, lost = activation.activation_id, activation.multiplexer, activation.state.lost
+        if committed:
+            multiplexer.end(messages.Parked(id))
+            if multiplexer.holds_frames:
+                self._send(messages.WakeWanted(id))
+        else:
+            multiplexer.end(messages.Lost(id, lost) if lost else messages.Ended(id))
             activation.interrupt_save()
             self._dispatcher.cancel_start(activation)
         async with activation.lock:

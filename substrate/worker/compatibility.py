@@ -13,6 +13,7 @@ from redis.asyncio import Redis
 from substrate.errors import Incompatible
 from substrate.guest import frames
 from substrate.storage import keys
+from substrate.worker.multiplexer import StoredStreams
 
 # x86 lists the kernel's own mitigations beside the instruction sets, and those change with its upgrades.
 _X86_INSTRUCTIONS = re.compile(
@@ -24,6 +25,7 @@ _X86_INSTRUCTIONS = re.compile(
 class SnapshotMeta(msgspec.Struct):
     guest_protocol: int = frames.VERSION
     files_version: int = 0  # As in the spec that the actor ran with.
+    streams: StoredStreams | msgspec.UnsetType = msgspec.UNSET
 
 
 def require_known_guest(meta: bytes) -> None:

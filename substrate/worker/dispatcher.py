@@ -6,11 +6,10 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from scheduler.fleet import Busy, Gone, Reason, Saved
 from scheduler.policy import Policy
-from substrate.guest import frames
 from substrate.protocol import messages
 from substrate.protocol.messages import Streams
 from substrate.worker import lifecycle
@@ -59,14 +58,14 @@ class Dispatcher:
 
     # Commands from the leader
 
-    async def start(self, activation: Activation) -> messages.Woken:
+    async def start(self, activation: Activation, peers: Collection[str] | None) -> messages.Woken:
         """Start it once it is admitted, since a sandbox that starts has unsaved work."""
         try:
             if not self.unsaved.admit(activation, activation.size, time.monotonic()):
                 self._starts[activation] = admitted = asyncio.get_running_loop().create_future()
                 self._review_saves()
                 await admitted
-            return await activation.start()
+            return await activation.start(peers)
         except BaseException:
             self._forget(activation)
             self._review_saves()
@@ -99,10 +98,7 @@ class Dispatcher:
         self.queue.on_streams(runner, streams, now)
         if data:
             activation.deliver(data)
-            # A new leader's handshake can wait for the next request, and so leaves the actor clean.
-            is_at_rest = runner.run_state is RunState.AWAITING_DATA and activation.state.clean
-            if not (is_at_rest and data[0] == frames.ATTACH):
-                self.queue.on_data(runner, now)
+            self.queue.on_data(runner, now)
         if runner.run_state is not RunState.RUNNING or self.queue.waiting:
             self._plan(now)
             self._report_stall(activation)
@@ -133,6 +129,7 @@ class Dispatcher:
                 self.unsaved.capture(activation)
                 if runner.only_serves_calls and not state.held:
                     self.send(messages.Captured(activation.activation_id))
+                    asyncio.get_running_loop().call_soon(activation.multiplexer.resume, now)
             case lifecycle.Proceed(committed) if not state.files_only:
                 (self.unsaved.commit if committed else self.unsaved.fail)(activation, now)
         if state.lost or (state.held and not before.held):
@@ -210,7 +207,8 @@ class Dispatcher:
         stalled = activation.runner.streams is Streams.CALL and state.is_usable and not state.takes_frames
         if stalled != (activation in self._stalled):
             (self._stalled.add if stalled else self._stalled.discard)(activation)
-            self.send(messages.Stalled(activation.activation_id, stalled))
+            self.send(message := messages.Stalled(activation.activation_id, stalled))
+            activation.multiplexer.tell(message)
 
     def _schedule_tick(self, at: float) -> None:
         if at < self._tick_at:

@@ -8,10 +8,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import scheduler
-from scheduler import Actor, Event, Scheduler
+from scheduler import Actor, Event
 from substrate import errors
 from substrate.model.error_mapping import as_user_error
 from substrate.net.session import Stream
+from substrate.proxy.interfaces import ActorSource
 from substrate.system.background import Background
 
 
@@ -27,7 +28,7 @@ class OpenCall:
 class OpenCalls:
     """Tracks calls in progress. Each wakes its actor again, as if it arrived just after the suspend."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: ActorSource) -> None:
         self._scheduler = scheduler
         self._by_actor: dict[str, set[OpenCall]] = {}
         self._background = Background()
@@ -65,8 +66,9 @@ class OpenCalls:
 
     async def _pin_again(self, actor_id: str, stream: Stream) -> None:
         try:
-            with suppress(scheduler.Unavailable):  # A shutdown ends the call, or is called off and wakes it.
+            # A shutdown ends the call, or is called off and wakes it.
+            with suppress(scheduler.Unavailable, errors.Unavailable):
                 async with self._scheduler.acquire(actor_id):
                     await stream.wait_for_reset()
-        except scheduler.SchedulerError as error:
+        except (scheduler.SchedulerError, errors.Error) as error:
             stream.fail(as_user_error(error) or errors.Unavailable(str(error)))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from scheduler import ActivationId, Event, Scheduler
+from scheduler import ActivationId, Event
 from scheduler.policy import backoff
 from substrate import errors
 from substrate.guest import frames
@@ -16,6 +16,8 @@ from substrate.guest.frames import ProtocolError
 from substrate.model import limits
 from substrate.model.error_mapping import as_user_error
 from substrate.net.session import Service, Session, SessionState, Stream
+from substrate.protocol.messages import Streams
+from substrate.proxy.interfaces import ActorSource
 from substrate.system.background import Background
 
 log = logging.getLogger(__name__)
@@ -44,7 +46,7 @@ class WakeBackoff:
 
 class Sessions:
     def __init__(
-        self, scheduler: Scheduler, on_exit: Callable[[Session], None], services: Services = dict
+        self, scheduler: ActorSource, on_exit: Callable[[Session], None], services: Services = dict
     ) -> None:
         """`on_exit` is called when a guest reports that its actor's command has ended."""
         self._scheduler, self._on_exit, self._services = scheduler, on_exit, services
@@ -56,7 +58,12 @@ class Sessions:
         self._wake_timers: dict[str, asyncio.TimerHandle | None] = {}
 
     def attach(
-        self, activation_id: ActivationId, incarnation: int, transmit: Callable[[bytes], None]
+        self,
+        activation_id: ActivationId,
+        incarnation: int,
+        transmit: Callable[[bytes], None],
+        *,
+        pipelined: bool = True,
     ) -> Session:
         self.check_incarnation(
             activation_id.actor, incarnation, errors.ConnectionLost("the actor was restarted")
@@ -65,7 +72,7 @@ class Sessions:
             self.by_actor[activation_id.actor] = Session(activation_id.actor, incarnation, self)
         session = self.by_actor[activation_id.actor]
         self._cancel_wake(activation_id.actor)
-        session.attach(activation_id, transmit)
+        session.attach(activation_id, transmit, pipelined=pipelined)
         return session
 
     def restore(self, actor: str, state: SessionState, services: Mapping[int, Service]) -> bool:
@@ -84,6 +91,27 @@ class Sessions:
 
     def is_attached(self, actor: str) -> bool:
         return actor in self.by_actor and self.by_actor[actor].activation_id is not None
+
+    def open_streams(self, activation_id: ActivationId) -> Streams:
+        session = self.by_actor.get(activation_id.actor)
+        return session.open_streams if session else Streams.NONE
+
+    def end_all_on(self, worker: str) -> list[str]:
+        """End the sessions whose link to a worker was lost, and return their actors."""
+        lost = [
+            id
+            for id, each in self.by_actor.items()
+            if each.activation_id and each.activation_id.worker == worker
+        ]
+        for actor in lost:
+            self.end(actor, errors.ConnectionLost("the link to the actor's worker was lost"))
+        return lost
+
+    def ask_for_wakes_again(self) -> None:
+        """Repeat the wakes that data waits for, to a leader that may not have heard of them."""
+        for session in self.by_actor.values():
+            if not session.activation_id and session.has_news:
+                self._wake(session)
 
     def park(self, session: Session) -> None:
         session.detach()
@@ -109,6 +137,10 @@ class Sessions:
             self.unattached.discard(actor.id)
         elif event.kind == "woke" and not self.is_attached(actor.id):
             self.unattached.add(actor.id)  # The answer to its start was lost.
+        elif event.kind == "suspended" and actor.id in self.by_actor and not self.is_attached(actor.id):
+            if self._wake_timers.get(actor.id) is None:  # It came and went before a peer could attach.
+                self._cancel_wake(actor.id)
+                self.wanted(self.by_actor[actor.id])
         elif event.kind in STATE_LOSS_EVENTS:
             failure = errors.ConnectionLost(f"actor {actor} was {event.kind}: {event.detail}")
             self.check_incarnation(actor.id, actor.incarnation, failure)

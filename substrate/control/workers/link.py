@@ -10,8 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from scheduler import ActivationId, Busy, Failed, Gone, Unreachable, WorkerInfo
-from substrate.net.link import HANDSHAKE_SECONDS, Link
-from substrate.net.tls import link_tls
+from substrate.net.link import Link
 from substrate.protocol import messages
 
 Result = TypeVar("Result")
@@ -26,19 +25,14 @@ class WorkerLink:
         on_notification: Callable[[messages.Notification], None],
         open_streams: Callable[[ActivationId], messages.Streams],
     ) -> None:
-        self._key, self._on_notification, self._open_streams = key, on_notification, open_streams
+        self._on_notification, self._open_streams = on_notification, open_streams
         self._link = Link(key, _DECODER, self._on_message, dialled=True)
         self._numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[messages.Reply]] = {}
 
     async def dial(self, worker: WorkerInfo, hello: messages.Hello) -> None:
         """Connect and complete the handshake. Raises OSError."""
-        host, _, port = worker.address.rpartition(":")
-        tls = link_tls(self._key, host, dialled=True)
-        async with asyncio.timeout(HANDSHAKE_SECONDS):
-            await asyncio.get_running_loop().create_connection(lambda: self._link, host, int(port), ssl=tls)
-        if not await self._link.trusted:
-            raise ConnectionError("it did not show the cluster's key")
+        await self._link.dial(worker.address)
         self._link.send(hello)
 
     async def run(self) -> None:

@@ -8,10 +8,9 @@ from contextlib import suppress
 from functools import partial
 from types import NoneType
 
-from scheduler import ActivationId, Scheduler, Unreachable
+from scheduler import Scheduler, Unreachable
 from substrate.control.streams.sessions import Sessions
 from substrate.control.workers.link import Result, WorkerLink
-from substrate.errors import ConnectionLost
 from substrate.protocol import messages
 from substrate.system.background import Background
 
@@ -80,7 +79,7 @@ class WorkerLinks:
     async def _dial(self, worker: str) -> WorkerLink | str:
         """The link, or why there is none."""
         info = self._scheduler.worker_info(worker)
-        link = WorkerLink(self._key, partial(self._on_notification, worker), self._open_streams)
+        link = WorkerLink(self._key, partial(self._on_notification, worker), self._sessions.open_streams)
         policy = self._scheduler.policy
         try:
             if info is None:
@@ -97,14 +96,8 @@ class WorkerLinks:
     async def _redial_when_lost(self, worker: str, link: WorkerLink) -> None:
         await link.run()
         del self._dials[worker]
-        for session in list(self._sessions.by_actor.values()):
-            if session.activation_id and session.activation_id.worker == worker:
-                self._sessions.end(session.actor, ConnectionLost("the link to the actor's worker was lost"))
+        self._sessions.end_all_on(worker)
         self._dialling(worker)
-
-    def _open_streams(self, activation_id: ActivationId) -> messages.Streams:
-        session = self._sessions.by_actor.get(activation_id.actor)
-        return session.open_streams if session else messages.Streams.NONE
 
     def _on_notification(self, worker: str, message: messages.Notification) -> None:
         match message:
@@ -116,6 +109,8 @@ class WorkerLinks:
                 self._scheduler.report_memory(activation_id, memory)
             case messages.SaveDue(activation_id):
                 self._scheduler.save_due(activation_id)
+            case messages.WakeWanted(activation_id):
+                self._scheduler.wake_for_data(activation_id.actor)
             case messages.Captured(activation_id):
                 if session := self._sessions.find(activation_id):
                     session.unpause()

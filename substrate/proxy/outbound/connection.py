@@ -8,10 +8,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from scheduler import Actor, Scheduler
+from scheduler import Actor
 from substrate.errors import ConnectionLost
 from substrate.net.session import Session, Stream
 from substrate.proto.control_pb2 import ActorSpec
+from substrate.proxy.interfaces import ActorSource
 
 
 @functools.lru_cache(maxsize=256)
@@ -22,7 +23,7 @@ def spec_of(stored: bytes) -> ActorSpec:
 
 @dataclass(frozen=True)
 class OutboundConnection:
-    scheduler: Scheduler
+    scheduler: ActorSource
     mark_reached: Callable[[str], Awaitable[None]]
     session: Session
     stream: Stream

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import msgspec
 
 import scheduler
-from scheduler import Actor, Event, Scheduler
+from scheduler import Actor, Event
 from substrate.errors import Error, InvalidArgument
 from substrate.model import egress_rules
 from substrate.model.access import GIT_PREFIX
@@ -23,7 +23,7 @@ from substrate.net.sockets import SocketStream, splice
 from substrate.proxy.guests import GuestHandlers
 from substrate.proxy.http.error_replies import send_error
 from substrate.proxy.http.http1 import Http1Caller
-from substrate.proxy.interfaces import SessionTable
+from substrate.proxy.interfaces import ActorSource, SessionTable
 from substrate.proxy.outbound import repositories
 from substrate.proxy.outbound.connection import OutboundConnection, spec_of
 from substrate.proxy.outbound.dialer import Dialer
@@ -58,7 +58,7 @@ class Destination(msgspec.Struct):
 class Egress:
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: ActorSource,
         publish: Callable[[Event], None],
         mark_reached: Callable[[str], Awaitable[None]],
         secrets: Secrets,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from substrate.control.actors.actors import connect_request
+from substrate.control.actors.streams import connect_request
 from substrate.control.api.methods.base import Context, Methods
 from substrate.errors import InvalidArgument, SetupError
 from substrate.model import previews, specs

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import nullcontext, suppress
 
 from scheduler import Actor
-from substrate.control.actors.actors import connect_request
+from substrate.control.actors.streams import connect_request
 from substrate.control.api.methods.base import Context, Methods, feeding, first_of
 from substrate.control.streams.processes import read_message, read_output, send_input, start_request
 from substrate.errors import InvalidArgument, Timeout

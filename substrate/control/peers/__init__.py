@@ -1,0 +1,1 @@
+"""How a process that does not lead reaches actors: a proxy, or a server for its own calls."""

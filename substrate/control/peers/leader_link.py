@@ -1,0 +1,124 @@
+"""A peer's link to whichever server leads, and whether what the peer knows can still be trusted."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+import scheduler
+from scheduler import RedisRecords
+from substrate.errors import Unavailable
+from substrate.net.rpc import LinkLost, Rpc
+from substrate.storage import keys
+from substrate.system.background import Background
+
+Result = TypeVar("Result")
+
+POLL_SECONDS = 0.1
+QUIET_SECONDS = 1.0  # A leader that is silent for this long may have been replaced.
+CUT_OFF_SECONDS = 10.0
+ELECTION_SECONDS = 15.0  # How long a call waits for there to be a leader.
+REDIS_SECONDS = 2.0
+
+
+class LeaderLink:
+    """Other parts add to `handlers` the methods that they serve to the leader.
+
+    Each of `on_link` is called with a new link before anything else is sent on it.
+    """
+
+    def __init__(self, key: bytes, redis: Redis, records: RedisRecords) -> None:
+        self._key, self._redis, self._records = key, redis, records
+        self.handlers: dict[str, Callable[..., Any]] = {"beat": self._beat}
+        self.on_link: list[Callable[[Rpc], None]] = []
+        self.address = ""
+        self._rpc: Rpc | None = None
+        self._linked = asyncio.Event()
+        self._heard_at = self._confirmed_at = time.monotonic()
+        self._background = Background()
+
+    @property
+    def is_linked(self) -> bool:
+        return self._rpc is not None
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether a leader may have changed things without our hearing of it. With none, nothing changes."""
+        return time.monotonic() - self._confirmed_at > CUT_OFF_SECONDS
+
+    def require_contact(self) -> None:
+        if self.is_cut_off:
+            raise Unavailable("this process is cut off from the cluster's leader")
+
+    def notify(self, method: str, *arguments: object) -> None:
+        """With no leader it is dropped. Use `on_link` to say again what must not be."""
+        if self._rpc:
+            self._rpc.notify(method, *arguments)
+
+    async def linked(self, patience: float | None = ELECTION_SECONDS) -> Rpc:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while not self._rpc or self._rpc.link.closed.is_set():
+                    self._linked.clear()
+                    await self._linked.wait()
+                return self._rpc
+        raise Unavailable("the cluster has no leader that this process can reach")
+
+    async def call(self, method: str, result: type[Result], *arguments: object) -> Result:
+        """Ask each leader in turn until one answers. So it must be safe to carry out twice."""
+        while True:
+            with suppress(LinkLost):
+                return await (await self.linked()).call(method, result, *arguments)
+
+    @asynccontextmanager
+    async def hold(self, method: str, result: type[Result], *arguments: object) -> AsyncIterator[Result]:
+        """As `call`, for `Rpc.hold`. The next leader knows nothing of what was held."""
+        async with AsyncExitStack() as held:
+            while True:
+                with suppress(LinkLost):
+                    rpc = await self.linked()
+                    value = await held.enter_async_context(rpc.hold(method, result, *arguments))
+                    break
+            yield value
+
+    async def run(self) -> None:
+        try:
+            while True:
+                if not self._rpc or time.monotonic() - self._heard_at > QUIET_SECONDS:
+                    with suppress(OSError, RedisError, scheduler.Unavailable):
+                        await self._follow_leader()
+                await asyncio.sleep(POLL_SECONDS)
+        finally:
+            await self._background.cancel()
+
+    async def _follow_leader(self) -> None:
+        asked_at = time.monotonic()
+        async with asyncio.timeout(REDIS_SECONDS):
+            leads, published = await self._records.leader(), await self._redis.get(keys.PEER_HUB)
+        address = str(published, "utf-8") if leads and isinstance(published, bytes) else ""
+        if not leads:
+            self._confirmed_at = max(self._confirmed_at, asked_at)
+        if self._rpc and address and address != self.address:
+            self._rpc.link.close()
+        elif not self._rpc and address:
+            await (rpc := Rpc(self._key, self.handlers, dialled=True)).link.dial(address)
+            self._rpc, self.address, self._heard_at = rpc, address, time.monotonic()
+            self._background.start(self._serve(rpc))
+            for callback in self.on_link:
+                callback(rpc)
+            self._linked.set()
+
+    async def _serve(self, rpc: Rpc) -> None:
+        try:
+            await rpc.run()
+        finally:
+            self._rpc = None
+
+    def _beat(self, _: Rpc) -> None:
+        self._heard_at = self._confirmed_at = time.monotonic()
