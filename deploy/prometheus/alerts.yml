@@ -66,6 +66,10 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "Parked background work is over a minute late for its timer wake."}
+      - alert: AxTraceLinesDropped
+        expr: increase(ax_trace_lines_total{outcome="dropped"}[10m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "The store is too slow for traces, which now have gaps."}
       - alert: AxServerErrors
         expr: sum(increase(ax_grpc_calls_total{code=~"UNKNOWN|INTERNAL|DATA_LOSS"}[5m])) > 0
         for: 10m

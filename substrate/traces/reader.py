@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 import msgspec
 
 from snapshot import ObjectStore
+from snapshot.threads import TRANSFER, in_thread
 from substrate.errors import NotFound
 from substrate.traces.index import TraceIndex
 from substrate.traces.lines import Line, encode, render
@@ -72,7 +73,7 @@ class TraceReader:
             sealed = self._store.get(object_key(frame.segment), frame.offset, frame.length)
             return unseal(self._key, trace, frame, sealed)
 
-        return await asyncio.to_thread(read)
+        return await in_thread(TRANSFER, read)
 
     async def _lines(self, trace: TraceId, head: Head, after: int) -> AsyncIterator[bytes]:
         expired, frames = await self.frames(trace, head, after)

@@ -73,7 +73,7 @@ class Traces:
             fields |= {"actor_id": actor.id, "image": spec.image, **_shortened(spec.command)}
         elif event.kind == "exited":
             fields["exit_code"] = actor_status.exit_code(actor)
-        ends = True if event.kind == "deleted" and trace.owner == actor.id else None
+        ends = True if event.kind == "deleted" else None
         self.writer.add(trace, Line(time.time(), "lifecycle", encode(fields), ends=ends))
 
     def position(self, actor: Actor) -> Line:

@@ -53,7 +53,7 @@ def walk(seed):
 
 
 def test_the_walks_reach_every_rule():
-    reached = {(before.state, type(event)) for seed in range(100) for before, event, _, _ in walk(seed)}
+    reached = {(before.state, type(event)) for seed in range(300) for before, event, _, _ in walk(seed)}
     assert reached >= lc.RULES.keys()
 
 
