@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ax_api.e2b.interpreter.sandbox.address import PORT
 from substrate import Client, InvalidArgument, NotFound
+from substrate.model.egress_rules import endpoint
 from substrate.model.urls import Url
 
 NAME = "code-interpreter-v1"
@@ -28,7 +29,7 @@ def install(
     if index_url:
         index = Url.parse(index_url)
         arguments |= {"PIP_INDEX_URL": index_url, "PIP_TRUSTED_HOST": "" if index.tls else index.authority}
-    rules = [*([index.rule] if index_url else PYPI), *egress]
+    rules = [*([endpoint(index.host, index.port)] if index_url else PYPI), *egress]
     image = client.build(
         Path(__file__).parent, "code-interpreter", args=arguments, egress=rules, on_output=on_output
     )
