@@ -1,11 +1,12 @@
 """The user's cache. An entry is either absent or complete, however many processes want it at once."""
 
+import itertools
 import os
 import shutil
 import stat
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -15,6 +16,8 @@ from substrate.errors import SetupError
 from substrate.system import subordinate_ids
 
 Report = Callable[[str], None]
+
+_FEW_FILES = 32
 
 
 def cache_dir() -> Path:
@@ -34,10 +37,29 @@ def build_once(entry: Path, build: Callable[[Path], object]) -> Path:
         with staging(entry) as draft:
             if not entry.exists():
                 build(draft)
-                # One flush for all the files: after a power cut the name must not outlive them.
-                os.sync()
+                _flush(draft)  # After a power cut the name must not outlive the files.
                 draft.rename(entry)
     return entry
+
+
+def _flush(folder: Path) -> None:
+    """Write a few files to disk one by one, since flushing all waits for every other program's writes too."""
+    paths = [folder, *itertools.islice(folder.rglob("*"), _FEW_FILES)]
+    with suppress(PermissionError):  # An image's file may be unreadable.
+        if len(paths) <= _FEW_FILES:
+            for path in paths:
+                if stat.S_IFMT(path.lstat().st_mode) in (stat.S_IFDIR, stat.S_IFREG):
+                    _flush_one(path)
+            return
+    os.sync()
+
+
+def _flush_one(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
