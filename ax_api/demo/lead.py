@@ -9,7 +9,7 @@ CHILD = r"""
 set -eu
 if [ "$ROLE" = flaky ] && [ "$AX_ATTEMPT" = 1 ]; then echo "giving up" >&2; exit 1; fi
 if [ "$ROLE" = careful ]; then
-    curl -fsS --retry 9 --retry-all-errors -d "{\"action\": \"count the primes from $1 to $2\"}" \
+    curl -fsS -d "{\"action\": \"count the primes from $1 to $2\"}" \
         "$AX_METADATA_URL/metadata/v1alpha1/ax/approvals" | grep '"approved": true'
 fi
 curl -fsS -d "{\"max_tokens\": 50, \"messages\": [{\"role\": \"user\", \"content\": \"plan $1 to $2\"}]}" \

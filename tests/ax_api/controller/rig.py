@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from ax_api.proto import ax_pb2 as ax
-from ax_api.proto.ax_pb2_grpc import AXExtensionsStub, AXStub
+from ax_api.proto.ax_pb2_grpc import AXExtensionsStub, AXStub, AXTeamStub
 from ax_api.resources.status import condition
 from substrate.errors import NotFound
 from substrate.proto.control_pb2_grpc import ControlStub
@@ -54,7 +54,7 @@ class Rig:
     def __init__(self, endpoint, channel, client, atespace):
         self.endpoint, self.client, self.atespace = endpoint, client, atespace
         self.stub, self.extensions = AXStub(channel), AXExtensionsStub(channel)
-        self.control = ControlStub(channel)
+        self.control, self.team = ControlStub(channel), AXTeamStub(channel)
 
     def call(self, method, **fields):
         stub = self.extensions if hasattr(self.extensions, method) else self.stub
@@ -107,6 +107,16 @@ class Rig:
             return True
         return False
 
+    def approvals(self):
+        request = ax.ListApprovalsRequest(atespace=self.atespace)
+        return list(self.team.ListApprovals(request, metadata=self.endpoint.metadata).approvals)
+
+    def decide(self, method, approval, reason=""):
+        request = ax.DecisionRequest(
+            atespace=self.atespace, name=approval.name, id=approval.id, reason=reason
+        )
+        getattr(self.team, method)(request, metadata=self.endpoint.metadata)
+
     def helpers(self, role):
         return self.client.actors({"ax.io/role": role})
 
@@ -118,7 +128,8 @@ def rig_on(cluster, atespace, tidy=True):
         yield rig
         for kind in ("Task", "Workspace") if tidy else ():
             for resource in getattr(rig.call(f"List{kind}s"), f"{kind.lower()}s"):
-                rig.call(f"Delete{kind}", name=resource.metadata.name)
+                with suppress(NotFound):  # A child goes with its parent.
+                    rig.call(f"Delete{kind}", name=resource.metadata.name)
 
 
 @pytest.fixture
