@@ -71,6 +71,16 @@ def test_a_setuid_program_gives_only_what_its_mode_says_now(box):
     assert int(bash(box, "grep CapPrm /proc/self/status")[1].split()[1], 16) >> 21 & 1 == 0  # CAP_SYS_ADMIN
 
 
+def test_a_users_deleted_file_and_program_survive_a_save(box):
+    script = """cd shared; echo held >file; exec 3<file; cp /usr/bin/bash mine; rm file
+        exec ./mine -c 'rm mine; >ready; read; cat <&3; as-seven -u'"""
+    holder = box.start(["bash", "-c", script], user="1000:1000", stdin=True)
+    eventually(lambda: bash(box, "test -e shared/ready")[0] == 0)
+    box.suspend()
+    holder.write(b"\n")
+    assert holder.wait(timeout=60).stdout == b"held\n7\n"
+
+
 def test_files_outside_kept_folders_are_not_memory_and_survive_a_fork(client):
     with client.create(memory="48Mi") as box:
         fill = "mkdir -p /opt; yes | head -c 56M >/opt/big; cp /opt/big /tmp/big; cksum /opt/big /tmp/big"

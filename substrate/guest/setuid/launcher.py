@@ -126,8 +126,8 @@ def _exec(go: int, invoker: Invoker, request: dict[str, Any], held: dict[int, in
             above = max(3, *held, *held.values()) + 1
             moved = {number: fcntl.fcntl(ours, fcntl.F_DUPFD_CLOEXEC, above) for number, ours in held.items()}
             os.closerange(0, above)
-            for number, ours in moved.items():
-                os.dup2(ours, number)
+            for theirs, ours in moved.items():
+                os.dup2(ours, theirs)
             while (nothing := os.open(os.devnull, os.O_RDWR)) < 3:  # Or its first file would be its stdout.
                 os.set_inheritable(nothing, True)
             env = dict(entry.partition("=")[::2] for entry in request["env"])

@@ -41,10 +41,10 @@ def assemble_tools(folder: Path, runtime: Image, *, emulates_setuid: bool) -> No
     modules = {paths.EXPORT_CHANGES: "changes"}
     if emulates_setuid and tracing.SUPPORTED:
         modules |= {paths.SETUID_STUB: "setuid.stub", paths.SETUID_LAUNCHER: "setuid.launcher"}
-    for path, module in modules.items():
-        _write_launcher(folder / Path(path).relative_to(TOOLS), guest_command(module), {})
-    for path in (RUNTIME, paths.IMAGE):
-        (folder / Path(path).relative_to(TOOLS)).mkdir()
+    for name, module in modules.items():
+        _write_launcher(folder / Path(name).relative_to(TOOLS), guest_command(module), {})
+    for name in (RUNTIME, paths.IMAGE):
+        (folder / Path(name).relative_to(TOOLS)).mkdir()
     for path in (folder, *folder.rglob("*")):
         path.chmod(0o755)
     mounts.bind(runtime.rootfs, folder / "runtime")
