@@ -18,7 +18,7 @@ from bench.harness import Bench, machine_cpu_seconds
 from substrate.client.blocking import Client
 from substrate.client.endpoint import Endpoint
 
-COUNT, QUICK_COUNT = 1000, 60
+COUNT, QUICK_COUNT = 1000, 30
 TARGET = 0.8
 CALLERS = 16
 WARM_UP = 4
