@@ -13,11 +13,14 @@ import click
 
 from ax_api.cli.session import Session, pass_session
 from substrate.client.blocking import Client
+from substrate.model.image_names import parse_new_name
 
 
 @click.command()
 @click.argument("folder", metavar="CONTEXT")
-@click.option("-t", "--tag", required=True, metavar="NAME[:TAG]", help="The image's name.")
+@click.option(
+    "-t", "--tag", "tags", required=True, multiple=True, metavar="NAME[:TAG]", help="A name for it."
+)
 @click.option(
     "-f", "--file", metavar="FILE", help="The Dockerfile; - is stdin.  [default: CONTEXT/Dockerfile]"
 )
@@ -45,7 +48,7 @@ from substrate.client.blocking import Client
 def build(
     session: Session,
     folder: str,
-    tag: str,
+    tags: Sequence[str],
     file: str | None,
     args: Sequence[str],
     target: str | None,
@@ -65,11 +68,12 @@ def build(
     for number in (signal.SIGTERM, signal.SIGHUP):  # So that the step's sandbox is deleted at once.
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
+    other_names = [parse_new_name(tag) for tag in tags[1:]]
     pairs = [each.partition("=") for each in args]
     with Client(session.endpoint, session.atespace) as client:
         reference = client.build(
             folder,
-            tag,
+            tags[0],
             dockerfile=sys.stdin.buffer if file == "-" else file and Path(file).expanduser().absolute(),
             args={
                 key: value if equals else os.environ[key]
@@ -83,6 +87,8 @@ def build(
             no_cache=no_cache,
             on_output=None if quiet else _show,
         )
+        for name in other_names:
+            client.pull_image(reference, name)
     click.echo(reference)
 
 

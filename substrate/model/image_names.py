@@ -10,6 +10,7 @@ PREFIX = "ax.internal/"
 SCRATCH = "scratch"  # The empty image, as the base of another.
 DEFAULT, BASE, DEV = BUILT_IN = ("default:latest", "base:latest", "dev:latest")
 MAX_LENGTH = 255
+OWN_LABELS = "internal.ax."  # Labels that start so describe one image, and pass to none that is built on it.
 
 _WORD = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _NAME = re.compile(rf"({_WORD}(?:/{_WORD})*)(?::(\w[\w.-]{{0,127}}))?", re.ASCII)

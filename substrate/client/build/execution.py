@@ -11,6 +11,7 @@ from substrate.client.build import steps
 from substrate.client.build.images import Images, cache_key
 from substrate.client.build.inputs import Inputs
 from substrate.client.build.sandbox import Sandboxes, StepSandbox, explain
+from substrate.errors import Missing
 from substrate.guest.build import StepError
 
 
@@ -83,18 +84,14 @@ class Executor:
                 options = {"target": mount.target, "owner": mount.owner, "mode": mount.mode}
                 reply = await sandbox.helper("mount", files, None, is_folder=is_folder, **options)
                 mounted.append((mount.source, json.loads(reply)))
-            done = await sandbox.actor.exec(
-                run.command,
-                env=env,
-                user=run.user or "0",
-                cwd=run.cwd,
-                on_stdout=self.output,
-                on_stderr=self.output,
-                max_output=1,
-            )
+            try:
+                exit_code = await self._command(sandbox, run, env)
+            except Missing:  # It did not start. As in Docker, a working directory that is gone is made anew.
+                await sandbox.helper("make_folders", folders=[(run.cwd, "")])
+                exit_code = await self._command(sandbox, run, env)
             refusals = await sandbox.refusals() if run.network else []
-            if done.exit_code:
-                raise StepError(f"exit code {done.exit_code}{explain(refusals)}")
+            if exit_code:
+                raise StepError(f"exit code {exit_code}{explain(refusals)}")
             if refusals:
                 self.output(f"Warning: the step succeeded, but:{explain(refusals)}\n".encode())
             # From the inside out, so that no cache keeps a secret or another mount that lay within it.
@@ -107,6 +104,18 @@ class Executor:
         for cache, packed in caches:
             await self.inputs.save_cache(cache, packed)
         return image, bool(refusals)
+
+    async def _command(self, sandbox: StepSandbox, run: steps.Run, env: dict[str, str]) -> int:
+        done = await sandbox.actor.exec(
+            run.command,
+            env=env,
+            user=run.user or "0",
+            cwd=run.cwd,
+            on_stdout=self.output,
+            on_stderr=self.output,
+            max_output=1,
+        )
+        return done.exit_code
 
 
 async def _make_folders(sandbox: StepSandbox, step: steps.Step) -> None:

@@ -123,7 +123,7 @@ class Inputs:
 
     async def _digest(self, file: IO[bytes]) -> str:
         file.seek(0)
-        digest = await self._transport.run_blocking(partial(hashlib.file_digest, file, "sha256"))  # type: ignore[arg-type]
+        digest = await self._transport.run_blocking(partial(hashlib.file_digest, file, "sha256"))
         return digest.hexdigest()
 
     def _new_file(self) -> IO[bytes]:

@@ -10,6 +10,7 @@ from substrate.client.build.instructions import Interpreter
 from substrate.client.build.steps import Stage
 from substrate.client.build.variables import Variables
 from substrate.errors import InvalidArgument
+from substrate.model.image_names import OWN_LABELS
 from substrate.proto import control_pb2 as pb
 
 _ARCHITECTURES = {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64"}
@@ -51,6 +52,8 @@ class Planner:
                 variables = self._globals.for_stage(done[base].variables.values)
             else:
                 config.CopyFrom(configs[base])
+                for label in [each for each in config.labels if each.startswith(OWN_LABELS)]:
+                    del config.labels[label]
                 variables = self._globals.for_stage(config.env)
             with self._dockerfile.at(text.start.start_line):
                 if config.on_build:

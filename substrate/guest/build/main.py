@@ -17,9 +17,9 @@ TRUSTED = "/.ax/runtime/usr/ssl/cacert.pem"
 SILENCE_SECONDS = 60
 
 
-class _NothingIgnored:
+class _NotOfTheImage:
     def matches(self, path: str) -> bool:
-        return False
+        return path.partition("/")[0] in (".ax", "dev", "proc", "sys")
 
     def may_match_under(self, dir_path: str) -> bool:
         return False
@@ -38,7 +38,7 @@ def place(destination: str, owner: str, mode: str, unpack: bool) -> None:
 
 
 def pack(patterns: list[str], parents: bool, links: bool) -> None:
-    entries = sources.select("/", patterns, _NothingIgnored(), parents=parents)
+    entries = sources.select("/", patterns, _NotOfTheImage(), parents=parents)
     sys.stdout.buffer.writelines(sources.pack(sources.with_owners(entries, links=links)))
 
 

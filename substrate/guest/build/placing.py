@@ -122,6 +122,8 @@ class Placer:
         elif member.islnk() and (first := self._inside(member.linkname)) != path:
             self._make_room(path)
             os.link(first, path, follow_symlinks=False)
+            for name in () if os.path.islink(path) else (first, path):
+                self._set_attributes(member, name)  # gVisor gives a file to whoever links it.
 
     def _make_folder(self, path: str) -> None:
         if path not in self._folders:

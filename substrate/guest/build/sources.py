@@ -101,12 +101,15 @@ def describe(entry: Entry) -> tarfile.TarInfo:
 
 def content(entry: Entry) -> Iterator[bytes]:
     left = entry.status.st_size
-    with open(entry.path, "rb", buffering=0) as file:
-        while left and (piece := file.read(min(left, PIECE))):
-            left -= len(piece)
-            yield piece
-        if left or file.read(1):
-            raise StepError(f"{entry.path} changed during the build")
+    try:
+        with open(entry.path, "rb", buffering=0) as file:
+            while left and (piece := file.read(min(left, PIECE))):
+                left -= len(piece)
+                yield piece
+            if left or file.read(1):
+                raise StepError(f"{entry.path} changed during the build")
+    except OSError as error:
+        raise StepError(f"cannot read {entry.path}: {error.strerror}") from None
 
 
 def pack(members: Iterable[Member]) -> Iterator[bytes]:
