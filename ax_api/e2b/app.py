@@ -8,6 +8,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ax_api.e2b import filesystem, hosts, listing, processes, sandboxes, snapshots, transfers
 from ax_api.e2b.directory import Directory
+from ax_api.e2b.templates.routes import Templates
 from ax_api.e2b.web import State, error_reply, unsupported
 
 
@@ -16,7 +17,7 @@ class Application:
         self._state = state
         self.request_state = {"shared": state, "directory": Directory(state)}
         parts = (processes, transfers, filesystem, sandboxes, listing, snapshots)
-        routes = [route for part in parts for route in part.routes]
+        routes = [route for part in parts for route in part.routes] + Templates().routes
         self._router = Router(routes, redirect_slashes=False, default=_refuse)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -89,12 +89,6 @@ async def list_snapshots(request: Request) -> Response:
     return reply([snapshot.shown() for _, snapshot in page], headers=headers)
 
 
-async def delete_route(request: Request) -> Response:
-    if not await delete(client_of(request), id := request.path_params["id"]):
-        raise NotFound(f"the snapshot {id[:200]!r} does not exist")
-    return reply(status=204)
-
-
 def _tagged(id: str) -> str:
     return id if ":" in id else f"{id}:default"
 
@@ -102,5 +96,4 @@ def _tagged(id: str) -> str:
 routes = [
     Route("/sandboxes/{id}/snapshots", create, methods=["POST"]),
     Route("/snapshots", list_snapshots, methods=["GET"]),
-    Route("/templates/{id}", delete_route, methods=["DELETE"]),
 ]

@@ -8,6 +8,8 @@ from typing import Any
 
 from ax_api.e2b import snapshots
 from ax_api.e2b.interpreter import template as interpreter
+from ax_api.e2b.templates import catalog
+from ax_api.e2b.web import Failure
 from substrate import aio
 from substrate.errors import InvalidArgument, NotFound
 from substrate.model import image_names
@@ -54,13 +56,19 @@ async def _template(client: aio.Client, id: str) -> Source:
 
 
 async def _image(client: aio.Client, id: str) -> Source:
-    name = image_names.parse_name(id.removesuffix(":default"))
-    options = {"image": image_names.PREFIX + name}
-    if name in (image_names.BASE, image_names.DEV):
+    name, tag = catalog.split(id)
+    if (built_in := f"{name}:{'latest' if tag == catalog.DEFAULT_TAG else tag}") in image_names.BUILT_IN:
+        options = {"image": image_names.PREFIX + built_in}
+        if built_in == image_names.DEFAULT:
+            return Source(id, id, options, cwd=ACTORS_FOLDER)
         return Source(id, id, options | {"user": "user"})
-    if name not in image_names.BUILT_IN:
-        await client.image(name)
-    return Source(id, id, options, cwd=ACTORS_FOLDER)
+    if not (found := await catalog.find(client, id)):
+        if catalog.is_build_id(tag):  # On these words, Harbor waits for the build.
+            raise Failure(404, f"the build {tag} of template {name[:200]!r} does not exist, or is not ready")
+        raise NotFound(id)
+    origin = {"template": found.started} if found.started else {"image": found.image.reference}
+    cwd = found.label(catalog.CWD) if found.label(catalog.BUILD) else ACTORS_FOLDER
+    return Source(name, name, found.limits | origin, cwd=cwd)
 
 
 def _options(template: pb.Template) -> dict[str, Any]:
