@@ -4,6 +4,8 @@ import platform
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from substrate.errors import SetupError
@@ -23,6 +25,29 @@ def codename() -> str | None:
 
 def unpack(package: str, suite: str, target: Path) -> None:
     """Put the files of `package`, as `suite` has it, under `target`. Apt checks the signatures."""
+    with _apt(suite) as (apt, state):
+        _run([*apt, "download", f"{package}/{suite}"], state)
+        _run(["dpkg-deb", "--extract", str(next(state.glob("*.deb"))), str(target)], state)
+
+
+def download(groups: Sequence[Sequence[str]], suite: str, target: Path) -> list[list[Path]]:
+    """The package files that each group needs on an empty system, less those of the groups before it."""
+    found: list[list[Path]] = []
+    (target / "partial").mkdir(parents=True)
+    with _apt(suite) as (apt, state):
+        (state / "status").touch()
+        apt += ["-o", f"Dir::State::status={state}/status", "-o", f"Dir::Cache::archives={target}"]
+        apt += ["-o", "Debug::NoLocking=true", "install", "--download-only", "--no-install-recommends"]
+        for group in groups:
+            apt += group
+            _run(apt, state)
+            found.append(sorted(set(target.glob("*.deb")).difference(*found)))
+    return found
+
+
+@contextmanager
+def _apt(suite: str) -> Iterator[tuple[list[str], Path]]:
+    """The start of an apt-get command that knows only `suite`, and its temporary folder."""
     with tempfile.TemporaryDirectory(prefix="ax-apt-") as name:
         state = Path(name)
         for folder in ("lists/partial", "cache/archives/partial", "parts"):
@@ -38,8 +63,7 @@ def unpack(package: str, suite: str, target: Path) -> None:
         )
         apt = ["apt-get", "-qq", "-c", str(state / "apt.conf")]
         _run([*apt, "update"], state)
-        _run([*apt, "download", f"{package}/{suite}"], state)
-        _run(["dpkg-deb", "--extract", str(next(state.glob("*.deb"))), str(target)], state)
+        yield apt, state
 
 
 def _mirror(cwd: Path) -> str:
