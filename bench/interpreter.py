@@ -73,6 +73,9 @@ def check() -> None:
         draws = [each.run_code(DRAW).text.strip("()").split(", ") for each in (sandbox, other)]
         assert len({*draws[0], *draws[1]}) == 4, draws
 
+        slow = "import time; print('early', flush=True); time.sleep(4); print('late')"  # Frozen in between.
+        assert sandbox.run_code(slow, timeout=60).logs.stdout == ["early\n", "late\n"]
+
         context = sandbox.create_code_context(cwd="/tmp")
         try:
             sandbox.run_code(
