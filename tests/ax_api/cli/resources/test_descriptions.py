@@ -11,7 +11,7 @@ from substrate.proto import control_pb2 as pb
 HOSTILE = "a\x1b[2J\r\nName: forged\x9b\u202e"
 MESSAGES = [
     *(ax.Task, ax.Approval, ax.Workspace, ax.Gateway, ax.Model),
-    *(pb.SecretInfo, pb.Actor, pb.Template, pb.Image, pb.Worker),
+    *(pb.SecretInfo, pb.Actor, pb.Template, pb.Image, pb.Quota, pb.Worker),
 ]
 
 
@@ -44,8 +44,8 @@ def test_no_text_reaches_the_terminal_as_control_codes(kind, message):
 def test_tables_have_the_columns_of_ax():
     task = ax.Task(metadata={"name": "hello", "atespace": "default"})
     assert resource_table(kinds.TASK, [task]) == [
-        "NAME    ATESPACE   PHASE     ACTOR    WORKER-IP   AGE",
-        "hello   default    Pending   <none>   <none>      <unknown>",
+        "NAME    ATESPACE   PHASE     ACTOR    WORKER-IP   AGE         REASON   EXIT-CODE   ATTEMPTS   TOKENS",
+        "hello   default    Pending   <none>   <none>      <unknown>   <none>   <none>      0          0",
     ]
     hosts = [{"host": "a.example", "port": 443}, {"host": "*"}]
     spec = {"listeners": [{"port": 80, "protocol": "HTTP"}], "egress": {"allowlist": {"hosts": hosts}}}
