@@ -90,10 +90,9 @@ class Tree(Hook):
             await self._pass_on(attempt, with_access=True)
 
     async def before_removal(self, attempt: Attempt) -> None:
-        for with_access in (False, True):
-            self._passed_on.pop((attempt.key, with_access), None)
         if attempt.record.intent.descendants and await self.children(attempt.record):
             raise Requeue
+        self._forget(attempt.record)
 
     async def _create(self, parent: TaskRecord, sent: ax.Task) -> tuple[TaskRecord, bool]:
         atespace, name = _atespace(parent), sent.metadata.name
@@ -108,6 +107,7 @@ class Tree(Hook):
             if theirs.status.phase in status.FINISHED or parent.progress.expired or access is None:
                 raise InvalidArgument(f"{named} is {theirs.status.phase}: only a running Task gets children")
             child = inheritance.new_child(sent, parent, access, await self._egress(sent.spec, theirs))
+            self._forget(parent, unless=_inherited_state(parent))  # A controller may be about to save it.
             await self._list(atespace, ancestors(child), [name])
             await self._records.edit(ax.Task, atespace, name, partial(_new, child))
         return child, True
@@ -148,11 +148,18 @@ class Tree(Hook):
             def follow(child: TaskRecord) -> TaskRecord:
                 return inheritance.follow(child, parent, access) if is_child(child, parent) else child
 
-            keys = [Key.of(ax.Task, attempt.key.atespace, name) for name in _direct(parent)]
+            stored = await self._records.get(ax.Task, attempt.key.atespace, attempt.key.name)
+            keys = [Key.of(ax.Task, attempt.key.atespace, name) for name in _direct(stored or parent)]
             for start in range(0, len(keys), BATCH):
                 changes = dict.fromkeys(keys[start : start + BATCH], if_present(follow))
                 await self._records.edit_all(ax.Task, changes, "touched")
-        self._passed_on[attempt.key, with_access] = state
+            self._passed_on[attempt.key, with_access] = state
+
+    def _forget(self, parent: TaskRecord, unless: int | None = None) -> None:
+        """Have the parent's state passed on again, unless it was this one that its children got."""
+        for key in ((task_key(parent.resource), with_access) for with_access in (False, True)):
+            if self._passed_on.get(key, unless) != unless:
+                del self._passed_on[key]
 
     async def _access(self, task: TaskRecord) -> pb.Access | None:
         """What the Task's actor may reach now."""
@@ -179,7 +186,7 @@ def _inherited_state(parent: TaskRecord) -> int:
     intent, progress = parent.intent, parent.progress
     held, stopped = inheritance.is_held(parent), inheritance.why_stopped(parent)
     counters = intent.uid, intent.generation, progress.synced, progress.actor_id
-    return hash((counters, held, stopped, timers.time_limit(parent), tuple(intent.descendants)))
+    return hash((counters, held, stopped, timers.time_limit(parent)))
 
 
 def _atespace(task: TaskRecord) -> str:

@@ -52,7 +52,7 @@ _COLUMNS: dict[kinds.Kind, Columns] = {
         "ACTOR": lambda task: task.status.actor,
         "WORKER-IP": lambda task: task.status.worker_ip,
         "AGE": lambda task: since(task.metadata.creation_timestamp.seconds),
-        "REASON": lambda task: reason(task.status),
+        "REASON": lambda task: "AwaitingApproval" if task.status.pending_approval.id else reason(task.status),
         "EXIT-CODE": lambda task: task.status.exit_code if task.status.HasField("exit_code") else "",
         "ATTEMPTS": lambda task: task.status.attempts,
         "TOKENS": lambda task: task.status.usage.prompt_tokens + task.status.usage.completion_tokens,

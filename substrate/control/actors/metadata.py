@@ -51,13 +51,17 @@ class _Recorder:
 
     def __init__(self, stream: Stream, unread: bytes) -> None:
         self.received, self._unread = bytearray(), unread
-        self.write, self.write_eof, self.reset = stream.write, stream.write_eof, stream.reset
+        self.write_eof, self.reset = stream.write_eof, stream.reset
         self._stream = stream
 
     async def read(self) -> bytes:
         data, self._unread = self._unread or await self._stream.read(), b""
         self.received += data
         return data
+
+    async def write(self, data: bytes) -> None:
+        if not self._stream.flow.ended:  # Otherwise an earlier server has sent this same reply.
+            await self._stream.write(data)
 
 
 class Metadata:
@@ -73,11 +77,11 @@ class Metadata:
         recorder, on_close = _Recorder(stream, kept.received), list[Callable[[bool], Awaitable[None]]]()
 
         async def answer(request: HttpRequest) -> HttpResponse:
-            this, recorder.received = KeptWait(kept.request, bytes(recorder.received)), bytearray()
+            kept.received, recorder.received = bytes(recorder.received), bytearray()
             try:
                 actor = await self._scheduler.get_by_id(session.actor)
                 if not request.path.startswith(PREFIX):
-                    guest = Guest(actor, partial(self._waits.wait, actor.id, stream, this), on_close)
+                    guest = Guest(actor, partial(self._waits.wait, actor.id, stream, kept), on_close)
                     for handler in await self._handlers.all():
                         if response := await handler.answer(guest, request):
                             return response
@@ -96,8 +100,9 @@ class Metadata:
         is_read = False
         try:
             await serve_http(recorder, answer, MAX_BODY)
-            while on_close and await stream.read():
-                pass
+            with self._waits.keeping(session.actor, stream, kept):
+                while on_close and await stream.read():
+                    pass
             is_read = stream.flow.error is None
         finally:
             for callback in on_close:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -40,13 +41,12 @@ class Waits:
         def has_left() -> bool:
             return stream.flow.peer_ended or stream.flow.error is not None
 
-        self.open[stream] = actor, kept
         self._counts[actor] += 1
         self._expect_idle(actor, EXPECTED_SECONDS)
         try:
-            await until_one_ends(finish(), stream.until(has_left))
+            with self.keeping(actor, stream, kept):
+                await until_one_ends(finish(), stream.until(has_left))
         finally:
-            del self.open[stream]
             self._counts[actor] -= 1
             if not self._counts[actor]:
                 del self._counts[actor]
@@ -54,6 +54,15 @@ class Waits:
         if has_left():
             raise ConnectionLost("the program stopped waiting")
         return results[0]
+
+    @contextmanager
+    def keeping(self, actor: str, stream: Stream, kept: KeptWait) -> Iterator[None]:
+        """If the server stops during the block, the next one goes on with this stream."""
+        self.open[stream] = actor, kept
+        try:
+            yield
+        finally:
+            del self.open[stream]
 
     def resumer(self, kept: KeptWait) -> Service:
         return lambda session, stream, _: self.resumers[kept.request["op"]](session, stream, kept)
