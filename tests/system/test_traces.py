@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import urlsplit
@@ -166,6 +167,16 @@ def test_quotas_queue_running_work_and_refuse_the_rest(client, ax):
     assert "takes a whole number" in ax.fails("set", "quota", "--actors", "1.5")
     ax("delete", "quota", client.atespace)
     assert client.quota() is None and client.create()
+
+
+def test_a_task_says_that_it_waits_for_the_quota_and_then_runs(client, ax):
+    client.set_quota(running=0)
+    ax("apply", "-f", "-", input=task("a", "true"))
+    while not client.quota().waiting:
+        time.sleep(0.01)
+    assert "has a quota of 0 running actors, and uses 0" in ax("describe", "task", "a")
+    client.set_quota(running=None)
+    assert [line["phase"] for line in client.trace("a", follow=True) if "phase" in line][-1] == "Completed"
 
 
 def test_concurrent_calls_stop_at_the_token_quota(client, ax, provider):

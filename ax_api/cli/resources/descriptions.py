@@ -94,6 +94,7 @@ def _task(task: ax.Task, actor: pb.Actor | None) -> Iterator[Field]:
     yield "Actor", status.actor or NONE
     yield "Worker IP", status.worker_ip or NONE
     if actor:
+        yield "Waiting", actor.waiting
         yield from _residency(actor)
     yield "Gateway", spec.gateway.name
     yield "Workspaces", [_details(one.name, path=one.path, goal=one.goal) for one in spec.workspaces]
