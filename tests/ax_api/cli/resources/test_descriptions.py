@@ -44,7 +44,8 @@ def test_no_text_reaches_the_terminal_as_control_codes(kind, message):
 def test_tables_have_the_columns_of_ax():
     task = ax.Task(metadata={"name": "hello", "atespace": "default"})
     assert resource_table(kinds.TASK, [task]) == [
-        "NAME    ATESPACE   PHASE     ACTOR    WORKER-IP   AGE         REASON   EXIT-CODE   ATTEMPTS   TOKENS",
+        "NAME    ATESPACE   PHASE     ACTOR    WORKER-IP   AGE"
+        "         REASON   EXIT-CODE   ATTEMPTS   TOKENS",
         "hello   default    Pending   <none>   <none>      <unknown>   <none>   <none>      0          0",
     ]
     hosts = [{"host": "a.example", "port": 443}, {"host": "*"}]
