@@ -1,5 +1,6 @@
 """Images of several layers, named images and the built-in ones, on a real cluster."""
 
+import json
 import os
 import secrets
 
@@ -80,6 +81,19 @@ def test_a_name_works_until_it_is_deleted_and_its_image_stays_while_needed(clust
     assert client.create(image=source).read_file("/mark") == mark.encode()
 
 
+def test_a_task_and_a_template_name_an_image(cluster, client, put):
+    put(name="app", config=pb.ImageConfig(env={"MARK": "named"}, cmd=["sleep", "60"]))
+    client.create_template("app", image="ax.internal/app")
+    task = {"apiVersion": "ax.io/v1alpha1", "kind": "Task", "metadata": {"name": "job"}}
+    task["spec"] = {"image": "ax.internal/app", "command": ["printenv", "MARK"]}
+    cluster.ax("apply", "-f", "-", "-a", client.atespace, input=json.dumps(task))
+    cluster.ax("wait", "task", "job", "-a", client.atespace)
+    assert cluster.ax("logs", "job", "-a", client.atespace).stdout == "named\n"
+    cluster.ax("delete", "task", "job", "-a", client.atespace)
+    client.delete_image("app")
+    assert shell(client.create(template="app"), "echo $MARK") == ["named"]
+
+
 def test_an_atespace_cannot_reach_anothers_image(cluster, client, put):
     image = put(base="ax.internal/default", name="private", cache_key="a" * 64)
     tenant = Tenant(cluster, other := f"{client.atespace}-b")
@@ -137,7 +151,7 @@ def test_the_base_image_has_a_user_with_sudo(client):
     script = """
         whoami; touch ~/mine /code/a /usr/local/bin/a; ! touch /etc/a
         sudo touch /etc/a; sudo id -u; A=1 sudo -E B=2 bash -c 'echo $A$B'; A=1 sudo bash -c 'echo "<$A>"'
-        sudo -u nobody whoami; sudo -i pwd; sudo -u nobody sudo true || echo refused
+        sudo -u nobody whoami; sudo -i pwd; sudo printenv SUDO_USER; sudo -u nobody sudo true || echo refused
     """
     box = client.create(image="ax.internal/base", user="user")
-    assert shell(box, script) == ["user", "0", "12", "<>", "nobody", "/root", "refused"]
+    assert shell(box, script) == ["user", "0", "12", "<>", "nobody", "/root", "user", "refused"]

@@ -9,13 +9,13 @@ from typing import Any
 from scheduler import Actor, Scheduler
 from substrate.control.workers import git_settings
 from substrate.errors import StartFailed
+from substrate.images.manifest import DEFAULT_PATH
 from substrate.model import access, actor_status, specs
 from substrate.net.session import Session
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.storage.images import StoredImages
 from substrate.storage.secrets import Secrets
 
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 LISTEN_SECONDS = 30
 ANSWER_SECONDS = 30
 TRUST_FILE = "/etc/ax/ca-bundle.pem"
