@@ -46,9 +46,7 @@ def test_a_background_command_outlives_its_connection_and_is_found_by_its_real_p
     assert (listed.cmd, listed.args[-1], listed.envs) == ("/bin/bash", "echo $$; cat; echo end", {"A": "b"})
     again = sandbox.commands.connect(handle.pid)
     sandbox.commands.send_stdin(handle.pid, "one ")
-    with sandbox.commands.stream_input(handle.pid) as stream:
-        stream.send("two ")
-        stream.send("three ")
+    sandbox.commands.stream_input(handle.pid, ["two ", "three "])
     sandbox.commands.close_stdin(handle.pid)
     assert again.wait().stdout == "one two three end\n"
     assert handle.pid not in [each.pid for each in sandbox.commands.list()]

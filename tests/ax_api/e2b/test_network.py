@@ -1,7 +1,6 @@
 """Traffic into and out of a sandbox."""
 
 import ipaddress
-import json
 import os
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -52,7 +51,7 @@ def test_a_host_reaches_its_port_and_gets_none_of_our_tokens(e2b_env):
         "kept",
         sandbox.get_host(3000),
     )
-    assert not [name for name in headers if name in ours or name.startswith("ate-")], json.dumps(headers)
+    assert (headers.keys() & {*ours, "ate-token"}, headers["ate-target-port"]) == (set(), "3000")
     by_header = token | {"e2b-sandbox-id": sandbox.sandbox_id, "e2b-sandbox-port": "3000"}
     assert httpx.post(url, headers=by_header).json()[0] == "/"
     assert (post(3000, {}).status_code, post(7979, token).status_code) == (403, 403)

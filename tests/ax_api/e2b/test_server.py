@@ -1,6 +1,9 @@
 """The endpoint's process: when it runs, and what outlives it."""
 
 import os
+import ssl
+import subprocess
+import sys
 
 import e2b
 import httpx
@@ -9,9 +12,19 @@ import pytest
 
 from substrate import InvalidArgument
 from substrate.model.settings import Settings
+from tests.support.certificates import write_certificate
 from tests.support.cluster import Cluster
 from tests.support.e2b import variables
 from tests.support.programs import alive, eventually, family
+
+RECONNECT = """
+import sys, e2b
+sandbox, pid = e2b.Sandbox.connect(sys.argv[1]), int(sys.argv[2])
+commands = sandbox.commands
+commands.send_stdin(pid, "still here")
+commands.close_stdin(pid)
+print(commands.connect(pid).wait().stdout, sandbox.get_info().metadata, commands.run("echo -n $A").stdout)
+"""
 
 
 def endpoints(cluster):
@@ -47,15 +60,16 @@ def test_it_starts_on_demand_and_sandboxes_outlive_it_and_the_server(tmp_path, m
         last = endpoints(cluster)
     eventually(lambda: not alive(last))
 
-    with Cluster(tmp_path, workers=1, tls_in_front=True) as cluster:
+    certificate = str(write_certificate(tmp_path / "certificate.pem"))
+    monkeypatch.setenv("AX_CA_FILE", certificate)
+    with Cluster(tmp_path, workers=1, tls_cert=certificate, tls_key=certificate) as cluster:
         point(cluster)
-        port = httpx.URL(os.environ["E2B_SANDBOX_URL"]).port
-        assert httpx.get(signed.copy_with(port=port)).text == "content"
-        again = e2b.Sandbox.connect(sandbox.sandbox_id)
-        again.commands.send_stdin(cat.pid, "still here")
-        again.commands.close_stdin(cat.pid)
-        assert again.commands.connect(cat.pid).wait().stdout == "still here"
-        assert (again.commands.run("echo $A").stdout, again.get_info().metadata) == ("1\n", {"kept": "yes"})
+        moved = signed.copy_with(scheme="https", port=httpx.URL(os.environ["E2B_SANDBOX_URL"]).port)
+        assert httpx.get(moved, verify=ssl.create_default_context(cafile=certificate)).text == "content"
+        # In a new process, since the package reads whom to trust only once.
+        command = [sys.executable, "-c", RECONNECT, sandbox.sandbox_id, str(cat.pid)]
+        printed = subprocess.check_output(command, env=os.environ | {"SSL_CERT_FILE": certificate}, text=True)
+        assert printed == "still here {'kept': 'yes'} 1\n"
 
 
 def test_its_port_neither_clashes_with_another_clusters_nor_sends_keys_in_the_clear():
