@@ -24,11 +24,13 @@ IDLE_SECONDS = 620  # Longer than the SDKs keep an idle connection, so that none
 
 
 def main() -> None:
-    descriptor, log_file, certificate, key = sys.argv[1:]
+    descriptor, log_file, disk_limit, certificate, key = sys.argv[1:]
     log_as_json(Path(log_file))
     logging.captureWarnings(True)
     clients = Clients(os.environ["AX_SERVER"], os.environ.pop("AX_TOKEN"))
-    application = Application(State(Keys(bytes.fromhex(os.environ.pop("AX_E2B_KEY"))), clients))
+    application = Application(
+        State(Keys(bytes.fromhex(os.environ.pop("AX_E2B_KEY"))), clients, int(disk_limit))
+    )
     config = uvicorn.Config(
         application,
         loop="uvloop",

@@ -56,7 +56,7 @@ async def list_sandboxes(request: Request) -> Response:
         if (record := records.record_of(info)) and is_wanted(info, record):
             if len(page) == query.limit:
                 return reply(page, headers={"X-Next-Token": following})
-            page.append(views.listed(info, record))
+            page.append(views.listed(request, info, record))
             following = f"{info.name}.{token}"
     return reply(page)
 

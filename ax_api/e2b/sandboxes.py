@@ -19,7 +19,7 @@ from ax_api.e2b import bodies, directory, records, snapshots, sources, views
 from ax_api.e2b.directory import Sandbox, directory_of
 from ax_api.e2b.network import Network, egress_rules
 from ax_api.e2b.records import Record
-from ax_api.e2b.web import Failure, client_of, parse_query, reply, rfc3339, unsupported
+from ax_api.e2b.web import Failure, client_of, parse_query, reply, rfc3339, state_of, unsupported
 from substrate import ActorInfo, errors
 from substrate.model import specs
 from substrate.model.units import parse_cpu, parse_size
@@ -203,7 +203,7 @@ async def metrics(request: Request) -> Response:
         "memTotal": record.memory,
         "memCache": usage.memory_cached,
         "diskUsed": usage.disk_used,
-        "diskTotal": usage.disk_total,
+        "diskTotal": state_of(request).disk_limit,
     }
     return reply([sample])
 

@@ -9,9 +9,9 @@ from starlette.requests import Request
 
 from ax_api.e2b.directory import directory_of
 from ax_api.e2b.records import ENVD_VERSION, Record
-from ax_api.e2b.web import client_of, rfc3339
+from ax_api.e2b.web import client_of, rfc3339, state_of
 from substrate import ActorInfo
-from substrate.model.settings import Settings, is_loopback
+from substrate.model.settings import is_loopback
 
 CLIENT_ID = "ax"
 
@@ -39,13 +39,13 @@ def connection(request: Request, id: str, record: Record) -> dict[str, Any]:
     }
 
 
-def listed(info: ActorInfo, record: Record) -> dict[str, Any]:
+def listed(request: Request, info: ActorInfo, record: Record) -> dict[str, Any]:
     paused = info.explicitly_suspended
     return summary(info.name, record) | {
         "state": state(info),
         "startedAt": rfc3339(info.created_at),
         "endAt": rfc3339(time.time() if paused else info.expires_at or time.time()),
-        "diskSizeMB": Settings.disk_limit >> 20,
+        "diskSizeMB": state_of(request).disk_limit >> 20,
         "metadata": record.metadata,
         "pausedRetentionSeconds": record.paused_retention,
         "expiresAt": rfc3339(info.expires_at) if paused and info.expires_at else None,
@@ -53,7 +53,7 @@ def listed(info: ActorInfo, record: Record) -> dict[str, Any]:
 
 
 def detail(request: Request, info: ActorInfo, record: Record) -> dict[str, Any]:
-    shown = listed(info, record) | connection(request, info.name, record)
+    shown = listed(request, info, record) | connection(request, info.name, record)
     shown["allowInternetAccess"] = record.internet
     shown["lifecycle"] = {
         "autoResume": record.auto_resume,

@@ -31,6 +31,7 @@ MAX_BODY = 32 << 20
 class State:
     keys: Keys
     clients: Clients
+    disk_limit: int
     background: Background = field(default_factory=Background)
 
 

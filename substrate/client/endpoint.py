@@ -15,6 +15,7 @@ import grpc
 from substrate import errors
 
 DEFAULT_SERVER = "127.0.0.1:8080"
+UNIX = "unix:/"
 MAX_MESSAGE_BYTES = 16 * 2**20
 
 
@@ -25,8 +26,10 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Address:
-        """From `host:port`, `http://host:port` or `https://host:port`."""
+        """From `host:port`, `http://host:port` or `https://host:port`, or a server's own `unix:/path`."""
         text = text.strip()
+        if text.startswith(UNIX):
+            return cls(text, 0, False)
         try:
             url = urlsplit(text if "://" in text else f"http://{text}")
             port = url.port or (443 if url.scheme == "https" else None)
@@ -40,6 +43,8 @@ class Address(NamedTuple):
 
     @property
     def target(self) -> str:
+        if self.host.startswith(UNIX):
+            return self.host
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
@@ -51,7 +56,7 @@ class Address(NamedTuple):
         try:
             address = ipaddress.ip_address(self.host)
         except ValueError:
-            return self.host == "localhost"
+            return self.host == "localhost" or self.host.startswith(UNIX)
         return address.is_loopback or address.is_unspecified
 
     def __str__(self) -> str:

@@ -11,6 +11,7 @@ import hmac
 import logging
 import os
 import sys
+from pathlib import Path
 
 from substrate.cluster.home import Home
 from substrate.cluster.listeners import Listeners
@@ -24,16 +25,26 @@ POLL_SECONDS = 0.5
 FIRST_FREE_DESCRIPTOR = 10  # The shell that starts a child uses lower ones.
 
 
-async def serve_e2b(settings: Settings, listeners: Listeners, home: Home, key: bytes, token: str) -> None:
+async def serve_e2b(
+    settings: Settings, listeners: Listeners, home: Home, grpc_socket: Path, key: bytes, token: str
+) -> None:
     """Serve until cancelled. If the process ends, the next connection starts another."""
     api, router = listeners.plain_addresses
+    if settings.embedded:  # It always leads, so calls can skip the API port's relay.
+        api = f"unix:{grpc_socket}"
     sealing_key = hmac.digest(key, b"e2b tokens", "sha512").hex()
     env = os.environ | {"AX_SERVER": api, "AX_ROUTER": router, "AX_TOKEN": token, "AX_E2B_KEY": sealing_key}
     log_file = home.log_file.with_name("e2b.log")
     while True:
         await _until_readable(listeners.e2b.fileno())
         descriptor = fcntl.fcntl(listeners.e2b, fcntl.F_DUPFD_CLOEXEC, FIRST_FREE_DESCRIPTOR)
-        arguments = (str(descriptor), str(log_file), settings.tls_cert, settings.tls_key)
+        arguments = (
+            str(descriptor),
+            str(log_file),
+            str(settings.disk_limit),
+            settings.tls_cert,
+            settings.tls_key,
+        )
         try:
             process = ChildProcess(
                 [sys.executable, "-P", "-m", MODULE, *arguments],

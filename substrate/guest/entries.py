@@ -87,7 +87,9 @@ def _tidy(path: str) -> str:
 
 
 def _require_movable(path: str, action: str) -> None:
-    if os.path.basename(path.rstrip("/")) in ("", ".", "..") or os.path.ismount(_tidy(path)):
+    # In an overlay, every plain file has another device than its folder, which `ismount` takes for a mount.
+    is_mount = os.path.isdir(path) and os.path.ismount(_tidy(path))
+    if os.path.basename(path.rstrip("/")) in ("", ".", "..") or is_mount:
         raise Reset(f"cannot {action} {path}: it is a mount point, or ends in . or ..", "InvalidArgument")
 
 

@@ -15,7 +15,6 @@ async def report(stream: Stream, request: Request) -> None:
     usage = {
         "memory_used": memory[b"MemTotal:"] - memory[b"MemAvailable:"],
         "memory_cached": memory[b"Cached:"],
-        "disk_total": disk.f_blocks * disk.f_frsize,
         "disk_used": (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
     }
     await stream.write(json.dumps(usage).encode())

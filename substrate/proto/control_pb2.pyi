@@ -2654,23 +2654,20 @@ class SandboxUsage(_message.Message):
     MEMORY_USED_FIELD_NUMBER: _builtins.int
     MEMORY_CACHED_FIELD_NUMBER: _builtins.int
     DISK_USED_FIELD_NUMBER: _builtins.int
-    DISK_TOTAL_FIELD_NUMBER: _builtins.int
     memory_used: _builtins.int
     memory_cached: _builtins.int
     disk_used: _builtins.int
     """Of its root."""
-    disk_total: _builtins.int
     def __init__(
         self,
         *,
         memory_used: _builtins.int = ...,
         memory_cached: _builtins.int = ...,
         disk_used: _builtins.int = ...,
-        disk_total: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_total", b"disk_total", "disk_used", b"disk_used", "memory_cached", b"memory_cached", "memory_used", b"memory_used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_used", b"disk_used", "memory_cached", b"memory_cached", "memory_used", b"memory_used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,7 +32,7 @@ def test_a_pause_keeps_processes_and_only_connect_ends_it(client):
     handle = sandbox.commands.run("cat", background=True, stdin=True, timeout=0)
     (sample,) = sandbox.get_metrics()
     assert 0 < sample.mem_used < sample.mem_total == 512 << 20
-    assert 0 <= sample.disk_used < sample.disk_total
+    assert 0 < sample.disk_used < sample.disk_total == 32 << 30
     assert (sandbox.pause(), sandbox.pause(), sandbox.is_running()) == (True, False, False)
     for refused in (handle.wait, lambda: sandbox.commands.run("true"), lambda: sandbox.files.write("a", "")):
         with pytest.raises(e2b.SandboxNotRunningException, match="paused"):

@@ -46,17 +46,18 @@ def test_it_starts_on_demand_and_sandboxes_outlive_it_and_the_server(tmp_path, m
         point(cluster)
         assert endpoints(cluster) == []
         sandbox = e2b.Sandbox.create(metadata={"kept": "yes"}, envs={"A": "1"})
-        cat = sandbox.commands.run("cat", background=True, stdin=True, timeout=0)
         watcher = sandbox.files.watch_dir(".")
         sandbox.files.write("file", "content")
         signed = httpx.URL(sandbox.download_url("file"))
-        eventually(lambda: client.get(sandbox.sandbox_id).info().tier == "stored")  # With `cat` connected.
+        eventually(lambda: client.get(sandbox.sandbox_id).info().tier == "stored")
         assert (sandbox.is_running(), sandbox.get_info().state) == (True, e2b.SandboxState.RUNNING)
 
         first = endpoints(cluster)
         max(first, key=lambda process: process.memory_info().rss).kill()
         eventually(lambda: not alive(first))
         assert watcher.get_new_events()[0].name == "file"
+        cat = sandbox.commands.run("cat", background=True, stdin=True, timeout=0)
+        eventually(lambda: client.get(sandbox.sandbox_id).info().tier != "running")  # With `cat` connected.
         last = endpoints(cluster)
     eventually(lambda: not alive(last))
 
