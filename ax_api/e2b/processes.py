@@ -18,7 +18,7 @@ from substrate.errors import InvalidArgument, Missing, Timeout
 from substrate.proto import control_pb2 as pb
 
 ID_PREFIX = "e2b-"
-KEEPALIVE = {"event": {"keepalive": {}}}
+KEEPALIVE: object = {"event": {"keepalive": {}}}
 
 
 class Config(msgspec.Struct):

@@ -60,7 +60,7 @@ async def write_async(
 
     async def fetch() -> bytes:
         nonlocal fetching
-        fetching, gathered, size = asyncio.current_task(), [], 0
+        fetching, gathered, size = asyncio.current_task(), list[bytes](), 0
         while size < arguments.CHUNK_BYTES and not abandoned:
             if (piece := await anext(pieces, None)) is None:
                 return b"".join(gathered)
