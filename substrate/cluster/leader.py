@@ -56,7 +56,7 @@ from substrate.net.session import Service
 from substrate.proxy.inbound.previews import Previews
 from substrate.proxy.outbound import own_ports
 from substrate.proxy.outbound.dialer import Dialer
-from substrate.proxy.outbound.kept_calls import KeptCalls
+from substrate.proxy.outbound.kept_calls import Keeper, KeptCalls
 from substrate.proxy.outbound.ledger import Ledger
 from substrate.proxy.outbound.service import Egress
 from substrate.storage.backups.pins import Backups
@@ -107,7 +107,7 @@ class Leader:
         traces = self.traces = tracing.traces
 
         def notify(event: Event) -> None:
-            for part in (traces, open_calls, sessions, exit_handler, egress, hub):
+            for part in (traces, open_calls, sessions, exit_handler, keeper, egress, hub):
                 part.on_event(event)
             on_event(event)
             operations.event(event)
@@ -138,8 +138,9 @@ class Leader:
         dialer = Dialer(settings.allow_loopback, own.includes, urllib.request.getproxies())
         ledger, kept = Ledger(redis, lambda actor: egress.on_usage_stored(actor)), KeptCalls(redis, key)
         egress: Egress = Egress(
-            scheduler, events.event, actors.mark_reached, secrets, ledger, dialer, sessions, kept, traces
+            scheduler, events.event, actors.mark_reached, secrets, ledger, dialer, kept, traces
         )
+        keeper = self.keeper = Keeper(kept, sessions, egress.waits, ledger.count_cut)
         services: dict[str, Service] = {
             "metadata": Metadata(scheduler, egress.handlers, egress.waits).serve,
             **egress.services,
@@ -193,7 +194,8 @@ class Leader:
     async def start(self, address: str, peer_host: str) -> None:
         """Wait until this server is elected, and then start its background work."""
         await self.scheduler.start(address, self._quotas.load)
-        await self.egress.start()  # At once: kept model calls must be back before any actor wakes.
+        await self.keeper.restore(self.egress.resumer)  # At once: before any actor wakes.
+        await self.egress.start()
         await self._tracing.writer.take_over()
         await self._guard.tokens.load()
         await self.hub.start(peer_host)

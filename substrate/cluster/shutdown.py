@@ -227,7 +227,7 @@ class Shutdown:
                 while calls.in_flight:
                     await asyncio.sleep(POLL_SECONDS)
                 await leader.egress.ledger.save()
-                await leader.egress.keep_calls([id for id in kept if id in sessions])
+                await leader.keeper.keep(kept, calls.streams)
         except (RedisError, OSError):
             named = {actor for actor, _ in cut}
             waiting = {call.actor for call in calls.streams} & set(kept) - named

@@ -42,6 +42,7 @@ ATESPACE_TOKENS = f"{KEY_PREFIX}atespace-tokens"  # "ATESPACE/" -> tokens spent,
 TOKEN_TOTALS = f"{KEY_PREFIX}token-totals"  # "ATESPACE/" and a Model with labels -> its calls and tokens.
 MODEL_CALLS = f"{KEY_PREFIX}model-calls"  # Id -> a call in progress.
 KEPT_CALLS = f"{KEY_PREFIX}kept-calls"  # Actor -> encrypted replies that it has yet to read.
+PROXY_KEPT_CALLS = f"{KEY_PREFIX}proxy-kept-calls"  # The same, for an embedded cluster's proxy.
 
 # Traces. Their lines are in the store.
 TRACE_HEADS = f"{KEY_PREFIX}traces:heads"  # "ATESPACE/NAME/OWNER" -> where its latest lines are.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
@@ -23,22 +23,20 @@ from substrate.net.sockets import SocketStream, splice
 from substrate.proxy.guests import GuestHandlers
 from substrate.proxy.http.error_replies import send_error
 from substrate.proxy.http.http1 import Http1Caller
-from substrate.proxy.interfaces import ActorSource, SessionTable
+from substrate.proxy.interfaces import ActorSource
 from substrate.proxy.outbound import repositories
 from substrate.proxy.outbound.connection import OutboundConnection, spec_of
 from substrate.proxy.outbound.dialer import Dialer
 from substrate.proxy.outbound.gate import Gate
-from substrate.proxy.outbound.kept_calls import KeptActor, KeptCalls
+from substrate.proxy.outbound.kept_calls import LOST_WITH_SERVER, KeptCalls
 from substrate.proxy.outbound.ledger import Ledger
 from substrate.proxy.outbound.models.calls import CallCut, CallStream, KeptCall
 from substrate.proxy.outbound.models.proxy import Models, budgets_of
 from substrate.proxy.outbound.tunnel import Tunnel
-from substrate.proxy.outbound.waits import KeptWait, Waits
+from substrate.proxy.outbound.waits import Waits
 from substrate.storage.secrets import Secrets
 from substrate.system.background import Background
 from substrate.traces.recorder import Traces
-
-LOST_WITH_SERVER = "a model call was cut because the server was stopped"
 
 
 class Destination(msgspec.Struct):
@@ -64,12 +62,11 @@ class Egress:
         secrets: Secrets,
         ledger: Ledger,
         dialer: Dialer,
-        sessions: SessionTable,
         kept: KeptCalls,
         traces: Traces,
     ) -> None:
         self._traces = traces
-        self._sessions, self._kept = sessions, kept
+        self._kept = kept
         self._scheduler, self._publish, self._mark_reached = scheduler, publish, mark_reached
         self.ledger, self.handlers, self.waits = ledger, GuestHandlers(), Waits(scheduler.expect_idle)
         self._gate = Gate(dialer, self.handlers, self.waits)
@@ -90,43 +87,18 @@ class Egress:
         self.waits.resumers["dial"] = lambda session, stream, kept: self.services["dial"](
             session, stream, kept.request
         )
-        self._restored: set[str] = set()  # Actors whose kept calls are still stored.
         self._started = asyncio.Event()
 
     async def start(self) -> None:
-        """Resume the last leader's kept calls and take over its ledger. Requires that this server leads."""
-        kept = await self._kept.load()
-        self._restored = set(kept)
-        for actor, each in kept.items():
-            services = {id: self._service(partial(self._resume, call)) for id, call in each.calls.items()}
-            services |= {id: self.waits.resumer(wait) for id, wait in each.waits.items()}
-            if not self._sessions.restore(actor, each.session, services) and services:
-                if each.calls:
-                    self.ledger.count_cut(actor, LOST_WITH_SERVER)
-                await self._kept.forget(actor)
+        """Take over the last leader's ledger. Requires that this server leads."""
         await self.ledger.take_over()
         self._started.set()
         self._background.keep_running(self.ledger.keep_saving)
         # A server can die between deleting an actor and deleting its usage.
         self._background.start(self.ledger.sweep(self._find))
 
-    async def keep_calls(self, actors: Collection[str]) -> None:
-        """Store these actors' unsent calls, undelivered replies and waits for the next server."""
-        calls: defaultdict[str, dict[int, KeptCall]] = defaultdict(dict)
-        for call in self.calls.streams:
-            if not call.model:
-                calls[call.actor][call.stream.flow.id] = call.kept()
-        waits: defaultdict[str, dict[int, KeptWait]] = defaultdict(dict)
-        for stream, (actor, wait) in self.waits.open.items():
-            waits[actor][stream.flow.id] = wait
-        kept = {}
-        for actor in actors:
-            session = self._sessions.by_actor[actor]
-            if calls[actor] or waits[actor] or session.has_news:
-                session.pause()
-                state = session.state({*calls[actor], *waits[actor]})
-                kept[actor] = KeptActor(state, calls[actor], waits[actor])
-        await self._kept.put(kept)
+    def resumer(self, call: KeptCall) -> Service:
+        return self._service(partial(self._resume, call))
 
     async def stop(self) -> None:
         await self._background.cancel()
@@ -257,9 +229,6 @@ class Egress:
             self.ledger.join(actor.id, *(budget.account for budget in budgets_of(actor)))
 
     def on_event(self, event: Event) -> None:
-        if event.kind in ("woke", "deleted") and event.actor.id in self._restored:
-            self._restored.remove(event.actor.id)
-            self._background.start(self._kept.forget(event.actor.id))
         if event.kind == "created":
             self.ledger.mark_new(event.actor.id)
             self._share_budget(event.actor)

@@ -34,6 +34,7 @@ def test_keys_keep_their_stored_names():
         "TOKEN_MEMBERS": "{ax}:token-members",
         "MODEL_CALLS": "{ax}:model-calls",
         "KEPT_CALLS": "{ax}:kept-calls",
+        "PROXY_KEPT_CALLS": "{ax}:proxy-kept-calls",
         "BACKUPS": "{ax}:backups",
         "BACKUP_STARTING": "{ax}-backup-starting",
     }
