@@ -15,6 +15,7 @@ class Keep(Message):
     """Keep workers with this `WorkerConfig` on every node. None leaves them to another server."""
 
     config: dict[str, Any] | None
+    proxy_config: dict[str, Any] | None = None  # On a joined cluster, a `ProxyConfig` for every node.
 
 
 class Grow(Message):
@@ -41,6 +42,11 @@ class Ended(Message):
     reason: str
 
 
+class ProxyProblem(Message):
+    name: str
+    problem: str
+
+
 class Outdated(Message):
     """A worker runs with other settings or another release, or is one too many."""
 
@@ -52,4 +58,4 @@ class Failing(Message):
 
 
 Command = Keep | Grow | Retire
-Report = Nodes | Ended | Outdated | Failing
+Report = Nodes | Ended | ProxyProblem | Outdated | Failing

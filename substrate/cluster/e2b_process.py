@@ -6,7 +6,6 @@ Until then it costs a socket. Its work, such as the encoding of output, stays of
 from __future__ import annotations
 
 import asyncio
-import fcntl
 import hmac
 import logging
 import os
@@ -16,13 +15,12 @@ from pathlib import Path
 from substrate.cluster.home import Home
 from substrate.cluster.listeners import Listeners
 from substrate.model.settings import Settings
-from substrate.system.child_process import ChildProcess
+from substrate.system.child_process import ChildProcess, inheritable
 
 log = logging.getLogger(__name__)
 
 MODULE = "ax_api.e2b"
 POLL_SECONDS = 0.5
-FIRST_FREE_DESCRIPTOR = 10  # The shell that starts a child uses lower ones.
 
 
 async def serve_e2b(
@@ -37,24 +35,15 @@ async def serve_e2b(
     log_file = home.log_file.with_name("e2b.log")
     while True:
         await _until_readable(listeners.e2b.fileno())
-        descriptor = fcntl.fcntl(listeners.e2b, fcntl.F_DUPFD_CLOEXEC, FIRST_FREE_DESCRIPTOR)
-        arguments = (
-            str(descriptor),
-            str(log_file),
-            str(settings.disk_limit),
-            settings.tls_cert,
-            settings.tls_key,
-        )
-        try:
+        with inheritable(listeners.e2b) as descriptors:
+            arguments = (descriptors[0], log_file, settings.disk_limit, settings.tls_cert, settings.tls_key)
             process = ChildProcess(
-                [sys.executable, "-P", "-m", MODULE, *arguments],
+                [sys.executable, "-P", "-m", MODULE, *map(str, arguments)],
                 log=log_file.with_name("e2b-output.log"),
                 cwd=home.path,
                 env=env,
-                descriptors=[descriptor],
+                descriptors=descriptors,
             )
-        finally:
-            os.close(descriptor)
         try:
             while process.running():
                 await asyncio.sleep(POLL_SECONDS)

@@ -42,6 +42,7 @@ from substrate.control.metrics.gauges import read_gauges
 from substrate.control.metrics.held_bytes import HeldBytes
 from substrate.control.metrics.operations import Operations
 from substrate.control.peers.hub import PeerHub
+from substrate.control.peers.proxies import Proxies
 from substrate.control.streams.sessions import Sessions
 from substrate.control.workers.attacher import SessionAttacher
 from substrate.control.workers.boot import Booter
@@ -130,9 +131,12 @@ class Leader:
         open_calls = OpenCalls(scheduler)
         actors = Actors(scheduler, attacher, open_calls, traces)
 
+        def ray_nodes() -> list[str]:
+            return [endpoint(host, 0) for host in ray_hosts()]
+
         def nodes() -> list[str]:
             workers = [worker.address for worker in scheduler.worker_infos()]
-            return [settings.ray, *workers, *(endpoint(host, 0) for host in ray_hosts())]
+            return [settings.ray, *workers, *ray_nodes()]
 
         own = own_ports.OwnPorts(own_ports.services(settings, os.environ), nodes)
         dialer = Dialer(settings.allow_loopback, own.includes, urllib.request.getproxies())
@@ -176,7 +180,8 @@ class Leader:
             StoreMethods(*shared, collection, image_collection, backups, links, new_check, tracing.retention),
         ]
         held = HeldBytes(redis)
-        self.read_gauges = partial(read_gauges, settings, scheduler, actors, egress, held, tracing)
+        proxies = self.proxies = Proxies(hub, secrets, actors.calls_by_tier, ray_nodes)
+        self.read_gauges = partial(read_gauges, settings, scheduler, actors, egress, proxies, held, tracing)
         self.scheduler, self.sessions, self.links = scheduler, sessions, links
         self.actors, self.egress, self.hub = actors, egress, hub
         self._guard, self._exit_handler = guard, exit_handler

@@ -1,4 +1,4 @@
-"""The process that is our Ray driver. It keeps the wanted workers running on every node.
+"""The process that is our Ray driver. It keeps the wanted workers and proxies running on every node.
 
 It is apart from the server because Ray ends a driver whose head it loses. Arguments: the folder and the
 address for `RayRuntime`. It takes commands on stdin, reports on stdout, and ends when stdin does.
@@ -23,6 +23,7 @@ import psutil
 from filelock import FileLock, Timeout
 
 from substrate.cluster import driver_protocol
+from substrate.cluster.proxy.reconciler import PROXY_PREFIX, ProxyReconciler
 from substrate.cluster.ray_runtime import STOP_SECONDS, RayRuntime
 from substrate.errors import Error
 from substrate.system.background import Background, until_one_ends
@@ -43,7 +44,9 @@ Send = Callable[[driver_protocol.Report], object]
 class WorkerReconciler:
     """Keeps each wanted worker running, and retires each that is not wanted, with a task for each."""
 
-    def __init__(self, config: dict[str, Any], send: Send, *, private: bool) -> None:
+    def __init__(
+        self, config: dict[str, Any], proxy_config: dict[str, Any] | None, send: Send, *, private: bool
+    ) -> None:
         self._send, self._private = send, private
         identity = config["backend"]["store_url"].rstrip("/") + config["backend"]["key"]
         self._namespace = "ax-" + hashlib.sha256(identity.encode()).hexdigest()[:12]
@@ -52,6 +55,11 @@ class WorkerReconciler:
         self._unwanted: dict[str, asyncio.Task[None]] = {}
         self._emptied: dict[str, asyncio.Event] = {}
         self.background = Background()
+        self._proxies = (
+            ProxyReconciler(proxy_config, self._namespace, self._options, send, self.background)
+            if proxy_config
+            else None
+        )
 
     def reconcile(self, nodes: list[Node], named: list[dict[str, str]]) -> None:
         wanted = {
@@ -65,8 +73,11 @@ class WorkerReconciler:
             self.wanted[name] = self.background.keep_running(partial(self._keep, name, wanted[name]))
         self._unwanted = {name: task for name, task in self._unwanted.items() if not task.done()}
         existing = {actor["name"] for actor in named if actor["namespace"] == self._namespace}
-        for name in existing - wanted.keys() - self._unwanted.keys():
+        proxies = {name for name in existing if name.startswith(PROXY_PREFIX)}
+        for name in existing - proxies - wanted.keys() - self._unwanted.keys():
             self._unwanted[name] = self.background.start(self._retire(name))
+        if self._proxies:
+            self._proxies.reconcile([node["NodeID"] for node in nodes], proxies)
 
     def emptied(self, name: str) -> None:
         if waiting := self._emptied.pop(name, None):
@@ -85,12 +96,9 @@ class WorkerReconciler:
             request_resources(num_cpus=0)
             internal_kv._internal_kv_del("asked", namespace=self._namespace)
 
-    async def _keep(self, name: str, node: Node) -> None:
-        import ray
-
-        host = "127.0.0.1" if self._private else node["NodeManagerAddress"]
-        config = self._config | {"name": name, "host": host}
-        options = {
+    def _options(self, name: str, node_id: str) -> dict[str, Any]:
+        """Ray's options for a supervisor."""
+        return {
             "name": name,
             "namespace": self._namespace,
             "get_if_exists": True,
@@ -98,8 +106,15 @@ class WorkerReconciler:
             "max_restarts": -1,
             "num_cpus": 0,
             "enable_task_events": False,
-            "label_selector": {"ray.io/node-id": node["NodeID"]},
+            "label_selector": {"ray.io/node-id": node_id},
         }
+
+    async def _keep(self, name: str, node: Node) -> None:
+        import ray
+
+        host = "127.0.0.1" if self._private else node["NodeManagerAddress"]
+        config = self._config | {"name": name, "host": host}
+        options = self._options(name, node["NodeID"])
         pause = 0.0
         while True:
             began = asyncio.get_running_loop().time()
@@ -152,10 +167,10 @@ class Driver:
         decoder = msgspec.json.Decoder(driver_protocol.Command)
         async for line in lines:
             match decoder.decode(line):
-                case driver_protocol.Keep(config):
+                case driver_protocol.Keep(config, proxy):
                     earlier = self._reconciler
                     self._reconciler = (
-                        WorkerReconciler(config, self._send, private=self._private) if config else None
+                        WorkerReconciler(config, proxy, self._send, private=self._private) if config else None
                     )
                     if earlier:
                         await earlier.background.cancel()

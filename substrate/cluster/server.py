@@ -7,12 +7,13 @@ import logging
 import resource
 import shutil
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import uvloop
+from prometheus_client.core import Metric
 from redis.exceptions import RedisError
 
 import scheduler
@@ -23,11 +24,13 @@ from substrate.cluster.home import Home, write_durably
 from substrate.cluster.leader import Leader
 from substrate.cluster.leader_forwarder import LeaderForwarder
 from substrate.cluster.listeners import Listeners
+from substrate.cluster.proxy.config import proxy_config
+from substrate.cluster.proxy.embedded import EmbeddedProxy
 from substrate.cluster.redis_watcher import private_redis
 from substrate.cluster.remembered import require_known_backend
 from substrate.cluster.shutdown import Shutdown
 from substrate.cluster.shutdown_requests import shutdown_socket, taking_requests
-from substrate.cluster.workers import Workers, worker_config
+from substrate.cluster.workers import RELEASE, Workers, worker_config
 from substrate.control.api.server import serving_api
 from substrate.control.auth.guard import Guard
 from substrate.control.metrics.exporter import Metrics
@@ -37,6 +40,7 @@ from substrate.model.error_mapping import as_user_error
 from substrate.model.settings import Settings
 from substrate.provision import Report
 from substrate.proxy.inbound.router import Router
+from substrate.proxy.outbound.own_ports import mark_own_process
 from substrate.storage.images import StoredImages
 from substrate.system.background import Background, until_one_ends
 from substrate.system.gc_tuning import collect_less_often, keep_no_large_buffers, return_memory_when_idle
@@ -49,6 +53,7 @@ log = logging.getLogger(__name__)
 WORKERS_START_SECONDS = 180
 LEAD_SECONDS = 20  # Well past the lease of a leader that has died.
 RETRY_SECONDS = 1
+ENABLED = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,10 @@ def run(settings: Settings, report: Report, on_ready: Callable[[Addresses], None
         require_known_backend(settings)
         listeners = Listeners(settings, cleanup)
         log_as_json(home.log_file)
+        mark_own_process()
+        proxy = EmbeddedProxy(home.log_file.parent, listeners.routers) if ENABLED else None
+        if proxy:
+            cleanup.callback(proxy.kill)
         default_image = ImageCache().default(report)
         if settings.embedded:  # Otherwise each worker adopts one, and this machine may allow no sandbox.
             adopt_runsc(default_image, report)
@@ -76,7 +85,7 @@ def run(settings: Settings, report: Report, on_ready: Callable[[Addresses], None
         collect_less_often()
         keep_no_large_buffers()
         try:
-            uvloop.run(Server(settings, home, listeners, report).serve(redis_url, requests, on_ready))
+            uvloop.run(Server(settings, home, listeners, proxy, report).serve(redis_url, requests, on_ready))
         except Exception as error:
             raise as_user_error(error) or error from None
 
@@ -92,9 +101,17 @@ async def _term_after_term(serve_one_term: Callable[[], Awaitable[None]]) -> Non
 
 
 class Server:
-    def __init__(self, settings: Settings, home: Home, listeners: Listeners, report: Report) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        home: Home,
+        listeners: Listeners,
+        proxy: EmbeddedProxy | None,
+        report: Report,
+    ) -> None:
+        self._proxy = proxy
         self._settings, self._home, self._listeners, self._report = settings, home, listeners, report
-        self._shutdown = Shutdown(lambda: self._latest_leader, embedded=settings.embedded)
+        self._shutdown = Shutdown(lambda: self._latest_leader, proxy, embedded=settings.embedded)
         self._stopping = self._shutdown.decided
         self._background = Background()
         self._leader: Leader | None = None  # While we lead.
@@ -118,7 +135,7 @@ class Server:
         settings, listeners = self._settings, self._listeners
         async with AsyncExitStack() as cleanup:
             cleanup.callback(self._background.keep_running(return_memory_when_idle).cancel)
-            metrics = Metrics(lambda: self._leader.read_gauges() if self._leader else ())
+            metrics = Metrics(self._read_gauges)
             await cleanup.enter_async_context(metrics.serving(listeners.metrics))
             backend, redis, repository = await open_backend(settings, redis_url, self._report)
             cleanup.push_async_callback(redis.aclose)
@@ -127,6 +144,7 @@ class Server:
             images = StoredImages(repository, redis)
             default_image = (await images.add("")).digest
             token = self._home.token(b"" if settings.embedded else backend.key)
+            for_proxies = proxy_config(settings, redis_url, backend.key, token, RELEASE)
             sockets = short_folder(self._home.path)
             cleanup.callback(shutil.rmtree, sockets, ignore_errors=True)
             forwarder = LeaderForwarder(listeners, api := sockets / "api", backend.key, token)
@@ -158,8 +176,10 @@ class Server:
                     finally:
                         following.cancel()
                         await asyncio.wait([following])
+                    if self._proxy:  # Kept model calls must be back before any actor wakes.
+                        await self._proxy.started.wait()
                     config = worker_config(settings, backend, default_image)
-                    await term.enter_async_context(workers.managed(config, leader.scheduler))
+                    await term.enter_async_context(workers.managed(config, for_proxies, leader.scheduler))
                     await term.enter_async_context(
                         serving_api(
                             leader.api_methods,
@@ -191,9 +211,17 @@ class Server:
                 if not self._stopping.is_set():
                     on_ready(Addresses(listeners.url, listeners.router_address, listeners.metrics_address))
                 await self._stopping.wait()
+                if self._proxy:
+                    await self._proxy.stop()
 
             cleanup.push_async_callback(self._background.cancel)
-            await until_one_ends(workers.run(), _term_after_term(serve_one_term), announce_and_wait())
+            jobs = [workers.run(), _term_after_term(serve_one_term), announce_and_wait()]
+            await until_one_ends(*jobs, *([self._proxy.run(for_proxies)] if self._proxy else []))
+
+    async def _read_gauges(self) -> Iterable[Metric]:
+        if self._leader:
+            await self._leader.proxies.refresh()
+        return self._leader.read_gauges() if self._leader else ()
 
     def _is_healthy(self) -> bool:
         if not (leader := self._leader) or not leader.scheduler.available or self._stopping.is_set():

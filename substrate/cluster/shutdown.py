@@ -1,5 +1,6 @@
 """Stops a server: waits for model calls, suspends every actor, and says what was cut or lost.
 
+On a joined cluster the workers and proxies go on, so there is little to do.
 Nothing is cut until the stop is certain, so a shutdown that fails leaves the cluster as it was.
 """
 
@@ -13,19 +14,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from redis.exceptions import RedisError
-
 from scheduler import Event, SchedulerError, State
 from substrate.cluster.leader import Leader
-from substrate.errors import SuspendFailed, Unavailable
+from substrate.cluster.proxy.embedded import EmbeddedProxy
+from substrate.cluster.proxy.handover import cut_and_keep_calls
+from substrate.errors import Error, SuspendFailed, Unavailable
 from substrate.proto import control_pb2 as pb
 from substrate.system.background import Background
 
 log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 120  # For model calls.
-STORE_SECONDS = HANDOVER_SECONDS = 20
-WAKE_AFTER_SECONDS = 3  # By then this server has gone.
+STORE_SECONDS = 20
 POLL_SECONDS = 0.05
 MAX_NAMED_FAILURES = 10
 PATIENCE, FORCED_PATIENCE = 300, 20  # Seconds in which no actor leaves its worker.
@@ -54,16 +54,17 @@ class Attempt:
     calls_deadline: float = math.inf
     lost: dict[str, str] = field(default_factory=dict)  # Why, by the actor's name.
     causes: dict[str, str] = field(default_factory=dict)  # Of the saves that failed.
-    callers: set[str] = field(default_factory=set)  # The ids of the actors that had model calls.
 
 
 class Shutdown:
-    def __init__(self, latest_leader: Callable[[], Leader | None], *, embedded: bool) -> None:
+    def __init__(
+        self, latest_leader: Callable[[], Leader | None], proxy: EmbeddedProxy | None, *, embedded: bool
+    ) -> None:
         self.decided = asyncio.Event()  # The server must now stop.
         self.parking = asyncio.Lock()  # For whoever suspends every actor.
         self.progress = ""
         self._latest_leader = latest_leader  # Of the last term in which this server led.
-        self._embedded = embedded  # The workers end with the server.
+        self._proxy, self._embedded = proxy, embedded  # If so, the workers end with the server.
         self._attempt, self._background = Attempt(), Background()
         self._task: asyncio.Task[pb.ShutdownReport] | None = None
 
@@ -112,7 +113,7 @@ class Shutdown:
             if not attempt.force:
                 self.progress = ""
                 if leader := self._latest_leader():
-                    leader.egress.calls.set_open(True)
+                    self._set_calls_open(leader, True)
                     leader.scheduler.reopen()
                 log.error("%s", error)
                 raise
@@ -133,11 +134,10 @@ class Shutdown:
         """Wait for model calls and suspend the actors. A forced shutdown retries when Redis is back."""
         redis_deadline = math.inf
         while leader := self._latest_leader():
-            leader.egress.calls.set_open(False)
+            self._set_calls_open(leader, False)
             try:
                 await self._wait_for_calls(leader, attempt)
                 if not self._embedded:
-                    await self._park_callers(leader, attempt)
                     return
                 if not (failures := await self._suspend_all(leader, attempt)):
                     return
@@ -159,27 +159,19 @@ class Shutdown:
                     attempt.lost |= dict.fromkeys(_residents(leader), "it could not be saved without Redis")
                     return
 
-    async def _wait_for_calls(self, leader: Leader, attempt: Attempt) -> None:
-        calls = leader.egress.calls
-        while True:
-            attempt.callers.update(call.actor for call in calls.streams)
-            if not calls.in_flight or (left := attempt.calls_deadline - time.monotonic()) <= 0:
-                return
-            self.progress = f"Waiting up to {math.ceil(left)} s for model calls: {len(calls.in_flight)} left"
-            await asyncio.sleep(POLL_SECONDS)
+    def _set_calls_open(self, leader: Leader, is_open: bool) -> None:
+        leader.egress.calls.set_open(is_open)
+        if self._proxy:
+            self._proxy.set_calls_open(is_open)
 
-    async def _park_callers(self, leader: Leader, attempt: Attempt) -> None:
-        """Park the actors that call models: on a joined cluster their next calls would find no server."""
-        scheduler = leader.scheduler
-        running = {each.id for worker in scheduler.workers() for each in worker.residents} & attempt.callers
-        scheduler.ignore_data()
-        self.progress = f"Suspending the actors that call models: {len(running)}"
-        with suppress(TimeoutError):
-            async with asyncio.timeout(HANDOVER_SECONDS):
-                suspends = (scheduler.suspend(id, explicit=False) for id in running)
-                await asyncio.gather(*suspends, return_exceptions=True)  # One that fails runs on.
-                alarms = (scheduler.set_alarm(id, time.time() + WAKE_AFTER_SECONDS) for id in running)
-                await asyncio.gather(*alarms, return_exceptions=True)
+    async def _wait_for_calls(self, leader: Leader, attempt: Attempt) -> None:
+        while True:
+            count = await self._proxy.calls_in_flight() if self._proxy else 0
+            count += len(leader.egress.calls.in_flight)
+            if not count or (left := attempt.calls_deadline - time.monotonic()) <= 0:
+                return
+            self.progress = f"Waiting up to {math.ceil(left)} s for model calls: {count} left"
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _suspend_all(self, leader: Leader, attempt: Attempt) -> dict[str, str]:
         """Suspend every actor, for as long as that makes progress. Returns the failures, by actor."""
@@ -218,22 +210,19 @@ class Shutdown:
 
     async def _cut_and_keep_calls(self, leader: Leader) -> list[str]:
         """Cut the model calls in flight and store the rest. Returns a line for each that gets no reply."""
-        calls, sessions = leader.egress.calls, leader.sessions.by_actor
-        cut = [(call.actor, f'a call to Model "{call.model}"') for call in calls.in_flight if call.cut()]
         # An actor that is still on a worker which ends with us goes back to before its calls.
-        kept = [id for id, session in sessions.items() if not (self._embedded and session.activation_id)]
-        try:
-            async with asyncio.timeout(STORE_SECONDS if leader.scheduler.available else 1):
-                while calls.in_flight:
-                    await asyncio.sleep(POLL_SECONDS)
-                await leader.egress.ledger.save()
-                await leader.keeper.keep(kept, calls.streams)
-        except (RedisError, OSError):
-            named = {actor for actor, _ in cut}
-            waiting = {call.actor for call in calls.streams} & set(kept) - named
-            cut += [(actor, "a model call, which could not be stored in Redis") for actor in waiting]
+        sessions = leader.sessions.by_actor
+        unsaved = [id for id, session in sessions.items() if self._embedded and session.activation_id]
+        seconds = STORE_SECONDS if leader.scheduler.available else 1
+        cut, lines = [], []
+        if self._proxy:
+            try:
+                cut += await self._proxy.cut_and_keep_calls(unsaved, seconds)
+            except (Error, TimeoutError):
+                lines.append("the proxy did not answer, so any model calls that it held are lost")
+        cut += await cut_and_keep_calls(leader.egress, leader.keeper, sessions.keys() - unsaved, seconds)
         names = await asyncio.gather(*(_name(leader, actor) for actor, _ in cut))
-        return sorted(f"{name}: {what}" for name, (_, what) in zip(names, cut, strict=True))
+        return lines + sorted(f"{name}: {what}" for name, (_, what) in zip(names, cut, strict=True))
 
 
 def _residents(leader: Leader) -> list[str]:

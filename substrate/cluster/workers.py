@@ -18,6 +18,7 @@ from scheduler import NotFound, Scheduler, SchedulerError
 from snapshot import Limits
 from substrate.cluster import driver_protocol
 from substrate.cluster.autoscaling import Growth, residents_on_node
+from substrate.cluster.proxy.config import ProxyConfig
 from substrate.model.settings import Settings
 from substrate.provision import cache_dir
 from substrate.provision.programs import runsc
@@ -92,9 +93,12 @@ class Workers:
             self._send(self._keep)
 
     @asynccontextmanager
-    async def managed(self, config: WorkerConfig, scheduler: Scheduler) -> AsyncIterator[None]:
-        """Keep workers running, and scale them, for one term as the leader."""
-        self._scheduler, self._keep = scheduler, driver_protocol.Keep(msgspec.to_builtins(config))
+    async def managed(
+        self, config: WorkerConfig, proxy: ProxyConfig, scheduler: Scheduler
+    ) -> AsyncIterator[None]:
+        """Keep workers and their nodes' proxies running, and scale them, for one term as the leader."""
+        configs = msgspec.to_builtins((config, None))
+        self._scheduler, self._keep = scheduler, driver_protocol.Keep(*configs)
         self._send(self._keep)
         if self._ray_address:
             self._background.keep_running(lambda: self._follow_queue(scheduler, config))
@@ -125,6 +129,8 @@ class Workers:
                 self.failure = reason and f"{name}: {reason}"
                 if worker and scheduler:
                     scheduler.worker_lost(worker)
+            case driver_protocol.ProxyProblem(name, problem):
+                log.error("%s: %s", name, problem)
             case driver_protocol.Outdated(name) if scheduler:
                 self._background.start(self._replace(scheduler, name))
             case driver_protocol.Failing():

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from substrate.errors import InvalidArgument
 
 MAX_WORKERS, MAX_SLOTS, MAX_RESIDENTS = 256, 4096, 65_536
-E2B_PORT = 8002
+E2B_PORT, PROXY_PORT = 8002, 8003
 # Its last part has a letter, since an IP address has no subdomains.
 _PREVIEW_DOMAIN = re.compile(r"(https?://)?([-a-z0-9]{1,63}\.)*[a-z][-a-z0-9]{0,62}(:[0-9]{1,5})?")
 
@@ -30,6 +30,7 @@ class Settings:
     listen: str = "127.0.0.1:8080"
     router_listen: str = "127.0.0.1:8001"
     e2b_listen: str = ""  # Empty: see `e2b_address`.
+    proxy_listen: str = ""  # The router on each node of a joined cluster. Empty: see `proxy_address`.
     metrics_listen: str = "127.0.0.1:9464"
     preview_domain: str = ""  # `[SCHEME://]DOMAIN[:PORT]`, whose subdomains lead to the router.
     tls_cert: str = ""
@@ -62,9 +63,16 @@ class Settings:
 
     @property
     def e2b_address(self) -> str:
+        return self.e2b_listen or self._on_loopback(E2B_PORT)
+
+    @property
+    def proxy_address(self) -> str:
+        return self.proxy_listen or self._on_loopback(PROXY_PORT)
+
+    def _on_loopback(self, port: int) -> str:
         """A cluster whose router was moved may be one of several here, so by default it takes a free port."""
         is_usual = split_address(self.router_listen)[1] == split_address(Settings.router_listen)[1]
-        return self.e2b_listen or f"127.0.0.1:{E2B_PORT if is_usual else 0}"
+        return f"127.0.0.1:{port if is_usual else 0}"
 
     @property
     def store_url(self) -> str:
@@ -117,9 +125,11 @@ class Settings:
             )
         if self.advertise and not self.ray:
             raise InvalidArgument("--advertise is for several servers, which need --ray")
+        if self.proxy_listen and not self.ray:
+            raise InvalidArgument("--proxy-listen is for the nodes of --ray: here, use --router-listen")
         split_address(self.metrics_listen)
         self.preview_base(0)
-        for address in (self.listen, self.router_listen, self.e2b_address):
+        for address in (self.listen, self.router_listen, self.e2b_address, self.proxy_address):
             if not is_loopback(split_address(address)[0]) and not (self.tls_cert or self.tls_in_front):
                 raise InvalidArgument(
                     f"listening on {address} would send tokens in the clear: give --tls-cert and --tls-key, "

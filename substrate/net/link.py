@@ -68,9 +68,8 @@ class Link(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(high=8 << 20)
-        transport.get_extra_info("socket").setsockopt(
-            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNACKNOWLEDGED_SECONDS * 1000
-        )
+        if (sock := transport.get_extra_info("socket")).family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNACKNOWLEDGED_SECONDS * 1000)
         self._transport.write(self._nonce)
         deadline = self._loop.call_later(HANDSHAKE_SECONDS, self.close)
         self.trusted.add_done_callback(lambda _: deadline.cancel())

@@ -1,11 +1,13 @@
 """Starts processes that ignore the terminal's Ctrl-C but end with their parent, and ends processes."""
 
 import contextlib
+import fcntl
 import os
 import signal
+import socket
 import subprocess
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,7 @@ import psutil
 # A watcher in the server's process group waits for the end of a pipe that only we hold. The kernel's
 # parent-death signal will not do: it fires when the starting *thread* ends, and reaches one process.
 _WATCH_THEN_EXEC = 'exec 9<&0 </dev/null; (read -r _ <&9; kill -s KILL 0) & exec "$@" 9<&-'
+_FIRST_FREE_DESCRIPTOR = 10  # That shell uses lower ones.
 
 
 class ChildProcess:
@@ -62,6 +65,17 @@ class ChildProcess:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self._process.communicate()
+
+
+@contextlib.contextmanager
+def inheritable(*sockets: socket.socket) -> Iterator[list[int]]:
+    """Copies of the sockets' descriptors, for a `ChildProcess` that is started in the block."""
+    with contextlib.ExitStack() as cleanup:
+        descriptors = []
+        for each in sockets:
+            descriptors.append(fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, _FIRST_FREE_DESCRIPTOR))
+            cleanup.callback(os.close, descriptors[-1])
+        yield descriptors
 
 
 def signal_all(processes: Iterable[psutil.Process], number: int) -> None:

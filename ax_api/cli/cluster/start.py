@@ -42,6 +42,7 @@ def setting(name: str, metavar: str, text: str, default: str = "", kind: type = 
 @setting("advertise", "HOST", "With --ray: this machine's address for other servers.", "the one facing Ray")
 @setting("listen", "HOST:PORT", "The API's address.")
 @setting("router-listen", "HOST:PORT", "The router's address.")
+@setting("proxy-listen", "HOST:PORT", "With --ray: the router's address on each node.", "127.0.0.1:8003")
 @setting("e2b-listen", "HOST:PORT", "The address of E2B's API.", "127.0.0.1:8002")
 @setting("metrics-listen", "HOST:PORT", "The address of Prometheus's /metrics.")
 @setting("preview-domain", "DOMAIN[:PORT]", "Where browsers find the router, as *.DOMAIN.", "localhost")

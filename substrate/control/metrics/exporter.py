@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
@@ -22,7 +22,7 @@ SCRAPE_SECONDS = 10
 
 
 class Metrics:
-    def __init__(self, read_gauges: Callable[[], Iterable[Metric]] = list) -> None:
+    def __init__(self, read_gauges: Callable[[], Awaitable[Iterable[Metric]]] | None = None) -> None:
         """`read_gauges` gives nothing unless this server leads."""
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
@@ -40,7 +40,7 @@ class Metrics:
             server.close()
 
     async def render(self) -> bytes:
-        families = list(self._read_gauges())
+        families = list(await self._read_gauges()) if self._read_gauges else []
         families.append(GaugeMetricFamily("ax_leader", "Whether this server leads.", bool(families)))
         # Only the scheduler's state has to be read on the loop.
         scrape: Any = SimpleNamespace(collect=lambda: [*families, *self._registry.collect()])

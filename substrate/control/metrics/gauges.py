@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from scheduler import Scheduler, Stats, WorkerView
 from substrate.control.actors.actors import Actors
 from substrate.control.metrics.held_bytes import HeldBytes
+from substrate.control.peers.proxies import Proxies
 from substrate.model.providers import PROVIDERS
 from substrate.model.settings import Settings
 from substrate.proxy.outbound.service import Egress
@@ -29,10 +30,12 @@ def read_gauges(
     scheduler: Scheduler,
     actors: Actors,
     egress: Egress,
+    proxies: Proxies,
     held: HeldBytes,
     tracing: TraceService,
 ) -> Iterator[Metric]:
     stats, workers = scheduler.stats(), scheduler.workers(residents=False)
+    outbound = egress.held_connections + sum(report.outbound for report in proxies.reports.values())
     yield _gauges("ax_actors", "Actors by state.", "state", {s.value: n for s, n in stats.states.items()})
     yield _gauges("ax_actors_by_tier", "Actors by where they are.", "tier", actors_by_tier(stats))
     waiting = {"slot": stats.waiting_for_slot, "save": stats.waiting_for_save}
@@ -44,7 +47,7 @@ def read_gauges(
         ("ax_unsaved_actors", "Residents that have run since their snapshot.", stats.residents - stats.clean),
         ("ax_oldest_unsaved_seconds", "The age of the oldest unsaved work.", stats.oldest_unsaved),
         ("ax_checkpoint_interval_seconds", "The intended bound on that age.", settings.checkpoint_every),
-        ("ax_held_connections", "Outside connections held for actors.", egress.held_connections),
+        ("ax_held_connections", "Outside connections held for actors.", outbound),
         ("ax_queue_depth", "Actors that wait for room on a worker.", stats.queue_depth),
         ("ax_quota_waiting", "Actors that wait for their atespace's quota.", stats.waiting_for_quota),
         ("ax_queue_limit", "How many actors callers may wait for.", settings.queue_limit),
@@ -81,6 +84,26 @@ def read_gauges(
     refusals.add_metric(["tokens"], egress.ledger.quota_refusals)
     yield refusals
     yield from tracing.metrics()
+    yield from _proxy_metrics(proxies)
+
+
+def _proxy_metrics(proxies: Proxies) -> Iterator[Metric]:
+    reports = proxies.reports
+    draining = sum(report.is_draining for report in reports.values())
+    conditions = {"ready": len(reports) - draining, "draining": draining}
+    yield _gauges("ax_proxies", "Proxies by condition.", "condition", conditions)
+    yield CounterMetricFamily("ax_proxies_lost", "Proxies that left without draining.", proxies.departures)
+    memory = {name: report.memory for name, report in reports.items()}
+    yield _gauges("ax_proxy_memory_bytes", "Its resident memory.", "proxy", memory)
+    info = GaugeMetricFamily("ax_proxy_info", "Its router's address on its node.", labels=["proxy", "router"])
+    cpu = CounterMetricFamily("ax_proxy_cpu_seconds", "Its CPU time.", labels=["proxy"])
+    connections = GaugeMetricFamily("ax_proxy_connections", "Those open.", labels=["proxy", "direction"])
+    for name, report in reports.items():
+        info.add_metric([name, report.router], 1)
+        cpu.add_metric([name], report.cpu_seconds)
+        connections.add_metric([name, "inbound"], report.inbound)
+        connections.add_metric([name, "outbound"], report.outbound)
+    yield from (info, cpu, connections)
 
 
 def actors_by_tier(stats: Stats) -> dict[str, int]:

@@ -84,9 +84,8 @@ class WorkerLinks:
         try:
             if info is None:
                 raise ConnectionError("it has left")
-            await link.dial(
-                info, messages.Hello(self._scheduler.term, policy.freeze_after, policy.checkpoint_every)
-            )
+            periods = policy.freeze_after, policy.checkpoint_every
+            await link.dial(info, messages.Hello(self._scheduler.term, *periods, has_proxies=False))
         except OSError as error:
             del self._dials[worker]
             return f"cannot reach the worker {info.name if info else worker}: {error or 'it does not answer'}"

@@ -93,8 +93,10 @@ class _Peer:
 class Http1Caller(_Peer):
     """The server side of a connection. `request` is the one being answered now."""
 
-    def __init__(self, stream: ByteStream) -> None:
+    def __init__(self, stream: ByteStream, is_last: Callable[[], bool] = lambda: False) -> None:
+        """`is_last` says whether a reply should tell the client to send no more on this connection."""
         super().__init__(stream, h11.SERVER)
+        self._is_last = is_last
         self._reset_request()
 
     def _reset_request(self) -> None:
@@ -147,7 +149,7 @@ class Http1Caller(_Peer):
                 )
             self.replying = status == 101
             return
-        if self.still_sending:
+        if self.still_sending or self._is_last():
             headers = [*headers, (b"connection", b"close")]
         self._sends_chunks = not (self.is_http10 or values(headers, b"content-length"))
         self.replying = True

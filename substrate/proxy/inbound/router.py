@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 from h2.events import RequestReceived
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 IDLE_SECONDS = 75.0
 MAX_CONNECTIONS = 16_384
 _DISCARD_SECONDS = 5.0
+_DRAINING_IDLE_SECONDS = 2.0
 
 
 class Router:
@@ -45,7 +46,20 @@ class Router:
         self._busy: Counter[SocketStream] = Counter()
         self._pending = PendingConnections(1 / 4)
         self._background = Background()
-        self._closed = False
+        self._closed = self._is_draining = False
+        self._on_drain: set[Callable[[], None]] = set()
+
+    @property
+    def connections(self) -> int:
+        return len(self._clients)
+
+    async def drain(self) -> None:
+        """Close each connection once its requests have ended, and wait until none is left."""
+        self._is_draining = True
+        for callback in self._on_drain:
+            callback()
+        while self._clients:
+            await asyncio.wait(self._clients.values())
 
     async def handle(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Serve one connection, as the callback of `asyncio.start_server`."""
@@ -75,6 +89,22 @@ class Router:
             client.reset("the router is stopping")
         if self._clients:
             await asyncio.wait(self._clients.values())
+
+    @property
+    def _idle_seconds(self) -> float:
+        return _DRAINING_IDLE_SECONDS if self._is_draining else IDLE_SECONDS
+
+    @contextmanager
+    def _shortened_by_drain(self, idle: asyncio.Timeout) -> Iterator[None]:
+        def shorten() -> None:
+            if idle.when() is not None and not idle.expired():
+                idle.reschedule(asyncio.get_running_loop().time() + self._idle_seconds)
+
+        self._on_drain.add(shorten)
+        try:
+            yield
+        finally:
+            self._on_drain.remove(shorten)
 
     def _make_room(self) -> bool:
         """At the limit, close the longest-idle connection, so that callers with no token cannot fill it."""
@@ -126,12 +156,13 @@ class Router:
                 await send_error(caller, error)
 
     async def _serve_http1(self, client: SocketStream) -> None:
-        caller = Http1Caller(client)
+        caller = Http1Caller(client, lambda: self._is_draining)
         while True:
             try:
-                async with asyncio.timeout(IDLE_SECONDS):
-                    if not await caller.read_request():
-                        break
+                async with asyncio.timeout(self._idle_seconds) as idle:
+                    with self._shortened_by_drain(idle):
+                        if not await caller.read_request():
+                            break
             except TimeoutError:
                 break
             except InvalidArgument as error:
@@ -149,7 +180,7 @@ class Router:
     async def _serve_http2(self, client: SocketStream) -> None:
         calls: set[asyncio.Task[None]] = set()
         loop = asyncio.get_running_loop()
-        idle = asyncio.timeout(IDLE_SECONDS)
+        idle = asyncio.timeout(self._idle_seconds)
         reading = True
 
         def begin(head: RequestReceived) -> None:
@@ -168,13 +199,14 @@ class Router:
             calls.remove(call)
             stream.close()
             if reading and not calls:
-                idle.reschedule(loop.time() + IDLE_SECONDS)
+                idle.reschedule(loop.time() + (0 if self._is_draining else IDLE_SECONDS))
 
         connection = Http2Connection(client, begin)
         try:
             with suppress(TimeoutError):
                 async with idle:
-                    await connection.run()
+                    with self._shortened_by_drain(idle):
+                        await connection.run()
         finally:
             reading = False
             if calls:

@@ -19,9 +19,15 @@ from substrate.proxy.outbound.dialer import Resolve, resolve
 
 DNS_CACHE_SECONDS = 10
 _LISTENING = "0A"
+_MARK = "ax-own-process"
 _DEFAULT_PORTS = {"http": 80, "https": 443, "redis": 6379, "rediss": 6379}
 _RAY_PROGRAMS = ("raylet", "gcs_server", "ray::")
 _RAY_SCRIPTS = ("/ray/dashboard/", "/ray/_private/", "/ray/autoscaler/", "ray.util.client.server")
+
+
+def mark_own_process() -> None:
+    """Let every proxy on this machine know this process and its descendants for the cluster's."""
+    os.memfd_create(_MARK)
 
 
 def services(settings: Settings, environ: Mapping[str, str]) -> list[tuple[str, int]]:
@@ -101,9 +107,18 @@ def _is_ours(pid: int | None) -> bool:
         return False
     try:
         process = psutil.Process(pid)
-        if os.getpid() in (each.pid for each in (process, *process.parents())):
+        if any(each.pid == os.getpid() or _is_marked(each.pid) for each in (process, *process.parents())):
             return True
         words = process.cmdline()[:4]
         return process.name().startswith(_RAY_PROGRAMS) or any(s in w for s in _RAY_SCRIPTS for w in words)
     except psutil.Error:
         return True
+
+
+def _is_marked(pid: int) -> bool:
+    with suppress(OSError):  # Another user's.
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                if os.readlink(descriptor).startswith(f"/memfd:{_MARK} "):
+                    return True
+    return False

@@ -1,0 +1,75 @@
+"""What the leader knows of its proxies, and what only it can tell them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from types import NoneType
+
+import msgspec
+
+from substrate.control.peers.hub import PeerHub
+from substrate.errors import Error
+from substrate.net.rpc import Rpc
+from substrate.proto import control_pb2 as pb
+from substrate.storage.secrets import Secrets
+
+REFRESH_SECONDS = 1
+
+
+class ProxyReport(msgspec.Struct):
+    router: str
+    is_draining: bool
+    inbound: int  # Connections that are open.
+    outbound: int
+    memory: int
+    cpu_seconds: float
+    calls: dict[str, int]  # By tier, since its last report.
+
+
+class Proxies:
+    """`nodes` gives the addresses of the cluster's machines, which no actor may reach."""
+
+    def __init__(
+        self, hub: PeerHub, secrets: Secrets, calls_by_tier: dict[str, int], nodes: Callable[[], list[str]]
+    ) -> None:
+        self._hub, self._secrets, self._calls_by_tier, self._nodes = hub, secrets, calls_by_tier, nodes
+        self._latest: dict[Rpc, ProxyReport] = {}
+        self._told: dict[Rpc, list[str]] = {}
+        self.departures = 0  # Of proxies that had not drained.
+        hub.handlers |= {"proxy_report": self._report, "count_calls": self._count, "secret": self._secret}
+        hub.on_leave.append(self._forget_departed)
+
+    @property
+    def reports(self) -> dict[str, ProxyReport]:
+        return {self._hub.names[peer]: report for peer, report in self._latest.items()}
+
+    async def refresh(self) -> None:
+        """Have each report now. One that is slow keeps its last report."""
+
+        async def ask(peer: Rpc) -> None:
+            with suppress(Error, TimeoutError):
+                await asyncio.wait_for(peer.call("report", NoneType), REFRESH_SECONDS)
+
+        await asyncio.gather(*map(ask, self._latest))
+
+    def _report(self, peer: Rpc, report: ProxyReport) -> None:
+        if peer in self._hub.names:
+            self._latest[peer] = report
+            if self._told.get(peer) != (nodes := self._nodes()):
+                self._told[peer] = nodes
+                peer.notify("nodes", nodes)
+        self._count(peer, report.calls)
+
+    def _count(self, _: Rpc, calls: dict[str, int]) -> None:
+        for tier, count in calls.items():
+            self._calls_by_tier[tier] += count
+
+    async def _secret(self, _: Rpc, atespace: str, name: str, key: str) -> str:
+        return await self._secrets.text(atespace, pb.SecretKey(name=name, key=key))
+
+    def _forget_departed(self, _: str) -> None:
+        for peer in self._latest.keys() - self._hub.names.keys():
+            self.departures += not self._latest.pop(peer).is_draining
+            del self._told[peer]
