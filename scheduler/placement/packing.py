@@ -97,6 +97,11 @@ def _is_coming(room: Room[T], demand: Demand) -> bool:
     return room.coming_places > 0 and room.coming_memory >= demand.charge(room.worker)
 
 
+def _is_current(room: Room[T]) -> bool:
+    """False for a worker of release 0.1.0, which is about to be replaced, and so is the last choice."""
+    return room.worker.max_residents > 0
+
+
 def _emptiness(room: Room[T]) -> Key:
     return room.free_memory, room.free_places
 
@@ -170,10 +175,12 @@ class Rooms(Generic[T]):
             return room.free_memory >= demand.charge(room.worker) + reserve and _can_start(room, background)
 
         near = self._by_node.get(demand.node or "")
-        if not (near and (rooms := list(filter(has_room, _fitting(demand, near))))):
+        rooms = list(filter(has_room, _fitting(demand, near))) if near else []
+        if not any(map(_is_current, rooms)):
             first = self._first(demand, lambda by: by.startable_in_background if background else by.startable)
-            rooms = list(filter(has_room, first))
-        return max(rooms, key=_emptiness, default=None)
+            anywhere = list(filter(has_room, first))
+            rooms = anywhere if not rooms or any(map(_is_current, anywhere)) else rooms
+        return max(rooms, key=lambda room: (_is_current(room), _emptiness(room)), default=None)
 
     def coming(self, demand: Demand, promised: Room[T] | None = None) -> Room[T] | None:
         """A worker that needs no further eviction: the actor only waits for one to end, or for a start."""
