@@ -20,16 +20,17 @@ from substrate.control.actors.open_calls import OpenCalls
 from substrate.control.actors.quotas import Quotas
 from substrate.control.actors.templates import ActorFactory
 from substrate.control.api.methods.actors import ActorMethods
-from substrate.control.api.methods.base import Methods
+from substrate.control.api.methods.base import StreamMethods
 from substrate.control.api.methods.cluster import ClusterMethods, Stopper
 from substrate.control.api.methods.commits import CommitMethods
 from substrate.control.api.methods.entries import EntryMethods
 from substrate.control.api.methods.files import FileMethods
 from substrate.control.api.methods.images import ImageMethods
 from substrate.control.api.methods.jobs import JobMethods
+from substrate.control.api.methods.logs import LogMethods
 from substrate.control.api.methods.previews import PreviewMethods
 from substrate.control.api.methods.processes import ProcessMethods
-from substrate.control.api.methods.python_actors import PythonActorMethods
+from substrate.control.api.methods.python_actors import CallMethods, SpawnMethods
 from substrate.control.api.methods.quotas import QuotaMethods
 from substrate.control.api.methods.resources import ResourceMethods
 from substrate.control.api.methods.store import StoreMethods
@@ -53,6 +54,7 @@ from substrate.control.workers.python_calls import PythonCalls
 from substrate.model.egress_rules import endpoint
 from substrate.model.previews import Seals
 from substrate.model.settings import Settings
+from substrate.net.rpc import Rpc
 from substrate.net.session import Service
 from substrate.proxy.inbound.previews import Previews
 from substrate.proxy.outbound import own_ports
@@ -134,6 +136,11 @@ class Leader:
         def ray_nodes() -> list[str]:
             return [endpoint(host, 0) for host in ray_hosts()]
 
+        async def is_paused(_: Rpc, actor_id: str) -> bool:
+            return await actors.is_paused(await scheduler.get_by_id(actor_id))
+
+        hub.handlers["is_paused"] = is_paused
+
         def nodes() -> list[str]:
             workers = [worker.address for worker in scheduler.worker_infos()]
             return [settings.ray, *workers, *ray_nodes()]
@@ -163,17 +170,19 @@ class Leader:
         self._quotas = Quotas(redis, scheduler, ledger)
         shared = guard, actors, scheduler
         self.previews = Previews(seals := Seals(key), scheduler.get_by_id)
-        self.api_methods: list[Methods] = [
+        self.api_methods: list[StreamMethods] = [
             ActorMethods(*shared, factory, sessions, egress, events),
             ClusterMethods(*shared, settings, router_port, e2b_port, shutdown),
-            FileMethods(*shared, repository, links, followers),
+            FileMethods(*shared, repository),
+            LogMethods(*shared, repository, links, followers),
             JobMethods(*shared, repository),
             EntryMethods(*shared),
             PreviewMethods(*shared, seals, settings.preview_base(router_port)),
             ImageMethods(*shared, image_catalog),
             CommitMethods(*shared, image_catalog),
             ProcessMethods(*shared),
-            PythonActorMethods(*shared, sessions, python_calls),
+            calls := CallMethods(*shared, sessions, python_calls),
+            SpawnMethods(*shared, calls),
             ResourceMethods(*shared, factory, secrets, dialer),
             QuotaMethods(*shared, self._quotas, ledger.totals),
             TraceMethods(*shared, tracing.reader),

@@ -20,6 +20,7 @@ import scheduler
 from scheduler import RedisRecords
 from substrate.cluster.backend_setup import open_backend
 from substrate.cluster.e2b_process import serve_e2b
+from substrate.cluster.front import Front
 from substrate.cluster.home import Home, write_durably
 from substrate.cluster.leader import Leader
 from substrate.cluster.leader_forwarder import LeaderForwarder
@@ -32,6 +33,7 @@ from substrate.cluster.shutdown import Shutdown
 from substrate.cluster.shutdown_requests import shutdown_socket, taking_requests
 from substrate.cluster.workers import RELEASE, Workers, worker_config
 from substrate.control.api.server import serving_api
+from substrate.control.auth.audit import AuditLog
 from substrate.control.auth.guard import Guard
 from substrate.control.metrics.exporter import Metrics
 from substrate.errors import SetupError
@@ -116,6 +118,11 @@ class Server:
         self._background = Background()
         self._leader: Leader | None = None  # While we lead.
         self._latest_leader: Leader | None = None
+        self._forwarder: LeaderForwarder | None = None
+
+    @property
+    def _has_started(self) -> bool:
+        return self._forwarder is not None and self._forwarder.started
 
     async def serve(
         self, redis_url: str, requests: socket.socket, on_ready: Callable[[Addresses], None]
@@ -125,7 +132,7 @@ class Server:
             stopping = asyncio.create_task(self._stopping.wait())
             await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
             stopping.cancel()
-            if not self._latest_leader:  # It may be in the middle of a slow start.
+            if not (self._latest_leader or self._has_started):  # It may be in the middle of a slow start.
                 serving.cancel()
             await asyncio.wait([serving])
         if not serving.cancelled():
@@ -147,11 +154,26 @@ class Server:
             for_proxies = proxy_config(settings, redis_url, backend.key, token, RELEASE)
             sockets = short_folder(self._home.path)
             cleanup.callback(shutil.rmtree, sockets, ignore_errors=True)
-            forwarder = LeaderForwarder(listeners, api := sockets / "api", backend.key, token)
-            await cleanup.enter_async_context(forwarder.open())
+            audit = AuditLog(self._home.log_file.with_name("audit.log"))
+            cleanup.callback(audit.close)
+            front = (
+                None if settings.embedded else Front(settings, backend.key, token, redis, repository, sockets)
+            )
+            forwarder = self._forwarder = LeaderForwarder(
+                listeners, sockets, backend.key, token, front, self._is_healthy
+            )
+            await cleanup.enter_async_context(forwarder.open(routes=not self._proxy))
+            cleanup.push_async_callback(self._background.cancel)
+            api = forwarder.clients_socket
+            if front:  # It drains after the term has ended, so that another server leads meanwhile.
+                self._background.keep_running(lambda: forwarder.follow(RedisRecords(redis)))
+                await cleanup.enter_async_context(
+                    front.serving(api, audit, metrics.operations, forwarder.authenticated, self._is_healthy)
+                )
+                cleanup.callback(forwarder.close_routers)
 
             async def serve_one_term() -> None:
-                """Relay to the leader until this server is elected, and then lead until it is deposed."""
+                """Wait until this server is elected, and then lead until it is deposed."""
                 async with AsyncExitStack() as term:
                     guard = Guard(token, redis, no_auth=settings.no_auth)
                     leader = Leader(
@@ -170,24 +192,20 @@ class Server:
                         ray_hosts=lambda: workers.hosts,
                     )
                     term.push_async_callback(leader.stop)
-                    following = self._background.start(forwarder.follow(RedisRecords(redis)))
-                    try:
-                        await leader.start(forwarder.address, listeners.peer_host or "127.0.0.1")
-                    finally:
-                        following.cancel()
-                        await asyncio.wait([following])
+                    await leader.start(forwarder.address, listeners.peer_host or "127.0.0.1")
                     if self._proxy:  # Kept model calls must be back before any actor wakes.
                         await self._proxy.started.wait()
                     config = worker_config(settings, backend, default_image)
                     await term.enter_async_context(workers.managed(config, for_proxies, leader.scheduler))
-                    await term.enter_async_context(
+                    handlers = await term.enter_async_context(
                         serving_api(
                             leader.api_methods,
                             settings,
                             guard,
                             redis,
                             metrics.operations,
-                            api,
+                            audit,
+                            forwarder.terms_socket,
                             forwarder.authenticated,
                             leader.traces.add_to_task,
                             leader.egress.handlers,
@@ -195,7 +213,7 @@ class Server:
                     )
                     router = Router(leader.actors, guard, leader.previews)
                     term.push_async_callback(router.close)
-                    term.enter_context(forwarder.leading(router.handle, self._is_healthy))
+                    await term.enter_async_context(forwarder.leading(handlers, router.handle))
                     self._leader = self._latest_leader = leader
                     term.callback(setattr, self, "_leader", None)
                     log.info("this server leads the cluster")
@@ -214,7 +232,6 @@ class Server:
                 if self._proxy:
                     await self._proxy.stop()
 
-            cleanup.push_async_callback(self._background.cancel)
             jobs = [workers.run(), _term_after_term(serve_one_term), announce_and_wait()]
             await until_one_ends(*jobs, *([self._proxy.run(for_proxies)] if self._proxy else []))
 
@@ -224,10 +241,13 @@ class Server:
         return self._leader.read_gauges() if self._leader else ()
 
     def _is_healthy(self) -> bool:
-        if not (leader := self._leader) or not leader.scheduler.available or self._stopping.is_set():
+        if not (self._forwarder and self._has_started) or self._stopping.is_set():
             return False
-        # A joined cluster with no worker must still get calls: it is they that make it ask for nodes.
-        return not self._settings.embedded or leader.links.count() > 0
+        if not self._settings.embedded:  # With no worker too: it is calls that make it ask for nodes.
+            return self._forwarder.is_in_touch
+        return (
+            (leader := self._leader) is not None and leader.scheduler.available and leader.links.count() > 0
+        )
 
     async def _await_service(self, workers: Workers, forwarder: LeaderForwarder) -> None:
         """Wait until this server leads and has workers, or follows and could take over."""

@@ -29,6 +29,9 @@ class Actors(ActorStreams):
         super().__init__(scheduler, attacher, open_calls, traces)
         self.changes = Changes(scheduler)
 
+    async def is_paused(self, actor: Actor) -> bool:
+        return self.changes.is_paused(actor)
+
     async def resume(self, actor: Actor, *, worker: str | None = None, boot: bool = False) -> Grant:
         if boot and actor.kind == specs.PYTHON:
             raise errors.InvalidArgument(f"actor {actor} is a Python object, which a boot would lose")

@@ -49,6 +49,10 @@ class ActorStreams:
                 return actor
         raise errors.NotFound(f'actor "{name}" not found in atespace "{atespace}"')
 
+    async def is_paused(self, actor: Actor) -> bool:
+        """Whether the user wants it suspended."""
+        return actor.explicitly_suspended
+
     @asynccontextmanager
     async def open(
         self,

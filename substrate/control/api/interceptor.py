@@ -51,7 +51,7 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
         if path not in self._wrapped:
             if (handler := await continuation(handler_call_details)) is None:
                 return None
-            shape = next(shape for shape in _SHAPES if getattr(handler, shape))
+            shape = shape_of(handler)
             self._wrapped[path] = getattr(grpc, f"{shape}_rpc_method_handler")(
                 self.wrap(path, shape, getattr(handler, shape)),
                 handler.request_deserializer,
@@ -108,6 +108,11 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
 
         return call
 
+    async def refuse(self, path: str, context: Context, error: errors.Error) -> None:
+        """End a call that reached no method."""
+        self.operations.calls.labels(path.rpartition(".")[2], error.grpc_status).inc()
+        await self._abort(context, error)
+
     async def _abort(self, context: Context, error: errors.Error) -> None:
         if isinstance(error, errors.Unavailable) and (cause := self.outage_cause()):
             error = type(error)(f"{cause} ({error})")
@@ -115,6 +120,10 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
         if isinstance(error, errors.RolledBack) and error.rollbacks is not None:
             trailers.append((errors.ROLLBACKS_KEY, str(error.rollbacks)))
         await context.abort(grpc.StatusCode[error.grpc_status], str(error)[:MAX_DETAILS], tuple(trailers))
+
+
+def shape_of(handler: Any) -> str:
+    return next(shape for shape in _SHAPES if getattr(handler, shape))
 
 
 class _KeepingFirst:

@@ -56,6 +56,13 @@ class ApiPort:
         if client := self._by_grpc_peer.pop(grpc_peer, None):
             self._pending.discard(client)
 
+    async def let_finish(self, seconds: float) -> None:
+        """Wait for the connections that gRPC has closed to deliver their last bytes."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while any(client.grpc_peer for client in self._clients):
+                    await asyncio.sleep(0.01)
+
     async def close(self) -> None:
         for stop in self._stops:
             stop()

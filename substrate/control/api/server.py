@@ -18,7 +18,7 @@ from substrate.client.endpoint import MAX_MESSAGE_BYTES, WithMetadata, bearer
 from substrate.control.api.extension import ENTRY_POINTS, Context, Extension
 from substrate.control.api.interceptor import CallInterceptor
 from substrate.control.api.local_calls import LocalChannel
-from substrate.control.api.methods.base import Methods
+from substrate.control.api.methods.base import StreamMethods
 from substrate.control.auth.audit import AuditLog
 from substrate.control.auth.guard import Guard
 from substrate.control.metrics.operations import Operations
@@ -41,30 +41,61 @@ SERVER_OPTIONS = [
 ]
 
 
+class Handlers:
+    """Stands in for a gRPC server while services are added to it, and keeps their handlers too."""
+
+    def __init__(self, server: grpc.aio.Server, interceptor: CallInterceptor) -> None:
+        self._server, self._interceptor = server, interceptor
+        self._services: list[Any] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._server, name)
+
+    def add_generic_rpc_handlers(self, services: Sequence[Any]) -> None:
+        self._services += services
+        self._server.add_generic_rpc_handlers(services)
+
+    async def find(self, path: str) -> Any:
+        """The handler that the server would use, or None."""
+        details: Any = SimpleNamespace(method=path)
+
+        async def unwrapped(_: object) -> Any:
+            return next(filter(None, (each.service(details) for each in self._services)), None)
+
+        return await self._interceptor.intercept_service(unwrapped, details)
+
+
+def methods_of(groups: Sequence[StreamMethods]) -> dict[str, Any]:
+    names = CONTROL.methods_by_name
+    return {name: getattr(group, name) for group in groups for name in dir(group) if name in names}
+
+
 @asynccontextmanager
 async def serving_api(
-    groups: Sequence[Methods],
+    groups: Sequence[StreamMethods],
     settings: Settings,
     guard: Guard,
     redis: Redis,
     operations: Operations,
+    audit: AuditLog,
     socket_path: Path,
     on_authenticated: Callable[[str], None],
     trace: Callable[..., None],
     guests: GuestHandlers,
-) -> AsyncIterator[None]:
+) -> AsyncIterator[Handlers]:
     """Serve on a Unix socket. Between them, `groups` have every method of Control."""
     home = Path(settings.home)
 
     def outage_cause() -> str:
         return "" if settings.redis else disk_problem(home / "redis")
 
-    audit = AuditLog(home / "logs" / "audit.log")
     interceptors = [CallInterceptor(guard, audit, operations, on_authenticated, outage_cause)]
-    server = grpc.aio.server(interceptors=interceptors, options=OPTIONS + SERVER_OPTIONS)
+    handlers = Handlers(
+        grpc.aio.server(interceptors=interceptors, options=OPTIONS + SERVER_OPTIONS), interceptors[0]
+    )
+    server = cast(grpc.aio.Server, handlers)
     server.add_insecure_port(f"unix:{socket_path}")
-    names = CONTROL.methods_by_name
-    servicer = SimpleNamespace(**{n: getattr(group, n) for group in groups for n in dir(group) if n in names})
+    servicer = SimpleNamespace(**methods_of(groups))
     control_pb2_grpc.add_ControlServicer_to_server(cast(Any, servicer), server)
     background = Background()
     async with grpc.aio.insecure_channel(f"unix:{socket_path}", OPTIONS) as channel:
@@ -95,8 +126,7 @@ async def serving_api(
         try:
             for extension in extensions:
                 background.start(extension.run())
-            yield
+            yield handlers
         finally:
             await background.cancel()
             await server.stop(STOP_GRACE_SECONDS)
-            audit.close()

@@ -36,6 +36,7 @@ class PeerLinks:
         self._name, self._key, self._records = name, key, records
         self._on_message, self._on_lost = on_message, on_lost
         self.workers: dict[str, WorkerInfo] = {}
+        self.reach_all = False  # A leader has named the workers, and none is of release 0.1.0.
         self._is_proxy_for: Callable[[WorkerInfo], bool] = lambda _: False
         self._links: dict[str, Link] = {}
         self._dials: SingleFlight[Link] = SingleFlight()
@@ -70,6 +71,7 @@ class PeerLinks:
 
     def _set_workers(self, _: Rpc, workers: list[WorkerInfo]) -> None:
         self.workers = {worker.id: worker for worker in workers}
+        self.reach_all = all(messages.PEER_LINKS in worker.offers for worker in workers)
         for id in self._links.keys() - self.workers.keys():  # Its lease has ended.
             self._links.pop(id).close()
         self._changed.set()

@@ -130,15 +130,16 @@ class Fleet:
         await self.links.call(activation_id.worker, messages.Release(activation_id, committed), NoneType)
 
     async def terminate(self, activation_id: ActivationId) -> None:
-        if activation_id.actor not in self.python_calls.in_progress and (
-            session := self.sessions.find(activation_id)
-        ):
+        if not (session := self.sessions.find(activation_id)):
+            return
+        # A Python actor has nothing to end, and would not answer during a call, which may be a peer's.
+        if (await self.scheduler.get_by_id(activation_id.actor)).kind != specs.PYTHON:
             with suppress(errors.Error):
                 stream = session.open({"op": "terminate", "grace": GRACE_SECONDS})
                 stream.write_eof()
                 with stream.timeout(GRACE_SECONDS + 2, errors.Timeout()):
                     await stream.read()
-            await self.log_followers.let_catch_up(activation_id.actor)
+        await self.log_followers.let_catch_up(activation_id.actor)
 
     async def thaw(self, activation_id: ActivationId) -> None:
         await self.links.call(activation_id.worker, messages.Thaw(activation_id), NoneType)

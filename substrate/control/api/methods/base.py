@@ -1,4 +1,4 @@
-"""The base class of the Control API's method groups: access checks, and streams into actors."""
+"""The base classes of the Control API's method groups: access checks, and streams into actors."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 from scheduler import Actor, Scheduler
 from substrate import errors
 from substrate.control.actors.actors import Actors
+from substrate.control.actors.streams import ActorStreams
 from substrate.control.auth.guard import Context as Context
 from substrate.control.auth.guard import Guard
 from substrate.control.auth.tenancy import WHOLE_CLUSTER
 from substrate.model.names import check_atespace
 from substrate.net.session import Stream
 from substrate.proto import control_pb2 as pb
+from substrate.proxy.interfaces import ActorSource
 from substrate.system.background import Background
 
 Message = TypeVar("Message")
@@ -23,10 +25,12 @@ _feeders = Background()
 
 
 @dataclass
-class Methods:
+class StreamMethods:
+    """Methods that only open streams into actors, and so work on any server."""
+
     guard: Guard
-    actors: Actors
-    scheduler: Scheduler
+    actors: ActorStreams
+    scheduler: ActorSource
 
     def require_administrator(self, context: Context) -> None:
         self.guard.caller_of(context).require_atespace(WHOLE_CLUSTER)
@@ -50,13 +54,21 @@ class Methods:
     async def stream_into(
         self, context: Context, actor: Actor, ref: pb.Ref, request: Mapping[str, Any], *, pin: bool
     ) -> AsyncIterator[Stream]:
-        if ref.unless_suspended and self.actors.changes.is_paused(actor):
+        if ref.unless_suspended and await self.actors.is_paused(actor):
             raise errors.Suspended(f"actor {actor} is suspended")
         async with self.actors.open(
             actor, request, pin=pin, seen_rollbacks=seen_rollbacks(ref), keep_suspended=ref.keep_suspended
         ) as (stream, grant):
             context.set_trailing_metadata(((errors.ROLLBACKS_KEY, str(grant.rollbacks)),))
             yield stream
+
+
+@dataclass
+class Methods(StreamMethods):
+    """Methods that only the leader serves."""
+
+    actors: Actors
+    scheduler: Scheduler
 
 
 def seen_rollbacks(ref: pb.Ref) -> int | None:

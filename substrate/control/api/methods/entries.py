@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
-from substrate.control.api.methods.base import Context, Methods
+from substrate.control.api.methods.base import Context, StreamMethods
 from substrate.control.streams.processes import read_output, start_request
 from substrate.errors import ConnectionLost, Incompatible, InvalidArgument
 from substrate.guest.flow import Reset
@@ -19,7 +19,7 @@ from substrate.worker.sandbox.gvisor.layout import guest_command
 MAX_LINE_BYTES = 1 << 20
 
 
-class EntryMethods(Methods):
+class EntryMethods(StreamMethods):
     async def GetFileInfo(self, request: pb.PathRequest, context: Context) -> pb.FileInfo:
         return await self._described(context, request, "stat")
 

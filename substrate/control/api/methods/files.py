@@ -1,24 +1,22 @@
-"""The methods that move files and logs."""
+"""The methods that move files."""
 
 from __future__ import annotations
 
-import asyncio
 import posixpath
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AsyncExitStack, aclosing, suppress
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from typing import Any
 
 import scheduler
 import snapshot
-from scheduler import ActivationId, Actor, State
+from scheduler import Actor, State
 from snapshot import Repository
-from snapshot.stored_files import NotStored, StoredFiles, log_sizes, read_log
+from snapshot.stored_files import NotStored, StoredFiles
+from substrate import errors
 from substrate.control.actors import stored_reads
-from substrate.control.api.methods.base import Context, Methods, feeding, first_of, seen_rollbacks
+from substrate.control.api.methods.base import Context, StreamMethods, feeding, first_of, seen_rollbacks
 from substrate.control.streams.processes import read_output, send_input, start_request
-from substrate.control.workers.links import WorkerLinks
-from substrate.control.workers.log_followers import LogFollowers
 from substrate.errors import (
     ROLLBACKS_KEY,
     ConnectionLost,
@@ -32,18 +30,18 @@ from substrate.model import actor_status, specs
 from substrate.model.error_mapping import as_user_error
 from substrate.net.session import Stream
 from substrate.proto import control_pb2 as pb
-from substrate.protocol.messages import LogPiece, ReadLog
-from substrate.worker.sandbox import log_files
 from substrate.worker.sandbox.gvisor.layout import PYTHON, TOOLS
 
-FOLLOW_SECONDS = 0.2
+# How a wake fails on the leader, and how a peer hears of that.
+_FAILED_WAKES = (
+    *(scheduler.StartFailed, scheduler.NoCapacity, scheduler.Timeout),
+    *(errors.StartFailed, errors.NoCapacity, errors.Timeout, errors.Corrupt, errors.ImageError),
+)
 
 
 @dataclass
-class FileMethods(Methods):
+class FileMethods(StreamMethods):
     repository: Repository
-    links: WorkerLinks
-    log_followers: LogFollowers
 
     async def ReadFile(self, request: pb.FileRequest, context: Context) -> AsyncIterator[pb.Chunk]:
         actor = await self.allowed_actor(context, request.actor)
@@ -67,7 +65,7 @@ class FileMethods(Methods):
                 stream = await opened.enter_async_context(
                     self.stream_into(context, actor, request.actor, first, pin=True)
                 )
-            except (scheduler.StartFailed, scheduler.NoCapacity, scheduler.Timeout) as error:
+            except _FAILED_WAKES as error:
                 async for data in self._read_stored(context, actor, request, error):
                     yield data
                 return
@@ -125,73 +123,6 @@ class FileMethods(Methods):
                 else:
                     await stream.read()
         return pb.Empty()
-
-    async def ReadLogs(self, request: pb.LogsRequest, context: Context) -> AsyncIterator[pb.Chunk]:
-        actor = await self.allowed_actor(context, request.actor)
-        with self.log_followers.track(actor.id):
-            try:
-                offset = (
-                    await self._tail_offset(actor, request.tail)
-                    if request.HasField("tail")
-                    else request.offset
-                )
-                async for chunk in self._log_chunks(actor, offset, follow=request.follow):
-                    yield chunk
-            except scheduler.NotFound:
-                if not request.follow:  # A followed log ends with its actor; any other would be cut short.
-                    raise
-
-    async def _tail_offset(self, actor: Actor, lines: int) -> int:
-        """Where the log's last lines begin."""
-        end, kept = 0, bytearray()
-        while (
-            len(kept) <= log_files.MAX_SEGMENTS * log_files.SEGMENT_BYTES
-        ):  # It may grow as fast as we read.
-            start, data = await self._read_log(actor, end)
-            if not data:
-                break
-            end = start + len(data)
-            kept += data
-        return end - len(kept) + log_files.start_of_tail(kept, lines)
-
-    async def _log_chunks(self, actor: Actor, offset: int, *, follow: bool) -> AsyncIterator[pb.Chunk]:
-        finished_snapshot, incarnation = None, actor.incarnation
-        while True:
-            if actor.incarnation != incarnation:  # The log went back with the rest of its state.
-                incarnation, offset = actor.incarnation, min(offset, await self._stored_log_end(actor))
-            if actor.state is not State.SUSPENDED or actor.snapshot != finished_snapshot:
-                start, data = await self._read_log(actor, offset)
-                if data:
-                    offset = start + len(data)
-                    yield pb.Chunk(data=data, end=offset)
-                    actor = await self.scheduler.get_by_id(actor.id)
-                    continue
-                finished_snapshot = actor.snapshot if actor.state is State.SUSPENDED else None
-            if not follow or actor_status.exit_code(actor) is not None:
-                return
-            await asyncio.sleep(FOLLOW_SECONDS)
-            actor = await self.scheduler.get_by_id(actor.id)
-
-    async def _read_log(self, actor: Actor, offset: int) -> tuple[int, bytes]:
-        if actor.worker and actor.state is not State.RESUMING:
-            with suppress(scheduler.Gone, scheduler.Unreachable):
-                command = ReadLog(ActivationId(actor.worker, actor.id, actor.epoch), offset)
-                piece = await self.links.call(actor.worker, command, LogPiece)
-                return piece.offset, piece.data
-        while stored := (await self.scheduler.get_by_id(actor.id)).snapshot:
-            try:
-                if not (found := log_files.locate(await log_sizes(self.repository, stored), offset)):
-                    break
-                name, start = found
-                return int(name) + start, await anext(read_log(self.repository, stored, name, start), b"")
-            except snapshot.Corrupt:
-                if (await self.scheduler.get_by_id(actor.id)).snapshot == stored:
-                    raise  # Otherwise it was only superseded and collected while we read.
-        return offset, b""
-
-    async def _stored_log_end(self, actor: Actor) -> int:
-        sizes = await log_sizes(self.repository, actor.snapshot) if actor.snapshot else {}
-        return max((int(name) + size for name, size in sizes.items()), default=0)
 
 
 def _request(file: pb.FileRequest, *, writing: bool) -> dict[str, Any]:

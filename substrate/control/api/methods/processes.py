@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 
 from scheduler import Actor
 from substrate.control.actors.streams import connect_request
-from substrate.control.api.methods.base import Context, Methods, feeding, first_of
+from substrate.control.api.methods.base import Context, StreamMethods, feeding, first_of
 from substrate.control.streams.processes import read_message, read_output, send_input, start_request
 from substrate.errors import InvalidArgument, Timeout
 from substrate.model.specs import check_seconds
@@ -19,7 +19,7 @@ from substrate.traces.recorder import trace_of
 Outputs = AsyncIterator[pb.ProcessOutput]
 
 
-class ProcessMethods(Methods):
+class ProcessMethods(StreamMethods):
     async def Exec(
         self, requests: AsyncIterator[pb.ExecInput], context: Context
     ) -> AsyncIterator[pb.ProcessOutput]:

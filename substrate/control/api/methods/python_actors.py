@@ -14,7 +14,7 @@ from scheduler import Actor, Grant, NewActor
 from substrate import errors
 from substrate.client.calls import MAX_VALUE_BYTES
 from substrate.control.actors.templates import make_up_name, new_actor
-from substrate.control.api.methods.base import Context, Methods, seen_rollbacks
+from substrate.control.api.methods.base import Context, Methods, StreamMethods, seen_rollbacks
 from substrate.control.api.methods.views import show_actor
 from substrate.control.streams.sessions import Sessions
 from substrate.control.workers.python_calls import PythonCalls
@@ -33,30 +33,15 @@ MAX_METHOD_LENGTH = 1000
 
 
 @dataclass
-class PythonActorMethods(Methods):
+class CallMethods(StreamMethods):
+    """A server sends an actor one call at a time. Its guest puts those of several servers in order."""
+
     sessions: Sessions
     python_calls: PythonCalls
     _locks: weakref.WeakValueDictionary[str, asyncio.Lock] = field(
         default_factory=weakref.WeakValueDictionary
     )
     _background: Background = field(default_factory=Background)
-
-    async def Spawn(self, request: pb.SpawnRequest, context: Context) -> pb.SpawnResponse:
-        atespace = self.allowed_atespace(context, request.atespace)
-        self.guard.caller_of(context).require_python_actors()
-        self.python_calls.require_enabled()
-        creating = self._background.start(self.scheduler.create(_new_object(atespace, request)), awaited=True)
-        constructor = pb.CallRequest(arguments=request.arguments, timeout=request.timeout, durable=True)
-        built = False
-        try:
-            actor = await asyncio.shield(creating)
-            result = await self._call(actor, constructor)
-            shown = show_actor(await self.scheduler.get_by_id(actor.id), self.scheduler)
-            built = not result.traceback
-            return pb.SpawnResponse(actor=shown, result=result)
-        finally:
-            if not built:
-                await asyncio.shield(self._discard(creating))
 
     async def Call(self, request: pb.CallRequest, context: Context) -> pb.CallResult:
         actor = await self.allowed_actor(context, request.actor)
@@ -71,13 +56,9 @@ class PythonActorMethods(Methods):
                 f"actor {actor} runs {python.interpreter}, and this client {request.interpreter[:40]}"
             )
         request.durable |= python.durable
-        return await self._call(actor, request)
+        return await self.call(actor, request)
 
-    async def _discard(self, creating: asyncio.Task[Actor]) -> None:
-        with suppress(scheduler.SchedulerError):
-            await self.scheduler.delete((await creating).id)
-
-    async def _call(self, actor: Actor, request: pb.CallRequest) -> pb.CallResult:
+    async def call(self, actor: Actor, request: pb.CallRequest) -> pb.CallResult:
         """Run a call after the actor's earlier ones. Once it has begun, it goes on if its caller leaves."""
         specs.check_seconds(request.timeout, "timeout")
         begun = asyncio.Event()
@@ -135,6 +116,33 @@ class PythonActorMethods(Methods):
             await self.scheduler.checkpoint(actor.id, keep=False)
         finally:
             actor_status.require_seen(await self.scheduler.get_by_id(actor.id), grant.rollbacks)
+
+
+@dataclass
+class SpawnMethods(Methods):
+    calls: CallMethods
+    _background: Background = field(default_factory=Background)
+
+    async def Spawn(self, request: pb.SpawnRequest, context: Context) -> pb.SpawnResponse:
+        atespace = self.allowed_atespace(context, request.atespace)
+        self.guard.caller_of(context).require_python_actors()
+        self.calls.python_calls.require_enabled()
+        creating = self._background.start(self.scheduler.create(_new_object(atespace, request)), awaited=True)
+        constructor = pb.CallRequest(arguments=request.arguments, timeout=request.timeout, durable=True)
+        built = False
+        try:
+            actor = await asyncio.shield(creating)
+            result = await self.calls.call(actor, constructor)
+            shown = show_actor(await self.scheduler.get_by_id(actor.id), self.scheduler)
+            built = not result.traceback
+            return pb.SpawnResponse(actor=shown, result=result)
+        finally:
+            if not built:
+                await asyncio.shield(self._discard(creating))
+
+    async def _discard(self, creating: asyncio.Task[Actor]) -> None:
+        with suppress(scheduler.SchedulerError):
+            await self.scheduler.delete((await creating).id)
 
 
 def _result(reply: bytearray) -> pb.CallResult:

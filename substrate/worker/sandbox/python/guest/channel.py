@@ -43,6 +43,8 @@ class Channel:
         while self._read():
             while self._incoming:
                 self._on_frame(*self._incoming.popleft())
+                while call := self._next_call():
+                    self._begin(call)
             self._flush()
 
     def _read(self) -> bool:
@@ -76,8 +78,7 @@ class Channel:
             call = self._calls[number]
             call.flow.receive(kind, payload)
             self._advance(call)
-            if call.flow.closed:
-                del self._calls[number]
+            self._drop_if_closed(call)
         elif kind == frames.ATTACH:
             # No snapshot holds a call, so any that we have are from a server that has lost its link.
             send(frames.encode(frames.ATTACHED, number, NOT_KEPT if self._calls else KEPT))
@@ -89,19 +90,32 @@ class Channel:
             self._on_save()
             send(frames.encode(frames.STATUS, number, IDLE))
 
+    def _next_call(self) -> _Call | None:
+        """Several servers may have sent one each. None begins until the last one's reply has left."""
+        if any(call.unsent for call in self._calls.values()):
+            return None
+        return next((call for call in self._calls.values() if call.flow.peer_ended), None)
+
+    def _begin(self, call: _Call) -> None:
+        self._flush()
+        try:
+            call.unsent = memoryview(self._call(call))
+        except Reset as refusal:
+            call.flow.reset(refusal)
+        self._advance(call)
+        self._drop_if_closed(call)
+
+    def _drop_if_closed(self, call: _Call) -> None:
+        if call.flow.closed:
+            del self._calls[call.flow.id]
+
     def _advance(self, call: _Call) -> None:
         flow = call.flow
         if flow.error:
             return
         if call.unsent is None:
             call.arguments += flow.take()
-            if not flow.peer_ended:
-                return
-            try:
-                call.unsent = memoryview(self._call(call))
-            except Reset as refusal:
-                flow.reset(refusal)
-                return
+            return
         while call.unsent and flow.can_put():
             call.unsent = flow.put(call.unsent)
         if not call.unsent:
