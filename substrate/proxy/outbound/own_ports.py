@@ -16,9 +16,9 @@ import psutil
 from substrate.model.egress_rules import Address, as_address, unwrapped
 from substrate.model.settings import Settings
 from substrate.proxy.outbound.dialer import Resolve, resolve
+from substrate.system.listening import listening_inodes
 
 DNS_CACHE_SECONDS = 10
-_LISTENING = "0A"
 _MARK = "ax-own-process"
 _DEFAULT_PORTS = {"http": 80, "https": 443, "redis": 6379, "rediss": 6379}
 _RAY_PROGRAMS = ("raylet", "gcs_server", "ray::")
@@ -45,7 +45,7 @@ class OwnPorts:
     ) -> None:
         self._services, self._nodes, self._resolve = services, nodes, resolve
         self._resolved: dict[str, tuple[float, list[Address]]] = {}
-        self._foreign: dict[int, set[str]] = {}  # The sockets that were found to be others', by port.
+        self._foreign: dict[int, set[int]] = {}  # The sockets that were found to be others', by port.
         self._searching = asyncio.Lock()
         self._interfaces = {
             ipaddress.ip_address(each.address.partition("%")[0])
@@ -81,19 +81,13 @@ class OwnPorts:
 
     async def _is_ours_here(self, port: int) -> bool:
         async with self._searching:
-            sockets = await asyncio.to_thread(_listening_sockets, port)
+            sockets = listening_inodes(port)
             if sockets <= self._foreign.get(port, set()):
                 return False
             owners = await asyncio.to_thread(_listeners, port)
             if owners and not any(owners):
                 self._foreign[port] = sockets
             return any(owners)
-
-
-def _listening_sockets(port: int) -> set[str]:
-    """The inode numbers of the sockets that listen on this port."""
-    rows = (row.split() for table in Path("/proc/net").glob("tcp*") for row in table.read_text().splitlines())
-    return {row[9] for row in rows if row[1].endswith(f":{port:04X}") and row[3] == _LISTENING}
 
 
 def _listeners(port: int) -> list[bool]:
