@@ -82,6 +82,7 @@ class Node:
             "key_file": site.folder / "key",
             "workers": 1,
             "slots": 2,
+            "python_actors": "on",
             "listen": f"127.0.0.1:{site.api_port}",
             "router_listen": f"127.0.0.1:{site.router_port}",
         } | settings
@@ -120,6 +121,10 @@ class Node:
     def connect(self):
         token = (self.folder / "home" / "token").read_text().strip()
         return substrate.connect(f"{self.outside}:{self.site.api_port}", token=token)
+
+    @property
+    def from_outside(self):
+        return {"AX_SERVER": f"{self.outside}:{self.site.api_port}"}
 
     def is_healthy(self):
         try:

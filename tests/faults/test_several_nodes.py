@@ -1,10 +1,12 @@
 """One joined cluster, from its first node to its last. Each test leaves what the next one needs."""
 
+import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
+import httpx
 import psutil
 import pytest
 
@@ -12,7 +14,7 @@ import substrate
 from bench.chaos.relay import Relay
 from bench.chaos.rig import await_up, descendants, sandboxes_of
 from bench.chaos.subject import Subject, retry
-from substrate.proto.control_pb2 import Empty
+from substrate.proto.control_pb2 import Empty, Ref, Token
 from tests.faults.nodes import HEAD, OTHER, Site
 from tests.substrate.proxy.outbound.rig import Rig
 from tests.support.cluster import ax
@@ -102,6 +104,76 @@ def test_a_held_connection_survives_a_move_between_nodes_by_way_of_the_follower(
         assert "stored" in [event for event in actor.events() if event.kind == "woke"][-1].detail
 
 
+def audited(node, name):
+    lines = (node.folder / "home" / "logs" / "audit.log").read_text().splitlines()
+    return [each["method"] for each in map(json.loads, lines) if each.get("name") == name]
+
+
+def test_a_follower_serves_commands_and_files_itself_and_passes_the_rest_on(site, near, far):
+    with far.create("served", command=["python3", "-m", "http.server", "80"], port=80, trace=True) as actor:
+        actor.write_file("large", content := bytes(range(256)) * 20_000)
+        assert actor.read_file("large") == content
+        assert actor.exec(["cat"], stdin=b"in").stdout == b"in"
+        with pytest.raises(substrate.Missing):
+            actor.stat("absent")
+        with pytest.raises(substrate.AlreadyExists):
+            far.create("served")
+        eventually(lambda: [line.kind for line in actor.trace()].count("command") == 2)
+        eventually(lambda: sum(near.cluster().calls_by_tier.values()) >= 4)
+
+        host = httpx.URL(actor.url(80)).host
+        router = f"http://{site.other.outside}:{site.router_port}/large"
+        eventually(lambda: httpx.get(router, headers={"host": host}, trust_env=False).content == content)
+
+        secret = Rig(far).call("CreateToken", Token(atespace="default", name="brief")).secret
+        with substrate.connect(f"{site.other.outside}:{site.api_port}", token=secret) as tenant:
+            handle = tenant.get("served")
+            assert handle.stat("large").size == len(content)
+            Rig(near).call("RevokeToken", Ref(atespace="default", name="brief"))
+            for call in (handle.info, lambda: handle.stat("large")):
+                with pytest.raises(substrate.Unauthenticated):
+                    call()
+
+        actor.suspend()
+        with pytest.raises(substrate.Suspended):
+            actor.unless_suspended().exec(["true"])
+    assert audited(site.other, "served") == ["WriteFile", "Exec", "Exec"]
+    assert "Exec" not in audited(site.head, "served") and "CreateActor" in audited(site.head, "served")
+    assert ax(site.other.folder / "home", "get", "tasks", env=site.other.from_outside).returncode == 0
+
+
+def test_python_calls_through_two_servers_run_one_at_a_time_between_saves(near, far):
+    class Counter:
+        count = 0
+
+        def read(self):
+            return self.count
+
+        def add(self, padding):
+            import time
+
+            seen = self.count
+            time.sleep(0.005)
+            self.count = seen + 1
+            return self.count, padding
+
+    def add(handle, padding):
+        replies = [handle.call(timeout=30).add(padding) for _ in range(25)]
+        assert all(echo == padding for _, echo in replies)
+        return [count for count, _ in replies]
+
+    with near.spawn(Counter, name="counter") as actor, ThreadPoolExecutor() as threads:
+        callers = [
+            (each.get("counter"), padding) for each in (near, far) for padding in (b"", bytes(1 << 20))
+        ]
+        calls = [threads.submit(add, *caller) for caller in callers]
+        while not all(call.done() for call in calls):
+            actor.suspend()
+            actor.call(durable=True).read()
+        assert sorted(count for call in calls for count in call.result()) == list(range(1, 101))
+        assert actor.info().rollbacks == 0
+
+
 def test_a_long_queue_asks_the_autoscaler_for_a_node(site, near):
     """Actors that want one worker's two slots queue, whatever the other has free."""
     name = worker_on(near, HEAD).name
@@ -120,10 +192,33 @@ def test_a_long_queue_asks_the_autoscaler_for_a_node(site, near):
                 actor.delete()
 
 
+@contextmanager
+def a_command_in_progress(actor):
+    """It ends once the block has, and must not have noticed anything."""
+    script = "touch /tmp/began; until rm /tmp/end; do sleep 0.05; done 2>/dev/null; rm /tmp/began; echo done"
+    with ThreadPoolExecutor() as threads:
+        command = threads.submit(actor.exec, ["sh", "-c", script], timeout=120)
+        eventually(lambda: actor.exec(["test", "-e", "/tmp/began"]).exit_code == 0)
+        yield
+        assert command.result().stdout == b"done\n"
+
+
 def test_the_follower_takes_over_running_actors_when_the_leader_is_killed(site, near, far):
     subjects = [placed(far, "on-head", HEAD), placed(far, "on-other", OTHER)]
     workers = {each.pid for each in far.workers()}
-    site.head.kill_server()
+    halves = far.create("halves", command=["python3", "-c", HALVES], port=80)
+    with halves, halves.stream("GET") as reply, a_command_in_progress(halves):
+        lines = reply.iter_lines()
+        assert next(lines) == "before"
+        site.head.kill_server()
+        with ThreadPoolExecutor() as threads:
+            election = threads.submit(far.cluster)
+            while not election.done():
+                assert site.other.is_healthy()
+                assert all(each.try_visit() for each in subjects)
+        assert election.result().pid == site.other.server.pid
+        halves.exec(["touch", "/tmp/go", "/tmp/end"])
+        assert list(lines) == ["after"]
     for each in subjects:
         each.visit()
         assert each.history.rollbacks == 0
@@ -195,7 +290,12 @@ def model_calls_that_span_the_stop(site, near, far):
 def test_a_deploy_replaces_workers_one_at_a_time_and_loses_nothing(site, near, far):
     subjects = [placed(far, "on-head", HEAD), placed(far, "on-other", OTHER)]
     old = [psutil.Process(each.pid) for each in far.workers()]
-    assert "has stopped" in ax(site.other.folder / "home", "down").stdout
+    same = near.get("on-head")
+    with ThreadPoolExecutor() as threads, a_command_in_progress(subjects[0].actor):
+        stopping = threads.submit(ax, site.other.folder / "home", "down")
+        eventually(lambda: not site.other.is_healthy())
+        same.write_file("/tmp/end", b"")
+    assert "has stopped" in stopping.result().stdout
     assert leader(near) == site.head.server.pid
     site.other.kill_server()
     site.other.start_server(slots=3)
@@ -219,7 +319,7 @@ def test_a_drained_node_leaves_and_nothing_is_lost(site, far):
     site.head.start_server(slots=3)
     subject = placed(far, "moved", OTHER)
     name, home = worker_on(far, OTHER).name, site.other.folder / "home"
-    outside = {"AX_SERVER": f"{site.other.outside}:{site.api_port}"}
+    outside = site.other.from_outside
     assert "nobody does not exist" in ax(home, "drain", "nobody", check=False, env=outside).stderr
     assert ax(home, "drain", name, env=outside).stdout == f"worker/{name} drained\n"
     assert (worker_on(far, OTHER).draining, list(worker_on(far, OTHER).residents)) == (True, [])
