@@ -20,6 +20,7 @@ from substrate.cluster import driver_protocol
 from substrate.cluster.autoscaling import Growth, residents_on_node
 from substrate.cluster.proxy.config import ProxyConfig
 from substrate.model.settings import Settings
+from substrate.protocol.messages import PEER_LINKS
 from substrate.provision import cache_dir
 from substrate.provision.programs import runsc
 from substrate.storage.backend import Backend
@@ -155,23 +156,33 @@ class Workers:
                 scheduler.reopen()
 
     async def _replace(self, scheduler: Scheduler, name: str) -> None:
-        """Drain and replace an outdated worker, one at a time. One that never starts halts the rest."""
+        """Drain and replace an outdated worker, one at a time. One that never starts halts the rest.
+
+        Actors on workers of release 0.1.0 have no network, so those go together once a newer one works.
+        """
         async with self._replacing:
-            log.info("replacing an outdated worker", extra={"worker": name})
-            while True:
-                try:
-                    await scheduler.drain(name, lasting=False)  # The next leader may want to keep it.
-                    break
-                except NotFound:
-                    break
-                except SchedulerError as error:
-                    log.warning("cannot replace it yet: %s", error, extra={"worker": name})
-                    await asyncio.sleep(DRAIN_RETRY_SECONDS)
-            self._send(driver_protocol.Retire(name))
-            while name in self._wanted and all(
-                view.draining for view in scheduler.workers(residents=False) if view.info.name == name
-            ):
-                await asyncio.sleep(QUEUE_POLL_SECONDS)
+            is_new = {info.name: PEER_LINKS in info.offers for info in scheduler.worker_infos()}
+            if is_new.get(name, True) or not any(is_new.values()):
+                await self._replace_now(scheduler, name)
+                return
+        await self._replace_now(scheduler, name)
+
+    async def _replace_now(self, scheduler: Scheduler, name: str) -> None:
+        log.info("replacing an outdated worker", extra={"worker": name})
+        while True:
+            try:
+                await scheduler.drain(name, lasting=False)  # The next leader may want to keep it.
+                break
+            except NotFound:
+                break
+            except SchedulerError as error:
+                log.warning("cannot replace it yet: %s", error, extra={"worker": name})
+                await asyncio.sleep(DRAIN_RETRY_SECONDS)
+        self._send(driver_protocol.Retire(name))
+        while name in self._wanted and all(
+            view.draining for view in scheduler.workers(residents=False) if view.info.name == name
+        ):
+            await asyncio.sleep(QUEUE_POLL_SECONDS)
 
     async def _follow_queue(self, scheduler: Scheduler, config: WorkerConfig) -> None:
         growth, cap = Growth(), config.max_residents * config.workers_on_node

@@ -118,7 +118,7 @@ def test_a_follower_serves_commands_and_files_itself_and_passes_the_rest_on(site
             actor.stat("absent")
         with pytest.raises(substrate.AlreadyExists):
             far.create("served")
-        eventually(lambda: [line.kind for line in actor.trace()].count("command") == 2)
+        eventually(lambda: [line["kind"] for line in actor.trace()].count("command") == 2)
         eventually(lambda: sum(near.cluster().calls_by_tier.values()) >= 4)
 
         host = httpx.URL(actor.url(80)).host

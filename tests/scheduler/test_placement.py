@@ -428,3 +428,16 @@ async def test_the_leader_times_the_periodic_saves_of_a_worker_of_the_first_rele
     await world.write(id := await world.create("a"), 1)
     await asyncio.sleep(62)
     assert (await scheduler.get_by_id(id)).generation == 1
+
+
+@virtual_time
+async def test_a_worker_of_the_first_release_takes_actors_only_when_no_other_has_room():
+    world = World()
+    world.add_worker("old", 0, memory=4096 * MIB, slots=4)
+    world.add_worker("new", 2, offers=["peer-links"])
+    scheduler = await world.lead()
+    ids = await used(world, 1)
+    await scheduler.resume(ids[0], worker="old")
+    await scheduler.suspend(ids[0])
+    ids += [await world.create(name) for name in "bc"]
+    assert [(await scheduler.resume(id)).worker.name for id in ids] == ["new", "new", "old"]
