@@ -108,6 +108,7 @@ class LeaderForwarder:
                 if routes:
                     self._routers_stops.append(await listen(router, protocol, tls, handshakes))
             if self._front:
+                self._front.relay_socket.unlink(missing_ok=True)  # A killed server leaves it behind.
                 (relay := socket.socket(socket.AF_UNIX)).bind(str(self._front.relay_socket))
                 cleanup.push_async_callback(self._relay_port.close)
                 await self._relay_port.listen(relay, None, handshakes)
