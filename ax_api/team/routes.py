@@ -18,9 +18,8 @@ from ax_api.team.caller import TaskCaller
 from ax_api.team.reports import Reports
 from ax_api.team.tree import Tree
 from substrate.errors import InvalidArgument, NoCapacityByLimit, NotFound, PermissionDenied
-from substrate.proxy.guests import Guest
+from substrate.proxy.guests import NO_TASK, Guest
 from substrate.proxy.http.serve import HttpRequest, HttpResponse
-from substrate.proxy.outbound.gate import NO_TASK
 
 PREFIX = "/metadata/v1alpha1/ax/"
 JSON = "application/json"

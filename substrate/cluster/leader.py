@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from redis.asyncio import Redis
 
-from scheduler import Event, Policy, RedisRecords, Scheduler
+from scheduler import Actor, Event, Policy, RedisRecords, Scheduler
 from snapshot import Repository
 from substrate.control.actors.actors import Actors
 from substrate.control.actors.events import Events
@@ -44,6 +44,7 @@ from substrate.control.metrics.held_bytes import HeldBytes
 from substrate.control.metrics.operations import Operations
 from substrate.control.peers.hub import PeerHub
 from substrate.control.peers.proxies import Proxies
+from substrate.control.peers.shared import Sharing
 from substrate.control.streams.sessions import Sessions
 from substrate.control.workers.attacher import SessionAttacher
 from substrate.control.workers.boot import Booter
@@ -58,9 +59,9 @@ from substrate.net.rpc import Rpc
 from substrate.net.session import Service
 from substrate.proxy.inbound.previews import Previews
 from substrate.proxy.outbound import own_ports
+from substrate.proxy.outbound.bookkeeper import Bookkeeper
 from substrate.proxy.outbound.dialer import Dialer
 from substrate.proxy.outbound.kept_calls import Keeper, KeptCalls
-from substrate.proxy.outbound.ledger import Ledger
 from substrate.proxy.outbound.service import Egress
 from substrate.storage.backups.pins import Backups
 from substrate.storage.image_catalog import ImageCatalog
@@ -110,7 +111,7 @@ class Leader:
         traces = self.traces = tracing.traces
 
         def notify(event: Event) -> None:
-            for part in (traces, open_calls, sessions, exit_handler, keeper, egress, hub):
+            for part in (traces, open_calls, sessions, exit_handler, keeper, bookkeeper, hub):
                 part.on_event(event)
             on_event(event)
             operations.event(event)
@@ -119,7 +120,7 @@ class Leader:
         scheduler = Scheduler(
             RedisRecords(redis), cast(Fleet, late), policy, events, on_write=lambda actor: hub.on_write(actor)
         )
-        hub: PeerHub = PeerHub(key, redis, scheduler)
+        hub: PeerHub = PeerHub(key, redis, scheduler, is_sole=settings.embedded)
         secrets = Secrets(redis, key, settings.secrets_dir)
 
         exit_handler = ExitHandler(scheduler, events)
@@ -147,10 +148,16 @@ class Leader:
 
         own = own_ports.OwnPorts(own_ports.services(settings, os.environ), nodes)
         dialer = Dialer(settings.allow_loopback, own.includes, urllib.request.getproxies())
-        ledger, kept = Ledger(redis, lambda actor: egress.on_usage_stored(actor)), KeptCalls(redis, key)
-        egress: Egress = Egress(
-            scheduler, events.event, actors.mark_reached, secrets, ledger, dialer, kept, traces
-        )
+        bookkeeper = self._bookkeeper = Bookkeeper(redis, scheduler, events.event)
+        ledger, kept = bookkeeper.ledger, KeptCalls(redis, key)
+        egress = Egress(scheduler, actors.mark_reached, secrets, ledger, dialer, kept, traces)
+        self._sharing = Sharing(hub, redis, scheduler, guard, ledger, tracing.writer, egress.handlers)
+
+        async def enforce(edited: Actor) -> None:
+            egress.apply(edited)
+            bookkeeper.share_budget(edited)
+            await hub.sync(edited.id)
+
         keeper = self.keeper = Keeper(kept, sessions, egress.waits, ledger.count_cut)
         services: dict[str, Service] = {
             "metadata": Metadata(scheduler, egress.handlers, egress.waits).serve,
@@ -171,7 +178,7 @@ class Leader:
         shared = guard, actors, scheduler
         self.previews = Previews(seals := Seals(key), scheduler.get_by_id)
         self.api_methods: list[StreamMethods] = [
-            ActorMethods(*shared, factory, sessions, egress, events),
+            ActorMethods(*shared, factory, sessions, ledger, enforce, events),
             ClusterMethods(*shared, settings, router_port, e2b_port, shutdown),
             FileMethods(*shared, repository),
             LogMethods(*shared, repository, links, followers),
@@ -190,7 +197,9 @@ class Leader:
         ]
         held = HeldBytes(redis)
         proxies = self.proxies = Proxies(hub, secrets, actors.calls_by_tier, ray_nodes)
-        self.read_gauges = partial(read_gauges, settings, scheduler, actors, egress, proxies, held, tracing)
+        self.read_gauges = partial(
+            read_gauges, settings, scheduler, actors, egress, ledger, proxies, held, tracing
+        )
         self.scheduler, self.sessions, self.links = scheduler, sessions, links
         self.actors, self.egress, self.hub = actors, egress, hub
         self._guard, self._exit_handler = guard, exit_handler
@@ -209,10 +218,11 @@ class Leader:
         """Wait until this server is elected, and then start its background work."""
         await self.scheduler.start(address, self._quotas.load)
         await self.keeper.restore(self.egress.resumer)  # At once: before any actor wakes.
-        await self.egress.start()
+        await self._bookkeeper.start()
         await self._tracing.writer.take_over()
         await self._guard.tokens.load()
         await self.hub.start(peer_host)
+        self._sharing.start()
         self._images.forget_store()  # Another leader may have collected images, our default one too.
         await self._images.add("")
         for loop in self._loops:
@@ -221,8 +231,10 @@ class Leader:
     async def stop(self) -> None:
         await self.scheduler.stop()
         await self.hub.stop()
+        await self._sharing.stop()
         await self.sessions.close()
         await self.egress.stop()
+        await self._bookkeeper.stop()
         await self._exit_handler.background.cancel()
         await self._background.cancel()
         await self._tracing.writer.stop()

@@ -12,6 +12,8 @@ from substrate.proxy.http.serve import HttpRequest, HttpResponse
 
 T = TypeVar("T")
 
+NO_TASK = "it needs approval, which only a Task's own sandbox can ask for"
+
 
 class Wait(Protocol):
     async def __call__(self, work: Coroutine[Any, Any, T], /) -> T:
@@ -52,3 +54,11 @@ class GuestHandlers:
     async def all(self) -> list[GuestHandler]:
         await self.loaded.wait()
         return self._handlers
+
+    async def approve_connection(self, guest: Guest, host: str) -> str | None:
+        """None if any handler approves, or else the last one's refusal."""
+        refusal: str | None = NO_TASK
+        for handler in await self.all():
+            if (refusal := await handler.approve_connection(guest, host)) is None:
+                break
+        return refusal

@@ -35,7 +35,7 @@ CPU_FEATURES = f"{KEY_PREFIX}cpu-features"  # CPU label -> its features.
 
 # Model calls.
 USAGE = f"{KEY_PREFIX}usage"  # Actor -> its usage record.
-USAGE_STATE = f"{KEY_PREFIX}usage-state"  # `writer`, `indexed` and the sweep's `cursor`.
+USAGE_STATE = f"{KEY_PREFIX}usage-state"  # `writer`, `indexed`, `cursor`, and each `report:PROXY`.
 TOKEN_ACCOUNTS = f"{KEY_PREFIX}token-accounts"  # Account -> tokens spent.
 TOKEN_MEMBERS = f"{KEY_PREFIX}token-members"  # A sorted set of "ACCOUNT\0ACTOR".
 ATESPACE_TOKENS = f"{KEY_PREFIX}atespace-tokens"  # "ATESPACE/" -> tokens spent, for its quota.
@@ -48,6 +48,7 @@ PROXY_KEPT_CALLS = f"{KEY_PREFIX}proxy-kept-calls"  # The same, for an embedded 
 TRACE_HEADS = f"{KEY_PREFIX}traces:heads"  # "ATESPACE/NAME/OWNER" -> where its latest lines are.
 TRACE_NAMES = f"{KEY_PREFIX}traces:names"  # "ATESPACE/NAME" -> the owner of its latest trace.
 TRACES_UNSAVED = f"{KEY_PREFIX}traces:unsaved"  # The traces that have lines only in the leader's memory.
+TRACES_WITH_PEERS = f"{_NOT_A_RECORD}traces-with-peers"  # "TRACE PEER", for lines that wait for a leader.
 TRACE_STATE = f"{KEY_PREFIX}traces:state"  # `writer`, and up to when lines have `expired` and been `deleted`.
 TRACE_BACKUPS = f"{KEY_PREFIX}traces:backups"  # Backup -> the time of the oldest segment that it may name.
 

@@ -16,6 +16,7 @@ from substrate.traces.segments import Head, Segment, TraceId
 log = logging.getLogger(__name__)
 
 FRAME_BYTES = 1 << 20
+RECENT_SENDERS = 8
 _OVERHEAD = 200  # Of a `Line` in memory.
 
 Fields = dict[str, Any]
@@ -29,10 +30,14 @@ class Line:
     bulk: int = 0  # The bytes of recorded requests and replies that the function holds.
     ends: bool | None = None  # Whether the trace's owner has ended, if this line tells.
     seq: int = 0
+    sender: str = ""  # The peer that sent it, and its number there. A peer may send a line again.
+    number: int = 0
 
     @property
     def size(self) -> int:
-        return _OVERHEAD + (len(self.fields) if isinstance(self.fields, bytes) else 4 * _OVERHEAD)
+        if isinstance(self.fields, bytes) and not self.bulk:
+            return _OVERHEAD + len(self.fields)
+        return 5 * _OVERHEAD
 
 
 def encode(fields: Mapping[str, Any]) -> bytes:
@@ -42,12 +47,17 @@ def encode(fields: Mapping[str, Any]) -> bytes:
         return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
-def render(line: Line) -> bytes:
+def content_of(line: Line) -> tuple[str, bytes]:
+    """Its kind, and its fields as JSON."""
     try:
-        kind, fields = line.kind, line.fields if isinstance(line.fields, bytes) else encode(line.fields())
+        return line.kind, line.fields if isinstance(line.fields, bytes) else encode(line.fields())
     except Exception:  # One line must not hold up every trace.
         log.exception("a line of a trace could not be written")
-        kind, fields = "gap", encode({"lines": 1, "reason": f"a {line.kind} line could not be written"})
+        return "gap", encode({"lines": 1, "reason": f"a {line.kind} line could not be written"})
+
+
+def render(line: Line) -> bytes:
+    kind, fields = content_of(line)
     time = datetime.fromtimestamp(line.time, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
     start = encode({"seq": line.seq, "time": time, "kind": kind})
     return b"%s%s%s\n" % (start[:-1], b"," * (fields != b"{}"), fields[1:])
@@ -55,6 +65,7 @@ def render(line: Line) -> bytes:
 
 def pack(segment: Segment, batch: Mapping[TraceId, list[Line]], heads: Mapping[TraceId, Head]) -> None:
     """Append each trace's lines to the segment, and update its head."""
+    batch = {trace: [line for line in lines if _admit(line, heads[trace])] for trace, lines in batch.items()}
     for trace, lines in batch.items():  # First, because a fork's line names a number in another trace.
         seq = heads[trace].last_seq
         for line in lines:
@@ -67,3 +78,15 @@ def pack(segment: Segment, batch: Mapping[TraceId, list[Line]], heads: Mapping[T
             if text and (len(text) >= FRAME_BYTES or line is lines[-1]):
                 segment.append(trace, head, bytes(text), line.seq)
                 text.clear()
+
+
+def _admit(line: Line, head: Head) -> bool:
+    """Whether the trace lacks this line. If so, the head takes its number."""
+    if line.sender:
+        if line.number <= head.senders.get(line.sender, 0):
+            return False
+        head.senders.pop(line.sender, None)
+        head.senders[line.sender] = line.number
+        if len(head.senders) > RECENT_SENDERS:
+            del head.senders[next(iter(head.senders))]
+    return True

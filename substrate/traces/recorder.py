@@ -10,9 +10,9 @@ from typing import Any
 from scheduler import Actor, Event
 from substrate.model import actor_status, specs
 from substrate.proto.control_pb2 import ActorSpec
+from substrate.traces.buffer import LineBuffer
 from substrate.traces.lines import Fields, Line, encode
 from substrate.traces.segments import TraceId
-from substrate.traces.writer import TraceWriter
 
 # The AX controller sets these on a Task's actor. The uid is the same for all of the Task's attempts.
 ROLE_LABEL, UID_LABEL = "ax.io/role", "ax.io/uid"
@@ -36,7 +36,7 @@ def _asks_for_trace(stored: bytes) -> bool:
 
 
 class Traces:
-    def __init__(self, writer: TraceWriter) -> None:
+    def __init__(self, writer: LineBuffer) -> None:
         self.writer = writer
 
     def add(self, actor: Actor, kind: str, /, **fields: Any) -> None:
@@ -77,7 +77,7 @@ class Traces:
         self.writer.add(trace, Line(time.time(), "lifecycle", encode(fields), ends=ends))
 
     def position(self, actor: Actor) -> Line:
-        """Where the actor's trace stands now, for `forked`."""
+        """Where the actor's trace stands now, for `forked`. Only the leader can tell."""
         position = Line(time.time(), "")
         if trace := trace_of(actor):
             self.writer.add(trace, position)

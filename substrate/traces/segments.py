@@ -50,6 +50,7 @@ class Head(msgspec.Struct, array_like=True):
     page: Page
     previous: str = ""  # The owner of the trace that had this name before.
     ended: bool = False  # Its Task has finished, or its actor is deleted.
+    senders: dict[str, int] = {}  # The last `Line.number` of the peers that sent lines most recently.
 
     @property
     def last_seq(self) -> int:

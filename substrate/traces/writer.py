@@ -10,14 +10,14 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from redis.exceptions import RedisError
 
 from snapshot import ObjectStore, SnapshotError
-from substrate.errors import Error, Unavailable
+from substrate.errors import Error
+from substrate.traces.buffer import LineBuffer
 from substrate.traces.index import TraceIndex
 from substrate.traces.lines import Line, encode, pack
 from substrate.traces.segments import Head, Page, Segment, TraceId, object_key
@@ -26,33 +26,21 @@ log = logging.getLogger(__name__)
 
 FLUSH_SECONDS, MARK_SECONDS, RETRY_SECONDS, STOP_SECONDS = 2.0, 0.1, 1.0, 15.0
 FLUSH_BYTES = 4 << 20
-MAX_LINE_BYTES = 32 << 20  # Of unsaved lines. Further ones are counted, and dropped.
-MAX_BULK_BYTES = 64 << 20  # Of unsaved requests and replies. Further recorded calls wait.
-PATIENCE_SECONDS = 300
 BATCH_TRACES = 2000
 SERVER_LOST = "a server stopped before it had stored its last lines"
-BUFFER_FULL = "the store could not take lines as fast as they came"
 OUTAGES = (RedisError, OSError, SnapshotError, Error)
 
 
-class TraceWriter:
+class TraceWriter(LineBuffer):
     def __init__(self, index: TraceIndex, store: ObjectStore, key: bytes) -> None:
+        super().__init__()
         self._index, self._store, self._key = index, store, key
-        self._pending: dict[TraceId, list[Line]] = {}
-        self._taken: dict[TraceId, list[Line]] = {}  # The batch that is being stored.
-        self._uncommitted: dict[TraceId, Head] | None = None  # Its heads, once the store has it.
-        self._dropped: dict[TraceId, Counter[str]] = {}  # For each gap that ends a trace's pending lines.
+        self._uncommitted: dict[TraceId, Head] | None = None  # The heads of `_taken`, once the store has it.
         self._unmarked: set[TraceId] = set()  # Redis may not know that these have unsaved lines.
         self._watchers: dict[TraceId, set[asyncio.Event]] = {}
-        self._added, self._due, self._stored = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._to_mark = asyncio.Event()
+        self._when_stored: list[Callable[[], None]] = []
+        self._due = asyncio.Event()
         self._flushing, self._marking = asyncio.Lock(), asyncio.Lock()
-        self._line_bytes = self._bulk_bytes = 0
-        self.counts: Counter[str] = Counter()  # For metrics: stored, dropped, bytes and failures.
-
-    @property
-    def unsaved_bytes(self) -> int:
-        return self._line_bytes + self._bulk_bytes
 
     async def take_over(self) -> None:
         for trace in await self._index.take_over():
@@ -61,45 +49,19 @@ class TraceWriter:
             lines.insert(0, lines.pop())
             lines[0].time = min(line.time for line in lines)
 
-    def add(self, trace: TraceId, line: Line) -> None:
-        # A recorded call has waited for room. A position is needed to number a fork's line.
-        if self._line_bytes < MAX_LINE_BYTES or line.bulk or not line.kind:
-            self._dropped.pop(trace, None)
-            self._append(trace, line)
-            return
-        if trace not in self._dropped:
-            kinds = self._dropped[trace] = Counter()
-            gap = Line(line.time, "gap", lambda: {"reason": BUFFER_FULL, "lines": kinds.total()})
-            self._append(trace, gap)
-        self._dropped[trace][line.kind] += 1
-        self.counts["dropped"] += 1
-        if line.ends is not None:
-            self._pending[trace][-1].ends = line.ends
+    def when_stored(self, callback: Callable[[], None]) -> None:
+        """Call this once every line that has been added so far is stored."""
+        self._when_stored.append(callback)
+        self._added.set()
 
     def _append(self, trace: TraceId, line: Line) -> None:
         if trace not in self._pending:
-            self._pending[trace] = []
             self._unmarked.add(trace)
-            self._to_mark.set()
-            self._added.set()
-        self._pending[trace].append(line)
-        self._line_bytes += line.size
-        self._bulk_bytes += line.bulk
+        super()._append(trace, line)
         if self.unsaved_bytes >= FLUSH_BYTES:
             self._due.set()
         for watcher in self._watchers.get(trace, ()):
             watcher.set()
-
-    async def wait_for_room(self) -> bool:
-        """Wait until another call can be recorded. Returns whether it had to wait."""
-        waited = False
-        try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                while self._bulk_bytes >= MAX_BULK_BYTES:
-                    waited = await self._stored.wait()
-        except TimeoutError:
-            raise Unavailable("this call cannot be recorded while the store is away: try again") from None
-        return waited
 
     @contextmanager
     def watching(self, trace: TraceId) -> Iterator[asyncio.Event]:
@@ -157,15 +119,17 @@ class TraceWriter:
                 if self._taken:
                     await self._store_taken()
                 # In order, so that a fork's line is never numbered before its parent's position.
-                waiting = list(self._pending)
+                waiting, due = list(self._pending), len(self._when_stored)
                 for start in range(0, len(waiting), BATCH_TRACES):
                     for trace in waiting[start : start + BATCH_TRACES]:
-                        self._taken[trace] = self._pending.pop(trace)
-                        self._dropped.pop(trace, None)
+                        self._taken[trace] = self._take(trace)
                     await self._store_taken()
             except OUTAGES:
                 self.counts["failures"] += 1
                 raise
+            for callback in self._when_stored[:due]:
+                callback()
+            del self._when_stored[:due]
 
     async def _mark(self) -> None:
         async with self._marking:
@@ -185,13 +149,8 @@ class TraceWriter:
         async with self._marking:
             await self._index.commit(self._uncommitted, self._taken.keys() - self._pending.keys())
             self._unmarked -= self._taken.keys() - self._pending.keys()
-        for lines in self._taken.values():
-            self._line_bytes -= sum(line.size for line in lines)
-            self._bulk_bytes -= sum(line.bulk for line in lines)
-            self.counts["stored"] += sum(bool(line.kind) for line in lines)
+        self._free(self._taken)
         self._taken, self._uncommitted = {}, None
-        self._stored.set()
-        self._stored.clear()
 
     async def _heads(self) -> dict[TraceId, Head]:
         traces = list(self._taken)

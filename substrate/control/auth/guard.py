@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from datetime import UTC, datetime
 from typing import Any
@@ -17,7 +17,7 @@ from substrate.control.auth.tenancy import Caller
 from substrate.control.auth.tokens import Tokens, digest_of
 from substrate.errors import NoCapacity, Unauthenticated
 
-MAX_OPEN_CALLS = 4096  # For each limited token, on the API and the router together.
+MAX_OPEN_CALLS = 4096  # For each limited token, in each process.
 
 ADMINISTRATOR = Caller("admin", built_in=True)
 CONTROLLER = Caller("controller", built_in=True)
@@ -36,6 +36,8 @@ class Guard:
         }
         self._no_auth = no_auth
         self._open: dict[Caller, set[asyncio.Timeout]] = {}
+        # On a peer, it raises Unavailable if a token may have been revoked without our hearing of it.
+        self.require_contact: Callable[[], None] = lambda: None
 
     def identify(self, token: str) -> Caller:
         if not token:
@@ -43,7 +45,10 @@ class Guard:
                 "a token is needed: set AX_TOKEN to the content of the file `token` in the cluster's AX_HOME"
             )
         digest = digest_of(token)
-        if not (caller := self._built_in.get(digest) or self.tokens.find(digest)):
+        if caller := self._built_in.get(digest):
+            return caller
+        self.require_contact()
+        if not (caller := self.tokens.find(digest)):
             raise Unauthenticated("the token is not valid for this cluster")
         if caller.expires_at and caller.expires_at <= time.time():
             raise _expired(caller.expires_at)
@@ -86,10 +91,16 @@ class Guard:
             if scope.expired() and caller.expires_at and scope.when():  # A revocation sets that to 0.
                 raise _expired(caller.expires_at) from None
             if scope.expired():
+                self.require_contact()
                 raise Unauthenticated("the token was revoked") from None
             raise
         finally:
             calls.discard(scope)
+
+    def end_all_calls(self) -> None:
+        """End the open calls of every token that can be revoked."""
+        for caller in list(self._open):
+            self._end_calls(caller)
 
     def _end_calls(self, caller: Caller) -> None:
         for scope in self._open.pop(caller, ()):

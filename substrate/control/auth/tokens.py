@@ -1,4 +1,4 @@
-"""Tokens other than the administrator's. Redis holds only their hashes, and the leader's memory too."""
+"""Tokens other than the administrator's. Redis and the processes that check them hold only their hashes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import hashlib
 import math
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 from redis.asyncio import Redis
@@ -27,6 +27,9 @@ class StoredToken(msgspec.Struct):
     expires_at: float | None = None
 
 
+Row = tuple[str, str, StoredToken]  # With its atespace and name.
+
+
 def digest_of(token: str) -> bytes:
     """The hash under which a token is kept. A token is 256 random bits, so it needs no slow one."""
     return hashlib.sha256(token.encode(errors="replace")).digest()
@@ -36,17 +39,40 @@ class Tokens:
     def __init__(self, redis: Redis, on_revoked: Callable[[Caller], None]) -> None:
         self._table = Table(redis, "token", StoredToken)
         self._on_revoked = on_revoked
-        self._callers: dict[bytes, Caller] = {}
+        self._known: dict[bytes, tuple[Row, Caller]] = {}
+        self._changes = 0
         self._changing = asyncio.Lock()
+        # Gets the added tokens and the removed digests, and returns once every peer has them.
+        self.tell_peers: Callable[[list[Row], list[bytes]], Awaitable[None]] | None = None
 
     async def load(self) -> None:
-        self._callers = {
-            stored.digest: _caller(atespace, name, stored)
-            for atespace, name, stored in await self._table.list(None)
-        }
+        while True:  # What is read must not undo a change that came meanwhile.
+            changes, rows = self._changes, await self._table.list(None)
+            if changes == self._changes:
+                return self.replace(rows)
+
+    def rows(self) -> list[Row]:
+        return [row for row, _ in self._known.values()]
+
+    def replace(self, rows: Sequence[Row]) -> None:
+        self.change(rows, list(self._known.keys() - {stored.digest for _, _, stored in rows}))
+
+    def change(self, added: Sequence[Row], removed: Sequence[bytes]) -> None:
+        """Change this process's copy, and end the open calls of the removed tokens."""
+        self._changes += 1
+        for row in added:
+            self._known.setdefault(row[2].digest, (row, _caller(*row)))
+        for digest in removed:
+            if known := self._known.pop(digest, None):
+                self._on_revoked(known[1])
 
     def find(self, digest: bytes) -> Caller | None:
-        return self._callers.get(digest)
+        return known[1] if (known := self._known.get(digest)) else None
+
+    async def _change_everywhere(self, added: list[Row], removed: list[bytes]) -> None:
+        self.change(added, removed)
+        if self.tell_peers:
+            await self.tell_peers(added, removed)
 
     async def create(
         self, atespace: str, name: str, images: Sequence[str], ttl: float | None = None
@@ -58,11 +84,10 @@ class Tokens:
         async with self._changing:
             if (old := await self._table.find(atespace, name)) and (old.expires_at or math.inf) <= now:
                 await self._table.remove(atespace, name)
-                if expired := self._callers.pop(old.digest, None):
-                    self._on_revoked(expired)
+                await self._change_everywhere([], [old.digest])
             if not await self._table.add(atespace, name, stored):
                 raise AlreadyExists(f'token "{name}" already exists in atespace "{atespace}"')
-            self._callers[stored.digest] = _caller(atespace, name, stored)
+            await self._change_everywhere([(atespace, name, stored)], [])
         return _shown(atespace, name, stored, secret)
 
     async def list(self, atespace: str | None) -> list[pb.Token]:
@@ -71,9 +96,8 @@ class Tokens:
     async def revoke(self, atespace: str, name: str) -> None:
         """Forget it in memory first: if Redis then fails, it is refused, and can be revoked again."""
         async with self._changing:
-            for digest, caller in tuple(self._callers.items()):
-                if (caller.atespace, caller.name) == (atespace, name):
-                    self._on_revoked(self._callers.pop(digest))
+            digests = [stored.digest for *named, stored in self.rows() if named == [atespace, name]]
+            await self._change_everywhere([], digests)
             await self._table.remove(atespace, name)
 
 

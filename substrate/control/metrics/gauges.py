@@ -13,6 +13,7 @@ from substrate.control.metrics.held_bytes import HeldBytes
 from substrate.control.peers.proxies import Proxies
 from substrate.model.providers import PROVIDERS
 from substrate.model.settings import Settings
+from substrate.proxy.outbound.ledger import Ledger
 from substrate.proxy.outbound.service import Egress
 from substrate.traces.service import TraceService
 
@@ -30,6 +31,7 @@ def read_gauges(
     scheduler: Scheduler,
     actors: Actors,
     egress: Egress,
+    ledger: Ledger,
     proxies: Proxies,
     held: HeldBytes,
     tracing: TraceService,
@@ -73,15 +75,15 @@ def read_gauges(
     for name, text, read in _WORKER_GAUGES:
         yield _gauges(name, text, "worker", {view.info.name: read(view) for view in workers})
 
-    yield CounterMetricFamily("ax_egress_refusals", "Connections and calls refused.", egress.refusals)
+    yield CounterMetricFamily("ax_egress_refusals", "Connections and calls refused.", ledger.refusals)
     tokens = CounterMetricFamily("ax_tokens", "Tokens of model calls.", labels=["provider", "kind"])
     for labels in product(PROVIDERS, ("prompt", "completion")):
-        tokens.add_metric(labels, egress.tokens[labels])
+        tokens.add_metric(labels, ledger.tokens[labels])
     yield tokens
     refusals = CounterMetricFamily("ax_quota_refusals", "Requests that a quota refused.", labels=["quota"])
     for name in ("memory", "actors", "storage"):
         refusals.add_metric([name], scheduler.quota_refusals[name])
-    refusals.add_metric(["tokens"], egress.ledger.quota_refusals)
+    refusals.add_metric(["tokens"], ledger.quota_refusals)
     yield refusals
     yield from tracing.metrics()
     yield from _proxy_metrics(proxies)

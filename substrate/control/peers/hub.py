@@ -28,9 +28,13 @@ _UNSHARED_EVENTS = ("frozen", "usage")
 
 
 class PeerHub:
-    """Other parts add to `handlers` the methods that they serve to peers."""
+    """Other parts add to `handlers` the methods that they serve to peers.
 
-    def __init__(self, key: bytes, redis: Redis, scheduler: Scheduler) -> None:
+    `is_sole` says that no other server can lead, so that this one speaks for the cluster even without Redis.
+    """
+
+    def __init__(self, key: bytes, redis: Redis, scheduler: Scheduler, *, is_sole: bool = False) -> None:
+        self._is_sole = is_sole
         self._key, self._redis, self._scheduler = key, redis, scheduler
         self.names: dict[Rpc, str] = {}  # The peers that are linked now.
         self.on_join: list[Callable[[Rpc], None]] = []
@@ -124,7 +128,8 @@ class PeerHub:
         while True:
             if (workers := self._scheduler.worker_infos()) != known:
                 self.broadcast("workers", known := workers)
-            self.broadcast("beat")
+            if self._is_sole or self._scheduler.available:
+                self.broadcast("beat")
             await asyncio.sleep(BEAT_SECONDS)
 
     # What peers call
@@ -134,13 +139,20 @@ class PeerHub:
         peer.notify("workers", self._scheduler.worker_infos())
         for callback in self.on_join:
             callback(peer)
-        self._watch(peer, actor_ids)
+        self._background.start(self._catch_up(peer, self._watch_each(peer, actor_ids)))
+
+    async def _catch_up(self, peer: Rpc, refreshes: list[asyncio.Task[None]]) -> None:
+        await asyncio.gather(*refreshes)
+        peer.notify("caught_up")
 
     def _watch(self, peer: Rpc, actor_ids: list[str]) -> None:
+        self._watch_each(peer, actor_ids)
+
+    def _watch_each(self, peer: Rpc, actor_ids: list[str]) -> list[asyncio.Task[None]]:
         self._watched[peer].update(actor_ids)
         for id in actor_ids:
             self._watchers.setdefault(id, set()).add(peer)
-            self._background.start(self._refresh(peer, id))
+        return [self._background.start(self._refresh(peer, id)) for id in actor_ids]
 
     async def _refresh(self, peer: Rpc, actor_id: str) -> None:
         try:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -30,17 +31,21 @@ REDIS_SECONDS = 2.0
 class LeaderLink:
     """Other parts add to `handlers` the methods that they serve to the leader.
 
-    Each of `on_link` is called with a new link before anything else is sent on it.
+    Each of `on_link` is called with a new link before anything else is sent on it. Each of `on_no_leader`
+    reads from Redis what the last leader may have changed without our hearing of it.
     """
 
     def __init__(self, key: bytes, redis: Redis, records: RedisRecords) -> None:
         self._key, self._redis, self._records = key, redis, records
-        self.handlers: dict[str, Callable[..., Any]] = {"beat": self._beat}
+        self.handlers: dict[str, Callable[..., Any]] = {"beat": self._beat, "caught_up": self._caught_up}
         self.on_link: list[Callable[[Rpc], None]] = []
+        self.on_no_leader: list[Callable[[], Awaitable[None]]] = []
         self.address = ""
         self._rpc: Rpc | None = None
         self._linked = asyncio.Event()
         self._heard_at = self._confirmed_at = time.monotonic()
+        self._no_leader_at = -math.inf
+        self._is_caught_up = False  # Whether the leader has sent what we missed before this link.
         self._background = Background()
 
     @property
@@ -70,11 +75,28 @@ class LeaderLink:
                 return self._rpc
         raise Unavailable("the cluster has no leader that this process can reach")
 
-    async def call(self, method: str, result: type[Result], *arguments: object) -> Result:
+    async def call(
+        self, method: str, result: type[Result], *arguments: object, patience: float | None = ELECTION_SECONDS
+    ) -> Result:
         """Ask each leader in turn until one answers. So it must be safe to carry out twice."""
         while True:
+            await self.linked(patience)
             with suppress(LinkLost):
-                return await (await self.linked()).call(method, result, *arguments)
+                return await self.call_once(method, result, *arguments)
+
+    async def call_once(self, method: str, result: type[Result], *arguments: object) -> Result:
+        """Raises LinkLost also if the leader could not serve the call because its term was ending."""
+        rpc = await self.linked()
+        try:
+            return await rpc.call(method, result, *arguments)
+        except Unavailable as error:
+            failed_at = time.monotonic()
+            # A leader whose lease has run out stops beating.
+            while not rpc.link.closed.is_set():
+                if self._heard_at > failed_at + QUIET_SECONDS / 2 or self.is_cut_off:
+                    raise
+                await asyncio.sleep(POLL_SECONDS)
+            raise LinkLost(str(error)) from None
 
     @asynccontextmanager
     async def hold(self, method: str, result: type[Result], *arguments: object) -> AsyncIterator[Result]:
@@ -103,12 +125,18 @@ class LeaderLink:
             leads, published = await self._records.leader(), await self._redis.get(keys.PEER_HUB)
         address = str(published, "utf-8") if leads and isinstance(published, bytes) else ""
         if not leads:
+            if asked_at - self._no_leader_at > QUIET_SECONDS:  # Too short for a whole term.
+                async with asyncio.timeout(CUT_OFF_SECONDS):
+                    for read_again in self.on_no_leader:
+                        await read_again()
+            self._no_leader_at = time.monotonic()
             self._confirmed_at = max(self._confirmed_at, asked_at)
         if self._rpc and address and address != self.address:
             self._rpc.link.close()
         elif not self._rpc and address:
             await (rpc := Rpc(self._key, self.handlers, dialled=True)).link.dial(address)
             self._rpc, self.address, self._heard_at = rpc, address, time.monotonic()
+            self._is_caught_up, self._no_leader_at = False, -math.inf
             self._background.start(self._serve(rpc))
             for callback in self.on_link:
                 callback(rpc)
@@ -121,4 +149,9 @@ class LeaderLink:
             self._rpc = None
 
     def _beat(self, _: Rpc) -> None:
-        self._heard_at = self._confirmed_at = time.monotonic()
+        self._heard_at = time.monotonic()
+        if self._is_caught_up or not self.is_cut_off:
+            self._confirmed_at = self._heard_at
+
+    def _caught_up(self, _: Rpc) -> None:
+        self._is_caught_up = True

@@ -12,6 +12,7 @@ from substrate.control.peers.leader_link import LeaderLink
 from substrate.net.rpc import Rpc
 
 MOST_RECORDS = 16_384  # Beside those of actors that the peer has a session with.
+PAGE = 500
 REDIS_SECONDS = 0.5  # Past this, the leader is asked: it knows the resident actors without Redis.
 
 
@@ -31,6 +32,7 @@ class RecordCache:
         self._ids: dict[tuple[str, str], str] = {}
         leader.handlers |= {"record": self._changed, "event": self._happened}
         leader.on_link.insert(0, lambda rpc: rpc.notify("hello", name, list(self._by_id)))
+        leader.on_no_leader.append(self._read_again)
 
     def peek(self, id: str) -> Actor | None:
         return self._by_id.get(id)
@@ -61,6 +63,19 @@ class RecordCache:
         self._by_id.move_to_end(id)
         return self._by_id[id]
 
+    async def _read_again(self) -> None:
+        copies = list(self._by_id.values())
+        for start in range(0, len(copies), PAGE):
+            page = copies[start : start + PAGE]
+            found = {actor.id: actor for actor in await self._records.load([each.id for each in page])}
+            for copy in page:
+                if self._by_id.get(copy.id) is not copy:  # A leader has told us meanwhile.
+                    continue
+                if copy.id in found:
+                    self._changed(None, found[copy.id])
+                else:
+                    self._happened(None, copy.id, "deleted", "")
+
     def _add(self, actor: Actor) -> None:
         for _ in range(2 if len(self._by_id) >= MOST_RECORDS else 0):
             if self._is_in_use(oldest := next(iter(self._by_id))):
@@ -76,12 +91,12 @@ class RecordCache:
             del self._ids[actor.atespace, actor.name]
         self._leader.notify("unwatch", [id])
 
-    def _changed(self, _: Rpc, actor: Actor) -> None:
+    def _changed(self, _: Rpc | None, actor: Actor) -> None:
         if (known := self._by_id.get(actor.id)) and known != actor:
             self._by_id[actor.id] = actor
             self._on_record(actor)
 
-    def _happened(self, _: Rpc, id: str, kind: str, detail: str) -> None:
+    def _happened(self, _: Rpc | None, id: str, kind: str, detail: str) -> None:
         if actor := self._by_id.get(id):
             if kind == "deleted":
                 self._forget(id)

@@ -23,7 +23,6 @@ from substrate.system.singleflight import SingleFlight
 
 FRESH_SECONDS, LOOK_UP_SECONDS = 10, 5
 REMEMBERED_NAMES, REMEMBERED_ADDRESSES = 4096, 64
-NO_TASK = "it needs approval, which only a Task's own sandbox can ask for"
 
 
 class Unapproved(Refused):
@@ -87,13 +86,10 @@ class Gate:
     async def _ask(
         self, connection: OutboundConnection, unapproved: Unapproved, request: dict[str, object]
     ) -> None:
-        actor, refusal = await connection.actor(), NO_TASK
+        actor = await connection.actor()
         guest = Guest(actor, partial(self._waits.wait, actor.id, connection.stream, KeptWait(request)))
-        for handler in await self._handlers.all():
-            if (reason := await handler.approve_connection(guest, unapproved.host)) is None:
-                return
-            refusal = reason
-        raise Refused(unapproved.destination, refusal)
+        if (refusal := await self._handlers.approve_connection(guest, unapproved.host)) is not None:
+            raise Refused(unapproved.destination, refusal)
 
     async def _look_up_names(self, access: pb.Access, host: str, port: int) -> None:
         """Learn the addresses of the names that need approval, of which `host` may be an alias."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import secrets
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -17,9 +17,10 @@ from dataclasses import dataclass, field
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
-from substrate.errors import NoCapacity, PermissionDenied, Unavailable
+from substrate.errors import NoCapacity, Unavailable
 from substrate.model.egress_rules import Refused
 from substrate.proto import control_pb2 as pb
+from substrate.proxy.outbound.budgets import Budget, OverQuota, Request, Reservation
 from substrate.proxy.outbound.totals import Totals
 from substrate.proxy.outbound.usage_store import Batch, OpenCall, Record, Refusal, UsageStore, is_lasting
 
@@ -31,40 +32,11 @@ RECENT_RECORDS = 4096
 RETRY_SECONDS = 1
 PATIENCE_SECONDS = 300
 READ_SECONDS, WRITE_SECONDS = 5, 30
+READS_BEFORE_WRITE = 4
 INDEX_PAGE = 500
 SWEEP_PAGE, SWEEP_SECONDS = 100, 10
 
 Edit = Callable[[Record | None], Record | None]
-
-
-class OverBudget(PermissionDenied):
-    pass
-
-
-class OverQuota(OverBudget):
-    """The budget is that of the whole atespace."""
-
-
-@dataclass(frozen=True)
-class Budget:
-    """A limit on what the members of an account use together. A call is charged to several at once."""
-
-    account: str
-    limit: int  # 0 only counts.
-    name: str = "the token budget"
-    refusal: type[OverBudget] = OverBudget
-
-
-@dataclass(frozen=True)
-class Request:
-    """The tokens that a model call wants to reserve."""
-
-    model: str
-    prompt_estimate: int
-    least: int  # With its output cut as short as can be.
-    most: int
-    why_large: str = ""
-    total: str = ""  # The name of the total that it counts toward.
 
 
 @dataclass
@@ -75,15 +47,6 @@ class Account:
     released: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-@dataclass(frozen=True)
-class Reservation:
-    actor: str
-    accounts: tuple[str, ...]
-    tokens: int  # 0 if there is no budget.
-    waited: bool
-    total: str = ""
-
-
 def atespace_account(atespace: str) -> str:
     return f"{atespace}/"
 
@@ -92,25 +55,48 @@ class Ledger:
     def __init__(self, redis: Redis, on_stored: Callable[[str], None] = lambda _: None) -> None:
         self._on_stored = on_stored  # Gets the id of an actor whose usage changed.
         self.quotas: dict[str, int | None] = {}  # Each atespace's tokens.
-        self.quota_refusals = 0
+        # For metrics, from the start of this term.
+        self.refusals = self.quota_refusals = 0
+        self.tokens: Counter[tuple[str, str]] = Counter()  # By provider, and "prompt" or "completion".
         self.totals = Totals(redis)
         self._store = UsageStore(redis)
         self._records: OrderedDict[str, Record | None] = OrderedDict()
         self._waiting: dict[str, list[Edit]] = {}  # For records that have not been read yet.
         self._accounts: dict[str, Account] = {}
+        self._open: dict[str, OpenCall] = {}  # By id. Each keeps its accounts in memory.
         self._unsaved = Batch()
         self._vacated: set[str] = set()  # Accounts that may have no member left.
-        self._changed = asyncio.Event()
+        self._changed, self._has_taken_over = asyncio.Event(), asyncio.Event()
         self._io = asyncio.Lock()  # So that no read returns what a write has replaced.
 
     async def take_over(self) -> None:
-        """Charge the calls that were under way when the last leader died. Their counts will never come."""
+        """Hold the reservations of proxies' open calls. Those of the last leader's own were cut."""
         for id, call in (await self._store.take_over()).items():
-            async with self._using(accounts := (call.account, *call.shared)):
-                reservation = Reservation(call.actor, accounts, call.reserved, waited=False, total=call.total)
-                self.charge(reservation, call.prompt_estimate, 0, at_most=call.reserved)
-            self.count_cut(call.actor, f'a call to Model "{call.model}" was cut because the server was lost')
-            self._unsaved.calls[id] = None
+            async with self.using(call.accounts):
+                self._hold(id, call)
+            if not call.owner:
+                self._charge_as_cut(id)
+        self._has_taken_over.set()
+
+    def drop_owners(self, is_gone: Callable[[str], bool]) -> None:
+        """Charge the open calls of the proxies that are gone. Their counts will never come."""
+        for id in [id for id, call in self._open.items() if call.owner and is_gone(call.owner)]:
+            self._charge_as_cut(id)
+        for owner in list(filter(is_gone, self._store.reports)):
+            del self._store.reports[owner]
+            self._unsaved.reports[owner] = None
+            self._changed.set()
+
+    def accept_report(self, owner: str, number: int) -> bool:
+        """Whether a proxy's report is new. If so, make its changes before the next `await`."""
+        if is_new := number > self._store.reports.get(owner, 0):
+            self._store.reports[owner] = self._unsaved.reports[owner] = number
+        return is_new
+
+    async def wait_until_ready(self) -> bool:
+        """Wait until calls can be admitted. Returns whether that took an election."""
+        await self._has_taken_over.wait()
+        return False
 
     async def usage(self, actor: str) -> pb.Usage | None:
         """The actor's usage. None if it has none, or if Redis is unreachable."""
@@ -130,12 +116,14 @@ class Ledger:
         if not self._io.locked():
             self._trim()
 
-    def count_refusal(self, actor: str, refused: Refused) -> None:
+    def count_refusal(self, actor: str, refused: Refused, times: int = 1) -> None:
+        self.refusals += times
+
         def edit(record: Record | None) -> Record:
             record = record or Record()
             refusals = record.refusals
             earlier = refusals.pop(refused.destination, Refusal(0, "", ""))
-            refusals[refused.destination] = Refusal(earlier.count + 1, refused.reason, refused.rule)
+            refusals[refused.destination] = Refusal(earlier.count + times, refused.reason, refused.rule)
             while len(refusals) > MAX_REFUSALS:
                 oldest = refusals.pop(next(each for each in refusals if each != OTHERS))
                 refusals.setdefault(OTHERS, Refusal(0, "refused earlier", "")).count += oldest.count
@@ -143,21 +131,24 @@ class Ledger:
 
         self._edit(actor, edit)
 
-    def count_cut(self, actor: str, what: str) -> None:
+    def count_cut(self, actor: str, what: str, times: int = 1) -> None:
         def edit(record: Record | None) -> Record | None:
             if record:
-                record.cut_calls += 1
+                record.cut_calls += times
                 record.last_cut = what
             return record
 
         self._edit(actor, edit)
 
-    def count_failure(self, actor: str, why: str, *, over_budget: bool = False) -> None:
+    def count_failure(
+        self, actor: str, why: str, *, over_budget: bool = False, over_quota: bool = False, times: int = 1
+    ) -> None:
         """Record a model call that the budget or the provider refused, or that did not reach it."""
+        self.quota_refusals += over_quota * times
 
         def edit(record: Record | None) -> Record:
             record = record or Record()
-            record.failed_calls += 1
+            record.failed_calls += times
             record.last_failure, record.over_budget = why[:500], over_budget
             return record
 
@@ -180,12 +171,12 @@ class Ledger:
         if self._records.get(actor, True):
             self._edit(actor, lambda record: self._leave(actor, record))
 
-    def quota_of(self, atespace: str) -> Budget:
+    async def quota_of(self, atespace: str) -> Budget:
         """The budget that all of an atespace's calls are charged to."""
         name = f'the token quota of atespace "{atespace}"'
         if (limit := self.quotas.get(atespace)) == 0:
             raise OverQuota(f"{name} is 0 tokens")
-        return Budget(atespace_account(atespace), limit or 0, name, OverQuota)
+        return Budget(atespace_account(atespace), limit or 0, name)
 
     async def spent(self, account: str) -> int:
         async with self._account(account) as state:
@@ -193,7 +184,7 @@ class Ledger:
 
     async def room(self, budgets: Sequence[Budget]) -> int:
         """What a call could reserve now, of budgets of which one has a limit. Raises OverBudget if none."""
-        async with self._using([budget.account for budget in budgets]) as states:
+        async with self.using([budget.account for budget in budgets]) as states:
             limited = [pair for pair in zip(budgets, states, strict=True) if pair[0].limit]
             return min(_left(budget, state) - state.reserved for budget, state in limited)
 
@@ -201,36 +192,58 @@ class Ledger:
     async def reserve(
         self, actor: str, budgets: Sequence[Budget], call: Request
     ) -> AsyncIterator[Reservation]:
+        """`open` a call for the length of the block."""
+        reservation = await self.open(secrets.token_hex(8), actor, budgets, call)
+        try:
+            yield reservation
+        finally:
+            self.release(reservation.id)
+
+    async def open(
+        self, id: str, actor: str, budgets: Sequence[Budget], call: Request, owner: str = ""
+    ) -> Reservation:
         """Durably set aside `call.most` tokens, or all that is left if that is `call.least` or more.
 
         They are taken from every budget in one step, so no call holds one while it waits for another.
         """
         accounts = tuple(dict.fromkeys(budget.account for budget in budgets))
         self.join(actor, *(name for name in accounts if not is_lasting(name)))
-        async with self._using(accounts) as states:
+        async with self.using(accounts):
             limited = [(budget, self._accounts[budget.account]) for budget in budgets if budget.limit]
             waited = await _wait_for_room(limited, call)
             tokens = min(call.most, *(_left(*pair) for pair in limited)) if limited else 0
-            id = secrets.token_hex(8)
-            for state in states:
-                state.reserved += tokens
-            self._unsaved.calls[id] = OpenCall(
-                actor, accounts[0], call.model, call.prompt_estimate, tokens, accounts[1:], call.total
+            opened = self._unsaved.calls[id] = OpenCall(
+                actor, accounts[0], call.model, call.prompt_estimate, tokens, accounts[1:], call.total, owner
             )
-            try:
-                if not await self.save() and limited:
-                    raise Unavailable("the token budget cannot be charged while Redis is away: try again")
-                yield Reservation(actor, accounts, tokens, waited, call.total)
-            finally:
-                self._unsaved.calls[id] = None
-                self._changed.set()
-                for state in states:
-                    state.reserved -= tokens
-                    state.released.set()
-                    state.released.clear()
+            self._hold(id, opened)
+        try:
+            if not (is_stored := await self.save()) and limited:
+                raise Unavailable("the token budget cannot be charged while Redis is away: try again")
+        except BaseException:
+            self.release(id)
+            raise
+        return Reservation(id, actor, accounts, tokens, waited, call.total, is_stored)
 
-    def charge(self, reservation: Reservation, prompt: int, completion: int, *, at_most: int = 0) -> None:
+    def is_open(self, id: str) -> bool:
+        return id in self._open
+
+    def release(self, id: str) -> None:
+        """End a reservation, unless it has ended."""
+        if not (call := self._open.pop(id, None)):
+            return
+        self._unsaved.calls[id] = None
+        self._changed.set()
+        for state in map(self._accounts.__getitem__, call.accounts):
+            state.users -= 1
+            state.reserved -= call.reserved
+            state.released.set()
+            state.released.clear()
+
+    def charge(
+        self, reservation: Reservation, prompt: int, completion: int, *, at_most: int = 0, provider: str = ""
+    ) -> None:
         """Record a call's tokens, before its reservation ends. For estimates, the budget pays `at_most`."""
+        self.tokens.update({(provider, "prompt"): prompt, (provider, "completion"): completion})
 
         def edit(record: Record | None) -> Record | None:
             if record:  # The actor may have been deleted.
@@ -253,7 +266,6 @@ class Ledger:
         """Write all changes. False if Redis is unreachable: they are then kept for the next try."""
         try:
             async with asyncio.timeout(WRITE_SECONDS), self._io:
-                await self._read()
                 await self._write()
             return True
         except (RedisError, OSError) as error:
@@ -295,7 +307,8 @@ class Ledger:
                 self._changed.set()
 
     @asynccontextmanager
-    async def _using(self, names: Sequence[str]) -> AsyncIterator[list[Account]]:
+    async def using(self, names: Sequence[str]) -> AsyncIterator[list[Account]]:
+        """Have these accounts in memory for the length of the block."""
         async with AsyncExitStack() as used:
             yield [await used.enter_async_context(self._account(name)) for name in names]
 
@@ -314,6 +327,21 @@ class Ledger:
             yield account
         finally:
             account.users -= 1
+
+    def _hold(self, id: str, call: OpenCall) -> None:
+        self._open[id] = call
+        for state in map(self._accounts.__getitem__, call.accounts):
+            state.users += 1
+            state.reserved += call.reserved
+
+    def _charge_as_cut(self, id: str) -> None:
+        call = self._open[id]
+        reservation = Reservation(id, call.actor, call.accounts, call.reserved, False, call.total)
+        self.charge(reservation, call.prompt_estimate, 0, at_most=call.reserved)
+        self.count_cut(
+            call.actor, f'a call to Model "{call.model}" was cut because its proxy or server was lost'
+        )
+        self.release(id)
 
     def _edit(self, actor: str, edit: Edit) -> None:
         if actor in self._records:
@@ -341,9 +369,13 @@ class Ledger:
 
     async def _write(self) -> None:
         """Write the unsaved changes in one batch. Requires `_io`."""
-        totals = await self.totals.take(self._unsaved.totals)
+        for _ in range(READS_BEFORE_WRITE):  # So that no part of a charge is left for the next batch.
+            await self._read()
+            totals = await self.totals.take(self._unsaved.totals)
+            self._unsaved.totals |= totals
+            if not self._waiting and not self.totals.has_charges:
+                break
         batch, self._unsaved = self._unsaved, Batch()
-        batch.totals |= totals
         if self._store.indexed and not self._waiting:  # An edit that waits may be a join.
             batch.vacated, self._vacated = self._vacated, set()
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
@@ -12,8 +11,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-import scheduler
-from scheduler import Actor, Event
+from scheduler import Actor
 from substrate.errors import Error, InvalidArgument
 from substrate.model import egress_rules
 from substrate.model.access import GIT_PREFIX
@@ -25,17 +23,16 @@ from substrate.proxy.http.error_replies import send_error
 from substrate.proxy.http.http1 import Http1Caller
 from substrate.proxy.interfaces import ActorSource
 from substrate.proxy.outbound import repositories
+from substrate.proxy.outbound.budgets import CallLedger
 from substrate.proxy.outbound.connection import OutboundConnection, spec_of
 from substrate.proxy.outbound.dialer import Dialer
 from substrate.proxy.outbound.gate import Gate
 from substrate.proxy.outbound.kept_calls import LOST_WITH_SERVER, KeptCalls
-from substrate.proxy.outbound.ledger import Ledger
 from substrate.proxy.outbound.models.calls import CallCut, CallStream, KeptCall
-from substrate.proxy.outbound.models.proxy import Models, budgets_of
+from substrate.proxy.outbound.models.proxy import Models
 from substrate.proxy.outbound.tunnel import Tunnel
 from substrate.proxy.outbound.waits import Waits
 from substrate.storage.secrets import Secrets
-from substrate.system.background import Background
 from substrate.traces.recorder import Traces
 
 
@@ -57,28 +54,23 @@ class Egress:
     def __init__(
         self,
         scheduler: ActorSource,
-        publish: Callable[[Event], None],
         mark_reached: Callable[[str], Awaitable[None]],
         secrets: Secrets,
-        ledger: Ledger,
+        ledger: CallLedger,
         dialer: Dialer,
         kept: KeptCalls,
         traces: Traces,
     ) -> None:
         self._traces = traces
         self._kept = kept
-        self._scheduler, self._publish, self._mark_reached = scheduler, publish, mark_reached
+        self._scheduler, self._mark_reached = scheduler, mark_reached
         self.ledger, self.handlers, self.waits = ledger, GuestHandlers(), Waits(scheduler.expect_idle)
         self._gate = Gate(dialer, self.handlers, self.waits)
         self._models = Models(dialer, secrets, ledger, traces)
         self.calls = self._models.calls
         self._repositories = repositories.Repositories(dialer, secrets)
         self._tunnels: defaultdict[str, set[Tunnel]] = defaultdict(set)
-        self._background = Background()
-        # For metrics. The last two count from this server's start.
-        self.held_connections = 0
-        self.refusals = 0
-        self.tokens = self._models.tokens
+        self.held_connections = 0  # For metrics.
         self.services: dict[str, Service] = {
             "lookup": self._service(self._look_up),
             "dial": self._service(self._dial),
@@ -87,23 +79,12 @@ class Egress:
         self.waits.resumers["dial"] = lambda session, stream, kept: self.services["dial"](
             session, stream, kept.request
         )
-        self._started = asyncio.Event()
-
-    async def start(self) -> None:
-        """Take over the last leader's ledger. Requires that this server leads."""
-        await self.ledger.take_over()
-        self._started.set()
-        self._background.keep_running(self.ledger.keep_saving)
-        # A server can die between deleting an actor and deleting its usage.
-        self._background.start(self.ledger.sweep(self._find))
 
     def resumer(self, call: KeptCall) -> Service:
         return self._service(partial(self._resume, call))
 
     async def stop(self) -> None:
-        await self._background.cancel()
         await self._gate.close()
-        await self.ledger.save()
 
     def apply(self, actor: Actor) -> None:
         """Enforce an actor's edited access: reset the connections that its rules no longer allow."""
@@ -112,7 +93,6 @@ class Egress:
                 self._recheck(actor, tunnel)
             except Refused as refused:
                 tunnel.reset(str(refused))
-        self._share_budget(actor)
 
     def _recheck(self, actor: Actor, tunnel: Tunnel) -> None:
         addresses = [tunnel.address] if tunnel.address else []
@@ -120,12 +100,11 @@ class Egress:
 
     def _service(self, serve: Callable[[OutboundConnection, dict[str, Any]], Awaitable[None]]) -> Service:
         async def service(session: Session, stream: Stream, request: dict[str, Any]) -> None:
-            await self._started.wait()
             self.held_connections += 1
             try:
                 await serve(OutboundConnection(self._scheduler, self._mark_reached, session, stream), request)
             except Refused as refused:
-                self._count(session.actor, refused)
+                self.ledger.count_refusal(session.actor, refused)
                 raise
             finally:
                 self.held_connections -= 1
@@ -138,7 +117,7 @@ class Egress:
         try:
             ports = egress_rules.open_ports(allowed, Destination.of(request).host)
         except Refused as refused:
-            self._count(connection.session.actor, refused)
+            self.ledger.count_refusal(connection.session.actor, refused)
             trace = await self._tracer(connection, host=request["host"])
             trace(event="refused", reason=str(refused))
         except InvalidArgument:
@@ -199,7 +178,7 @@ class Egress:
             if not caller.replied and not isinstance(error, CallCut):
                 raise
             if isinstance(error, Refused):
-                self._count(connection.session.actor, error)
+                self.ledger.count_refusal(connection.session.actor, error)
 
     async def _resume(self, kept: KeptCall, connection: OutboundConnection, request: dict[str, Any]) -> None:
         """Go on with a call that an earlier server kept."""
@@ -218,35 +197,3 @@ class Egress:
 
     async def _rules(self, connection: OutboundConnection) -> list[egress_rules.Rule]:
         return egress_rules.parse_rules(spec_of((await connection.actor()).spec).access.egress)
-
-    def _count(self, actor: str, refused: Refused) -> None:
-        self.refusals += 1
-        self.ledger.count_refusal(actor, refused)
-
-    def _share_budget(self, actor: Actor) -> None:
-        """Join the token account now: a fork may make its first call after the other members are gone."""
-        if any(budget.limit for budget in budgets_of(actor)):
-            self.ledger.join(actor.id, *(budget.account for budget in budgets_of(actor)))
-
-    def on_event(self, event: Event) -> None:
-        if event.kind == "created":
-            self.ledger.mark_new(event.actor.id)
-            self._share_budget(event.actor)
-        elif event.kind == "deleted":
-            self.ledger.forget(event.actor.id)
-
-    def on_usage_stored(self, actor_id: str) -> None:
-        self._background.start(self._publish_usage(actor_id))
-
-    async def _publish_usage(self, actor_id: str) -> None:
-        if actor := await self._find(actor_id):
-            self._publish(Event("usage", actor))
-
-    async def _find(self, actor: str) -> Actor | None:
-        try:
-            return await self._scheduler.get_by_id(actor)
-        except scheduler.NotFound:
-            self.ledger.forget(actor)
-        except scheduler.SchedulerError:
-            pass
-        return None

@@ -32,6 +32,10 @@ class Totals:
         self._charges: dict[str, Counts] = {}
         self._recent: dict[str, Counts] = {}
 
+    @property
+    def has_charges(self) -> bool:
+        return bool(self._charges)
+
     def charge(self, name: str, prompt: int, completion: int) -> None:
         self._charges[name] = _sum(self._charges.get(name, (0, 0, 0)), (1, prompt, completion))
 

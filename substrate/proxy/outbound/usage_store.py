@@ -16,12 +16,14 @@ from substrate.errors import Incompatible
 from substrate.storage import keys
 
 VERSION = 1
+_REPORT = "report:"
 
 # A deposed leader's late write would undo the charges of the next one.
 _WRITE = """
 local usage, accounts, members, calls, state, atespaces, totals = unpack(KEYS)
 if redis.call('HGET', state, 'writer') ~= ARGV[1] then return 0 end
 local hashes = {record = usage, spent = accounts, call = calls, atespace = atespaces, total = totals}
+hashes.state = state
 for i = 2, #ARGV, 3 do
   local change, name, value = ARGV[i], ARGV[i + 1], ARGV[i + 2]
   if change == 'leave' then redis.call('ZREM', members, name)
@@ -63,7 +65,7 @@ class Record(msgspec.Struct, array_like=True):
 
 
 class OpenCall(msgspec.Struct, array_like=True):
-    """A model call that may have been sent, as the next leader will charge it if this one dies."""
+    """A model call that may have been sent, as it will be charged if the process that makes it dies."""
 
     actor: str
     account: str
@@ -72,6 +74,11 @@ class OpenCall(msgspec.Struct, array_like=True):
     reserved: int
     shared: tuple[str, ...] = ()
     total: str = ""
+    owner: str = ""  # The proxy's process. Empty if the leader makes the call itself.
+
+    @property
+    def accounts(self) -> tuple[str, ...]:
+        return (self.account, *self.shared)
 
 
 class Batch(msgspec.Struct):
@@ -83,6 +90,7 @@ class Batch(msgspec.Struct):
     vacated: set[str] = set()  # Accounts to delete if they have no member.
     calls: dict[str, OpenCall | None] = {}
     totals: dict[str, tuple[int, int, int]] = {}
+    reports: dict[str, int | None] = {}
 
     def then(self, later: Batch) -> Batch:
         return Batch(*map(or_, astuple(self), astuple(later)))
@@ -92,6 +100,7 @@ class UsageStore:
     def __init__(self, redis: Redis) -> None:
         self.indexed = False  # Whether keys.TOKEN_MEMBERS is complete. The first release did not write it.
         self.cursor = 0
+        self.reports: dict[str, int] = {}  # The number of each proxy's last report.
         self._redis: Any = redis
         self._writer = secrets.token_hex(8)
         self._write = redis.register_script(_WRITE)
@@ -99,11 +108,13 @@ class UsageStore:
     async def take_over(self) -> dict[str, OpenCall]:
         """Fence off earlier leaders, and return the calls that they left open."""
         batch = self._redis.pipeline(transaction=True)
-        batch.hset(keys.USAGE_STATE, "writer", self._writer).hmget(keys.USAGE_STATE, "indexed", "cursor")
-        _, (indexed, cursor), sample, calls = (
-            await batch.hrandfield(keys.USAGE).hgetall(keys.MODEL_CALLS).execute()
-        )
-        self.indexed, self.cursor = bool(indexed), int(cursor or 0)
+        batch.hset(keys.USAGE_STATE, "writer", self._writer).hgetall(keys.USAGE_STATE)
+        _, found, sample, calls = await batch.hrandfield(keys.USAGE).hgetall(keys.MODEL_CALLS).execute()
+        state = {name.decode(): value for name, value in found.items()}
+        self.indexed, self.cursor = "indexed" in state, int(state.get("cursor", 0))
+        self.reports = {
+            name.removeprefix(_REPORT): int(n) for name, n in state.items() if name.startswith(_REPORT)
+        }
         if sample:  # Refuse a later release's records now, and not at each call.
             await self.records([sample.decode()])
         else:
@@ -142,6 +153,7 @@ class UsageStore:
             *(("call", id, encode(call) if call else b"") for id, call in batch.calls.items()),
             *(("atespace" if is_lasting(name) else "spent", name, n) for name, n in batch.spent.items()),
             *(("total", name, encode(counts)) for name, counts in batch.totals.items()),
+            *(("state", _REPORT + owner, number or b"") for owner, number in batch.reports.items()),
             *(("leave", _member(*pair), b"") for pair in batch.left),
             *(("join", member, b"") for member in _members(batch.records)),
             *(("vacate", account, b"") for account in batch.vacated),

@@ -35,6 +35,7 @@ def test_keys_keep_their_stored_names():
         "MODEL_CALLS": "{ax}:model-calls",
         "KEPT_CALLS": "{ax}:kept-calls",
         "PROXY_KEPT_CALLS": "{ax}:proxy-kept-calls",
+        "TRACES_WITH_PEERS": "{ax}-traces-with-peers",
         "BACKUPS": "{ax}:backups",
         "BACKUP_STARTING": "{ax}-backup-starting",
     }

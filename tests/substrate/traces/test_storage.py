@@ -15,7 +15,7 @@ from redis.exceptions import ConnectionError
 from snapshot import StoreError, open_store
 from substrate.errors import Corrupt, Incompatible, NotFound, Unavailable
 from substrate.storage import keys
-from substrate.traces import writer
+from substrate.traces import buffer
 from substrate.traces.lines import Line
 from substrate.traces.service import TraceService
 
@@ -125,8 +125,8 @@ async def test_a_lost_server_leaves_a_gap_only_where_it_lost_lines_and_cannot_wr
 
 
 async def test_a_slow_store_bounds_memory_counts_what_is_dropped_and_holds_recorded_calls(rig, monkeypatch):
-    monkeypatch.setattr(writer, "MAX_LINE_BYTES", 10_000)
-    monkeypatch.setattr(writer, "MAX_BULK_BYTES", 100)
+    monkeypatch.setattr(buffer, "MAX_LINE_BYTES", 10_000)
+    monkeypatch.setattr(buffer, "MAX_BULK_BYTES", 100)
     released, put = threading.Event(), rig.store.put
     monkeypatch.setattr(rig.store, "put", lambda *arguments: released.wait(60) and put(*arguments))
     rig.add("a", n=0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +23,7 @@ from substrate.model import annotations as user_annotations
 from substrate.model.access import rules_request
 from substrate.model.names import check_labels, check_name
 from substrate.proto import control_pb2 as pb
-from substrate.proxy.outbound.service import Egress
+from substrate.proxy.outbound.ledger import Ledger
 
 MAX_PAGE = 2000
 MAX_FORKS = 10_000
@@ -33,7 +33,8 @@ MAX_FORKS = 10_000
 class ActorMethods(Methods):
     factory: ActorFactory
     sessions: Sessions
-    egress: Egress
+    ledger: Ledger
+    enforce: Callable[[Actor], Awaitable[None]]  # Returns once an edited actor's rules hold everywhere.
     events: Events
 
     async def CreateActor(self, request: pb.CreateActorRequest, context: Context) -> pb.Actor:
@@ -101,7 +102,7 @@ class ActorMethods(Methods):
             await self.scheduler.set_ttl(actor.id, request.ttl or None, suspend=request.suspend_at_expiry)
         changed = spec.SerializeToString(deterministic=True) if spec else None
         priority = spec.priority if spec else None
-        self.egress.apply(
+        await self.enforce(
             await self.scheduler.update(
                 actor.id, spec=changed, labels=labels, annotations=annotations, priority=priority
             )
@@ -186,7 +187,7 @@ class ActorMethods(Methods):
             yield pb.Event(time=time.time(), kind="watching")
             while unread.qsize() <= MAX_UNREAD:
                 event = await unread.get()
-                usage = await self.egress.ledger.usage(event.actor.id)
+                usage = await self.ledger.usage(event.actor.id)
                 shown = pb.Event(kind=event.kind, detail=event.detail, tier=event.tier, seconds=event.seconds)
                 shown.time = time.time()
                 shown.actor.CopyFrom(show_actor(event.actor, self.scheduler, usage=usage))
@@ -203,7 +204,7 @@ class ActorMethods(Methods):
 
     async def _show_now(self, actor: Actor) -> pb.Actor:
         actor = await self.scheduler.get_by_id(actor.id)
-        usage = await self.egress.ledger.usage(actor.id)
+        usage = await self.ledger.usage(actor.id)
         shown = show_actor(actor, self.scheduler, with_spec=True, usage=usage)
         shown.waiting = self.scheduler.why_waiting(actor.id)
         if not shown.waiting and (session := self.sessions.by_actor.get(actor.id)) and session.stalled:

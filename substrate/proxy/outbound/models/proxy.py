@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import (
     AbstractAsyncContextManager,
@@ -28,10 +27,10 @@ from substrate.proto import control_pb2 as pb
 from substrate.proxy.http.http1 import Http1Caller
 from substrate.proxy.http.messages import Headers, Reply, Request, send_whole, values
 from substrate.proxy.outbound import upstream
+from substrate.proxy.outbound.budgets import CallLedger, OverBudget, OverQuota, Reservation, budgets_of
+from substrate.proxy.outbound.budgets import Request as BudgetRequest
 from substrate.proxy.outbound.connection import OutboundConnection, spec_of
 from substrate.proxy.outbound.dialer import Dialer
-from substrate.proxy.outbound.ledger import Budget, Ledger, OverBudget, OverQuota, Reservation
-from substrate.proxy.outbound.ledger import Request as BudgetRequest
 from substrate.proxy.outbound.models import budget, inputs, requests
 from substrate.proxy.outbound.models.budget import Accepted, Cost
 from substrate.proxy.outbound.models.calls import CUT_CAUSE, CallCut, Calls, CallStream
@@ -50,18 +49,6 @@ _USUAL_HEADERS = ("accept", "user-agent", "idempotency-key", "traceparent", "tra
 _ERROR_HEADERS = [(b"Content-Type", b"application/json"), (b"Connection", b"close")]
 # Others could hold a key, or leave the usage out of the reply.
 _QUERY = (("alt", "sse"), ("alt", "json"), ("beta", "true"))
-
-
-def budgets_of(actor: Actor) -> list[Budget]:
-    """The budgets that the actor's calls are charged to, its own first."""
-    access = spec_of(actor.spec).access
-    return [
-        Budget(f"{actor.atespace}/{access.token_account or actor.id}", access.max_tokens),
-        *(
-            Budget(f"{actor.atespace}/{each.account}", each.max_tokens, f"the token budget of {each.owner}")
-            for each in access.shared_budgets
-        ),
-    ]
 
 
 @dataclass(frozen=True)
@@ -133,9 +120,8 @@ def prepare(route: pb.ModelRoute, path: str, request: Request, body: bytes) -> C
 
 
 class Models:
-    def __init__(self, dialer: Dialer, secrets: Secrets, ledger: Ledger, traces: Traces) -> None:
+    def __init__(self, dialer: Dialer, secrets: Secrets, ledger: CallLedger, traces: Traces) -> None:
         self._traces = traces
-        self.tokens: Counter[tuple[str, str]] = Counter()  # By provider, and "prompt" or "completion".
         self.calls = Calls()
         self._dialer, self._secrets, self._ledger = dialer, secrets, ledger
         self._bodies, self._history = upstream.Bodies(), History()
@@ -165,11 +151,11 @@ class Models:
                     raise
         except Error as error:
             recording.finish(str(error))
-            self._ledger.quota_refusals += isinstance(error, OverQuota)
             has_left = connection.stream.flow.error or isinstance(error, CallCut)
             if route and not has_left:
                 why = f'a call to Model "{route.name}" failed: {error}'
-                self._ledger.count_failure(actor.id, why, over_budget=isinstance(error, OverBudget))
+                over_budget, over_quota = isinstance(error, OverBudget), isinstance(error, OverQuota)
+                self._ledger.count_failure(actor.id, why, over_budget=over_budget, over_quota=over_quota)
             if not caller.replying:
                 answer = msgspec.json.encode(provider.error(error.http_status, str(error)))
                 await send_whole(caller, error.http_status, _ERROR_HEADERS, answer)
@@ -182,8 +168,9 @@ class Models:
         """Reserve the call's tokens and send it. During a shutdown it waits, with nothing reserved."""
         stream, actor, prepared = exchange.stream, exchange.actor, exchange.call
         budgets = [each if prepared.cost else replace(each, limit=0) for each in budgets_of(actor)]
+        had_no_leader = await self._ledger.wait_until_ready()
         if prepared.cost:
-            budgets.append(self._ledger.quota_of(actor.atespace))
+            budgets.append(await self._ledger.quota_of(actor.atespace))
         limited = any(each.limit for each in budgets)
         if limited and prepared.cost and prepared.cost.input.open_ended:
             raise PermissionDenied(f"a token budget cannot cover this call: {prepared.cost.input.why_large}")
@@ -191,7 +178,7 @@ class Models:
             waited = exchange.recording.keeps_bodies and await self._traces.writer.wait_for_room()
             was_closed = not self.calls.is_open
             await stream.wait_until_open()
-            _require_caller(exchange.connection, after_waiting=was_closed or waited)
+            _require_caller(exchange.connection, after_waiting=was_closed or waited or had_no_leader)
             call = replace(prepared, headers=prepared.headers + await self._key_header(exchange))
             if limited and call.most_tokens > await self._ledger.room(budgets):
                 call = await self._counted(call)
@@ -204,6 +191,7 @@ class Models:
                     with self._waiting_for_model(exchange):
                         last = await self._send(exchange, reservation)
             exchange.recording.finish()
+            await self._traces.writer.hand_over()
             await self._ledger.save()  # Before the reply ends, so that whoever has it also sees its count.
             await exchange.caller.write_body(last)
             await exchange.caller.end_body([])
@@ -292,7 +280,6 @@ class Models:
     def _charge(self, exchange: Exchange, reservation: Reservation, meter: Meter) -> None:
         provider, cost = exchange.route.provider, exchange.call.cost
         prompt, completion = meter.tokens()
-        self.tokens.update({(provider, "prompt"): prompt, (provider, "completion"): completion})
         at_most = 0
         if cost and reservation.tokens and not meter.is_final:
             at_most = reservation.tokens
@@ -302,7 +289,7 @@ class Models:
             prompt = min(prompt, at_most)
             completion = min(completion, at_most - prompt)
         exchange.recording.fields |= {"prompt_tokens": prompt, "completion_tokens": completion}
-        self._ledger.charge(reservation, prompt, completion, at_most=at_most)
+        self._ledger.charge(reservation, prompt, completion, at_most=at_most, provider=provider)
 
     def _connected(self, url: Url) -> AbstractAsyncContextManager[Upstream]:
         return upstream.connected(url, self._dialer.open([url.rule], url.host, url.port, tls=url.tls))

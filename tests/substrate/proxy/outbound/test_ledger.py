@@ -9,7 +9,8 @@ from substrate.control.streams.sessions import LONGEST_PAUSE, WakeBackoff
 from substrate.errors import Incompatible, NoCapacity, Unavailable
 from substrate.model.egress_rules import Refused
 from substrate.proxy.outbound import ledger as ledger_module
-from substrate.proxy.outbound.ledger import MAX_REFUSALS, Budget, Ledger, OverBudget, Request
+from substrate.proxy.outbound.budgets import Budget, OverBudget, Request
+from substrate.proxy.outbound.ledger import MAX_REFUSALS, Ledger
 from substrate.proxy.outbound.usage_store import UsageStore
 from substrate.storage import keys
 
