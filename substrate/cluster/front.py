@@ -25,6 +25,7 @@ from substrate.control.auth.audit import AuditLog
 from substrate.control.auth.guard import Guard
 from substrate.control.metrics.operations import Operations
 from substrate.control.peers.peer import Peer
+from substrate.control.peers.shared import Shared
 from substrate.control.workers.python_calls import PythonCalls
 from substrate.model.previews import Seals
 from substrate.model.settings import Settings
@@ -33,24 +34,8 @@ from substrate.proxy.inbound.router import Router
 from substrate.system.background import Background
 from substrate.traces.recorder import Traces
 
-DRAIN_SECONDS = 15
+DRAIN_SECONDS, HANDOVER_SECONDS = 15, 3
 COUNT_SECONDS = 0.5
-
-
-class _NoLines:
-    def add(self, *_: object) -> None:
-        pass
-
-
-class Shared:
-    """Stands in until peers follow the leader's tokens and traces."""
-
-    def __init__(self, peer: Peer, redis: Redis, guard: Guard) -> None:
-        self.start = guard.tokens.load
-        self.traces = Traces(_NoLines())  # type: ignore[arg-type]
-
-    async def stop(self) -> None:
-        pass
 
 
 class _PeerStreams(ActorStreams):
@@ -112,11 +97,19 @@ class Front:
                 yield
             finally:
                 await asyncio.gather(api.drain(DRAIN_SECONDS), self._drain_router())
+                await self._hand_over_traces()
 
     async def _drain_router(self) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self.router.drain(), DRAIN_SECONDS)
         await self.router.close()
+
+    async def _hand_over_traces(self) -> None:
+        """The next leader may still be taking over."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(HANDOVER_SECONDS):
+                while not await self._shared.flush():
+                    await asyncio.sleep(COUNT_SECONDS)
 
     async def _keep_counting(self) -> None:
         while True:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from substrate.control.api.methods.base import StreamMethods
 from substrate.control.api.passing_on import Interruption, LeaderCalls
 from substrate.control.api.server import CONTROL, OPTIONS, SERVER_OPTIONS, methods_of
 from substrate.control.auth.guard import Context
+from substrate.system.background import Background
 
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 
@@ -39,6 +41,7 @@ class FrontApi(grpc.aio.ServerInterceptor):
         self._reaches_workers, self._is_healthy = reaches_workers, is_healthy
         self._own: dict[str, Any] = {}
         self._passing: dict[str, Any] = {}
+        self._calls: set[asyncio.Task[Any]] = set()
         self._watches = Interruption("the server is stopping")
         self._server = grpc.aio.server(interceptors=[self], options=OPTIONS + SERVER_OPTIONS)
 
@@ -51,13 +54,22 @@ class FrontApi(grpc.aio.ServerInterceptor):
     async def drain(self, seconds: float) -> None:
         """Take no more calls, and give the open ones this long. A watch would never end, so it gets none."""
         self._watches.interrupt()
-        await self._server.stop(seconds)
+        stopping = Background().start(self._server.stop(seconds), awaited=True)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._calls:
+                    await asyncio.wait(self._calls)
+        await self._server.stop(0)  # Or gRPC would wait for idle clients to hang up.
+        await stopping
 
     async def intercept_service(
         self,
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
+        if call := asyncio.current_task():  # It goes on to run the handler.
+            self._calls.add(call)
+            call.add_done_callback(self._calls.discard)
         path = handler_call_details.method
         is_own = path == HEALTH_CHECK or (path in self._methods and self._reaches_workers())
         handlers = self._own if is_own else self._passing
