@@ -23,6 +23,7 @@ from bench.chaos.stores import MountedDirectory, RelayedS3
 from bench.chaos.subject import PATIENCE_SECONDS
 from bench.seaweed import S3Server, free_ports
 from substrate.client.endpoint import Endpoint
+from substrate.cluster.proxy.child import MODULE as PROXY_MODULE
 from substrate.proto.control_pb2_grpc import ControlStub
 from substrate.system.child_process import ChildProcess
 from substrate.system.socket_paths import short_folder
@@ -51,6 +52,11 @@ def descendants(pid: int, program: str = "") -> list[psutil.Process]:
             if words and (not program or program in (*words, Path(words[0]).name, process.name())):
                 found.append(process)
     return found
+
+
+def proxies_of(pid: int) -> list[psutil.Process]:
+    """Without the shells that tie each to its parent, whose command lines hold the same words."""
+    return [each for each in descendants(pid, PROXY_MODULE) if each.name() != "sh"]
 
 
 def is_alive(process: psutil.Process) -> bool:

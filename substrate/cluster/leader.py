@@ -150,6 +150,7 @@ class Leader:
         dialer = Dialer(settings.allow_loopback, own.includes, urllib.request.getproxies())
         bookkeeper = self._bookkeeper = Bookkeeper(redis, scheduler, events.event)
         ledger, kept = bookkeeper.ledger, KeptCalls(redis, key)
+        # Only for the workers of release 0.1.0, which know no proxy, until they are replaced.
         egress = Egress(scheduler, actors.mark_reached, secrets, ledger, dialer, kept, traces)
         self._sharing = Sharing(hub, redis, scheduler, guard, ledger, tracing.writer, egress.handlers)
 
@@ -175,11 +176,12 @@ class Leader:
         )
         new_check = partial(Check, scheduler, repository, redis, factory, backups, collection, image_catalog)
         self._quotas = Quotas(redis, scheduler, ledger)
+        proxies = self.proxies = Proxies(hub, secrets, actors.calls_by_tier, ray_nodes)
         shared = guard, actors, scheduler
         self.previews = Previews(seals := Seals(key), scheduler.get_by_id)
         self.api_methods: list[StreamMethods] = [
             ActorMethods(*shared, factory, sessions, ledger, enforce, events),
-            ClusterMethods(*shared, settings, router_port, e2b_port, shutdown),
+            ClusterMethods(*shared, settings, router_port, e2b_port, shutdown, proxies),
             FileMethods(*shared, repository),
             LogMethods(*shared, repository, links, followers),
             JobMethods(*shared, repository),
@@ -196,7 +198,6 @@ class Leader:
             StoreMethods(*shared, collection, image_collection, backups, links, new_check, tracing.retention),
         ]
         held = HeldBytes(redis)
-        proxies = self.proxies = Proxies(hub, secrets, actors.calls_by_tier, ray_nodes)
         self.read_gauges = partial(
             read_gauges, settings, scheduler, actors, egress, ledger, proxies, held, tracing
         )

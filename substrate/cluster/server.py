@@ -55,7 +55,6 @@ log = logging.getLogger(__name__)
 WORKERS_START_SECONDS = 180
 LEAD_SECONDS = 20  # Well past the lease of a leader that has died.
 RETRY_SECONDS = 1
-ENABLED = False
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ def run(settings: Settings, report: Report, on_ready: Callable[[Addresses], None
         listeners = Listeners(settings, cleanup)
         log_as_json(home.log_file)
         mark_own_process()
-        proxy = EmbeddedProxy(home.log_file.parent, listeners.routers) if ENABLED else None
+        proxy = EmbeddedProxy(home.log_file.parent, listeners.routers) if settings.embedded else None
         if proxy:
             cleanup.callback(proxy.kill)
         default_image = ImageCache().default(report)
@@ -113,7 +112,7 @@ class Server:
     ) -> None:
         self._proxy = proxy
         self._settings, self._home, self._listeners, self._report = settings, home, listeners, report
-        self._shutdown = Shutdown(lambda: self._latest_leader, proxy, embedded=settings.embedded)
+        self._shutdown = Shutdown(lambda: self._latest_leader, proxy)
         self._stopping = self._shutdown.decided
         self._background = Background()
         self._leader: Leader | None = None  # While we lead.

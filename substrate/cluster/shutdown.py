@@ -57,14 +57,12 @@ class Attempt:
 
 
 class Shutdown:
-    def __init__(
-        self, latest_leader: Callable[[], Leader | None], proxy: EmbeddedProxy | None, *, embedded: bool
-    ) -> None:
+    def __init__(self, latest_leader: Callable[[], Leader | None], proxy: EmbeddedProxy | None) -> None:
         self.decided = asyncio.Event()  # The server must now stop.
         self.parking = asyncio.Lock()  # For whoever suspends every actor.
         self.progress = ""
         self._latest_leader = latest_leader  # Of the last term in which this server led.
-        self._proxy, self._embedded = proxy, embedded  # If so, the workers end with the server.
+        self._proxy, self._embedded = proxy, proxy is not None  # If so, the workers end with the server.
         self._attempt, self._background = Attempt(), Background()
         self._task: asyncio.Task[pb.ShutdownReport] | None = None
 

@@ -98,7 +98,7 @@ class Workers:
         self, config: WorkerConfig, proxy: ProxyConfig, scheduler: Scheduler
     ) -> AsyncIterator[None]:
         """Keep workers and their nodes' proxies running, and scale them, for one term as the leader."""
-        configs = msgspec.to_builtins((config, None))
+        configs = msgspec.to_builtins((config, None if proxy.embedded else proxy))
         self._scheduler, self._keep = scheduler, driver_protocol.Keep(*configs)
         self._send(self._keep)
         if self._ray_address:

@@ -9,6 +9,7 @@ from types import NoneType
 
 import msgspec
 
+from scheduler import WorkerView
 from substrate.control.peers.hub import PeerHub
 from substrate.errors import Error
 from substrate.net.rpc import Rpc
@@ -20,6 +21,7 @@ REFRESH_SECONDS = 1
 
 class ProxyReport(msgspec.Struct):
     router: str
+    worker_prefix: str  # Of the names of its node's workers. Empty on an embedded cluster.
     is_draining: bool
     inbound: int  # Connections that are open.
     outbound: int
@@ -53,6 +55,17 @@ class Proxies:
                 await asyncio.wait_for(peer.call("report", NoneType), REFRESH_SECONDS)
 
         await asyncio.gather(*map(ask, self._latest))
+
+    async def drain_beside(self, worker_name: str, workers: list[WorkerView]) -> None:
+        """If all the workers of this one's node are drained, wait for its proxies to drain as well."""
+        in_use = [view.info.name for view in workers if view.resident_count or not view.draining]
+        leaving = [
+            peer
+            for peer, report in self._latest.items()
+            if (prefix := report.worker_prefix) and worker_name.startswith(prefix)
+            if not any(name.startswith(prefix) for name in in_use)
+        ]
+        await asyncio.gather(*(peer.call("drain", NoneType) for peer in leaving))
 
     def _report(self, peer: Rpc, report: ProxyReport) -> None:
         if peer in self._hub.names:

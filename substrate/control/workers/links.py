@@ -85,7 +85,7 @@ class WorkerLinks:
             if info is None:
                 raise ConnectionError("it has left")
             periods = policy.freeze_after, policy.checkpoint_every
-            await link.dial(info, messages.Hello(self._scheduler.term, *periods, has_proxies=False))
+            await link.dial(info, messages.Hello(self._scheduler.term, *periods, has_proxies=True))
         except OSError as error:
             del self._dials[worker]
             return f"cannot reach the worker {info.name if info else worker}: {error or 'it does not answer'}"

@@ -10,6 +10,7 @@ from typing import Protocol
 from substrate.control.api.methods.base import Context, Methods
 from substrate.control.api.methods.views import show_worker
 from substrate.control.metrics.gauges import actors_by_tier
+from substrate.control.peers.proxies import Proxies
 from substrate.control.workers.boot import all_workers_offer
 from substrate.images.oci import platform_name
 from substrate.model.settings import Settings
@@ -31,6 +32,7 @@ class ClusterMethods(Methods):
     router_port: int
     e2b_port: int
     shutdown: Stopper
+    proxies: Proxies
 
     async def GetCluster(self, request: pb.Empty, context: Context) -> pb.Cluster:
         caller = self.guard.caller_of(context)
@@ -66,4 +68,5 @@ class ClusterMethods(Methods):
     async def DrainWorker(self, request: pb.WorkerRef, context: Context) -> pb.Empty:
         self.require_administrator(context)
         await self.scheduler.drain(request.name)
+        await self.proxies.drain_beside(request.name, self.scheduler.workers(residents=False))
         return pb.Empty()
