@@ -14,6 +14,7 @@ import substrate
 from bench.chaos.relay import Relay
 from bench.chaos.rig import await_up, descendants, sandboxes_of
 from bench.chaos.subject import Subject, retry
+from substrate.errors import Suspended
 from substrate.proto.control_pb2 import Empty, Ref, Token
 from tests.faults.nodes import HEAD, OTHER, Site
 from tests.substrate.proxy.outbound.rig import Rig
@@ -135,7 +136,7 @@ def test_a_follower_serves_commands_and_files_itself_and_passes_the_rest_on(site
                     call()
 
         actor.suspend()
-        with pytest.raises(substrate.Suspended):
+        with pytest.raises(Suspended):
             actor.unless_suspended().exec(["true"])
     assert audited(site.other, "served") == ["WriteFile", "Exec", "Exec"]
     assert "Exec" not in audited(site.head, "served") and "CreateActor" in audited(site.head, "served")
