@@ -18,11 +18,11 @@ from tests.support.programs import eventually
 
 HOLD = """
 import socket, sys
-line = socket.create_connection((sys.argv[1], int(sys.argv[2])))
-line.sendall(b"hello")
 try:
+    line = socket.create_connection((sys.argv[1], int(sys.argv[2])))
+    line.sendall(b"hello")
     print(line.recv(9))
-except ConnectionResetError:
+except ConnectionError:
     print("reset")
 """
 
