@@ -1,4 +1,4 @@
-"""Runs before a worker pod stops: suspends its actors, so that they lose nothing and wake elsewhere."""
+"""Runs before a worker pod stops: suspends its actors, and waits for its proxy's connections to end."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor

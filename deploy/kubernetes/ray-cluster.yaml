@@ -82,7 +82,7 @@ spec:
       template:
         spec:
           automountServiceAccountToken: false
-          terminationGracePeriodSeconds: 600
+          terminationGracePeriodSeconds: 1200 # To suspend its actors, and then 600 for its proxy to drain.
           hostUsers: false # Kubernetes unmasks /proc only in a user namespace.
           securityContext:
             runAsNonRoot: true

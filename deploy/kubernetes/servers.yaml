@@ -13,7 +13,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false # Or the Service named ax would set AX_ variables.
-      terminationGracePeriodSeconds: 180 # Model calls in flight get 120 of them.
+      terminationGracePeriodSeconds: 180 # For the calls and connections that pass this server.
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000

@@ -70,6 +70,10 @@ groups:
         expr: increase(ax_trace_lines_total{outcome="dropped"}[10m]) > 0
         labels: {severity: warning}
         annotations: {summary: "The store is too slow for traces, which now have gaps."}
+      - alert: AxProxyLost
+        expr: increase(ax_proxies_lost_total[10m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "A proxy died or was cut off, and its connections may have been reset."}
       - alert: AxServerErrors
         expr: sum(increase(ax_grpc_calls_total{code=~"UNKNOWN|INTERNAL|DATA_LOSS"}[5m])) > 0
         for: 10m
