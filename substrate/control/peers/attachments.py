@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from weakref import WeakKeyDictionary
 
 import scheduler
 from scheduler import ActivationId, Actor, Busy, Event, Reason, State
@@ -45,6 +46,8 @@ class Attachments:
         self._over: dict[str, int] = {}  # For an actor whose record may lag, the epoch that has ended.
         self._waiters: dict[str, set[asyncio.Future[None]]] = {}
         self._following: set[str] = set()
+        # Set once the record is known to be as new as the session's last attaching or pause.
+        self._record_checks: WeakKeyDictionary[Session, asyncio.Event] = WeakKeyDictionary()
         self.background = Background()
 
     @contextmanager
@@ -73,6 +76,14 @@ class Attachments:
         if session := self._sessions.find(activation_id):
             return session
         raise errors.Unavailable("the actor's sandbox has just ended; try again")
+
+    async def wait_for_record(self, actor_id: str, catch_up: Callable[[], Awaitable[None]]) -> None:
+        """Wait until our copy of the record shows every save that its worker has told us of."""
+        while session := self._sessions.by_actor.get(actor_id):
+            if (check := self._record_checks.setdefault(session, asyncio.Event())).is_set():
+                return
+            await catch_up()
+            check.set()
 
     # From the leader
 
@@ -111,6 +122,8 @@ class Attachments:
             case messages.Invite(_, incarnation):
                 self.background.start(self._accept(link, id, incarnation))
             case messages.Pause(_, reason):
+                if session:
+                    self._record_checks.pop(session, None)
                 self._closing.add(id)
                 self.background.start(self._pause(link, id, reason))
             case messages.Resume() if session:
@@ -180,7 +193,8 @@ class Attachments:
         def transmit(data: bytes) -> None:
             link.send(messages.Frames(activation_id, data, sessions.open_streams(activation_id)))
 
-        sessions.attach(activation_id, incarnation, transmit, pipelined=False)
+        session = sessions.attach(activation_id, incarnation, transmit, pipelined=False)
+        self._record_checks.pop(session, None)
 
     async def _attach_after(self, session: Session, link: Link, activation_id: ActivationId) -> None:
         while session.activation_id and session.activation_id.epoch < activation_id.epoch:

@@ -41,6 +41,7 @@ class PeerHub:
         self.on_leave: list[Callable[[str], None]] = []  # With the peer's name.
         self.handlers: dict[str, Callable[..., Any]] = {
             "hello": self._hello,
+            "echo": self._echo,
             "watch": self._watch,
             "unwatch": self._unwatch,
             "lookup": self._lookup,
@@ -168,6 +169,9 @@ class PeerHub:
             self._watchers[id].remove(peer)
             if not self._watchers[id]:
                 del self._watchers[id]
+
+    async def _echo(self, _: Rpc) -> None:
+        """Its reply comes after all that was sent before."""
 
     async def _lookup(self, _: Rpc, atespace: str, name: str) -> str:
         with suppress(scheduler.NotFound):

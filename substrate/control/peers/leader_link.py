@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from types import NoneType
 from typing import Any, TypeVar
 
 from redis.asyncio import Redis
@@ -108,6 +109,17 @@ class LeaderLink:
                     value = await held.enter_async_context(rpc.hold(method, result, *arguments))
                     break
             yield value
+
+    async def catch_up(self) -> None:
+        """Wait until we have heard of every change that was made before now. Raises Unavailable."""
+        began = time.monotonic()
+        while self._no_leader_at < began:
+            if self._rpc and self._is_caught_up:
+                with suppress(LinkLost, TimeoutError):
+                    await asyncio.wait_for(self._rpc.call("echo", NoneType), QUIET_SECONDS)
+                    return
+            self.require_contact()
+            await asyncio.sleep(POLL_SECONDS)
 
     async def run(self) -> None:
         try:
