@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import socket
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -31,6 +33,7 @@ class ProxyChild:
                 cwd=Path("/"),
                 descriptors=descriptors,
             )
+        threading.Thread(target=self._hang_up_at_its_end, name="proxy", daemon=True).start()
 
     async def configure(self, config: Mapping[str, object]) -> bool:
         """Wait until it serves. False if it ends instead."""
@@ -47,6 +50,13 @@ class ProxyChild:
     def kill(self) -> None:
         self.process.stop(0)
         self.control.close()
+
+    def _hang_up_at_its_end(self) -> None:
+        """The shell that ties it to us has its end of the socket too, so its death alone closes nothing."""
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOWAIT)
+        with suppress(OSError):
+            self.control.shutdown(socket.SHUT_RDWR)
 
 
 def restart_pause(last_pause: float, lifetime: float) -> float:

@@ -149,7 +149,8 @@ class Proxy:
         with suppress(Error, OSError, RedisError):
             async with asyncio.timeout(flush_seconds):
                 await self._egress.stop()
-                await self._shared.stop()
+                while not await self._shared.flush():  # There is no leader yet.
+                    await asyncio.sleep(PARTING_SECONDS)
 
     def _stop_listening(self) -> None:
         while self._listening:
