@@ -48,7 +48,7 @@ def test_a_proxy_that_dies_resets_only_its_own_connections_and_is_started_again(
 
             os.kill(proxy.pid, signal.SIGKILL)
             assert command.wait().stdout == b"reset\n"
-            assert python(actor, HOLD, HOST, other_port).endswith("outside'\n")
+            assert python(actor, HOLD, HOST, other_port).startswith("b'HTTP")
     assert actor.request("GET", "/").status_code == 200
     assert actor.info().rollbacks == 0
     assert metric(cluster, "ax_proxies_lost_total") == lost + 1
