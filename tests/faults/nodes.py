@@ -80,6 +80,7 @@ class Node:
             "redis": f"redis://{HEAD}:{REDIS_PORT}",
             "store": site.store,
             "key_file": site.folder / "key",
+            "secrets_dir": site.folder / "secrets",
             "workers": 1,
             "slots": 2,
             "python_actors": "on",
@@ -152,6 +153,7 @@ class Site:
             self.own = short_folder(self.folder)
             cleanup.callback(self.own.rmdir)
             (self.folder / "key").write_text(secrets.token_hex(32))
+            (self.folder / "secrets").mkdir()
             self.environ = self._ray_settings() | {
                 "PATH": os.environ["PATH"] + ":/usr/sbin",
                 "AX_RUNSC": os.environ["AX_RUNSC"],

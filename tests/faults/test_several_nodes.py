@@ -1,8 +1,10 @@
 """One joined cluster, from its first node to its last. Each test leaves what the next one needs."""
 
+import http.client
 import json
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -12,10 +14,10 @@ import pytest
 
 import substrate
 from bench.chaos.relay import Relay
-from bench.chaos.rig import await_up, descendants, sandboxes_of
+from bench.chaos.rig import await_up, descendants, proxies_of, sandboxes_of
 from bench.chaos.subject import Subject, retry
 from substrate.errors import Suspended
-from substrate.proto.control_pb2 import Empty, Ref, Token
+from substrate.proto.control_pb2 import Ref, Token
 from tests.faults.nodes import HEAD, OTHER, Site
 from tests.substrate.proxy.outbound.rig import Rig
 from tests.support.cluster import ax
@@ -262,29 +264,77 @@ def test_a_leader_and_a_worker_that_are_cut_off_together_fall_silent_and_then_re
 
 
 @contextmanager
-def model_calls_that_span_the_stop(site, near, far):
-    """The first is answered once the head's server has begun to stop, and the second is left to the next."""
+def provider(site, may_answer):
+    """It answers the call "first" once `may_answer` is set, and any other at once."""
 
     def script(call):
         if call.body["text"] == "first":
-            eventually(lambda: Rig(near).call("GetCluster", Empty()).shutdown_progress)
+            assert may_answer.wait(120)
         return Answer()
 
     address = "10.77.0.9"  # No node has it: their ports are never reachable.
-    site.head.namespace.run("ip", "address", "add", f"{address}/32", "dev", "cable")
+    site.head.namespace.run("ip", "address", "replace", f"{address}/32", "dev", "cable")
     door = site.head.namespace.socket()
-    door.bind((address, 7000))
+    door.bind((address, 0))
     door.listen()
     with (
         FakeProvider(script, KEY) as server,
         closing(Relay(door, lambda: socket.create_connection(server.server_address))),
     ):
-        server.url = f"http://{address}:7000"
+        server.url = f"http://{address}:{door.getsockname()[1]}"
+        try:
+            yield server
+        finally:
+            may_answer.set()
+
+
+def test_a_proxy_that_drains_finishes_its_calls_while_its_successor_takes_new_ones(site, near):
+    mounted = site.folder / "secrets" / "default" / "mounted"  # The nodes cannot see it.
+    mounted.mkdir(parents=True)
+    (mounted / "key").write_text(KEY)
+    subject, may_answer, rig = placed(near, "routed", OTHER), threading.Event(), Rig(near)
+    (old,) = proxies_of(site.head.ray.pid)
+    (port,) = (each.laddr.port for each in old.net_connections() if each.status == psutil.CONN_LISTEN)
+
+    def status_on_the_node(token):
+        line = http.client.HTTPConnection("node")
+        line.sock = site.head.dial(port)
+        with closing(line):
+            line.request("GET", "/", headers={"ate-target-actor": "routed", "ate-token": token})
+            return line.getresponse().status
+
+    with provider(site, may_answer) as server:
+        access = {"models": rig.models(server, "anthropic", secret={"name": "mounted", "key": "key"})}
+        first, second = (
+            rig.create(command=asking(text), job=True, access=access) for text in ("first", "second")
+        )
+        first.resume(worker=worker_on(near, HEAD).name)
+        eventually(lambda: asked(server))
+        old.terminate()
+        eventually(lambda: len(proxies_of(site.head.ray.pid)) == 2)
+        assert (status_on_the_node("wrong"), status_on_the_node(near.endpoint.token)) == (401, 200)
+        second.resume(worker=worker_on(near, HEAD).name)
+        assert ended(second).exit_code == 0
+        assert alive([old])
+        may_answer.set()
+        assert (ended(first).exit_code, asked(server)) == (0, ["first", "second"])
+    eventually(lambda: not alive([old]))
+    for actor in (first, second, subject.actor):
+        actor.delete()
+
+
+@contextmanager
+def model_calls_that_span_the_stop(site, near, far):
+    """The first is answered only once the head's server has ended. No proxy ends with it."""
+    proxies = proxies_of(site.head.ray.pid) + proxies_of(site.other.ray.pid)
+    with provider(site, may_answer := threading.Event()) as server:
         name = start(Rig(near), server, "first", asking("first", "second")).name
         yield
+        may_answer.set()
         caller = retry(lambda: far.get(name), "the next server answers")
         info = ended(caller)
         assert (info.exit_code, info.usage.cut_calls, asked(server)) == (0, 0, ["first", "second"])
+        assert len(alive(proxies)) == 2
         caller.delete()
 
 
@@ -322,8 +372,10 @@ def test_a_drained_node_leaves_and_nothing_is_lost(site, far):
     name, home = worker_on(far, OTHER).name, site.other.folder / "home"
     outside = site.other.from_outside
     assert "nobody does not exist" in ax(home, "drain", "nobody", check=False, env=outside).stderr
+    proxy = proxies_of(site.other.ray.pid)
     assert ax(home, "drain", name, env=outside).stdout == f"worker/{name} drained\n"
     assert (worker_on(far, OTHER).draining, list(worker_on(far, OTHER).residents)) == (True, [])
+    eventually(lambda: proxy and not alive(proxy))
 
     site.other.stop_server()
     descendants(site.other.ray.pid, "raylet")[0].send_signal(signal.SIGTERM)
