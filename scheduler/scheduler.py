@@ -99,7 +99,6 @@ class Scheduler:
         self._timers = Timers(lead, actors, placer, self._waker, self._operations, due)
         self._monitor = WorkerMonitor(lead, actors, placer, calls, activations, self._operations)
         self.quota_refusals: Counter[str] = lead.quota_refusals
-        self._ignores_data = False
         self._loading_to_wake: set[tuple[str, WakeReason]] = set()
 
     # Leading
@@ -163,10 +162,6 @@ class Scheduler:
     def stay_closed(self) -> None:
         """Make `park_all` final: fail the wakes that are waiting, and all later ones."""
         self._waker.stay_closed()
-
-    def ignore_data(self) -> None:
-        """Wake no actor for data any more, since this server stops and leaves that to the next one."""
-        self._ignores_data = True
 
     async def drain(self, worker_name: str, *, lasting: bool = True) -> None:
         """Empty a worker, and keep it so until its process restarts. Unless `lasting`, only in this term."""
@@ -303,7 +298,7 @@ class Scheduler:
 
     def wake_for_data(self, id: str, *, request: bool = False) -> None:
         """Data waits for the actor: wake it. Only a caller's `request` ends an explicit suspend."""
-        if not self._lead.leading or self._ignores_data:
+        if not self._lead.leading:
             return
         entry = self._actors.entries.get(id)
         wake_reason = WakeReason.REQUEST if request else WakeReason.DATA

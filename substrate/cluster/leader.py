@@ -57,12 +57,13 @@ from substrate.model.previews import Seals
 from substrate.model.settings import Settings
 from substrate.net.rpc import Rpc
 from substrate.net.session import Service
+from substrate.proxy.guests import GuestHandlers
 from substrate.proxy.inbound.previews import Previews
 from substrate.proxy.outbound import own_ports
 from substrate.proxy.outbound.bookkeeper import Bookkeeper
 from substrate.proxy.outbound.dialer import Dialer
 from substrate.proxy.outbound.kept_calls import Keeper, KeptCalls
-from substrate.proxy.outbound.service import Egress
+from substrate.proxy.outbound.waits import Waits
 from substrate.storage.backups.pins import Backups
 from substrate.storage.image_catalog import ImageCatalog
 from substrate.storage.images import StoredImages
@@ -149,21 +150,16 @@ class Leader:
         own = own_ports.OwnPorts(own_ports.services(settings, os.environ), nodes)
         dialer = Dialer(settings.allow_loopback, own.includes, urllib.request.getproxies())
         bookkeeper = self._bookkeeper = Bookkeeper(redis, scheduler, events.event)
-        ledger, kept = bookkeeper.ledger, KeptCalls(redis, key)
-        # Only for the workers of release 0.1.0, which know no proxy, until they are replaced.
-        egress = Egress(scheduler, actors.mark_reached, secrets, ledger, dialer, kept, traces)
-        self._sharing = Sharing(hub, redis, scheduler, guard, ledger, tracing.writer, egress.handlers)
+        ledger = self.ledger = bookkeeper.ledger
+        self.guest_handlers, waits = GuestHandlers(), Waits(scheduler.expect_idle)
+        self._sharing = Sharing(hub, redis, scheduler, guard, ledger, tracing.writer, self.guest_handlers)
 
         async def enforce(edited: Actor) -> None:
-            egress.apply(edited)
             bookkeeper.share_budget(edited)
             await hub.sync(edited.id)
 
-        keeper = self.keeper = Keeper(kept, sessions, egress.waits, ledger.count_cut)
-        services: dict[str, Service] = {
-            "metadata": Metadata(scheduler, egress.handlers, egress.waits).serve,
-            **egress.services,
-        }
+        keeper = self.keeper = Keeper(KeptCalls(redis, key), sessions, waits, ledger.count_cut)
+        services: dict[str, Service] = {"metadata": Metadata(scheduler, self.guest_handlers, waits).serve}
 
         image_catalog = ImageCatalog(redis, images, default_image)
         factory, backups = (
@@ -198,11 +194,9 @@ class Leader:
             StoreMethods(*shared, collection, image_collection, backups, links, new_check, tracing.retention),
         ]
         held = HeldBytes(redis)
-        self.read_gauges = partial(
-            read_gauges, settings, scheduler, actors, egress, ledger, proxies, held, tracing
-        )
+        self.read_gauges = partial(read_gauges, settings, scheduler, actors, ledger, proxies, held, tracing)
         self.scheduler, self.sessions, self.links = scheduler, sessions, links
-        self.actors, self.egress, self.hub = actors, egress, hub
+        self.actors, self.hub = actors, hub
         self._guard, self._exit_handler = guard, exit_handler
         self._loops = (
             links.run,
@@ -218,7 +212,7 @@ class Leader:
     async def start(self, address: str, peer_host: str) -> None:
         """Wait until this server is elected, and then start its background work."""
         await self.scheduler.start(address, self._quotas.load)
-        await self.keeper.restore(self.egress.resumer)  # At once: before any actor wakes.
+        await self.keeper.restore()  # At once: before any actor wakes.
         await self._bookkeeper.start()
         await self._tracing.writer.take_over()
         await self._guard.tokens.load()
@@ -234,7 +228,6 @@ class Leader:
         await self.hub.stop()
         await self._sharing.stop()
         await self.sessions.close()
-        await self.egress.stop()
         await self._bookkeeper.stop()
         await self._exit_handler.background.cancel()
         await self._background.cancel()

@@ -207,7 +207,7 @@ class Server:
                             forwarder.terms_socket,
                             forwarder.authenticated,
                             leader.traces.add_to_task,
-                            leader.egress.handlers,
+                            leader.guest_handlers,
                         )
                     )
                     router = Router(leader.actors, guard, leader.previews)

@@ -14,10 +14,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from redis.exceptions import RedisError
+
 from scheduler import Event, SchedulerError, State
 from substrate.cluster.leader import Leader
 from substrate.cluster.proxy.embedded import EmbeddedProxy
-from substrate.cluster.proxy.handover import cut_and_keep_calls
 from substrate.errors import Error, SuspendFailed, Unavailable
 from substrate.proto import control_pb2 as pb
 from substrate.system.background import Background
@@ -110,8 +111,9 @@ class Shutdown:
         except Exception as error:
             if not attempt.force:
                 self.progress = ""
+                if self._proxy:
+                    self._proxy.set_calls_open(True)
                 if leader := self._latest_leader():
-                    self._set_calls_open(leader, True)
                     leader.scheduler.reopen()
                 log.error("%s", error)
                 raise
@@ -131,12 +133,9 @@ class Shutdown:
     async def _empty_workers(self, attempt: Attempt) -> None:
         """Wait for model calls and suspend the actors. A forced shutdown retries when Redis is back."""
         redis_deadline = math.inf
-        while leader := self._latest_leader():
-            self._set_calls_open(leader, False)
+        while self._proxy and (leader := self._latest_leader()):
             try:
-                await self._wait_for_calls(leader, attempt)
-                if not self._embedded:
-                    return
+                await self._wait_for_calls(self._proxy, attempt)
                 if not (failures := await self._suspend_all(leader, attempt)):
                     return
                 if not attempt.force:
@@ -157,16 +156,10 @@ class Shutdown:
                     attempt.lost |= dict.fromkeys(_residents(leader), "it could not be saved without Redis")
                     return
 
-    def _set_calls_open(self, leader: Leader, is_open: bool) -> None:
-        leader.egress.calls.set_open(is_open)
-        if self._proxy:
-            self._proxy.set_calls_open(is_open)
-
-    async def _wait_for_calls(self, leader: Leader, attempt: Attempt) -> None:
-        while True:
-            count = await self._proxy.calls_in_flight() if self._proxy else 0
-            count += len(leader.egress.calls.in_flight)
-            if not count or (left := attempt.calls_deadline - time.monotonic()) <= 0:
+    async def _wait_for_calls(self, proxy: EmbeddedProxy, attempt: Attempt) -> None:
+        proxy.set_calls_open(False)
+        while count := await proxy.calls_in_flight():
+            if (left := attempt.calls_deadline - time.monotonic()) <= 0:
                 return
             self.progress = f"Waiting up to {math.ceil(left)} s for model calls: {count} left"
             await asyncio.sleep(POLL_SECONDS)
@@ -218,7 +211,10 @@ class Shutdown:
                 cut += await self._proxy.cut_and_keep_calls(unsaved, seconds)
             except (Error, TimeoutError):
                 lines.append("the proxy did not answer, so any model calls that it held are lost")
-        cut += await cut_and_keep_calls(leader.egress, leader.keeper, sessions.keys() - unsaved, seconds)
+        with suppress(RedisError, OSError):  # The programs that wait then see a reset.
+            async with asyncio.timeout(seconds):
+                await leader.ledger.save()
+                await leader.keeper.keep(sessions.keys() - unsaved)
         names = await asyncio.gather(*(_name(leader, actor) for actor, _ in cut))
         return lines + sorted(f"{name}: {what}" for name, (_, what) in zip(names, cut, strict=True))
 

@@ -83,7 +83,7 @@ class EmbeddedProxy:
         return 0
 
     async def cut_and_keep_calls(self, unsaved: Collection[str], seconds: float) -> list[tuple[str, str]]:
-        """See `handover.cut_and_keep_calls`. Raises an `Error` or TimeoutError if it does not answer."""
+        """See `Handover.cut_and_keep_calls`. Raises an `Error` or TimeoutError if it does not answer."""
         if not self._rpc:
             return []
         asking = self._rpc.call("cut_and_keep_calls", list[tuple[str, str]], list(unsaved), seconds)

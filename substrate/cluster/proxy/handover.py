@@ -11,34 +11,11 @@ from redis.exceptions import RedisError
 
 import scheduler
 from substrate.control.peers.peer import Peer
-from substrate.errors import Unavailable
 from substrate.net.rpc import Rpc
 from substrate.proxy.outbound.kept_calls import Keeper, KeptCalls
 from substrate.proxy.outbound.service import Egress
 
 POLL_SECONDS = 0.02
-
-
-async def cut_and_keep_calls(
-    egress: Egress, keeper: Keeper, kept: set[str], seconds: float
-) -> list[tuple[str, str]]:
-    """Cut the calls in flight, and store the others of the actors in `kept`.
-
-    Returns the calls that get no reply, each as its actor's id and a description.
-    """
-    calls = egress.calls
-    cut = [(call.actor, f'a call to Model "{call.model}"') for call in calls.in_flight if call.cut()]
-    try:
-        async with asyncio.timeout(seconds):
-            while calls.in_flight:
-                await asyncio.sleep(POLL_SECONDS)
-            await keeper.keep(kept, calls.streams)
-    except (RedisError, OSError):
-        waiting = {call.actor for call in calls.streams} & kept - {actor for actor, _ in cut}
-        return cut + [(actor, "a model call, which could not be stored in Redis") for actor in waiting]
-    with suppress(RedisError, OSError, Unavailable):  # The next leader charges what was reserved.
-        await asyncio.wait_for(egress.ledger.save(), seconds)
-    return cut
 
 
 class Handover:
@@ -50,7 +27,7 @@ class Handover:
         self.handlers: dict[str, Callable[..., Any]] = {
             "set_calls_open": self._set_calls_open,
             "calls_in_flight": self._calls_in_flight,
-            "cut_and_keep_calls": self._cut_and_keep,
+            "cut_and_keep_calls": self.cut_and_keep_calls,
         }
 
     async def restore(self) -> None:
@@ -64,9 +41,24 @@ class Handover:
         for actor in actors:  # One may have woken while there was no proxy.
             self._peer.attachments.on_record(await self._peer.scheduler.get_by_id(actor.id))
 
-    async def _cut_and_keep(self, _: Rpc, unsaved: list[str], seconds: float) -> list[tuple[str, str]]:
-        kept = self._peer.sessions.by_actor.keys() - unsaved
-        return await cut_and_keep_calls(self._egress, self._keeper, kept, seconds)
+    async def cut_and_keep_calls(self, _: Rpc, unsaved: list[str], seconds: float) -> list[tuple[str, str]]:
+        """Cut the calls in flight, and store the others unless their actors are `unsaved`.
+
+        Returns the calls that get no reply, each as its actor's id and a description.
+        """
+        calls, kept = self._calls, self._peer.sessions.by_actor.keys() - unsaved
+        cut = [(call.actor, f'a call to Model "{call.model}"') for call in calls.in_flight if call.cut()]
+        try:
+            async with asyncio.timeout(seconds):
+                while calls.in_flight:
+                    await asyncio.sleep(POLL_SECONDS)
+                await self._keeper.keep(kept, calls.streams)
+        except (RedisError, OSError):
+            waiting = {call.actor for call in calls.streams} & kept - {actor for actor, _ in cut}
+            return cut + [(actor, "a model call, which could not be stored in Redis") for actor in waiting]
+        with suppress(TimeoutError):  # The next leader then charges what was reserved.
+            await asyncio.wait_for(self._egress.ledger.save(), seconds)
+        return cut
 
     def _set_calls_open(self, _: Rpc, is_open: bool) -> None:
         self._calls.set_open(is_open)

@@ -14,7 +14,6 @@ from substrate.control.peers.proxies import Proxies
 from substrate.model.providers import PROVIDERS
 from substrate.model.settings import Settings
 from substrate.proxy.outbound.ledger import Ledger
-from substrate.proxy.outbound.service import Egress
 from substrate.traces.service import TraceService
 
 _WORKER_GAUGES: list[tuple[str, str, Callable[[WorkerView], float]]] = [
@@ -30,14 +29,13 @@ def read_gauges(
     settings: Settings,
     scheduler: Scheduler,
     actors: Actors,
-    egress: Egress,
     ledger: Ledger,
     proxies: Proxies,
     held: HeldBytes,
     tracing: TraceService,
 ) -> Iterator[Metric]:
     stats, workers = scheduler.stats(), scheduler.workers(residents=False)
-    outbound = egress.held_connections + sum(report.outbound for report in proxies.reports.values())
+    outbound = sum(report.outbound for report in proxies.reports.values())
     yield _gauges("ax_actors", "Actors by state.", "state", {s.value: n for s, n in stats.states.items()})
     yield _gauges("ax_actors_by_tier", "Actors by where they are.", "tier", actors_by_tier(stats))
     waiting = {"slot": stats.waiting_for_slot, "save": stats.waiting_for_save}

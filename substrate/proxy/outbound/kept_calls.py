@@ -71,12 +71,12 @@ class Keeper:
         self._restored: set[str] = set()  # Actors whose streams are still stored.
         self._background = Background()
 
-    async def restore(self, resumer: Callable[[KeptCall], Service] | None = None) -> list[str]:
-        """Returns the actors that had any. With no `resumer`, calls are cut: only a proxy can serve them."""
+    async def restore(self, resumer: Callable[[KeptCall], Service] | None = None) -> None:
+        """Only a proxy has calls, and so a `resumer`."""
         kept = await self._kept.load()
         self._restored = set(kept)
         for actor, each in kept.items():
-            services = {id: resumer(call) if resumer else self._cut for id, call in each.calls.items()}
+            services = {id: resumer(call) if resumer else _drop for id, call in each.calls.items()}
             for id, wait in each.waits.items():
                 is_ours = wait.request["op"] in self._waits.resumers
                 services[id] = self._waits.resumer(wait) if is_ours else _drop
@@ -84,7 +84,6 @@ class Keeper:
                 if each.calls:
                     self._count_cut(actor, LOST_WITH_SERVER)
                 await self._kept.forget(actor)
-        return list(kept)
 
     async def keep(self, actors: Collection[str], open_calls: Iterable[CallStream] = ()) -> None:
         """Store these actors' unsent calls, undelivered replies and waits."""
@@ -108,10 +107,6 @@ class Keeper:
         if event.kind in ("woke", "deleted") and event.actor.id in self._restored:
             self._restored.remove(event.actor.id)
             self._background.start(self._kept.forget(event.actor.id))
-
-    async def _cut(self, session: Session, stream: Stream, request: dict[str, Any]) -> None:
-        self._count_cut(session.actor, LOST_WITH_SERVER)
-        await _drop(session, stream, request)
 
 
 async def _drop(session: Session, stream: Stream, request: dict[str, Any]) -> None:
