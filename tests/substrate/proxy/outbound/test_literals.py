@@ -2,6 +2,7 @@
 
 import os
 
+from bench.chaos.rig import proxies_of
 from tests.substrate.proxy.outbound.rig import Rig, accept, greet, listening, python, serving
 from tests.substrate.proxy.outbound.test_tunnel import printed
 from tests.support.cluster import Cluster
@@ -36,7 +37,8 @@ def test_literals_follow_the_rules_and_are_held_across_a_suspend(tmp_path, monke
         serving(greet) as port,
         listening() as (listener, held),
     ):
-        assert (tmp_path / f"faked-{cluster.process.pid}").exists(), "the server would dial real addresses"
+        (proxy,) = proxies_of(cluster.process.pid)
+        assert (tmp_path / f"faked-{proxy.pid}").exists(), "the proxy would dial real addresses"
         rig, actor = Rig(client), client.create()
         actor.resume()
         rig.grant(actor, egress=["198.51.100.0/25"])
