@@ -33,7 +33,7 @@ from tests.support.programs import alive
 from tests.support.runsc import copy_build
 
 HEAD, OTHER = "10.77.0.1", "10.77.0.2"
-REDIS_PORT, S3_PORT = 6379, 9000
+REDIS_PORT, S3_PORT, PROXY_PORT = 6379, 9000, 8003
 
 
 class Node:
@@ -86,6 +86,7 @@ class Node:
             "python_actors": "on",
             "listen": f"127.0.0.1:{site.api_port}",
             "router_listen": f"127.0.0.1:{site.router_port}",
+            "proxy_listen": f"127.0.0.1:{PROXY_PORT}",
         } | settings
         settings.setdefault("max_residents", settings["slots"])
         environ = {f"AX_{name.upper()}": str(value) for name, value in settings.items()}

@@ -18,7 +18,7 @@ from bench.chaos.rig import await_up, descendants, proxies_of, sandboxes_of
 from bench.chaos.subject import Subject, retry
 from substrate.errors import Suspended
 from substrate.proto.control_pb2 import Ref, Token
-from tests.faults.nodes import HEAD, OTHER, Site
+from tests.faults.nodes import HEAD, OTHER, PROXY_PORT, Site
 from tests.substrate.proxy.outbound.rig import Rig
 from tests.support.cluster import ax
 from tests.support.models import KEY, Answer, FakeProvider
@@ -294,11 +294,10 @@ def test_a_proxy_that_drains_finishes_its_calls_while_its_successor_takes_new_on
     (mounted / "key").write_text(KEY)
     subject, may_answer, rig = placed(near, "routed", OTHER), threading.Event(), Rig(near)
     (old,) = proxies_of(site.head.ray.pid)
-    (port,) = (each.laddr.port for each in old.net_connections() if each.status == psutil.CONN_LISTEN)
 
     def status_on_the_node(token):
         line = http.client.HTTPConnection("node")
-        line.sock = site.head.dial(port)
+        line.sock = site.head.dial(PROXY_PORT)
         with closing(line):
             line.request("GET", "/", headers={"ate-target-actor": "routed", "ate-token": token})
             return line.getresponse().status

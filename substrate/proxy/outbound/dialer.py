@@ -15,8 +15,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
-import httpx
-
 from substrate.errors import ConnectionLost
 from substrate.model import egress_rules
 from substrate.model.egress_rules import Address, Rule
@@ -69,6 +67,8 @@ class Dialer:
 
     @functools.cached_property
     def _tls_context(self) -> ssl.SSLContext:
+        import httpx  # Only now, since it takes megabytes.
+
         return httpx.create_ssl_context()
 
     async def _reach(

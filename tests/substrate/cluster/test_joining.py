@@ -23,6 +23,8 @@ JOINED = {"ray": "auto", "redis": "redis://records", "store": "s3://bucket/ax"}
         ({"store": "/var/ax"}, "--store"),
         ({"no_auth": True}, "--no-auth"),
         ({"ray": "", "advertise": "10.0.0.1"}, "need --ray"),
+        ({"ray": "", "proxy_listen": "127.0.0.1:8003"}, "--router-listen"),
+        ({"proxy_listen": "0.0.0.0:8003"}, "in the clear"),
     ],
 )
 def test_settings_that_other_nodes_could_not_use_are_refused(change, cause):
