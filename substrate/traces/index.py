@@ -41,7 +41,7 @@ class TraceIndex:
     def __init__(self, redis: Redis) -> None:
         self._redis: Any = redis
         self._writer = secrets.token_hex(8)
-        self._script = redis.register_script(_WRITE)
+        self._script = self._redis.register_script(_WRITE)
 
     async def take_over(self) -> list[TraceId]:
         """Fence off earlier leaders, and return the traces that they left with unsaved lines."""
