@@ -87,6 +87,8 @@ class Transport:
         with _registry_lock:
             self._clients -= 1
             unused = not self._clients
+            if unused:  # Or a server that tries its callers' tokens would keep one for each that is wrong.
+                _shared.pop((type(self), self.endpoint), None)
         if unused:
             await self._close()
 

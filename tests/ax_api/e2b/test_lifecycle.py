@@ -10,6 +10,8 @@ import pytest
 from e2b import Sandbox, SandboxQuery, SandboxState
 
 from ax_api.e2b import api_keys
+from substrate.proto import control_pb2 as pb
+from substrate.proto.control_pb2_grpc import ControlStub
 from tests.support.e2b import variables
 from tests.support.programs import eventually
 
@@ -54,6 +56,28 @@ def test_a_pause_keeps_processes_and_only_connect_ends_it(client):
         sandbox.commands.run("true")
     with pytest.raises(e2b.SandboxNotFoundException):
         sandbox.connect()
+
+
+def test_a_parked_sandbox_is_running_and_keeps_its_connections(cluster, client):
+    sandbox = Sandbox.create()
+    handle = sandbox.commands.run("cat", background=True, stdin=True, timeout=0)
+    handle.send_stdin("before ")
+    request = pb.SuspendRequest(actor=pb.Ref(atespace=client.atespace, name=sandbox.sandbox_id), park=True)
+    with cluster.endpoint.channel() as channel:
+        assert ControlStub(channel).SuspendActor(request, metadata=cluster.endpoint.metadata).generation
+    assert (sandbox.is_running(), sandbox.get_info().state) == (True, SandboxState.RUNNING)
+    handle.send_stdin("after")
+    handle.close_stdin()
+    assert handle.wait().stdout == "before after"
+
+
+def test_our_own_templates_and_images_are_templates(client):
+    client.create_template("own", cwd="/tmp", env={"A": "1"}, egress=["example.com"])
+    client.pull_image("ax.internal/base", "named")
+    sandbox = Sandbox.create("own")
+    assert sandbox.commands.run("echo $A $PWD $(id -un)").stdout == "1 /tmp root\n"
+    assert client.get(sandbox.sandbox_id).info().spec.access.egress == ["example.com"]
+    assert Sandbox.create("named").commands.run("sudo -u user id -un").stdout == "user\n"
 
 
 def test_a_time_out_can_pause_and_traffic_resume(client):

@@ -57,7 +57,6 @@ def test_it_starts_on_demand_and_sandboxes_outlive_it_and_the_server(tmp_path, m
         eventually(lambda: not alive(first))
         assert watcher.get_new_events()[0].name == "file"
         cat = sandbox.commands.run("cat", background=True, stdin=True, timeout=0)
-        eventually(lambda: client.get(sandbox.sandbox_id).info().tier != "running")  # With `cat` connected.
         last = endpoints(cluster)
     eventually(lambda: not alive(last))
 
