@@ -17,7 +17,6 @@ from substrate.guest.build import modes
 from substrate.model import specs
 
 DEFAULT_SHELL = ("/bin/sh", "-c")
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SCRIPTS = "/.ax-scripts"
 
 
@@ -28,7 +27,6 @@ class Interpreter:
         self.stage, self.variables, self._origin = stage, variables, origin
         self._config = stage.config
         self._config.cwd = self._config.cwd or "/"
-        self._config.env.setdefault("PATH", variables.values.setdefault("PATH", DEFAULT_PATH))
         self._has_own_command = False
         self._folders: list[tuple[str, str]] = []  # Left to the next step, which saves a sandbox.
         self._last_workdir: Instruction | None = None

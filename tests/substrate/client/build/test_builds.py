@@ -115,7 +115,9 @@ def test_mounts_and_arguments_leave_nothing_in_the_image(cluster, client, tmp_pa
     assert run(client, image, look) == ["cert.pem", "certs"]
     assert "arg-" not in str(client.image("app")) and "hush" not in str(client.image("app"))
 
-    with cluster.connect(f"{client.atespace}-b") as other:
+    atespace = f"{client.atespace}-b"
+    token = cluster.ax("token", "create", "builder", "-a", atespace).stdout.strip()
+    with substrate.connect(cluster.endpoint.server, token=token, atespace=atespace) as other:
         _, output = build(other, tmp_path, MOUNTS, args={"ROUND": "arg-two"}, secrets={"key": "x"})
         assert "seen: key rounds arg-two from the context 1\n" in output
         with pytest.raises(substrate.ImageError, match="Dockerfile:1: "):
