@@ -40,8 +40,8 @@ class Sandbox:
         return self.actor.exec(sh(script), timeout=120).stdout.decode()
 
 
-def asking(action, options=""):
-    return f"curl -sS {options} -d '{json.dumps({'action': action})}' $AX_METADATA_URL{AX}/approvals"
+def asking(action):
+    return f"curl -sS -d '{json.dumps({'action': action})}' $AX_METADATA_URL{AX}/approvals"
 
 
 def pending(rig, name, other_than=""):

@@ -59,11 +59,19 @@ def test_an_agent_is_parked_until_a_person_decides(cluster, rig, ax):
     assert Scrape(cluster)("ax_approvals_total", event="denied") == denied + 1
 
 
-def test_an_agent_that_lost_its_connection_gets_the_same_request_and_cannot_decide_it(rig, ax):
+def test_an_agent_that_lost_its_connection_gets_the_same_request_and_cannot_decide_it(cluster, rig, ax):
+    def waiting():
+        return Scrape(cluster)("ax_approvals_waiting")
+
     agent = Sandbox.start(rig, "agent")
-    for action in ("deploy", "deploy", "erase"):
-        agent.sh(asking(action, "--max-time 0.3"))
-    deploy, erase = eventually(lambda: (found := rig.approvals()) and len(found) == 2 and found)
+    eventually(lambda: not waiting())
+    for action, count in (("deploy", 1), ("deploy", 1), ("erase", 2)):
+        process = agent.actor.start(sh(f"exec {asking(action)}"))
+        eventually(waiting)
+        assert len(rig.approvals()) == count
+        process.signal()
+        eventually(lambda: not waiting())
+    deploy, erase = rig.approvals()
     assert "choose one with --id" in ax.fails("approve", "agent")
     for path, body in (("approvals", {"action": "deploy", "approved": True}), (f"approvals/{deploy.id}", {})):
         with pytest.raises((substrate.InvalidArgument, substrate.NotFound)):
@@ -115,6 +123,6 @@ def test_a_gateway_holds_connections_for_each_task_by_itself(rig):
         assert refused.reason == f"admin denied it ({reason})"
 
         [fork] = rig.call("ForkTask", name="agent", count=1).tasks
-        Sandbox(rig, fork.metadata.name).sh(get(port, "fork", "--max-time 0.3"))
+        Sandbox(rig, fork.metadata.name).actor.start(sh(get(port, "fork")))
         assert pending(rig, fork.metadata.name).action == f"connect to {HOST}"
     assert received == ["/first", "/second"]

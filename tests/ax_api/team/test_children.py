@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import substrate
-from tests.ax_api.controller.rig import eventually, reason
+from ax_api.proto import ax_pb2 as ax
+from tests.ax_api.controller.rig import eventually, reason, sh
 from tests.ax_api.team.sandbox import Sandbox
 from tests.substrate.proxy.outbound.rig import HOST, greet, serving
 from tests.support.models import KEY, Answer, FakeProvider
@@ -35,6 +36,11 @@ def test_a_parent_gets_the_same_child_and_its_results(rig):
     assert lead.get("children/kid/outputs/out/the%20answer").text == "42\n"
     with tarfile.open(fileobj=io.BytesIO(lead.get("children/kid/outputs").content)) as archive:
         assert archive.extractfile("outputs/out/the answer").read() == b"42\n"
+
+    same = {"command": sh(script), "outputs": ["out"]}
+    sent = {"metadata": {"name": "kid", "atespace": rig.atespace}, "spec": same}
+    request = ax.CreateChildTaskRequest(parent="lead", task=sent)
+    assert rig.team.CreateChildTask(request, metadata=rig.endpoint.metadata).status.id == again["id"]
 
     rig.apply("Task", "stranger", workspaces=[{"name": "absent"}])
     for name, script in (("kid", "true"), ("stranger", "true"), ("lead", "true")):
