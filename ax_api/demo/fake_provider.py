@@ -7,7 +7,7 @@ import ssl
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 
@@ -26,13 +26,16 @@ class Call:
     def turn(self) -> int:
         """How many times the model has already spoken in this conversation."""
         history = self.body.get("messages") or self.body.get("contents") or []
+        if isinstance(items := self.body.get("input"), list):
+            return sum(item.get("role") == "assistant" for item in items if isinstance(item, dict))
         return sum(message.get("role") in ("assistant", "model") for message in history)
 
 
 @dataclass(frozen=True)
 class Answer:
     text: str = "Hello."
-    tool: tuple[str, Json] | None = None  # A name and its arguments. Only in replies that are not streamed.
+    tool: tuple[str, Json] | None = None  # A name and its arguments.
+    namespace: str = ""  # The tool's, in OpenAI's responses.
     prompt_tokens: int = 10
     completion_tokens: int = 5
     delay: float = 0  # Before the reply.
@@ -93,9 +96,15 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_POST(self) -> None:
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self._answer(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+
+    def do_GET(self) -> None:
+        self._answer({})
+
+    def _answer(self, body: Json) -> None:
         path = self.path.partition("?")[0]
-        name = next((name for name, provider in PROVIDERS.items() if provider.api_of(path)), "openai")
+        names = [name for name, provider in PROVIDERS.items() if provider.api_of(path)] or ["openai"]
+        name = next((name for name in names if PROVIDERS[name].key_header[0] in self.headers), names[0])
         provider = PROVIDERS[name]
         api, (key_header, scheme) = provider.api_of(path), provider.key_header
         if api is None:
@@ -113,6 +122,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(
                 200, {"totalTokens" if name == "google" else "input_tokens": answer.prompt_tokens}
             )
+        if api in _NEVER_STREAMED:
+            return self._send(200, _NEVER_STREAMED[api](call, answer), answer.headers)
         whole, events = _FORMATS[api]
         if body.get("stream") or ":stream" in path:
             return self._stream(events(call, answer), answer.headers)
@@ -170,7 +181,13 @@ def _message_events(call: Call, answer: Answer) -> Iterator[str]:
     for word in answer.words():
         yield _named("content_block_delta", index=0, delta={"type": "text_delta", "text": word})
     yield _named("content_block_stop", index=0)
-    end = {"stop_reason": "end_turn", "stop_sequence": None}
+    whole = _message(call, answer)
+    for use in whole["content"][1:]:
+        yield _named("content_block_start", index=1, content_block=use | {"input": {}})
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(use["input"])}
+        yield _named("content_block_delta", index=1, delta=delta)
+        yield _named("content_block_stop", index=1)
+    end = {"stop_reason": whole["stop_reason"], "stop_sequence": None}
     yield _named("message_delta", delta=end, usage={"output_tokens": answer.completion_tokens})
     yield _named("message_stop")
 
@@ -201,7 +218,10 @@ def _completion_events(call: Call, answer: Answer) -> Iterator[str]:
 
     for word in answer.words():
         yield chunk([{"index": 0, "delta": {"role": "assistant", "content": word}, "finish_reason": None}])
-    yield chunk([{"index": 0, "delta": {}, "finish_reason": "stop"}])
+    (choice,) = whole["choices"]
+    for use in choice["message"].get("tool_calls", ()):
+        yield chunk([{"index": 0, "delta": {"tool_calls": [use | {"index": 0}]}, "finish_reason": None}])
+    yield chunk([{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}])
     if call.body.get("stream_options", {}).get("include_usage"):
         yield chunk([], whole["usage"])
     yield "data: [DONE]\n\n"
@@ -209,15 +229,20 @@ def _completion_events(call: Call, answer: Answer) -> Iterator[str]:
 
 def _response(call: Call, answer: Answer) -> Json:
     text = {"type": "output_text", "text": answer.text, "annotations": []}
+    output: list[Json] = [
+        {"type": "message", "id": "msg_1", "role": "assistant", "status": "completed", "content": [text]}
+    ]
+    if answer.tool:
+        use = {"type": "function_call", "id": f"fc_{call.turn}", "call_id": f"call_{call.turn}"}
+        use |= {"name": answer.tool[0], "arguments": json.dumps(answer.tool[1])}
+        output.append(use | ({"namespace": answer.namespace} if answer.namespace else {}))
     return {
         "id": "resp_1",
         "object": "response",
         "created_at": 1,
         "status": "completed",
         "model": call.body["model"],
-        "output": [
-            {"type": "message", "id": "msg_1", "role": "assistant", "status": "completed", "content": [text]}
-        ],
+        "output": output,
         "usage": answer.usage("input_tokens", "output_tokens", "total_tokens"),
     }
 
@@ -225,10 +250,13 @@ def _response(call: Call, answer: Answer) -> Json:
 def _response_events(call: Call, answer: Answer) -> Iterator[str]:
     whole = _response(call, answer)
     yield _named("response.created", response=whole | {"status": "in_progress", "output": [], "usage": None})
+    yield _named("response.output_item.added", output_index=0, item=whole["output"][0] | {"content": []})
     for word in answer.words():
         yield _named(
             "response.output_text.delta", item_id="msg_1", output_index=0, content_index=0, delta=word
         )
+    for index, item in enumerate(whole["output"]):
+        yield _named("response.output_item.done", output_index=index, item=item)
     yield _named("response.completed", response=whole)
 
 
@@ -247,10 +275,34 @@ def _generation_events(call: Call, answer: Answer) -> Iterator[str]:
         candidate = {"content": {"role": "model", "parts": [{"text": word}]}, "index": 0}
         chunk = {"candidates": [candidate], "usageMetadata": {"promptTokenCount": answer.prompt_tokens}}
         yield f"data: {json.dumps(chunk)}\r\n\r\n"
-    last = _generation(call, Answer("", None, answer.prompt_tokens, answer.completion_tokens))
+    last = _generation(call, replace(answer, text=""))
     yield f"data: {json.dumps(last)}\r\n\r\n"
 
 
+def _embeddings(call: Call, answer: Answer) -> Json:
+    vector, tokens = [0.5, 0.25], answer.prompt_tokens
+    if call.provider == "google":
+        found = (
+            {"embeddings": [{"values": vector}]}
+            if "requests" in call.body
+            else {"embedding": {"values": vector}}
+        )
+        return found | {"usageMetadata": {"promptTokenCount": tokens}}
+    return {
+        "object": "list",
+        "data": [{"object": "embedding", "index": 0, "embedding": vector}],
+        "model": call.body["model"],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
+
+
+def _models(call: Call, answer: Answer) -> Json:
+    if call.provider == "google":
+        return {"models": [{"name": f"models/{answer.text}"}]}
+    return {"object": "list", "data": [{"id": answer.text}], "has_more": False}
+
+
+_NEVER_STREAMED = {Api.COMPACT: _response, Api.EMBED: _embeddings, Api.LIST: _models}
 _FORMATS = {
     Api.MESSAGES: (_message, _message_events),
     Api.CHAT: (_completion, _completion_events),

@@ -24,7 +24,18 @@ class Api(enum.Enum):
     CHAT = enum.auto()
     RESPONSES = enum.auto()
     GENERATE = enum.auto()
-    COUNT = enum.auto()  # Any provider's token count, which is free.
+    COMPACT = enum.auto()  # OpenAI's summary of a conversation, which takes no output limit.
+    EMBED = enum.auto()  # Any provider's embeddings.
+    COUNT = enum.auto()  # Any provider's token count.
+    LIST = enum.auto()  # Any provider's list of models, or one entry of it.
+
+    @property
+    def is_free(self) -> bool:
+        return self in (Api.COUNT, Api.LIST)
+
+    @property
+    def method(self) -> bytes:
+        return b"GET" if self is Api.LIST else b"POST"
 
 
 @dataclass(frozen=True)
@@ -58,7 +69,16 @@ def _google_error(status: int, message: str) -> Json:
 
 
 # Some clients expect the version in the base address, and so send none.
-_GOOGLE_MODEL = r"(/v1|/v1alpha|/v1beta)?/(models|tunedModels)/\w[\w.-]*"
+_GOOGLE_VERSION = "(/v1|/v1alpha|/v1beta)?"
+_GOOGLE_MODEL = rf"{_GOOGLE_VERSION}/(models|tunedModels)/\w[\w.-]*"
+# A self-hosted model's name often has a slash. No part may begin with a dot.
+_MODELS = r"/v1/models((/|%2F)\w[\w.:@-]*)*"
+# Other names that frameworks read: LiteLLM, LangChain, Aider and OpenAI's Agents SDK.
+_OTHER_NAMES = {
+    "GEMINI_API_BASE": "GOOGLE_GEMINI_BASE_URL",
+    "OPENAI_API_BASE": "OPENAI_BASE_URL",
+    "OPENAI_DEFAULT_MODEL": "OPENAI_MODEL",
+}
 
 PROVIDERS = {
     "anthropic": Provider(
@@ -66,7 +86,7 @@ PROVIDERS = {
         "",
         ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_MODEL"),
         ("x-api-key", ""),
-        {"/v1/messages": Api.MESSAGES, "/v1/messages/count_tokens": Api.COUNT},
+        {"/v1/messages": Api.MESSAGES, "/v1/messages/count_tokens": Api.COUNT, _MODELS: Api.LIST},
         ("anthropic-", "x-stainless-", "x-app"),
         _anthropic_error,
     ),
@@ -78,7 +98,10 @@ PROVIDERS = {
         {
             "/v1/chat/completions": Api.CHAT,
             "/v1/responses": Api.RESPONSES,
+            "/v1/responses/compact": Api.COMPACT,
             "/v1/responses/input_tokens": Api.COUNT,
+            "/v1/embeddings": Api.EMBED,
+            _MODELS: Api.LIST,
         },
         ("openai-beta", "x-stainless-", "x-client-request-id"),
         _openai_error,
@@ -91,6 +114,8 @@ PROVIDERS = {
         {
             f"{_GOOGLE_MODEL}:(generateContent|streamGenerateContent)": Api.GENERATE,
             f"{_GOOGLE_MODEL}:countTokens": Api.COUNT,
+            f"{_GOOGLE_MODEL}:(embedContent|batchEmbedContents)": Api.EMBED,
+            f"{_GOOGLE_VERSION}/models|{_GOOGLE_MODEL}": Api.LIST,
         },
         ("x-goog-api-client", "x-server-timeout"),
         _google_error,
@@ -105,12 +130,10 @@ def decode_object(body: bytes | str, what: str) -> Json:
         raise InvalidArgument(f"{what} must be a JSON object: {error}") from None
 
 
-def upstream_path(base_path: str, path: str) -> str:
+def upstream_path(provider: Provider, base_path: str, path: str) -> str:
     """The path to send to the provider. `base_path` may or may not end in the API's version."""
     version, rest = re.fullmatch(r"(/v1\w*)?(.*)", path).groups()  # type: ignore[union-attr]
-    if re.search(r"/v\d\w*$", base_path) or (
-        base_path and not rest.startswith(("/messages", "/models", "/tuned"))
-    ):
+    if re.search(r"/v\d\w*$", base_path) or (base_path and provider.version):
         return base_path + rest
     return base_path + (version or "/v1beta") + rest
 
@@ -128,6 +151,7 @@ def variables(routes: Iterable[pb.ModelRoute], base: str) -> dict[str, str]:
             "AX_MODEL_NAME": route.name,
             "AX_MODELS_URL": f"{base}/models",
         } | found
+    found |= {other: found.get(name, "") for other, name in _OTHER_NAMES.items()}
     return {name: value for name, value in found.items() if value}
 
 

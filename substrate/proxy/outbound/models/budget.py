@@ -59,6 +59,9 @@ class Accepted:
 
 def cost_of(api: Api, body: Json, size: int) -> Cost:
     """The token bounds of a call whose encoded body has `size` bytes."""
+    if api not in _LIMITS:  # Its output cannot be shortened: it fits whole, or not at all.
+        output = 0 if api is Api.EMBED else UNCAPPED_OUTPUT
+        return Cost(inputs.bound(api, body, size), output, output, choices=1, passes=1, capped=True)
     settings = _settings(api, body)
     attempts = [settings, *_fallbacks(body)]
     own = _limit(api, settings)

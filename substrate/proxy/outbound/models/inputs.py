@@ -24,6 +24,7 @@ _BUILT_IN_TOOLS = re.compile(
 _TOOL_FIELDS = ("mcp_servers", "web_search_options", "container", "thread", "resumption", "prompt")
 _REFERENCE_FIELDS = ("previous_response_id", "conversation", "cached_content")
 _CONTENT_FIELDS = ("messages", "input", "contents", "system", "system_instruction", "instructions")
+_EMBEDDED_FIELDS = ("content", "requests")  # Google's.
 _IMAGES = ("image", "image_url", "input_image", "computer_screenshot")
 _FILES = ("document", "file", "input_file", "container_upload", "video_url", "audio_url", "input_video")
 _COUNTED_FIELDS = {
@@ -49,7 +50,7 @@ def bound(api: Api, body: Json, size: int) -> Input:
     if remote := remote + [name for name in _TOOL_FIELDS if name in fields]:
         why = f"`{remote[0][:80]}` lets the provider add any amount of input"
         return Input(max(size, LARGEST_CONTEXT), why, open_ended=True)
-    parts = list(_parts([fields.get(name) for name in _CONTENT_FIELDS]))
+    parts = list(_parts([fields.get(name) for name in (*_CONTENT_FIELDS, *_EMBEDDED_FIELDS)]))
     if any(name in fields for name in _REFERENCE_FIELDS) or any(map(_is_reference, parts)):
         return Input(max(size, LARGEST_CONTEXT), "it holds a file or refers to stored content")
     images = sum(map(_is_image, parts))
@@ -66,6 +67,8 @@ def count_request(api: Api, path: str, body: Json) -> tuple[str, Json]:
         return f"{model}:countTokens", {"generateContentRequest": body | {"model": name}}
     if api is Api.CHAT:
         return "/v1/responses/input_tokens", _chat_as_one_message(body)
+    if api is Api.COMPACT:
+        api, path = Api.RESPONSES, path.removesuffix("/compact")
     counted = {name: body[name] for name in _COUNTED_FIELDS[api].split() if name in body}
     return f"{path}/{'count_tokens' if api is Api.MESSAGES else 'input_tokens'}", counted
 

@@ -16,11 +16,13 @@ BYTES_PER_TOKEN = 4
 
 _EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 _TEXT = re.compile(
-    rb'"(?:text|content|delta|thinking|reasoning_content|arguments|partial_json)": ?"((?:[^"\\]|\\.)*+)"'
+    rb'"(?:text|content|delta|thinking|reasoning(?:_content)?|arguments|partial_json)": ?"((?:[^"\\]|\\.)*+)"'
 )
 # What is billed and yet not shown in full: reasoning, and the provider's own work.
 _HIDDEN = re.compile(rb'"type": ?"(?:thinking|redacted_thinking|reasoning|compaction)"')
 _ENDED = re.compile(rb'"(?:finishReason|blockReason)": ?"')
+_EMBEDDED = re.compile(rb'"(prompt_tokens|promptTokenCount)":\s*(\d{1,10})')
+_END_BYTES = 4096
 # The fields that add up to the prompt, and to the completion.
 _FIELDS = {
     Api.MESSAGES: (
@@ -29,6 +31,8 @@ _FIELDS = {
     ),
     Api.CHAT: (("prompt_tokens",), ("completion_tokens",)),
     Api.RESPONSES: (("input_tokens",), ("output_tokens",)),
+    Api.COMPACT: (("input_tokens",), ("output_tokens",)),
+    Api.EMBED: (("prompt_tokens", "promptTokenCount"), ()),
     Api.GENERATE: (
         ("promptTokenCount", "toolUsePromptTokenCount"),
         ("candidatesTokenCount", "thoughtsTokenCount"),
@@ -44,6 +48,7 @@ class Meter:
         self._counts: dict[str, int] = {}
         self._text_bytes = 0
         self._iterations: list[Json] = []
+        self._counts_each_choice = False  # vLLM can put a choice's own count in each event, and the sum last.
         self.is_final = False  # The counts are those of the whole reply.
         self._hidden = not events or api in (Api.CHAT, Api.GENERATE)  # These two give no sign of reasoning.
 
@@ -128,15 +133,32 @@ class Meter:
         if isinstance(iterations := usage.get("iterations"), list) and iterations:
             self._iterations = [each for each in iterations if isinstance(each, dict)]
         choices = message.get("choices")
+        ends_choice = isinstance(choices, list) and choices and as_object(choices[0]).get("finish_reason")
+        self._counts_each_choice |= bool(choices and not ends_choice)
+        unfinished = carrier.get("status") in ("queued", "in_progress")
         is_last = {
             Api.MESSAGES: carrier is message,  # The count that opens a stream is inside its message.
-            Api.CHAT: not choices
-            or (isinstance(choices, list) and as_object(choices[0]).get("finish_reason")),
-            Api.RESPONSES: carrier.get("status") not in ("queued", "in_progress"),
+            Api.CHAT: not choices or (ends_choice and not self._counts_each_choice),
             Api.GENERATE: False,  # Each event has a count.
         }
-        self.is_final = bool(self._counts and is_last[self._api])
+        self.is_final = bool(self._counts and is_last.get(self._api, not unfinished))
         return True
+
+
+class EmbeddingMeter(Meter):
+    """Keeps only the reply's two ends, where the count is: the vectors can take hundreds of megabytes."""
+
+    def __init__(self, request_bytes: int) -> None:
+        super().__init__(Api.EMBED, request_bytes, events=False, hide_usage=False)
+        self._ends = bytearray()
+
+    def feed(self, piece: bytes) -> bytes:
+        self._ends += piece
+        del self._ends[_END_BYTES:-_END_BYTES]
+        if not piece:
+            self._counts = _counts({name.decode(): int(n) for name, n in _EMBEDDED.findall(self._ends)})
+            self.is_final = bool(self._counts)
+        return piece
 
 
 def _counts(usage: Json) -> dict[str, int]:

@@ -15,7 +15,6 @@ from contextlib import (
 )
 from dataclasses import dataclass, replace
 from http import HTTPStatus
-from urllib.parse import parse_qsl, urlencode
 
 import msgspec
 
@@ -36,7 +35,7 @@ from substrate.proxy.outbound.models import budget, inputs, requests
 from substrate.proxy.outbound.models.budget import Accepted, Cost
 from substrate.proxy.outbound.models.calls import CUT_CAUSE, CallCut, Calls, CallStream
 from substrate.proxy.outbound.models.history import History
-from substrate.proxy.outbound.models.meter import BYTES_PER_TOKEN, Meter
+from substrate.proxy.outbound.models.meter import BYTES_PER_TOKEN, EmbeddingMeter, Meter
 from substrate.proxy.outbound.models.recording import Recording
 from substrate.proxy.outbound.totals import total_name
 from substrate.proxy.outbound.upstream import Upstream
@@ -48,8 +47,6 @@ COUNT_SECONDS = 30
 MAX_COUNT_BYTES = 64 << 10
 _USUAL_HEADERS = ("accept", "user-agent", "idempotency-key", "traceparent", "tracestate")
 _ERROR_HEADERS = [(b"Content-Type", b"application/json"), (b"Connection", b"close")]
-# Others could hold a key, or leave the usage out of the reply.
-_QUERY = (("alt", "sse"), ("alt", "json"), ("beta", "true"))
 
 
 def budgets_of(actor: Actor) -> list[Budget]:
@@ -66,20 +63,22 @@ def budgets_of(actor: Actor) -> list[Budget]:
 
 @dataclass(frozen=True)
 class Call:
+    provider: Provider
     api: Api
     url: Url
     path: str
     query: str
     headers: Headers
     body: bytes
-    cost: Cost | None  # None for a token count, which is free.
+    cost: Cost | None  # None for a free call.
     hide_usage: bool
     compatible: bool  # The server is not the provider's own.
     model: str  # As the body names it. Google's calls name it in the path.
 
     @property
     def target(self) -> str:
-        return providers.upstream_path(self.url.path, self.path) + (f"?{self.query}" if self.query else "")
+        path = providers.upstream_path(self.provider, self.url.path, self.path)
+        return f"{path}?{self.query}" if self.query else path
 
     @property
     def most_tokens(self) -> int:
@@ -107,10 +106,12 @@ def prepare(route: pb.ModelRoute, path: str, request: Request, body: bytes) -> C
     """Validate the actor's request and build the call to the provider, without the key."""
     provider = PROVIDERS[route.provider]
     api = provider.api_of(path)
-    if request.method != b"POST" or api is None:
+    if api is None or request.method != api.method:
         asked = f"{request.method.decode()} {path[:200]}"
-        raise PermissionDenied(f"a Model takes only generation and token-count calls, not {asked}")
-    fields = decode_object(body, "the request's body")
+        raise PermissionDenied(
+            f"a Model takes only generation, embeddings, token counts and lists, not {asked}"
+        )
+    fields = {} if api is Api.LIST else decode_object(body, "the request's body")
     if route.model and route.provider != "google" and not fields.get("model"):
         fields["model"] = route.model
     parameters = decode_object(route.parameters_json or "{}", "a Model's parameters")
@@ -118,18 +119,16 @@ def prepare(route: pb.ModelRoute, path: str, request: Request, body: bytes) -> C
     compatible = url.host != Url.parse(provider.base_url).host
     requests.fill(api, fields, parameters, compatible=compatible)
     hide_usage = requests.require_meterable(api, fields)
-    asked_for = [pair for pair in parse_qsl(request.target.decode().partition("?")[2]) if pair in _QUERY]
-    query = "&".join(filter(None, (url.query, urlencode(asked_for))))
+    query = "&".join(filter(None, (url.query, requests.passed_query(api, request.target.decode()))))
     headers = upstream.filter_headers(
         request.headers, lambda name: name in _USUAL_HEADERS or name.startswith(provider.headers)
     )
     headers += [(b"Content-Type", b"application/json"), (b"Accept-Encoding", b"identity")]
     # Encoded anew, so that the provider reads exactly what we read.
-    body = msgspec.json.encode(fields)
-    cost = None if api is Api.COUNT else budget.cost_of(api, fields, len(body))
-    return Call(
-        api, url, path, query, headers, body, cost, hide_usage, compatible, str(fields.get("model"))[:200]
-    )
+    body = b"" if api is Api.LIST else msgspec.json.encode(fields)
+    cost = None if api.is_free else budget.cost_of(api, fields, len(body))
+    model = str(fields.get("model"))[:200] if body else ""
+    return Call(provider, api, url, path, query, headers, body, cost, hide_usage, compatible, model)
 
 
 class Models:
@@ -147,6 +146,13 @@ class Models:
         route, rest = providers.find_route(spec_of(actor.spec).access.models, path)
         name = route.provider if route else path.lstrip("/").partition("/")[0]
         provider = PROVIDERS.get(name, PROVIDERS["openai"])
+        if b"websocket" in b"".join(values(caller.request.headers, b"upgrade")).lower():
+            # No failure: at this status, and no other, Codex goes on with plain HTTP at once.
+            refusal = provider.error(HTTPStatus.UPGRADE_REQUIRED, "a Model takes HTTP, not WebSockets")
+            await send_whole(
+                caller, HTTPStatus.UPGRADE_REQUIRED, _ERROR_HEADERS, msgspec.json.encode(refusal)
+            )
+            return
         about = {"model": route.name if route else "", "provider": name[:80], "path": (rest or path)[:200]}
         recording = Recording(self._traces, actor, about)
         try:
@@ -210,7 +216,7 @@ class Models:
             return
 
     def _waiting_for_model(self, exchange: Exchange) -> AbstractContextManager[None]:
-        if not exchange.call.cost:  # A token count is quick.
+        if not exchange.call.cost:  # A free call is quick.
             return nullcontext()
         actor, scheduler = exchange.actor, exchange.connection.scheduler
         return self._history.waiting(
@@ -219,7 +225,7 @@ class Models:
 
     async def _counted(self, call: Call) -> Call:
         """The call with the provider's count of its input, if there is one, in place of our loose bound."""
-        if not call.cost:
+        if not call.cost or call.api is Api.EMBED:
             return call
         path, fields = inputs.count_request(call.api, call.path, call.fields())
         headers = [
@@ -255,7 +261,7 @@ class Models:
                     recording.is_sent, provider.on_read = True, recording.add_reply
                     # Even if the caller leaves now, the provider bills the call, so we wait for its count.
                     async with asyncio.timeout(SILENCE_SECONDS):
-                        reply = await provider.ask(b"POST", call.target, call.headers, body)
+                        reply = await provider.ask(call.api.method, call.target, call.headers, body)
                     if reply.status != HTTPStatus.BAD_REQUEST:
                         break
                     refused = True
@@ -280,7 +286,7 @@ class Models:
                 self._ledger.count_cut(exchange.actor.id, cut)
 
     async def _relay_unmetered(self, exchange: Exchange, provider: Upstream, reply: Reply) -> None:
-        """Relay a token count, or the provider's error, which is also recorded for `ax describe`."""
+        """Relay a free call's reply, or the provider's error, which is also recorded for `ax describe`."""
         try:
             await exchange.connection.unless_reset(provider.relay(reply, exchange.caller))
         finally:
@@ -341,6 +347,8 @@ def _bodies(call: Call, reserved: int, accepted: Accepted | None) -> Iterable[by
 
 
 def _meter(call: Call, *, events: bool) -> Meter | None:
+    if call.api is Api.EMBED:
+        return EmbeddingMeter(len(call.body))
     return Meter(call.api, len(call.body), events=events, hide_usage=call.hide_usage) if call.cost else None
 
 

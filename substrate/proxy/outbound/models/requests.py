@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from urllib.parse import parse_qsl, urlencode
 
 from substrate.errors import PermissionDenied
 from substrate.model.providers import Api, Json
@@ -36,11 +37,20 @@ _GOOGLE_TOP_LEVEL = ("system_instruction", "safety_settings", "tools", "tool_con
 _NEVER_FILLED = ("model", "stream", "stream_options", "background", "messages", "input", "contents")
 _SAMPLING = ("temperature", "top_p", "top_k")
 _NESTED = ("thinking", "tool_choice", "reasoning")  # Their keys are settings too, and not the user's names.
+# Other parts of a query could hold a key, or leave the usage out of the reply.
+_QUERY = (("alt", "sse"), ("alt", "json"), ("beta", "true"))
+_PAGING = ("limit", "after_id", "before_id", "pageSize", "pageToken")
+
+
+def passed_query(api: Api, target: str) -> str:
+    """What the provider gets of the caller's query."""
+    pairs = parse_qsl(target.partition("?")[2])
+    return urlencode([pair for pair in pairs if pair in _QUERY or (api is Api.LIST and pair[0] in _PAGING)])
 
 
 def fill(api: Api, body: Json, parameters: Json, *, compatible: bool = False) -> None:
     """Add the parameters that the caller left out and that fit. `compatible` is for others' servers."""
-    if api is Api.COUNT:
+    if api not in _SPELLINGS:
         return
     settings = {snake_case(name): value for name, value in parameters.items()}
     settings |= {

@@ -118,7 +118,8 @@ def test_a_base_url_works_as_people_write_it(provider, path, base_url, target):
     [
         ("anthropic", "/v1/messages/batches", {}),
         ("anthropic", "/v1/messages/../files", {}),
-        ("openai", "/v1/embeddings", {}),
+        ("openai", "/v1/images/generations", {}),
+        ("openai", "/v1/models/ft:m", {}),
         ("openai", "/v1/responses", {"background": True}),
         ("google", "/v1beta/models/g:batchGenerateContent", {}),
         ("google", "/v1beta/models/../files:generateContent", {}),

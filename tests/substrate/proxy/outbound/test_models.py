@@ -255,7 +255,7 @@ def test_variables_and_what_goes_wrong_with_a_model(cluster, rig):
         assert shown.split() == ["mine", "fake-llm", "my-anthropic"]
         for path, expected in (
             ("second/v1/messages", '"model": "other"'),
-            ("second/v1/files", "only generation and token-count calls"),
+            ("second/v1/files", "not POST /v1/files"),
             ("keyless/v1/messages", 'absent\\" not found'),
             ("inward/v1/messages", "own ports are never reachable"),
             ("unknown/v1/messages", "has no Model"),
