@@ -122,7 +122,7 @@ class ImageCache:
 
     def add(self, manifest: Manifest, new_layers: Mapping[Layer, Path]) -> Image:
         """Unpack and store an image. `new_layers` has the archive of each layer that the store may lack."""
-        manifests.check_height(len(manifest.layers))
+        manifests.check(manifest)
         with failing_as():
             image = self.find(manifest.digest) or self._stack(manifest, new_layers)
         for layer, archive in new_layers.items():

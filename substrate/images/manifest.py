@@ -9,6 +9,8 @@ from substrate.errors import ImageError
 
 FORMAT = 2
 MAX_LAYERS = 512
+# One part in the store. Collection would take a larger file for an archive, and delete its layers.
+MAX_BYTES = 4 << 20
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 # One mount names under 200 folders. So above this height, several layers are unpacked into each.
@@ -94,6 +96,12 @@ def decode(document: bytes) -> Manifest:
 def is_manifest(start: bytes) -> bool:
     """Whether a stored image that starts so is a manifest, and not an archive of format 1."""
     return start.startswith(b"{")
+
+
+def check(manifest: Manifest) -> None:
+    check_height(len(manifest.layers))
+    if len(manifest.encode()) > MAX_BYTES:
+        raise ImageError(f"its settings and its list of layers are over the limit of {MAX_BYTES >> 20} MiB")
 
 
 def check_height(layers: int) -> None:

@@ -8,8 +8,10 @@ import time
 
 import pytest
 
+from snapshot.transfer.images import _PART_BYTES
 from substrate.errors import ImageError
 from substrate.images import ImageCache, eviction, image_folders, layers
+from substrate.images import manifest as manifests
 from substrate.images.image import host_path
 from substrate.images.limits import Limits
 from substrate.images.manifest import MAX_LAYERS, ImageConfig, Manifest
@@ -124,6 +126,13 @@ def test_the_highest_image_can_be_mounted(tmp_path, cache):
     assert mounted(image) == {"a": "x"}
     with pytest.raises(ImageError, match="512 layers"):
         cache.add(Manifest(ImageConfig(), (same,) * (MAX_LAYERS + 1)), {})
+
+
+def test_a_manifest_that_collection_could_not_read_is_not_stored(cache, store):
+    assert manifests.MAX_BYTES <= _PART_BYTES
+    with pytest.raises(ImageError, match="4 MiB"):
+        cache.add(Manifest(ImageConfig(labels={"long": "x" * manifests.MAX_BYTES})), {})
+    assert not store.sent
 
 
 def test_limits_count_all_layers(tmp_path):
