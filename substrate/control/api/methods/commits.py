@@ -20,7 +20,7 @@ from substrate.net.session import Stream
 from substrate.proto import control_pb2 as pb
 from substrate.storage.image_catalog import ImageCatalog
 
-WRITTEN_AT_BOOT = ("/etc/resolv.conf", posixpath.dirname(TRUST_FILE))
+WRITTEN_AT_BOOT = ("/etc/resolv.conf", TRUST_FILE)
 # The image's values of these would apply to our own program.
 CLEARED_VARIABLES = dict.fromkeys(("BASH_ENV", "LD_PRELOAD", "LD_LIBRARY_PATH"), "")
 BUFFER_BYTES, COMPLAINT_BYTES = 4 << 20, 1000

@@ -48,7 +48,7 @@ END
 
 FROM ax.internal/default
 SHELL ["/bin/bash", "-ec"]
-RUN echo app:x:1000:1001::/home/app:/bin/sh >> /etc/passwd; rm /usr/bin/patch
+RUN echo app:x:1000:1001::/home/app:/bin/sh >> /etc/passwd; rm /usr/bin/patch; mkdir -p /etc/ax; >/etc/ax/own
 COPY --from=make /tmp/out /opt/made
 ENV GREETING="hello there"
 USER app
@@ -66,7 +66,7 @@ def test_stages_users_and_the_cache(cluster, client, tmp_path):
     done = cluster.ax(*command, env={"WORD": "given"})
     assert done.stdout == "ax.internal/app:v1\n" and "made it\n" in done.stderr
     look = """echo $GREETING ${WORD-none} $(id -un) $PWD; cat notes /opt/made/word; ls -A / | grep '^.ax.'
-        stat -c '%n %u:%g %a %h' notes mine /opt/made/again; test ! -e /usr/bin/patch"""
+        stat -c '%n %u:%g %a %h' notes mine /opt/made/again; test ! -e /usr/bin/patch -a -e /etc/ax/own"""
     assert run(client, "ax.internal/app:v1", look) == [
         *("hello there none app /workspace/app", "first", "given"),
         *("notes 1000:1001 600 1", "mine 1000:1001 644 1", "/opt/made/again 7:8 644 2"),
