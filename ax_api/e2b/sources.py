@@ -58,10 +58,10 @@ async def _template(client: aio.Client, id: str) -> Source:
 async def _image(client: aio.Client, id: str) -> Source:
     name, tag = catalog.split(id)
     if (built_in := f"{name}:{'latest' if tag == catalog.DEFAULT_TAG else tag}") in image_names.BUILT_IN:
-        options = {"image": image_names.PREFIX + built_in}
         if built_in == image_names.DEFAULT:
-            return Source(id, id, options, cwd=ACTORS_FOLDER)
-        return Source(id, id, options | {"user": "user"})
+            return Source(id, id, {"image": image_names.PREFIX + built_in}, cwd=ACTORS_FOLDER)
+        # As the image's USER, it gives way to root on a cluster where `user` would not own its home.
+        return Source(id, id, {"image": f"{image_names.PREFIX}{name}:user"})
     if not (found := await catalog.find(client, id)):
         if catalog.is_build_id(tag):  # On these words, Harbor waits for the build.
             raise Failure(404, f"the build {tag} of template {name[:200]!r} does not exist, or is not ready")

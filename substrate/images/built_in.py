@@ -41,11 +41,11 @@ DEV_PROGRAMS = """
 """
 
 
-def base(cache: ImageCache) -> Image:
-    return _stacked(cache, None)
+def base(cache: ImageCache, user: str = "") -> Image:
+    return _stacked(cache, None, user)
 
 
-def dev(cache: ImageCache, report: Report | None = None) -> Image:
+def dev(cache: ImageCache, report: Report | None = None, user: str = "") -> Image:
     def build(draft: Path) -> None:
         announce(report, "Building the image ax.internal/dev from conda-forge")
         _write_dev_layer(draft / "tar", draft / "files")
@@ -55,10 +55,10 @@ def dev(cache: ImageCache, report: Report | None = None) -> Image:
     # The archive stays, so that a cluster with a new store need not download the packages again.
     with failing_as("cannot build the image ax.internal/dev"):
         folder = build_once(cache.directory / "built-in" / f"dev-{DEV_RECIPE}", build)
-    return _stacked(cache, folder)
+    return _stacked(cache, folder, user)
 
 
-def _stacked(cache: ImageCache, dev_folder: Path | None) -> Image:
+def _stacked(cache: ImageCache, dev_folder: Path | None, user: str) -> Image:
     runtime = cache.default()
     with failing_as("cannot build a built-in image"), cache.scratch() as scratch:
         _write_account_layer(scratch / "tar", runtime)
@@ -68,7 +68,7 @@ def _stacked(cache: ImageCache, dev_folder: Path | None) -> Image:
             layer = msgspec.json.decode((dev_folder / "layer.json").read_bytes(), type=Layer)
             archives[layer] = dev_folder / "archive"
             env["PATH"] += f":{DEV_PREFIX}/bin"
-        config = msgspec.structs.replace(runtime.config, env=env)
+        config = msgspec.structs.replace(runtime.config, env=env, user=user)
         return cache.add(Manifest(config, tuple(archives), runtime.digest), archives)
 
 

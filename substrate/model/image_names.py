@@ -8,7 +8,8 @@ from substrate.errors import InvalidArgument
 
 PREFIX = "ax.internal/"
 SCRATCH = "scratch"  # The empty image, as the base of another.
-DEFAULT, BASE, DEV = BUILT_IN = ("default:latest", "base:latest", "dev:latest")
+BUILT_IN = ("default:latest", "base:latest", "dev:latest", "base:user", "dev:user")
+DEFAULT, BASE, DEV, BASE_AS_USER, DEV_AS_USER = BUILT_IN
 MAX_LENGTH = 255
 OWN_LABELS = "internal.ax."  # Labels that start so describe one image, and pass to none that is built on it.
 

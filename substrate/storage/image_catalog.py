@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 _BUILT_IN: dict[str, Callable[[ImageCache], Image]] = {
     image_names.BASE: built_in.base,
     image_names.DEV: lambda cache: built_in.dev(cache, log.info),
+    image_names.BASE_AS_USER: lambda cache: built_in.base(cache, "user"),
+    image_names.DEV_AS_USER: lambda cache: built_in.dev(cache, log.info, "user"),
 }
 STEP_SECONDS = 7 * 86400  # How long an unused step is kept.
 INHERITED_BUILD_SECONDS = 3600
