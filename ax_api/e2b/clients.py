@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ax_api.e2b import api_keys
 from substrate import aio
+from substrate.model.token_hashes import digest_of, stand_in
 
 
 class Clients:
@@ -22,6 +23,13 @@ class Clients:
         """For requests that carry no key: those to a signed URL or to a sandbox's host."""
         return await self.get(api_keys.encode(atespace, self._administrators_token))
 
+    async def by_key_id(self, key_id: str) -> aio.Client:
+        """A client with that key's rights and its name in the audit log."""
+        atespace, _, digest = key_id.partition(":")
+        token = stand_in(self._administrators_token, bytes.fromhex(digest))
+        return await self.get(api_keys.encode(atespace, token))
 
-def key_of(client: aio.Client) -> str:
-    return api_keys.encode(client.atespace, client.endpoint.token)
+
+def key_id_of(client: aio.Client) -> str:
+    """Names the client's API key by its token's hash, from which the key cannot be had."""
+    return f"{client.atespace}:{digest_of(client.endpoint.token).hex()}"

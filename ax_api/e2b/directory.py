@@ -18,14 +18,14 @@ from typing import Any, cast
 from starlette.requests import HTTPConnection
 
 from ax_api.e2b import records
-from ax_api.e2b.clients import key_of
+from ax_api.e2b.clients import key_id_of
 from ax_api.e2b.records import Record
 from ax_api.e2b.web import State
 from substrate import ActorInfo, aio
 from substrate.errors import NotFound, Suspended, Unauthenticated
 
 CACHED = 4096
-# Each API key that has used a sandbox is kept with it, sealed, to check the URLs that its holder signs.
+# The id of each API key that has used a sandbox is kept with it, sealed, to check the URLs that it signs.
 KEY_PREFIX, MAX_KEYS = "e2b.dev/key-", 16
 LEAST_AUTO_RESUME_SECONDS = 300
 
@@ -83,15 +83,15 @@ class Directory:
 
     def access_token(self, client: aio.Client, id: str) -> str:
         """It acts as the client's token, in that one sandbox, and does not reveal it."""
-        _remember(self._issued, token := self._access_token(key_of(client), id), None)
+        _remember(self._issued, token := self._access_token(key_id_of(client), id), None)
         return token
 
     def traffic_token(self, id: str) -> str:
         return self._keys.seal("traffic", id)
 
     def key_annotations(self, client: aio.Client, present: Mapping[str, str]) -> dict[str, str]:
-        """The changes that keep the client's key with a sandbox. What is kept opens nothing."""
-        sealed = self._keys.seal("kept key", key_of(client))
+        """The changes that keep the id of the client's key with a sandbox."""
+        sealed = self._keys.seal("key id", key_id_of(client))
         if (name := KEY_PREFIX + records.short_digest(sealed)) in present:
             return {}
         others = [key for key in present if key.startswith(KEY_PREFIX)]
@@ -106,8 +106,8 @@ class Directory:
         if not (sandbox := self._by_token.get(token)):
             if not (opened := self._keys.unseal("access", token)):
                 raise Unauthenticated("the header X-Access-Token must hold the sandbox's envdAccessToken")
-            key, _, id = opened.partition("/")
-            found, _ = await find(await self._clients.get(key), id)
+            key_id, _, id = opened.partition("/")
+            found, _ = await find(await self._clients.by_key_id(key_id), id)
             sandbox = Sandbox(found.actor.unless_suspended(), found.record)
         _remember(self._by_token, token, sandbox)
         return sandbox
@@ -149,15 +149,15 @@ class Directory:
             await asyncio.sleep(self._next_scan - time.monotonic())
             began, labels = time.monotonic(), {records.RECORD: records.LABEL_VALUE}
             self._stored = [
-                self._access_token(key, info.name)
+                self._access_token(key_id, info.name)
                 async for info in scan(await self._clients.administrator(), labels, all_atespaces=True)
                 for name, sealed in info.annotations.items()
-                if name.startswith(KEY_PREFIX) and (key := self._keys.unseal("kept key", sealed))
+                if name.startswith(KEY_PREFIX) and (key_id := self._keys.unseal("key id", sealed))
             ]
             self._scanned_at, self._next_scan = began, began + 10 * (time.monotonic() - began)
 
-    def _access_token(self, key: str, id: str) -> str:
-        return self._keys.seal("access", f"{key}/{id}")
+    def _access_token(self, key_id: str, id: str) -> str:
+        return self._keys.seal("access", f"{key_id}/{id}")
 
 
 def directory_of(request: HTTPConnection) -> Directory:

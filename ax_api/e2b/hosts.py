@@ -127,9 +127,12 @@ async def _exchange(
         if network and network.allow_public_traffic is False:
             _require_token(request, directory, id)
         check_port(info.spec, port)
+        token = request.headers.get("x-access-token", "")
+        if is_owner := port == interpreter.PORT and directory.id_of(token) == id:
+            await (await directory.by_token(token)).actor.info()  # Fails if its key is revoked or expired.
         await sandbox.admit(info)
         replaced = {"ate-target-port": str(port)}
-        if port == interpreter.PORT and directory.id_of(request.headers.get("x-access-token", "")) == id:
+        if is_owner:
             replaced[interpreter.VARIABLES_HEADER] = json.dumps(sandbox.record.env)
         elif port == interpreter.PORT:
             replaced[interpreter.VISITOR_HEADER] = "true"

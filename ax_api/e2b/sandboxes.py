@@ -65,9 +65,13 @@ async def _create(request: Request, asked: bodies.Create, labels: dict[str, str]
     labels |= {records.RECORD: records.LABEL_VALUE, records.ATESPACE_LABEL: records.atespace_digest(id)}
     annotations = record.annotation() | directory_of(request).key_annotations(client, {})
     annotations[snapshots.RECORD] = ""  # It would inherit its snapshot's.
-    actor = await client.create(
-        id, labels=labels, annotations=annotations, ttl=record.timeout, on_expiry=record.on_expiry, **options
-    )
+    options |= {"labels": labels, "annotations": annotations, "on_expiry": record.on_expiry}
+    try:
+        actor = await client.create(id, ttl=record.timeout, **options)
+    except errors.QuotaExceeded as error:
+        if (quota := await client.quota()) and quota.limits.actors:  # On these words, Harbor waits for room.
+            raise Failure(429, f"the maximum number of concurrent sandboxes is reached: {error}") from None
+        raise
     try:
         await Sandbox(actor, record).resume(record.timeout)  # Its time counts from when it runs.
     except errors.Error:

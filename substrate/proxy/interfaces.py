@@ -33,6 +33,9 @@ class Authorizer(Protocol):
     def admit(self, token: str, atespace: str) -> AbstractAsyncContextManager[None]:
         """Check the token: raises `Unauthenticated` or `PermissionDenied`. Revoking it ends the block."""
 
+    def admit_by_hash(self, start: bytes, atespace: str) -> AbstractAsyncContextManager[None]:
+        """As `admit`, for a token of the atespace whose hash starts so."""
+
 
 class SessionTable(Protocol):
     by_actor: dict[str, Session]

@@ -73,6 +73,21 @@ def test_a_url_wakes_its_actor_opens_one_port_and_ends(cluster, client):
     assert get(url).status_code == 404
 
 
+def test_a_url_ends_with_the_token_that_made_it(cluster, client):
+    box, place = client.create(command=["python3", "-c", SERVER], port=8000), ("-a", client.atespace)
+
+    def new_url():
+        token = cluster.ax("token", "create", "sharer", *place).stdout.strip()
+        with substrate.connect(cluster.endpoint.server, token=token, atespace=client.atespace) as own:
+            return own.get(box.name).url(8000)
+
+    with websocket(url := new_url()) as held:
+        cluster.ax("token", "revoke", "sharer", *place)
+        with pytest.raises(ConnectionClosed):
+            held.recv(120)
+    assert [get(each).status_code for each in (new_url(), box.url(8000), url)] == [302, 302, 401]
+
+
 def test_what_gets_no_url(client):
     box = client.create()
     with pytest.raises(substrate.PermissionDenied, match="metadata"):

@@ -6,7 +6,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,8 +14,9 @@ import grpc
 from redis.asyncio import Redis
 
 from substrate.control.auth.tenancy import Caller
-from substrate.control.auth.tokens import Tokens, digest_of
-from substrate.errors import NoCapacity, Unauthenticated
+from substrate.control.auth.tokens import Tokens
+from substrate.errors import NoCapacity, PermissionDenied, Unauthenticated
+from substrate.model.token_hashes import digest_of, parse_stand_in
 
 MAX_OPEN_CALLS = 4096  # For each limited token, on the API and the router together.
 
@@ -30,8 +31,9 @@ class Guard:
     def __init__(self, administrators_token: str, redis: Redis, *, no_auth: bool = False) -> None:
         self.tokens = Tokens(redis, self._end_calls)
         self.controllers_token = secrets.token_urlsafe(32)
+        self.administrators_digest = digest_of(administrators_token)
         self._built_in = {
-            digest_of(administrators_token): ADMINISTRATOR,
+            self.administrators_digest: ADMINISTRATOR,
             digest_of(self.controllers_token): CONTROLLER,
         }
         self._no_auth = no_auth
@@ -42,7 +44,11 @@ class Guard:
             raise Unauthenticated(
                 "a token is needed: set AX_TOKEN to the content of the file `token` in the cluster's AX_HOME"
             )
-        digest = digest_of(token)
+        if (stand_in := parse_stand_in(token)) and digest_of(stand_in[0]) == self.administrators_digest:
+            return self._identify(stand_in[1])
+        return self._identify(digest_of(token))
+
+    def _identify(self, digest: bytes) -> Caller:
         if not (caller := self._built_in.get(digest) or self.tokens.find(digest)):
             raise Unauthenticated("the token is not valid for this cluster")
         if caller.expires_at and caller.expires_at <= time.time():
@@ -67,6 +73,14 @@ class Guard:
         caller = self.identify(token)
         caller.require_atespace(atespace)
         return self.until_revoked(caller)
+
+    def admit_by_hash(self, start: bytes, atespace: str) -> AbstractAsyncContextManager[None]:
+        for digest in (self.administrators_digest, *self.tokens.digests()):
+            if digest.startswith(start):
+                with suppress(PermissionDenied):  # Another atespace's may start alike.
+                    (caller := self._identify(digest)).require_atespace(atespace)
+                    return self.until_revoked(caller)
+        raise Unauthenticated("the token that made this URL was revoked")
 
     def until_revoked(self, caller: Caller) -> AbstractAsyncContextManager[None]:
         """The token's revocation or expiry cancels the body, and raises Unauthenticated."""

@@ -23,6 +23,7 @@ class Caller:
     images: tuple[str, ...] = ()
     built_in: bool = False
     expires_at: float | None = None
+    digest: bytes = b""  # Its token's hash, unless it is built in.
 
     def __str__(self) -> str:
         return self.name if self.built_in else f"{self.atespace}/{self.name}"

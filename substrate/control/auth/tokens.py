@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import math
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 from redis.asyncio import Redis
 
 from substrate.control.auth.tenancy import Caller, image_patterns
 from substrate.errors import AlreadyExists
+from substrate.model.token_hashes import digest_of
 from substrate.proto import control_pb2 as pb
 from substrate.storage.table import Table
 
@@ -25,11 +25,6 @@ class StoredToken(msgspec.Struct):
     images: tuple[str, ...]
     created_at: float
     expires_at: float | None = None
-
-
-def digest_of(token: str) -> bytes:
-    """The hash under which a token is kept. A token is 256 random bits, so it needs no slow one."""
-    return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
 class Tokens:
@@ -47,6 +42,9 @@ class Tokens:
 
     def find(self, digest: bytes) -> Caller | None:
         return self._callers.get(digest)
+
+    def digests(self) -> Iterable[bytes]:
+        return self._callers.keys()
 
     async def create(
         self, atespace: str, name: str, images: Sequence[str], ttl: float | None = None
@@ -78,7 +76,7 @@ class Tokens:
 
 
 def _caller(atespace: str, name: str, stored: StoredToken) -> Caller:
-    return Caller(name, atespace, stored.images, expires_at=stored.expires_at)
+    return Caller(name, atespace, stored.images, expires_at=stored.expires_at, digest=stored.digest)
 
 
 def _shown(atespace: str, name: str, stored: StoredToken, secret: str = "") -> pb.Token:

@@ -19,6 +19,7 @@ from substrate.proto.control_pb2 import ActorSpec
 from substrate.proxy.http.messages import Request, values
 from substrate.proxy.inbound.local_origin import LocalOrigin
 from substrate.proxy.inbound.routing import Target
+from substrate.proxy.interfaces import Authorizer
 
 _EXPIRED = "this preview URL has expired"
 # The domain is not compared, so a URL also works through a tunnel, or a server with another setting.
@@ -44,20 +45,25 @@ class Previews:
         self._seals, self._get_actor = seals, get_actor
 
     @asynccontextmanager
-    async def admit(self, host: PreviewHost, request: Request) -> AsyncIterator[tuple[Target, LocalOrigin]]:
-        """Check the host's seal. The URL's expiry ends the block."""
+    async def admit(
+        self, host: PreviewHost, request: Request, authorizer: Authorizer
+    ) -> AsyncIterator[tuple[Target, LocalOrigin]]:
+        """Check the host's seal. The block ends with the URL, or with the token that made it."""
         if request.method == b"CONNECT" or not request.target.startswith((b"/", b"*")):
             raise InvalidArgument("a preview URL takes ordinary requests, and is no proxy")
         if not (opened := self._seals.open(host.seal, host.port)):
             raise Unauthenticated("this preview URL is not valid")
-        actor_id, expires_at = opened
+        actor_id, expires_at, maker = opened
         if expires_at <= time.time():
             raise Unauthenticated(_EXPIRED)
         actor = await self._find(actor_id)
         previews.check_port(ActorSpec.FromString(actor.spec), host.port)  # It may have got a Model since.
         target = Target(actor.atespace, actor.name, host.port, None, actor.id)
         try:
-            async with asyncio.timeout(expires_at - time.time()) as scope:
+            async with (
+                asyncio.timeout(expires_at - time.time()) as scope,
+                authorizer.admit_by_hash(maker, actor.atespace),
+            ):
                 yield target, LocalOrigin(host.authority, host.port, request.headers, self._seals)
         except TimeoutError:
             if scope.expired():

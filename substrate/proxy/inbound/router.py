@@ -112,7 +112,7 @@ class Router:
 
         try:
             if self._previews and (host := PreviewHost.of(caller.request)):
-                async with self._previews.admit(host, caller.request) as (target, origin):
+                async with self._previews.admit(host, caller.request, self._authorizer) as (target, origin):
                     await send(target, origin)
             else:
                 target, token = route_of(caller.request)

@@ -1,15 +1,22 @@
 """A sandbox's life, its copies and its keys, through the official package."""
 
+import hashlib
 import json
 import os
 import time
+from types import SimpleNamespace
 
 import e2b
 import httpx
 import pytest
 from e2b import Sandbox, SandboxQuery, SandboxState
 
+import substrate
 from ax_api.e2b import api_keys
+from ax_api.e2b.directory import Directory
+from ax_api.e2b.keys import Keys
+from ax_api.e2b.web import State
+from substrate.model.token_hashes import digest_of, stand_in
 from substrate.proto import control_pb2 as pb
 from substrate.proto.control_pb2_grpc import ControlStub
 from tests.support.e2b import variables
@@ -131,7 +138,17 @@ def test_a_key_has_its_tokens_atespace_audit_lines_and_end(cluster, atespace):
         Sandbox.create(api_key=api_keys.encode("other", token))
     with pytest.raises(e2b.SandboxNotFoundException):
         Sandbox.connect(sandbox.sandbox_id, api_key=api_keys.encode("other", cluster.endpoint.token))
+    signed = sandbox.download_url("/etc/passwd")
+    interpreter = {"host": sandbox.get_host(49999), "x-access-token": sandbox._envd_access_token}
+
+    def statuses():
+        return [httpx.get(signed, headers=each, timeout=120).status_code for each in ({}, interpreter)]
+
+    assert statuses() == [200, 502]  # No interpreter listens.
+    with pytest.raises(substrate.Unauthenticated):  # Only the administrator can act for another.
+        substrate.connect(cluster.endpoint.server, token=stand_in(token, digest_of(cluster.endpoint.token)))
     cluster.ax("token", "revoke", "harness", "-a", atespace)
+    assert statuses() == [401, 401]
     for refused in (
         sandbox.get_info,
         lambda: sandbox.commands.run("true"),
@@ -139,6 +156,27 @@ def test_a_key_has_its_tokens_atespace_audit_lines_and_end(cluster, atespace):
     ):
         with pytest.raises(e2b.AuthenticationException):
             refused()
+
+
+def test_neither_a_record_nor_an_access_token_holds_a_key():
+    keys, client = (
+        Keys(bytes(64)),
+        SimpleNamespace(atespace="a", endpoint=SimpleNamespace(token="axt_secret")),
+    )
+    directory, key_id = Directory(State(keys, None, 0)), f"a:{hashlib.sha256(b'axt_secret').hexdigest()}"
+    assert [keys.unseal("key id", each) for each in directory.key_annotations(client, {}).values()] == [
+        key_id
+    ]
+    assert keys.unseal("access", directory.access_token(client, "id")) == f"{key_id}/id"
+
+
+@pytest.mark.parametrize(("most", "waits"), [(1, True), (0, False)])
+def test_a_full_quota_has_harbor_wait_if_room_can_come(client, most, waits):
+    client.create()
+    client.set_quota(actors=most)
+    url, key = f"{os.environ['E2B_API_URL']}/v2/sandboxes", {"x-api-key": os.environ["E2B_API_KEY"]}
+    reply = httpx.post(url, headers=key, json={"templateID": "base"}, timeout=120)
+    assert (reply.status_code, "maximum number of concurrent" in reply.text) == (429, waits)
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ class PreviewMethods(Methods):
                 "--preview-domain DOMAIN, and point *.DOMAIN at the router"
             )
         scheme, _, domain = self.base.partition("://")
-        expires_at = time.time() + ttl
-        seal = self.seals.make(actor.id, port, expires_at)
+        caller, expires_at = self.guard.caller_of(context), time.time() + ttl
+        seal = self.seals.make(actor.id, port, expires_at, caller.digest or self.guard.administrators_digest)
+        expires_at = min(expires_at, caller.expires_at or expires_at)
         return pb.Url(url=f"{scheme}://{port}-{seal}.{domain}", expires_at=expires_at)

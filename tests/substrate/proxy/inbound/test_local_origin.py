@@ -12,7 +12,7 @@ from substrate.model.settings import Settings
 from substrate.proxy.inbound.local_origin import LocalOrigin
 
 SEALS = Seals(b"k" * 32)
-OWN, OTHER = (f"{port}-{SEALS.make('a' * 16, port, 99)}.preview.test" for port in (8888, 80))
+OWN, OTHER = (f"{port}-{SEALS.make('a' * 16, port, 99, bytes(32))}.preview.test" for port in (8888, 80))
 
 
 def inward(value):
@@ -29,9 +29,11 @@ def test_a_seal_opens_with_the_clusters_key_and_for_its_port_alone():
     numbers = random.Random(1)
     for _ in range(200):
         actor, port = b32encode(numbers.randbytes(10)).decode().lower(), numbers.randint(1, 65535)
-        seal = SEALS.make(actor, port, expiry := numbers.randrange(2**33)).encode()
+        digest = numbers.randbytes(32)
+        seal = SEALS.make(actor, port, expiry := numbers.randrange(2**33), digest).encode()
+        assert SEALS.make(actor, port, expiry, digest).encode() != seal
         assert len(b"%d-%s" % (port, seal)) <= 63
-        assert Seals(b"k" * 32).open(seal, port) == (actor, expiry)  # Another server, or a restart.
+        assert Seals(b"k" * 32).open(seal, port) == (actor, expiry, digest[:3])  # On another server.
         assert SEALS.open(seal, port + 1) is Seals(b"x" * 32).open(seal, port) is None
 
 
