@@ -32,6 +32,8 @@ class _Input(msgspec.Struct, rename="camel"):
     name: str = ""
     value: str = ""
     default: str = ""
+    is_required: bool = False
+    is_secret: bool = False
 
     @property
     def text(self) -> str:
@@ -42,6 +44,7 @@ class _Input(msgspec.Struct, rename="camel"):
 class _Transport(msgspec.Struct):
     type: str = "stdio"
     url: str = ""
+    headers: list[_Input] | None = None
 
 
 class _Package(msgspec.Struct, rename="camel"):
@@ -49,6 +52,8 @@ class _Package(msgspec.Struct, rename="camel"):
     identifier: str = ""
     version: str = ""
     transport: _Transport | None = None
+    runtime_hint: str = ""
+    runtime_arguments: list[_Input] | None = None
     package_arguments: list[_Input] | None = None
     environment_variables: list[_Input] | None = None
 
@@ -66,22 +71,35 @@ class Server(msgspec.Struct):
         """How a harness reaches or starts it, if a sandbox can."""
         for remote in sorted(self.remotes or (), key=lambda each: each.type == "sse"):
             if remote.type in _TRANSPORTS and "{" not in remote.url:
-                return {"type": _TRANSPORTS[remote.type], "url": remote.url}
+                headers = dict(self._headers(remote))
+                reached = {"type": _TRANSPORTS[remote.type], "url": remote.url}
+                return reached | ({"headers": headers} if headers else {})
         for package in self.packages or ():
             is_stdio = package.transport is None or package.transport.type == "stdio"
             if package.registry_type in _LAUNCHERS and is_stdio and re.match(r"[@\w]", package.identifier):
                 command, options, separator = _LAUNCHERS[package.registry_type]
                 pinned = package.identifier + (separator + package.version if package.version else "")
+                if package.runtime_hint in ("", command):
+                    options = [*options, *_arguments(package.runtime_arguments)]
                 entry = {
                     "type": "stdio",
                     "command": command,
-                    "args": [*options, pinned, *_arguments(package)],
+                    "args": [*options, pinned, *_arguments(package.package_arguments)],
                 }
                 variables = {
                     each.name: each.text for each in package.environment_variables or () if each.text
                 }
                 return entry | ({"env": variables} if variables else {})
         return None
+
+    def _headers(self, remote: _Transport) -> Iterator[tuple[str, str]]:
+        """A value that a person must give comes from a variable. A registry cannot choose which."""
+        for header in remote.headers or ():
+            variable = re.sub(r"\W", "_", f"MCP_{self.name}_{header.name}", flags=re.ASCII).upper()
+            if header.text and "$" not in header.text:
+                yield header.name, header.text
+            elif header.is_required or header.is_secret:
+                yield header.name, f"${{{variable}}}" if header.is_required else f"${{{variable}:-}}"
 
 
 class _Listing(msgspec.Struct):
@@ -103,8 +121,8 @@ class _Page(msgspec.Struct):
     metadata: _Paging | None = None
 
 
-def _arguments(package: _Package) -> Iterator[str]:
-    for argument in package.package_arguments or ():
+def _arguments(listed: list[_Input] | None) -> Iterator[str]:
+    for argument in listed or ():
         if argument.text:
             yield from (argument.name, argument.text) if argument.type == "named" else (argument.text,)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -19,9 +20,8 @@ def _merge_json(text: str, servers: Servers) -> str:
 
 def _for_gemini(text: str, servers: Servers) -> str:
     def convert(entry: dict[str, Any]) -> dict[str, Any]:
-        if entry["type"] == "http":
-            return {"httpUrl": entry["url"]}
-        return {key: value for key, value in entry.items() if key != "type"}
+        names = {"url": "httpUrl"} if entry["type"] == "http" else {}
+        return {names.get(key, key): value for key, value in entry.items() if key != "type"}
 
     return _merge_json(text, {name: convert(entry) for name, entry in servers.items()})
 
@@ -32,12 +32,21 @@ def _toml(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def _codex_table(entry: dict[str, Any]) -> dict[str, Any]:
+    table = {key: value for key, value in entry.items() if key not in ("type", "headers")}
+    for name, value in entry.get("headers", {}).items():
+        variable = re.fullmatch(r"\$\{(\w+)(:-)?\}", value)
+        kind, value = ("env_http_headers", variable[1]) if variable else ("http_headers", value)
+        table.setdefault(kind, {})[name] = value
+    return table
+
+
 def _for_codex(text: str, servers: Servers) -> str:
     present = tomllib.loads(text).get("mcp_servers", {})
     for name, entry in servers.items():
-        if name not in present:
+        if name not in present and entry["type"] != "sse":  # Codex cannot speak that.
             text += f"\n[mcp_servers.{_toml(name)}]\n"
-            text += "".join(f"{key} = {_toml(value)}\n" for key, value in entry.items() if key != "type")
+            text += "".join(f"{key} = {_toml(value)}\n" for key, value in _codex_table(entry).items())
     tomllib.loads(text)  # Some ways to write the table cannot be added to.
     return text
 
