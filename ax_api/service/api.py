@@ -6,13 +6,12 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sized
 from contextlib import aclosing
 from functools import partial
-from typing import Any, Protocol, TypeAlias
-
-import grpc
+from typing import Protocol
 
 from ax_api.controller import outputs
 from ax_api.controller.dependencies import edit_dependents
 from ax_api.controller.translation import image_reference
+from ax_api.guest_services.targets import Call, Targets
 from ax_api.proto import ax_pb2 as ax
 from ax_api.proto.ax_pb2_grpc import AXExtensionsServicer, AXServicer
 from ax_api.resources import edits, status
@@ -26,7 +25,6 @@ from substrate.control.auth.audit import MAX_BATCH
 from substrate.errors import InvalidArgument
 from substrate.model.names import DEFAULT_ATESPACE
 
-Call: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Listing = ax.ListGatewaysRequest | ax.ListWorkspacesRequest | ax.ListModelsRequest
 
 DEFAULT_PAGE = 50
@@ -46,14 +44,15 @@ def _check_batch(items: Sized) -> None:
 
 
 class AXService(AXServicer, AXExtensionsServicer):
-    def __init__(self, context: Context, records: Records, tree: Tree) -> None:
-        self._tree = tree
+    def __init__(self, context: Context, records: Records, tree: Tree, targets: Targets) -> None:
+        self._tree, self._targets = tree, targets
         self._authorize = context.authorize
         self._control = context.control
         self._records = records
 
     async def GetTask(self, request: ax.GetTaskRequest, context: Call) -> ax.Task:
-        return (await self._record(ax.Task, request, context)).resource
+        task = (await self._record(ax.Task, request, context)).resource
+        return await self._targets.with_address(task, context)
 
     async def ListTasks(self, request: ax.ListTasksRequest, context: Call) -> ax.ListTasksResponse:
         offset = min(max(request.offset, 0), _MAX_POSITION)

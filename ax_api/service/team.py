@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 
+from ax_api.guest_services.targets import Call
 from ax_api.proto import ax_pb2 as ax
 from ax_api.proto.ax_pb2_grpc import AXTeamServicer
 from ax_api.resources.records import EVERY_ATESPACE, Key, Records
 from ax_api.resources.validation import problems
-from ax_api.service.api import Call
 from ax_api.team import requests
 from ax_api.team.approvals import Approvals
 from ax_api.team.tree import Tree

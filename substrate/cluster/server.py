@@ -36,6 +36,7 @@ from substrate.images import ImageCache
 from substrate.model.error_mapping import as_user_error
 from substrate.model.settings import Settings
 from substrate.provision import Report
+from substrate.proxy.inbound.guest_services import GuestServices
 from substrate.proxy.inbound.router import Router
 from substrate.storage.images import StoredImages
 from substrate.system.background import Background, until_one_ends
@@ -173,7 +174,9 @@ class Server:
                             leader.egress.handlers,
                         )
                     )
-                    router = Router(leader.actors, guard, leader.previews)
+                    router = Router(
+                        leader.actors, guard, leader.previews, GuestServices(leader.actors.find, api)
+                    )
                     term.push_async_callback(router.close)
                     term.enter_context(forwarder.leading(router.handle, self._is_healthy))
                     self._leader = self._latest_leader = leader

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ipaddress
 import select
 import socket
 import struct
@@ -86,6 +87,12 @@ class SocketStream:
             # The event loop does not watch a socket that it has stopped reading.
             if self._writer.is_closing() or self._peer_hung_up():
                 _resolve(self.ended)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the peer connected over loopback."""
+        peer = self._writer.get_extra_info("peername")
+        return isinstance(peer, tuple) and ipaddress.ip_address(peer[0]).is_loopback
 
     def _peer_hung_up(self) -> bool:
         poller = select.poll()

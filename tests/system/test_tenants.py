@@ -80,9 +80,15 @@ def aimed_at(atespace, message):
     return message
 
 
+def name_of(method):
+    """Some of the guest services' methods have the names of Control's."""
+    return method.full_name if method.full_name.startswith("ateenv.") else method.name
+
+
 def status_of(channel, method, atespace, metadata):
     request = aimed_at(atespace, message_factory.GetMessageClass(method.input_type)()).SerializeToString()
     call = channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")
+    metadata = (*metadata, ("ate-target-actor", f"{atespace}/thing"))  # The guest services read it.
     try:
         list(call(iter([request]), metadata=metadata, timeout=30))
     except grpc.RpcError as error:
@@ -94,7 +100,7 @@ def test_every_method_refuses_a_missing_wrong_foreign_or_revoked_token(tenant):
     methods = methods_of(tenant.channel)
 
     def answers(atespace, metadata):
-        return {each.name: status_of(tenant.channel, each, atespace, metadata) for each in methods}
+        return {name_of(each): status_of(tenant.channel, each, atespace, metadata) for each in methods}
 
     assert set(answers("other", ()).values()) == {"UNAUTHENTICATED"}
     assert set(answers("other", (("authorization", "Bearer axt_wrong"),)).values()) == {"UNAUTHENTICATED"}

@@ -34,6 +34,7 @@ class Context:
     guests: GuestHandlers = field(default_factory=GuestHandlers)
     # Logs a change that no RPC asked for: the caller, the method, its subject and the outcome.
     audit: Callable[[str, str, dict[str, str], str], None] = lambda *_: None
+    grpc_socket: Path = Path()  # Where the gRPC server itself listens.
 
 
 class Extension(Protocol):

@@ -80,6 +80,7 @@ async def serving_api(
             trace=trace,
             guests=guests,
             audit=audit.write,
+            grpc_socket=socket_path,
         )
         extensions: list[Extension] = [point.load()(context) for point in entry_points(group=ENTRY_POINTS)]
         guests.loaded.set()

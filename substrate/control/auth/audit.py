@@ -17,7 +17,8 @@ MAX_NAME = 100
 
 # A method that is not named here is audited, so a new one cannot be forgotten.
 _READS = ("Get", "List", "Watch", "Read")
-_OTHERS = ("Check", "Call", "Connect", "WriteProcess")  # The last three are an actor's traffic.
+# But for the first, these are an actor's traffic.
+_OTHERS = ("Check", "Call", "Connect", "WriteProcess", "WriteProcessInput", "StreamProcessOutput")
 # The fields that lead from a request to the message that names its subject.
 _WRAPPERS = ("actor", "start", "file", "task", "gateway", "workspace", "model", "metadata")
 # Of a decision, the log also keeps what was decided.

@@ -18,6 +18,7 @@ from substrate.proxy.http.http2 import MAX_STREAMS, Http2Connection
 from substrate.proxy.http.http2_ends import Http2Caller
 from substrate.proxy.http.messages import Caller
 from substrate.proxy.inbound.forward import forward
+from substrate.proxy.inbound.guest_services import GuestServices
 from substrate.proxy.inbound.local_origin import LocalOrigin
 from substrate.proxy.inbound.pending import PendingConnections
 from substrate.proxy.inbound.previews import PreviewHost, Previews
@@ -35,11 +36,16 @@ _DISCARD_SECONDS = 5.0
 
 class Router:
     def __init__(
-        self, connector: Connector, authorizer: Authorizer, previews: Previews | None = None
+        self,
+        connector: Connector,
+        authorizer: Authorizer,
+        previews: Previews | None = None,
+        guest_services: GuestServices | None = None,
     ) -> None:
         self._connector = connector
         self._authorizer = authorizer
         self._previews = previews
+        self._guest_services = guest_services
         self._clients: dict[SocketStream, asyncio.Future[None]] = {}
         self._idle: dict[SocketStream, None] = {}  # With no admitted request, longest first.
         self._busy: Counter[SocketStream] = Counter()
@@ -114,6 +120,8 @@ class Router:
             if self._previews and (host := PreviewHost.of(caller.request)):
                 async with self._previews.admit(host, caller.request, self._authorizer) as (target, origin):
                     await send(target, origin)
+            elif self._guest_services and await self._guest_services.takes(caller.request, client):
+                await self._guest_services.forward(caller, client)
             else:
                 target, token = route_of(caller.request)
                 async with self._authorizer.admit(token, target.atespace):

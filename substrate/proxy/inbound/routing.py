@@ -25,7 +25,6 @@ def route_of(request: Request) -> tuple[Target, str]:
     actor = _single(ours, "ate-target-actor")
     if not actor:
         raise InvalidArgument("name the actor in the header 'ate-target-actor: ATESPACE/NAME'")
-    atespace, name = actor.split("/", 1) if "/" in actor else (DEFAULT_ATESPACE, actor)
     port = _single(ours, "ate-target-port")
     if port and not (port.isdecimal() and len(port) <= 5 and 0 < int(port) < 65536):
         raise InvalidArgument(f"ate-target-port {port[:80]!r} is not valid: use a number from 1 to 65535")
@@ -35,8 +34,13 @@ def route_of(request: Request) -> tuple[Target, str]:
             f"{ROLLBACKS_KEY} {seen[:80]!r} is not valid: send the number from an earlier reply"
         )
     id, token = _single(ours, "ate-target-id"), _single(ours, "ate-token")
-    names = check_name(atespace, "atespace"), check_name(name, "actor name")
-    return Target(*names, int(port or 0), int(seen) if seen else None, id), token
+    return Target(*actor_named(actor), int(port or 0), int(seen) if seen else None, id), token
+
+
+def actor_named(header: str) -> tuple[str, str]:
+    """The atespace and name in an `ate-target-actor` header."""
+    atespace, name = header.split("/", 1) if "/" in header else (DEFAULT_ATESPACE, header)
+    return check_name(atespace, "atespace"), check_name(name, "actor name")
 
 
 def _single(headers: Headers, name: str) -> str:

@@ -1,0 +1,1 @@
+"""AX's guest services, through which its own `ax ssh` runs commands in a Task that has `debug`."""
