@@ -232,7 +232,10 @@ def _response(call: Call, answer: Answer) -> Json:
     output: list[Json] = [
         {"type": "message", "id": "msg_1", "role": "assistant", "status": "completed", "content": [text]}
     ]
-    if answer.tool:
+    if answer.tool and answer.tool[0] == "tool_search":
+        search = {"type": "tool_search_call", "call_id": f"call_{call.turn}", "execution": "client"}
+        output.append(search | {"arguments": answer.tool[1]})
+    elif answer.tool:
         use = {"type": "function_call", "id": f"fc_{call.turn}", "call_id": f"call_{call.turn}"}
         use |= {"name": answer.tool[0], "arguments": json.dumps(answer.tool[1])}
         output.append(use | ({"namespace": answer.namespace} if answer.namespace else {}))
