@@ -32,29 +32,25 @@ class ProcessTree:
         if self._stopped:
             return self._stopped
         # A listing reads a file for every thread, so it is reused while no process has been made.
-        made, now = _read("/proc/loadavg").split()[4], time.monotonic()
+        made, now = read_proc("/proc/loadavg").split()[4], time.monotonic()
         if made != self._listing[0] or now > self._listing[1]:
             found = [self.root]
             for pid in found:
-                found += _children(pid)
+                found += children_of(pid)
             self._listing = made, now + LISTING_SECONDS, found
         return self._listing[2]
 
-    def stop(self, exempt: Callable[[int], Container[int]] = lambda _: ()) -> None:
-        """Send SIGSTOP to all but those that `exempt` names when it is given the root."""
-        if self._stopped:
-            return
-        # The root goes first, so that it starts nothing that the listing would miss.
-        _signal(self.root, signal.SIGSTOP)
-        self._stopped = self.members()
-        left_running = exempt(self.root)
-        for pid in self._stopped[1:]:
-            if pid not in left_running:
-                _signal(pid, signal.SIGSTOP)
+    def stop(self) -> None:
+        if not self._stopped:
+            # The root goes first, so that it starts nothing that the listing would miss.
+            send_signal(self.root, signal.SIGSTOP)
+            self._stopped = self.members()
+            for pid in self._stopped[1:]:
+                send_signal(pid, signal.SIGSTOP)
 
     def resume(self) -> None:
         for pid in reversed(self._stopped):
-            _signal(pid, signal.SIGCONT)
+            send_signal(pid, signal.SIGCONT)
         self._stopped = []
 
     def cpu_seconds(self) -> float:
@@ -75,7 +71,7 @@ class ProcessTree:
 
     def is_killed(self) -> bool:
         """Whether the root is dead or has SIGKILL pending. Its descriptors stay open for a moment."""
-        pending = re.search(rb"^ShdPnd:\s*(\w+)", _read(f"/proc/{self.root}/status"), re.MULTILINE)
+        pending = re.search(rb"^ShdPnd:\s*(\w+)", read_proc(f"/proc/{self.root}/status"), re.MULTILINE)
         return pending is None or bool(int(pending[1], 16) >> (signal.SIGKILL - 1) & 1)
 
     def send_kill(self) -> None:
@@ -116,29 +112,15 @@ def _has_active_thread(pid: int) -> bool:
     return False
 
 
-def gvisor_helpers(root: int) -> set[int]:
-    """The processes that only make system calls for gVisor's kernel, which must not be stopped.
-
-    A stop interrupts their wait for a seccomp notification. After two, a current gVisor takes one for dead,
-    and kills the program that it serves. Programs run in their children, or in older releases their threads.
-    """
-    helpers = set()
-    for pid in _children(root):
-        with suppress(OSError):
-            if len(os.listdir(f"/proc/{pid}/task")) == 1:
-                helpers.add(pid)
-    return helpers
-
-
 def private_memory(pid: int) -> int:
     """A process's resident bytes that are neither shared nor a mapped file."""
-    pages = _read(f"/proc/{pid}/statm").split()
+    pages = read_proc(f"/proc/{pid}/statm").split()
     return (int(pages[1]) - int(pages[2])) * PAGE_BYTES if pages else 0
 
 
 def lacks_descriptors(pid: int, wanted: int) -> bool:
     with suppress(OSError):
-        if limit := re.search(rb"Max open files +(\d+)", _read(f"/proc/{pid}/limits")):
+        if limit := re.search(rb"Max open files +(\d+)", read_proc(f"/proc/{pid}/limits")):
             return len(os.listdir(f"/proc/{pid}/fd")) + wanted > int(limit[1])
     return False
 
@@ -164,22 +146,22 @@ def deleted_bytes(pid: int, ignored: Container[str] = ()) -> int:
     return sum(file.st_blocks * 512 for file in deleted_files(pid, ignored) if not file.st_nlink)
 
 
-def _children(pid: int) -> list[int]:
+def children_of(pid: int) -> list[int]:
     found: list[int] = []
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
-            found += map(int, _read(f"/proc/{pid}/task/{thread}/children").split())
+            found += map(int, read_proc(f"/proc/{pid}/task/{thread}/children").split())
     return found
 
 
-def _signal(pid: int, number: int) -> None:
+def send_signal(pid: int, number: int) -> None:
     with suppress(ProcessLookupError):
         os.kill(pid, number)
 
 
 def machine_is_quiet() -> bool:
     """Whether at most half the cores have something to run right now. The caller counts as one."""
-    runnable = int(_read("/proc/loadavg").split()[3].partition(b"/")[0])
+    runnable = int(read_proc("/proc/loadavg").split()[3].partition(b"/")[0])
     return runnable <= max(1, (os.cpu_count() or 1) // 2)
 
 
@@ -188,7 +170,7 @@ def machine_is_busy() -> bool:
     return not machine_is_quiet()
 
 
-def _read(path: str) -> bytes:
+def read_proc(path: str) -> bytes:
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -208,4 +190,4 @@ def _cpu_seconds(pids: list[int]) -> float:
 
 
 def _state(folder: str) -> bytes:
-    return _read(f"{folder}/stat").rpartition(b") ")[2][:1]
+    return read_proc(f"{folder}/stat").rpartition(b") ")[2][:1]

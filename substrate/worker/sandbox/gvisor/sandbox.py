@@ -21,6 +21,7 @@ from substrate.worker.sandbox.admission import Admission, image_bytes
 from substrate.worker.sandbox.cgroups import CpuLimits, lower_priority
 from substrate.worker.sandbox.gvisor import defects, deleted_files, filestores
 from substrate.worker.sandbox.gvisor.control_socket import CurrentContainer
+from substrate.worker.sandbox.gvisor.freezer import Freezer
 from substrate.worker.sandbox.gvisor.kernel_memory import KernelMemory
 from substrate.worker.sandbox.gvisor.layout import Layout
 from substrate.worker.sandbox.gvisor.renames import Renames, inherits_folders
@@ -28,7 +29,6 @@ from substrate.worker.sandbox.gvisor.runsc import Container, DeletedFilesError, 
 from substrate.worker.sandbox.process_tree import (
     ProcessTree,
     deleted_bytes,
-    gvisor_helpers,
     lacks_descriptors,
     machine_is_busy,
     private_memory,
@@ -85,6 +85,7 @@ class GvisorSandbox:
             tmp.mkdir()
             async with self._admission.permit(OWN_COST, machine_is_busy):
                 self._processes = ProcessTree(await self._container.create(guests_end, errors))
+            self._freezer = Freezer(self._processes)
             self._filestores = filestores.find(self._tree.root)
             await asyncio.to_thread(lower_priority, self._tree.members(), cgroups)
             await self._container.add_outside_addresses()
@@ -169,10 +170,12 @@ class GvisorSandbox:
             self._paused = False
 
     def freeze(self) -> None:
-        self._tree.stop(gvisor_helpers)
+        self._require_processes()
+        self._freezer.freeze()
 
     def thaw(self) -> None:
-        self._tree.resume()
+        self._require_processes()
+        self._freezer.thaw()
         if self._renames:
             self._renames.resume()
 
@@ -222,6 +225,8 @@ class GvisorSandbox:
 
     async def destroy(self) -> None:
         processes, self._processes = self._processes, None
+        if processes:
+            self._freezer.forget()
         if processes and self._paused and not self._confined:
             # It can touch no file again, so nobody need wait while the kernel takes back its memory.
             processes.send_kill()
@@ -232,6 +237,9 @@ class GvisorSandbox:
 
     @property
     def _tree(self) -> ProcessTree:
+        return self._require_processes()
+
+    def _require_processes(self) -> ProcessTree:
         if not self._processes:
             raise SandboxError("the sandbox has ended")
         return self._processes

@@ -20,9 +20,10 @@ from pathlib import Path
 from substrate.provision.gvisor import Runsc, identify
 from substrate.worker.sandbox import SandboxError, mounts
 from substrate.worker.sandbox.gvisor.control_socket import container_for
+from substrate.worker.sandbox.gvisor.freezer import Freezer
 from substrate.worker.sandbox.gvisor.layout import PYTHON, Layout
 from substrate.worker.sandbox.gvisor.runsc import Container
-from substrate.worker.sandbox.process_tree import ProcessTree, gvisor_helpers
+from substrate.worker.sandbox.process_tree import ProcessTree
 
 ANSWER_SECONDS = 30
 FREEZES, FREEZE_SECONDS = 10, 0.005
@@ -58,10 +59,11 @@ async def self_test(build: Runsc, runtime: Path, folder: Path) -> None:
     async with _sandbox(build, folder, "first") as (container, channel, processes):
         await container.start()
         _expect(channel, word, word, "after the start")
+        freezer = Freezer(processes)
         for _ in range(FREEZES):
-            processes.stop(gvisor_helpers)
+            freezer.freeze()
             await asyncio.sleep(FREEZE_SECONDS)
-            processes.resume()
+            freezer.thaw()
             await asyncio.sleep(FREEZE_SECONDS)
         await container.pause()
         await container.checkpoint(folder / "ram")
