@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from bench.counters import Counter, counters
 from bench.harness import Bench, timed
+from bench.maintenance import Maintenance
 from bench.usage import family, total
 from scheduler import RedisRecords
 from scheduler.records.protocol import Change
@@ -38,6 +39,8 @@ REAL = 4
 BATCH = 500
 PAUSE = 0.1
 TARGET = 1.2
+MANY = 1_000_000
+LONGEST_STALL_MS, WAKE_BESIDE_MAINTENANCE = 10, 2
 
 
 def _new_id() -> str:
@@ -79,7 +82,8 @@ class Population:
         self._redis.start()
         cleanup.callback(self._redis.stop)
         home = bench.scratch / f"home-{count}"
-        cluster = ThrowawayCluster(home=home, redis=self._redis.url, store=bench.s3.url(), workers=1, slots=4)
+        store = bench.s3.url()
+        cluster = ThrowawayCluster(home=home, redis=self._redis.url, store=store, workers=1, slots=4)
         with cluster, Client(Endpoint.of_home(home)) as client:
             self._real = counters(client, REAL)
             for counter in self._real:
@@ -97,6 +101,9 @@ class Population:
         for counter in self._real:
             counter.actor = self._client.get(counter.actor.name)
         self._page = ""
+        self.maintenance = Maintenance(
+            home, self._redis.url, store, self._server, self._control, self.wake, 2 if bench.quick else 30
+        )
 
     def cpu_seconds(self) -> float:
         return total(family(self._server) + family(self._redis.pid), lambda each: sum(each.cpu_times()[:2]))
@@ -128,7 +135,7 @@ def run(bench: Bench) -> None:
     idle_seconds = 2 if bench.quick else 15
     times: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
     with ExitStack() as cleanup:
-        few, many = both = [Population(bench, n, cleanup) for n in (1000, 5000 if bench.quick else 1_000_000)]
+        few, many = both = [Population(bench, n, cleanup) for n in (1000, 5000 if bench.quick else MANY)]
         for name, step, rounds in steps:
             for number in range(rounds):
                 for population in both:
@@ -140,6 +147,8 @@ def run(bench: Bench) -> None:
             100 * (each.cpu_seconds() - start) / idle_seconds
             for each, start in zip(both, before, strict=True)
         ]
+        jobs = Maintenance.backup, Maintenance.collection, Maintenance.check, Maintenance.restore
+        costs = {job.__name__: [job(population.maintenance) for population in both] for job in jobs}
 
     label, baseline = f"{many.count:,} suspended actors", f"{few.count:,}"
     each = (many.redis_bytes - few.redis_bytes) / (many.count - few.count)
@@ -148,3 +157,13 @@ def run(bench: Bench) -> None:
         ours, theirs = (median(times[name, population.count]) for population in (many, few))
         bench.compare(f"{label}: {name}, p50", "ms", ours, theirs, baseline, at_most=TARGET)
     bench.compare(f"{label}: idle CPU", "% of a core", idle[1], idle[0], baseline, at_most=TARGET)
+    undisturbed = median(times["gvisor, cached: wake", many.count])
+    for job, (small, large) in costs.items():
+        name = f"{label}: {job}"
+        bench.compare(f"{name}, Redis's longest command", "ms", large.stall, small.stall, baseline)
+        bench.compare(f"{name}, the same against its limit", "ms", large.stall, at_most=LONGEST_STALL_MS)
+        bench.compare(f"{name}, duration", "s", large.seconds)
+        if large.wakes:
+            wake, limit = median(large.wakes), WAKE_BESIDE_MAINTENANCE
+            bench.compare(f"{name}, wake, p50", "ms", wake, undisturbed, "undisturbed", at_most=limit)
+            bench.compare(f"{name}, the server's growth", "MiB", large.growth)

@@ -37,9 +37,9 @@ from scheduler.fleet import (
     WorkerInfo,
 )
 from scheduler.policy import Policy, Quota
+from scheduler.records.prefix import KEY_PREFIX
 from scheduler.records.protocol import Records
 from scheduler.records.redis import RedisRecords, WorkerLease
-from scheduler.records.scripts import KEY_PREFIX
 from scheduler.scheduler import Scheduler
 from scheduler.views import Event, Grant, Observer, ResidentView, Stats, WorkerView
 

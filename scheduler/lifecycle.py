@@ -120,6 +120,13 @@ class Rollback(Step, frozen=True):
     needs_timer_wakes: bool = False
 
 
+class WentBack(Step, frozen=True):
+    """The actor once reached `epoch`, in writes that the records have lost."""
+
+    epoch: int
+    reason: str
+
+
 class Reboot(Step, frozen=True):
     spec: bytes
     memory: int
@@ -371,6 +378,19 @@ def _rollback(actor: Actor, event: Rollback, now: float) -> Actor:
     return _parked(actor, now)
 
 
+def _went_back(actor: Actor, event: WentBack, now: float) -> Actor:
+    if event.epoch <= actor.epoch:
+        return actor
+    return replace(
+        actor,
+        epoch=event.epoch,
+        incarnation=actor.incarnation + 1 + event.epoch - actor.epoch,  # Past any that a lost activation had.
+        rollbacks=actor.rollbacks + 1,
+        rollback_reason=event.reason,
+        last_error=event.reason,
+    )
+
+
 def _reboot(actor: Actor, event: Reboot, now: float) -> Actor:
     # The RAM in its checkpoints belongs to the old spec too.
     stale_ram = event.spec != actor.spec
@@ -433,6 +453,7 @@ _TABLE: list[tuple[type[Step], tuple[State, ...], Rule]] = [
     (Postpone, (_SUSPENDED,), _postpone),
     (Defer, (_SUSPENDED,), _defer),
     (Reboot, (_SUSPENDED,), _reboot),
+    (WentBack, (_SUSPENDED,), _went_back),
     (Keep, (_SUSPENDED, _RUNNING), _keep),
     (Rollback, (_SUSPENDED, _RUNNING), _rollback),
     (Drop, _ALIVE, _drop),

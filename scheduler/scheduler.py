@@ -99,11 +99,18 @@ class Scheduler:
     # Leading
 
     async def start(
-        self, address: str = "", quotas: Callable[[], Awaitable[Mapping[str, Quota]]] | None = None
+        self,
+        address: str = "",
+        quotas: Callable[[], Awaitable[Mapping[str, Quota]]] | None = None,
+        hold: Callable[[], Awaitable[str]] | None = None,
     ) -> None:
-        """Wait to lead, publish `address`, read the `quotas`, and take over what the last leader left."""
+        """Wait to lead, publish `address`, read the `quotas`, and take over what the last leader left.
+
+        If `hold` gives a reason, no actor starts or expires until `end_hold`.
+        """
         try:
             await self._lead.acquire(address)
+            self._waker.held = await hold() if hold else ""
             for atespace, quota in (await quotas() if quotas else {}).items():
                 self.set_quota(atespace, quota)
             await self._lead.result(self._lead.spawn(self._monitor.take_over()))
@@ -111,7 +118,13 @@ class Scheduler:
             await self.stop()
             raise
         self._lead.keep_running(self._saves.run())
-        self._lead.keep_running(self._timers.run())
+        if not self._waker.held:
+            self._lead.keep_running(self._timers.run())
+
+    def end_hold(self) -> None:
+        if self._waker.held:
+            self._waker.held = ""
+            self._lead.keep_running(self._timers.run())
 
     async def stop(self) -> None:
         """Give up the lease, and leave the actors as they are."""
@@ -341,6 +354,11 @@ class Scheduler:
         """
         step, then = lifecycle.Rollback(snapshot, needs_timer_wakes), [_update(annotations=annotations)]
         await self._operate(id, lambda entry: self._operations.rollback(entry, step, then))
+
+    async def went_back(self, id: str, epoch: int, reason: str) -> bool:
+        """Count a rollback if the record lacks an `epoch` that the actor reached. False while resident."""
+        step = lifecycle.WentBack(epoch, reason)
+        return await self._operate(id, lambda entry: self._operations.went_back(entry, step))
 
     async def fork(
         self,

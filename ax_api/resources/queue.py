@@ -13,6 +13,7 @@ from redis.asyncio import Redis
 
 from ax_api.resources.records import Key
 from substrate.storage import keys
+from substrate.storage.moment import logged_script
 
 GROUP = "controllers"
 LEASE_SECONDS = 8.0
@@ -162,5 +163,5 @@ class WorkQueue:
 
     async def _run(self, script: str, *arguments: str | bytes | float) -> object:
         if script not in self._scripts:
-            self._scripts[script] = self._redis.register_script(_PRELUDE + script)
+            self._scripts[script] = logged_script(self._redis, _PRELUDE + script)
         return await self._scripts[script](_KEYS, [self._name, *arguments])

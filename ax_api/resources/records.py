@@ -20,14 +20,13 @@ from redis.asyncio import Redis
 from ax_api.proto import ax_pb2 as ax
 from substrate.errors import Incompatible, NotFound
 from substrate.storage import keys
+from substrate.storage.moment import logged_script
 
 FORMAT = 1
 EVERY_ATESPACE = "*"
 
 BATCH = 200
 _WRITTEN = 1
-_AFTER_THE_BACKUP = -1  # A new record is a new key, so it waits while a backup lists the keys.
-_BACKUP_POLL_SECONDS = 0.05
 _GATHER_SECONDS = 0.1  # Changes that come close together are read together.
 
 R = TypeVar("R", ax.Task, ax.Workspace, ax.Gateway, ax.Model)
@@ -35,13 +34,12 @@ R = TypeVar("R", ax.Task, ax.Workspace, ax.Gateway, ax.Model)
 Announce = Literal["saved", "touched", ""]
 
 _WRITE = """
-local clock, work, backup_starting, whole_index = unpack(KEYS, 1, 4)
+local clock, work, whole_index = unpack(KEYS, 1, 3)
 local format, by_user, channel, version = unpack(ARGV, 1, 4)
 local function write(record, own_index, key, expected, body, notes)
   local found = redis.call('HGET', record, 'version') or ''
   if found == version then return 1 end
   if found ~= expected then return 0 end
-  if found == '' and redis.call('EXISTS', backup_starting) == 1 then return -1 end
   if body == '' then
     redis.call('DEL', record)
     redis.call('ZREM', own_index, key)
@@ -60,7 +58,7 @@ local function write(record, own_index, key, expected, body, notes)
 end
 local results = {}
 for n = 1, #ARGV / 4 - 1 do
-  results[n] = write(KEYS[2 * n + 3], KEYS[2 * n + 4], unpack(ARGV, 4 * n + 1, 4 * n + 4))
+  results[n] = write(KEYS[2 * n + 2], KEYS[2 * n + 3], unpack(ARGV, 4 * n + 1, 4 * n + 4))
 end
 return results
 """
@@ -218,7 +216,7 @@ def require_readable(what: object, stored_format: int) -> None:
 class Records:
     def __init__(self, redis: Redis) -> None:
         self._redis: Any = redis
-        self._script = redis.register_script(_WRITE)
+        self._script = logged_script(redis, _WRITE)
         self._followers: dict[Key, set[asyncio.Event]] = {}
         self._listeners: set[Callable[[Key | None], None]] = set()  # None: anything may have changed.
 
@@ -318,8 +316,6 @@ class Records:
                         new.version = version
             results = await self._write(writes, version, announce) if writes else []
             pending = [write.key for write, result in zip(writes, results, strict=True) if result != _WRITTEN]
-            if _AFTER_THE_BACKUP in results:
-                await asyncio.sleep(_BACKUP_POLL_SECONDS)
         return edited
 
     async def save_if_latest(self, record: TaskRecord) -> bool:
@@ -377,7 +373,7 @@ class Records:
 
     async def _write(self, writes: Sequence[_Write], version: str, announce: Announce) -> list[int]:
         whole_index = keys.api_index(writes[0].key.kind, EVERY_ATESPACE)
-        touched = [keys.API_CLOCK, keys.API_WORK, keys.BACKUP_STARTING, whole_index]
+        touched = [keys.API_CLOCK, keys.API_WORK, whole_index]
         arguments: list[str | bytes | int] = [FORMAT, announce, keys.API_CHANGES, version]
         for key, expected, body, notes in writes:
             touched += keys.api_record(*key), keys.api_index(key.kind, key.atespace)

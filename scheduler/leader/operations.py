@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scheduler import lifecycle
-from scheduler.actor import Actor
+from scheduler.actor import Actor, State
 from scheduler.errors import Invalid, NoCapacity, NotFound, SuspendFailed, Timeout
 from scheduler.fleet import Reason, Saved
 from scheduler.leader.activations import Activations, require_present
@@ -145,6 +145,16 @@ class Operations:
             if activation is not None:
                 self._placer.vacate(activation)
             self._lead.emit(Event("rolled-back", entry.actor, "requested"))
+
+    async def went_back(self, entry: Entry, step: lifecycle.WentBack) -> bool:
+        async with entry.lock:
+            if step.epoch <= entry.actor.epoch:
+                return True
+            if entry.actor.state is not State.SUSPENDED:
+                return False
+            await self._actors.apply(entry, step)
+            self._lead.emit(Event("rolled-back", entry.actor, step.reason, lost_work=True))
+            return True
 
     async def fork(self, entry: Entry, blanks: Sequence[Actor]) -> list[Actor]:
         rollbacks = entry.actor.rollbacks

@@ -55,6 +55,7 @@ class Waker:
     _calls: WorkerCalls
     _activations: Activations
     closed: bool = False  # For a shutdown. Callers wait until it is called off or made final.
+    held: str = ""  # Why no actor may start for now. Callers are refused with it.
     _final: bool = False
     _deferred: dict[Entry, None] = field(default_factory=dict)  # The actors that those callers wait for.
 
@@ -91,8 +92,8 @@ class Waker:
             return entry.activation, self._pin(entry.activation)
         self._lead.require_records()
         require_present(entry)
-        if self._final:
-            raise Unavailable(_CLOSED)
+        if self._final or self.held:
+            raise Unavailable(self.held or _CLOSED)
         waiter = Waiter(asyncio.get_running_loop().create_future(), worker, boot)
         entry.waiters[waiter] = None
         if entry.ticket is not None and (entry.ticket.timer_wake or worker or boot):
@@ -221,7 +222,7 @@ class Waker:
             self._refuse(entry, Unavailable(_CLOSED))
         elif self.closed and entry.waiters:
             self._deferred[entry] = None
-        if self.closed or (not entry.waiters and (actor.retry_at or 0) > self._lead.wall()):
+        if self.closed or self.held or (not entry.waiters and (actor.retry_at or 0) > self._lead.wall()):
             wake_reason, entry.wake_reason = entry.wake_reason, WakeReason.NONE
             if wake_reason >= WakeReason.DATA:
                 await self._actors.apply(entry, lifecycle.ScheduleWake())

@@ -167,8 +167,12 @@ class RedisRecords:
         return [(id.decode(), float(at)) for id, at in zip(found[::2], found[1::2], strict=True)]
 
     async def pins(self) -> dict[str, str]:
-        found = await self._read("HGETALL", KEY["pins"])
-        return {holder.decode(): snapshot.decode() for holder, snapshot in found.items()}
+        pins: dict[str, str] = {}
+        cursor = None
+        while cursor != 0:
+            cursor, page = await self._read("HSCAN", KEY["pins"], cursor or 0, "COUNT", 500)
+            pins.update((holder.decode(), snapshot.decode()) for holder, snapshot in page.items())
+        return pins
 
     async def referenced(self, snapshots: Sequence[str]) -> set[str]:
         counts = await self._read("HMGET", KEY["references"], *snapshots) if snapshots else []

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 
 from scheduler.actor import Actor, State, Timer
-from scheduler.records import codec
+from scheduler.records import codec, undo
+from scheduler.records.prefix import KEY_PREFIX
 from scheduler.records.protocol import Change, Refusal
 
 _NAMES = (
@@ -14,9 +15,8 @@ _NAMES = (
     *("references", "released", "pins"),
     *("workers", "beats", "draining"),
 )
-KEY_PREFIX = "{ax}:"  # Of every key in Redis. The braces are a hash tag, which keeps them in one slot.
 KEY = {name: KEY_PREFIX + name for name in _NAMES}
-KEYS = list(KEY.values())  # Every script is given them all.
+KEYS = [*KEY.values(), undo.KEY]  # Every script is given them all.
 
 _PRELUDE = "local K = {" + ", ".join(f"['{name}'] = KEYS[{i}]" for i, name in enumerate(_NAMES, 1)) + "}\n"
 DEPOSED = -1
@@ -75,7 +75,7 @@ return found
 
 # token, sequence, then for each change its length and its instructions, of four words each.
 # Redis does not roll back, so a change's comparisons all come before its first write.
-WRITE = f"""{_FENCED}
+WRITE = f"""{undo.PRELUDE}{_FENCED}
 local last = redis.call('HMGET', K.batch, 'sequence', 'answer')
 if last[1] and tonumber(last[1]) >= tonumber(ARGV[2]) then return cmsgpack.unpack(last[2]) end
 

@@ -38,6 +38,7 @@ from substrate.control.auth.guard import Guard
 from substrate.control.maintenance.checking import Check
 from substrate.control.maintenance.collecting import Collection
 from substrate.control.maintenance.image_collection import ImageCollection
+from substrate.control.maintenance.recovery import Recovery
 from substrate.control.metrics.gauges import read_gauges
 from substrate.control.metrics.held_bytes import HeldBytes
 from substrate.control.metrics.operations import Operations
@@ -110,6 +111,7 @@ class Leader:
                 part.on_event(event)
             on_event(event)
             operations.event(event)
+            recovery.on_event(event)
 
         events, late = Events(notify), _LateFleet(lambda: fleet)
         scheduler = Scheduler(RedisRecords(redis), cast(Fleet, late), policy, events)
@@ -148,6 +150,7 @@ class Leader:
         image_collection = ImageCollection(
             redis, repository, image_catalog, backups, lambda: scheduler.term, collection.refusal
         )
+        recovery = self._recovery = Recovery(redis, scheduler, repository, guard.tokens.load)
         new_check = partial(Check, scheduler, repository, redis, factory, backups, collection, image_catalog)
         self._quotas = Quotas(redis, scheduler, ledger)
         shared = guard, actors, scheduler
@@ -166,7 +169,9 @@ class Leader:
             ResourceMethods(*shared, factory, secrets, dialer),
             QuotaMethods(*shared, self._quotas, ledger.totals),
             TraceMethods(*shared, tracing.reader),
-            StoreMethods(*shared, collection, image_collection, backups, links, new_check, tracing.retention),
+            StoreMethods(
+                *shared, collection, image_collection, backups, links, new_check, tracing.retention, recovery
+            ),
         ]
         held = HeldBytes(redis)
         self.read_gauges = partial(read_gauges, settings, scheduler, actors, egress, held, tracing)
@@ -178,6 +183,7 @@ class Leader:
             attacher.run,
             collection.run,
             image_collection.run,
+            recovery.run,
             images.keep_evicting,
             held.run,
             *tracing.loops,
@@ -186,7 +192,7 @@ class Leader:
 
     async def start(self, address: str) -> None:
         """Wait until this server is elected, and then start its background work."""
-        await self.scheduler.start(address, self._quotas.load)
+        await self.scheduler.start(address, self._quotas.load, self._recovery.examine)
         await self.egress.start()  # At once: kept model calls must be back before any actor wakes.
         await self._tracing.writer.take_over()
         await self._guard.tokens.load()

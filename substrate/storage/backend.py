@@ -5,17 +5,21 @@ from __future__ import annotations
 import asyncio
 import re
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgspec
 from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.connection import AbstractConnection
+from redis.asyncio.connection import AbstractConnection, Connection
 from redis.exceptions import RedisError
 
 from snapshot import Repository, open_store
 from substrate.errors import SetupError
-from substrate.storage import keys, version
+from substrate.storage import keys, sentinel_url, version
 from substrate.storage.catalog import RedisCatalog
+from substrate.storage.lost_writes import Witness
+from substrate.storage.replicated import PrimaryConnection, ReplicatedRedis
+from substrate.storage.sentinels import Sentinels
+
+_POOL: dict[str, Any] = {"max_connections": 200, "socket_connect_timeout": 3}
 
 
 class Backend(msgspec.Struct, frozen=True):
@@ -57,24 +61,41 @@ class _Cancellable(AbstractConnection):
 
 async def connect_redis(url: str) -> Redis:
     # The parser would take a piece of such a password for the host or the port, and show it in an error.
-    if re.match(r"rediss?://.*[/?#\[\]].*@", url):
+    if re.match(r"(?!unix:)[\w+]+://.*[/?#\[\]].*@", url):
         raise SetupError("the Redis URL is not valid: percent-encode its password, such as %2F for /")
     try:
-        # A pool made from a URL never sends a command again, which our scripts rely on.
-        pool = BlockingConnectionPool.from_url(url, max_connections=200, socket_connect_timeout=3)
-        pool.connection_class = type("Connection", (_Cancellable, pool.connection_class), {})
-        redis = Redis.from_pool(pool)
+        redis = _through_sentinels(url) if sentinel_url.is_sentinel_url(url) else _direct(url)
     except ValueError as error:
         raise SetupError(f"the Redis URL is not valid: {error}") from None
     try:
+        if isinstance(redis, ReplicatedRedis):
+            await redis.sentinels.start()
         await redis.ping()
-    except RedisError as error:
+    except BaseException as error:
         await redis.aclose()
-        raise SetupError(f"cannot use Redis at {redis_address(url)}: {error}") from None
+        if isinstance(error, RedisError):
+            raise SetupError(f"cannot use Redis at {redis_address(url)}: {error}") from None
+        raise
+    return redis
+
+
+def _direct(url: str) -> Redis:
+    # A client that is given its pool never sends a command again, which our scripts rely on.
+    pool = BlockingConnectionPool.from_url(url, **_POOL)
+    pool.connection_class = type("Connection", (_Cancellable, pool.connection_class), {})
+    return Redis.from_pool(pool)
+
+
+def _through_sentinels(url: str) -> Redis:
+    parsed = sentinel_url.parse(url)
+    sentinels, options = Sentinels(parsed), _POOL | parsed.redis_options
+    bases = _Cancellable, PrimaryConnection, options.pop("connection_class", Connection)
+    connection = type("Connection", bases, {"sentinels": sentinels, "witness": Witness()})
+    redis = ReplicatedRedis.from_pool(BlockingConnectionPool(connection_class=connection, **options))
+    redis.sentinels = sentinels
     return redis
 
 
 def redis_address(url: str) -> str:
     """The address in a valid Redis URL, without its password, for use in messages."""
-    parts = urlsplit(url)
-    return parts.netloc.rpartition("@")[2] + parts.path
+    return re.split("[?#]", url.partition("://")[2])[0].rpartition("@")[2]

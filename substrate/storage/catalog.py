@@ -10,6 +10,7 @@ from redis.exceptions import RedisError
 
 from snapshot import CatalogState, Location, NewerFormat, Publication, StoreError, WrongCatalog
 from substrate.storage import keys
+from substrate.storage.moment import logged_script
 from substrate.system.background import Background
 
 _VERSION = 1
@@ -21,7 +22,8 @@ _KEYS = [
     keys.STORE_CONDEMNED,
     keys.STORE_SPARSE,
 ]
-_BATCH = 200
+# Redis serves nobody else during a call, so each is kept to about a millisecond.
+_FORGOTTEN_AT_ONCE, _PACKS_AT_ONCE = 40, 200
 _CALLS_AT_ONCE = 32
 
 # Pack names are hex in calls, and binary elsewhere. Records are MessagePack, with sizes in 256-byte units:
@@ -112,6 +114,7 @@ function calls.register(binding, name, size, ids, acknowledged)
   if redis.call('HEXISTS', packs, pack) == 1 or redis.call('ZSCORE', condemned, pack) then return 1 end
   hear_of(pack)
   redis.call('HINCRBY', state, 'registrations', 1)
+  if is_logging then redis.pcall('HINCRBY', undo, 'registrations', 1) end
   local record = {units(size), 0, 0}
   for _, id in ipairs(ids) do
     local snapshot = load(snapshots, id) or {0, 0}
@@ -178,7 +181,7 @@ function calls.forget(ids)
 end
 
 function calls.snapshots(cursor)
-  local page, ids = redis.call('HSCAN', snapshots, cursor, 'COUNT', 500), {}
+  local page, ids = redis.call('HSCAN', snapshots, cursor, 'COUNT', 200), {}
   for i = 1, #page[2], 2 do ids[#ids + 1] = page[2][i] end
   return {page[1], ids}
 end
@@ -202,7 +205,7 @@ function calls.take_sparse(age, dead_bytes)
 end
 
 function calls.queue_sparse(cursor)
-  local page = redis.call('HSCAN', packs, cursor, 'COUNT', 500)
+  local page = redis.call('HSCAN', packs, cursor, 'COUNT', 200)
   for i = 1, #page[2], 2 do
     local record = cmsgpack.unpack(page[2][i + 1])
     if is_worth_queueing(record) then redis.call('ZADD', sparse, 'NX', now(), page[2][i]) end
@@ -245,7 +248,7 @@ class RedisCatalog:
     """Which snapshots use which packs of the store, kept in Redis. Implements `snapshot.Catalog`."""
 
     def __init__(self, redis: Redis) -> None:
-        self._script = redis.register_script(_SCRIPT)
+        self._script = logged_script(redis, _SCRIPT)
         self._waiting: list[tuple[msgspec.Raw, asyncio.Future[Any]]] = []
         self._background = Background()
         self._sender: asyncio.Task[None] | None = None
@@ -275,8 +278,8 @@ class RedisCatalog:
         return Location(*found) if found else None
 
     async def forget(self, snapshots: Sequence[str]) -> None:
-        for start in range(0, len(snapshots), _BATCH):
-            await self._call("forget", snapshots[start : start + _BATCH])
+        for start in range(0, len(snapshots), _FORGOTTEN_AT_ONCE):
+            await self._call("forget", snapshots[start : start + _FORGOTTEN_AT_ONCE])
 
     async def snapshots(self) -> AsyncIterator[Sequence[str]]:
         cursor = None
@@ -290,7 +293,7 @@ class RedisCatalog:
         return list(await self._call("condemned", age, limit))
 
     async def deleted(self, packs: Sequence[bytes]) -> None:
-        await self._call("deleted", [pack.hex() for pack in packs])
+        await self._call_for_packs("deleted", packs)
 
     async def take_sparse(self, age: float, dead_bytes: int) -> tuple[bytes, list[str]] | None:
         while found := await self._call("take_sparse", age, dead_bytes):
@@ -307,16 +310,24 @@ class RedisCatalog:
         return bool(await self._call("resize", pack.hex(), size))
 
     async def unrecorded(self, packs: Sequence[bytes]) -> list[bytes]:
-        return list(await self._call("unrecorded", [pack.hex() for pack in packs]))
+        return await self._call_for_packs("unrecorded", packs)
 
     async def unheard_of(self, packs: Sequence[bytes]) -> list[bytes]:
-        return list(await self._call("unheard_of", [pack.hex() for pack in packs]))
+        return await self._call_for_packs("unheard_of", packs)
 
     async def mark_outdated(self) -> None:
         await self._call("mark_outdated")
 
     async def adopt(self, packs: Sequence[bytes]) -> None:
-        await self._call("adopt", [pack.hex() for pack in packs])
+        await self._call_for_packs("adopt", packs)
+
+    async def _call_for_packs(self, name: str, packs: Sequence[bytes]) -> list[bytes]:
+        found: list[bytes] = []
+        for start in range(0, len(packs) or 1, _PACKS_AT_ONCE):
+            found += (
+                await self._call(name, [pack.hex() for pack in packs[start : start + _PACKS_AT_ONCE]]) or ()
+            )
+        return found
 
     def _call(self, name: str, *arguments: object) -> asyncio.Future[Any]:
         reply = asyncio.get_running_loop().create_future()

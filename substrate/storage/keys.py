@@ -6,9 +6,8 @@ All share one hash tag, so a script may use any of them together.
 
 from __future__ import annotations
 
-from scheduler.records.scripts import KEY_PREFIX
-
-_NOT_A_RECORD = KEY_PREFIX.replace(":", "-")  # The same hash tag, but outside ALL_RECORDS.
+from scheduler.records.prefix import KEY_PREFIX
+from scheduler.records.prefix import NOT_A_RECORD as _NOT_A_RECORD
 
 ALL_RECORDS = f"{KEY_PREFIX}*"  # A pattern for the keys that backups and restores cover.
 VERSION = f"{KEY_PREFIX}version"  # The version of the records as a whole.
@@ -59,8 +58,11 @@ API_CONTROLLERS = f"{KEY_PREFIX}api:controllers"  # Controller -> when its lease
 API_LOCKS = f"{KEY_PREFIX}api:locks"  # Resource -> the controller that has locked it.
 
 BACKUPS = f"{KEY_PREFIX}backups"  # Name -> when it was taken.
-# While it exists, writers of new keys wait, so that a backup can finish listing the keys.
-BACKUP_STARTING = f"{_NOT_A_RECORD}backup-starting"
+
+# Fail-overs. `history` is the primary that last lost writes, `reason` stays until that is accepted, and
+# `compared` is the primary that was last compared with the store.
+LOST_WRITES = f"{_NOT_A_RECORD}lost-writes"
+REACHED_EPOCHS = f"{_NOT_A_RECORD}reached-epochs"  # Actor -> the highest epoch that some process remembers.
 
 
 def api_record(kind: str, atespace: str, name: str) -> str:
@@ -93,6 +95,6 @@ def deleting_image(store_key: str) -> str:
     return f"{_NOT_A_RECORD}deleting:{store_key}"
 
 
-def backup_copy_prefix(name: str) -> str:
-    """Followed by a record's key, names its temporary copy while the backup is read."""
-    return f"{_NOT_A_RECORD}copy:{name}:"
+def write_count(client: str) -> str:
+    """How many writes one client has made through Sentinel."""
+    return f"{_NOT_A_RECORD}writes:{client}"

@@ -9,15 +9,18 @@ from redis.asyncio import Redis
 
 from substrate.errors import Incompatible, NotFound
 from substrate.storage import keys
+from substrate.storage.moment import logged_script
 
 Record = TypeVar("Record", bound=msgspec.Struct)
 
 VERSION = 1
+_WRITE = "return redis.call(ARGV[1], KEYS[1], unpack(ARGV, 2))"
 
 
 class Table(Generic[Record]):
     def __init__(self, redis: Redis, kind: str, record: type[Record]) -> None:
         self._redis, self._kind, self._key = redis, kind, keys.TABLES[kind]
+        self._script = logged_script(redis, _WRITE)
         self._decoder = msgspec.msgpack.Decoder(record)
 
     async def find(self, atespace: str, name: str) -> Record | None:
@@ -30,13 +33,13 @@ class Table(Generic[Record]):
         return record
 
     async def add(self, atespace: str, name: str, record: Record) -> bool:
-        return bool(await self._redis.hsetnx(self._key, f"{atespace}/{name}", _encode(record)))
+        return bool(await self._write("HSETNX", f"{atespace}/{name}", _encode(record)))
 
     async def put(self, atespace: str, name: str, record: Record) -> None:
-        await self._redis.hset(self._key, f"{atespace}/{name}", _encode(record))
+        await self._write("HSET", f"{atespace}/{name}", _encode(record))
 
     async def remove(self, atespace: str, name: str) -> None:
-        if not await self._redis.hdel(self._key, f"{atespace}/{name}"):
+        if not await self._write("HDEL", f"{atespace}/{name}"):
             raise self._missing(atespace, name)
 
     async def list(self, atespace: str | None) -> list[tuple[str, str, Record]]:
@@ -46,6 +49,9 @@ class Table(Generic[Record]):
         }
         rows = [(field.decode().partition("/"), stored) for field, stored in sorted(found.items())]
         return [(space, name, self._decode(stored)) for (space, _, name), stored in rows]
+
+    async def _write(self, *words: str | bytes) -> object:
+        return await self._script([self._key], words)
 
     def _decode(self, stored: bytes) -> Record:
         if stored[0] > VERSION:

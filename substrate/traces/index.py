@@ -12,10 +12,11 @@ from redis.asyncio import Redis
 
 from substrate.errors import Incompatible, Unavailable
 from substrate.storage import keys
+from substrate.storage.moment import logged_script
 from substrate.traces.segments import Head, TraceId
 
 VERSION = 1
-_PAGE = 500
+_PAGE = 200
 
 # A deposed leader's late write would drop the next one's lines. Running it twice does no harm.
 _WRITE = """
@@ -41,7 +42,7 @@ class TraceIndex:
     def __init__(self, redis: Redis) -> None:
         self._redis: Any = redis
         self._writer = secrets.token_hex(8)
-        self._script = self._redis.register_script(_WRITE)
+        self._script = logged_script(redis, _WRITE)
 
     async def take_over(self) -> list[TraceId]:
         """Fence off earlier leaders, and return the traces that they left with unsaved lines."""

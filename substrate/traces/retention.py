@@ -22,6 +22,7 @@ from substrate.traces.writer import OUTAGES
 CLOCK_SLACK_SECONDS = 60  # Between the server that wrote a segment and the one that took a backup.
 POLL_SECONDS, PERIOD_SECONDS = 300, 6 * 3600
 _BATCH = 1000
+_LISTED = 100_000  # The segments whose sizes a check keeps in memory. It reads the frames of the others.
 
 
 @dataclass
@@ -88,7 +89,8 @@ class Retention:
         return count
 
     async def check(self, read_data: bool) -> AsyncIterator[pb.Damage]:
-        sizes = await asyncio.to_thread(lambda: {found.key: found.size for found in self.store.list(FOLDER)})
+        listed = itertools.islice(self.store.list(FOLDER), _LISTED)
+        sizes = await asyncio.to_thread(lambda: {found.key: found.size for found in listed})
         async for heads in self.index.pages():
             for trace, head in heads.items():
                 key = FOLDER

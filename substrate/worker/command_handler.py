@@ -18,6 +18,7 @@ from substrate.model.error_mapping import as_user_error
 from substrate.net.link import Link
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.protocol import messages
+from substrate.storage import lost_writes
 from substrate.storage.images import StoredImages
 from substrate.system.background import Background
 from substrate.system.gc_tuning import return_memory_when_idle
@@ -223,6 +224,7 @@ class CommandHandler:
             launch, spec, sandbox_class, self._starter, self._snapshots, self._permits, self._dispatcher
         )
         self._activations[activation.activation_id] = activation
+        lost_writes.remember(activation.activation_id.actor, activation.activation_id.epoch)
         async with activation.lock:
             try:
                 return await self._dispatcher.start(activation)

@@ -24,6 +24,7 @@ def any_step(random, actor, now):
         lc.CommitFiles(epoch, Saved(flip(), frozenset(), flip(), 1, 2, 3)),
         lc.AbortSave(epoch, "cause", flip()),
         lc.Lose(epoch, "lost", flip()),
+        lc.WentBack(actor.epoch + random.choice([-1, 0, 2]), "lost"),
         lc.Pause(),
         lc.ScheduleWake(),
         lc.Postpone(30),
@@ -62,7 +63,10 @@ def test_every_step_keeps_the_invariants(seed):
     for before, event, after, now in walk(seed):
         if isinstance(event, lc.ActivationStep) and event.epoch != before.epoch:
             assert after is before
-        assert after.epoch == before.epoch + isinstance(event, lc.Place)
+        if isinstance(event, lc.WentBack) and event.epoch > before.epoch:
+            assert (after.epoch, after.rollbacks) == (event.epoch, before.rollbacks + 1)
+        else:
+            assert after.epoch == before.epoch + isinstance(event, lc.Place)
         if before.state is State.DELETING:
             assert after == before
         elif after.state is not State.DELETING:

@@ -15,6 +15,7 @@ from substrate.control.auth.tenancy import Caller, image_patterns
 from substrate.errors import AlreadyExists
 from substrate.model.token_hashes import digest_of
 from substrate.proto import control_pb2 as pb
+from substrate.storage import lost_writes
 from substrate.storage.table import Table
 
 PREFIX = "axt_"  # So that a scanner can find one that has leaked.
@@ -29,12 +30,14 @@ class StoredToken(msgspec.Struct):
 
 class Tokens:
     def __init__(self, redis: Redis, on_revoked: Callable[[Caller], None]) -> None:
-        self._table = Table(redis, "token", StoredToken)
+        self._redis, self._table = redis, Table(redis, "token", StoredToken)
         self._on_revoked = on_revoked
         self._callers: dict[bytes, Caller] = {}
         self._changing = asyncio.Lock()
 
     async def load(self) -> None:
+        if await lost_writes.reason(self._redis):
+            return  # Revoked tokens may be back in the records.
         self._callers = {
             stored.digest: _caller(atespace, name, stored)
             for atespace, name, stored in await self._table.list(None)

@@ -14,9 +14,12 @@ from substrate.control.actors.actors import pages
 from substrate.control.actors.templates import ActorFactory
 from substrate.control.maintenance.collecting import Collection
 from substrate.proto import control_pb2 as pb
+from substrate.storage import lost_writes
 from substrate.storage.backups.pins import Backups
 from substrate.storage.image_catalog import ImageCatalog
 from substrate.storage.runsc_builds import StoredBuilds
+
+REMEMBERED = 100_000  # Snapshots. Past that, one that is shared may be checked and counted again.
 
 
 @dataclass
@@ -41,12 +44,14 @@ class Check:
         async for found in self._steps():
             for damage in found:
                 yield damage
-        self.summary.snapshots, self.summary.images = len(self._seen), len(self._images)
+        self.summary.images = len(self._images)
         # The catalog is marked only once a collection has looked.
         marked = (await self.repository.catalog.state()).outdated
         self.summary.outdated = marked or await Collector(self.repository).is_newer_than_records()
 
     async def _steps(self) -> AsyncIterator[list[pb.Damage]]:
+        if lost := await lost_writes.reason(self.redis):
+            yield [pb.Damage(problem=lost, affects="the records")]
         async for actors in pages(self.scheduler, None, {}):
             self.summary.actors += len(actors)
             users = defaultdict(list)
@@ -75,9 +80,12 @@ class Check:
         return await self._snapshots(users)
 
     async def _snapshots(self, users: Mapping[str, list[str]]) -> list[pb.Damage]:
+        if len(self._seen) > REMEMBERED:
+            self._seen, self._intact = set(), set()
         unknown = [snapshot for snapshot in users if snapshot not in self._intact]
         found = await check(self.repository, unknown, read_data=self.read_data)
         damaged = {damage.snapshot for damage in found}
+        self.summary.snapshots += len(set(unknown) - self._seen)
         self._seen.update(unknown)
         self._intact.update(set(unknown) - damaged)
         wanted = await self.collection.referenced(list(damaged))  # The others were replaced meanwhile.

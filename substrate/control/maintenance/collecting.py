@@ -14,14 +14,16 @@ from redis.asyncio import Redis
 from scheduler import Scheduler
 from snapshot import Collector, CollectReport, Repository
 from substrate.model.error_mapping import as_user_error
-from substrate.storage import keys
+from substrate.storage import keys, lost_writes
 from substrate.storage.backups.pins import Backups
+from substrate.storage.replicated import lacks_replica
 
 log = logging.getLogger(__name__)
 
 QUICK_SECONDS = 5
 THOROUGH_SECONDS = 3600
-RELEASED_BATCH = 1000
+RELEASED_BATCH = 500
+_NO_REPLICA = "no replica of Redis is in step, so a fail-over could bring back records that need the data"
 
 
 class Pass(msgspec.Struct):
@@ -67,8 +69,12 @@ class Collection:
 
     async def collect(self, *, thorough: bool, grace: float = 0, adopt: bool = False) -> CollectReport:
         async with self._one_at_a_time:
+            if lost := await lost_writes.reason(self.redis):
+                return CollectReport(refused=lost)
             if adopt:
                 await self._collector.adopt()
+            if lacks_replica(self.redis):
+                return CollectReport(refused=_NO_REPLICA)
             began = await self._now() if thorough else None
             if thorough:
                 await self.release_strays()

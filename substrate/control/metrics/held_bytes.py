@@ -16,7 +16,7 @@ PERIOD_SECONDS = 2
 REST_PER_WORK = 200  # Counting takes about half a percent of Redis's time, however many packs there are.
 
 _SUM_PAGE = """
-local page, units = redis.call('HSCAN', KEYS[1], ARGV[1], 'COUNT', 1000), 0
+local page, units = redis.call('HSCAN', KEYS[1], ARGV[1], 'COUNT', 250), 0
 for i = 2, #page[2], 2 do units = units + cmsgpack.unpack(page[2][i])[1] end
 return {page[1], units}
 """

@@ -16,6 +16,7 @@ import psutil
 from substrate.model.egress_rules import Address, as_address, unwrapped
 from substrate.model.settings import Settings
 from substrate.proxy.outbound.dialer import Resolve, resolve
+from substrate.storage import sentinel_url, sentinels
 
 DNS_CACHE_SECONDS = 10
 _LISTENING = "0A"
@@ -25,10 +26,13 @@ _RAY_SCRIPTS = ("/ray/dashboard/", "/ray/_private/", "/ray/autoscaler/", "ray.ut
 
 
 def services(settings: Settings, environ: Mapping[str, str]) -> list[tuple[str, int]]:
-    """The hosts and ports of Redis and the S3 endpoint."""
-    urls = (settings.redis, environ.get("AWS_ENDPOINT_URL", ""), environ.get("AWS_ENDPOINT_URL_S3", ""))
-    parts = map(urlsplit, urls)
-    return [(url.hostname, url.port or _DEFAULT_PORTS.get(url.scheme, 0)) for url in parts if url.hostname]
+    """The hosts and ports of Redis or its Sentinels, and of the S3 endpoint."""
+    urls = [environ.get("AWS_ENDPOINT_URL", ""), environ.get("AWS_ENDPOINT_URL_S3", "")]
+    listed = (
+        sentinel_url.parse(settings.redis).sentinels if sentinel_url.is_sentinel_url(settings.redis) else []
+    )
+    parts = map(urlsplit, urls if listed else [settings.redis, *urls])
+    return listed + [(u.hostname, u.port or _DEFAULT_PORTS.get(u.scheme, 0)) for u in parts if u.hostname]
 
 
 class OwnPorts:
@@ -51,7 +55,7 @@ class OwnPorts:
     async def includes(self, address: Address, port: int) -> bool:
         local = self._is_local(address)
         nodes = [urlsplit(f"//{node.rpartition('//')[2]}") for node in self._nodes()]
-        hosts = {host for host, taken in self._services if taken == port}
+        hosts = {host for host, taken in (*self._services, *sentinels.known_servers()) if taken == port}
         hosts |= {node.hostname for node in nodes if node.hostname and (node.port == port or not local)}
         for host in hosts:
             if any(

@@ -14,6 +14,7 @@ from redis.asyncio import Redis
 
 from substrate.errors import Incompatible
 from substrate.storage import keys
+from substrate.storage.moment import logged_script
 
 VERSION = 1
 
@@ -94,7 +95,7 @@ class UsageStore:
         self.cursor = 0
         self._redis: Any = redis
         self._writer = secrets.token_hex(8)
-        self._write = redis.register_script(_WRITE)
+        self._write = logged_script(redis, _WRITE)
 
     async def take_over(self) -> dict[str, OpenCall]:
         """Fence off earlier leaders, and return the calls that they left open."""

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from substrate.errors import Corrupt, Incompatible, InvalidArgument, SetupError
 
-MAGIC, FORMAT = b"AXBACKUP", 1
+MAGIC, FORMAT = b"AXBACKUP", 2
 SALT_BYTES = 16
 
 
@@ -31,11 +31,20 @@ class Rows(msgspec.Struct, tag=True):
     rows: list[list[bytes]]
 
 
+class Removed(msgspec.Struct, tag=True):
+    """Items that earlier entries may have added, and that do not belong. A string's has an empty name."""
+
+    key: bytes
+    kind: Literal["string", "hash", "set", "zset"]
+    names: list[bytes]
+
+
 class End(msgspec.Struct, tag=True):
     pass
 
 
-_DECODER = msgspec.msgpack.Decoder(Head | Rows | End)
+Entry = Head | Rows | Removed | End
+_DECODER = msgspec.msgpack.Decoder(Entry)
 
 
 class Writer:
@@ -43,7 +52,7 @@ class Writer:
         self.opening = MAGIC + bytes([FORMAT]) + os.urandom(SALT_BYTES)
         self._cipher, self._count = _cipher(key, self.opening), 0
 
-    def entry(self, entry: Head | Rows | End) -> bytes:
+    def entry(self, entry: Entry) -> bytes:
         plain = zstandard.compress(msgspec.msgpack.encode(entry))
         sealed = self._cipher.encrypt(self._count.to_bytes(12, "little"), plain, None)
         self._count += 1
@@ -64,11 +73,11 @@ class Reader:
         assert isinstance(head, Head)
         self.head = head
 
-    def __iter__(self) -> Iterator[Rows]:
-        while isinstance(entry := self._next(), Rows):
+    def __iter__(self) -> Iterator[Rows | Removed]:
+        while isinstance(entry := self._next(), Rows | Removed):
             yield entry
 
-    def _next(self) -> Head | Rows | End:
+    def _next(self) -> Entry:
         length = int.from_bytes(self._file.read(4), "little")
         if not length or len(sealed := self._file.read(length)) < length:
             raise Corrupt("the backup is cut off or damaged")
@@ -79,7 +88,7 @@ class Reader:
                 raise Corrupt("the backup is damaged") from None
             raise SetupError("the backup was made with another encryption key, or is damaged") from None
         self._count += 1
-        entry: Head | Rows | End = _DECODER.decode(zstandard.decompress(plain))
+        entry: Entry = _DECODER.decode(zstandard.decompress(plain))
         return entry
 
 

@@ -1,7 +1,7 @@
 """Takes backups, and keeps the snapshots and images that each one names.
 
-One script copies every record inside Redis, and the scheduler's reference counts along with them. That copy
-of the counts is the backup's pins, so no snapshot can go between the two.
+A backup reads the records of one moment, and its pins are a copy of that moment's reference counts. Until the
+copy is complete, the undo log tells which snapshots were in use then, so none can go between the two.
 """
 
 from __future__ import annotations
@@ -17,38 +17,12 @@ from typing import Any
 from redis.asyncio import Redis
 
 from scheduler.records.scripts import KEY
-from substrate.errors import NotFound, Unavailable
+from substrate.errors import NotFound
 from substrate.proto import control_pb2 as pb
 from substrate.storage import image_references, keys, version
-from substrate.storage.backups.file import End, Head, Rows, Writer
-
-# These describe live processes. So does any key that expires.
-LEASES = (
-    *(KEY[name] for name in ("batch", "workers", "beats", "draining")),
-    keys.API_CONTROLLERS,
-    keys.API_LOCKS,
-)
-COPY_SECONDS = 3600  # Frees the copies if the server dies while it reads them.
-_BATCH = 200
-
-STARTING_SECONDS = 30
-_ATTEMPTS = 20
-
-# KEYS: the index, the reference counts, the pins, then each record followed by its copy.
-_TAKE = """
-local name, now, seconds = unpack(ARGV)
-redis.call('COPY', KEYS[2], KEYS[3])
-redis.call('HSET', KEYS[1], name, now)
-local copied = {}
-for i = 4, #KEYS, 2 do
-  if redis.call('PTTL', KEYS[i]) == -1 then
-    redis.call('COPY', KEYS[i], KEYS[i + 1])
-    redis.call('EXPIRE', KEYS[i + 1], seconds)
-    copied[#copied + 1] = KEYS[i]
-  end
-end
-return copied
-"""
+from substrate.storage.backups import reading
+from substrate.storage.backups.file import End, Head, Writer
+from substrate.storage.moment import Moment, pages, values_at_moment
 
 
 class Backups:
@@ -59,18 +33,18 @@ class Backups:
     @asynccontextmanager
     async def taking(self) -> AsyncIterator[tuple[pb.Backup, AsyncGenerator[bytes]]]:
         """A new backup and its file. Unless the body ends normally, the backup is dropped."""
-        now = time.time()
-        name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{secrets.token_hex(2)}"
-        prefix = keys.backup_copy_prefix(name).encode()
-        records: builtins.list[bytes] = []
-        complete = False
-        try:
-            records = await self._copy(name, now, prefix)
-            records.append(await self._pin_images(name, prefix, records))
-            yield await self._describe(name, now), self._file(name, prefix, records)
-            complete = True
-        finally:
-            await asyncio.shield(self._tidy(name, [prefix + key for key in records], complete))
+        async with Moment.now(self._redis) as moment:
+            now = time.time()
+            name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{secrets.token_hex(2)}"
+            try:
+                await self._redis.hset(keys.BACKUPS, name, now)
+                await self._pin_snapshots(name, moment)
+                images = await image_references.named_at(self._redis, moment, image_references.RECORDS)
+                await self._redis.set(keys.backup_images(name), " ".join(sorted(images)))
+                yield await self._describe(name, now), self._file(name, moment)
+            except BaseException:
+                await asyncio.shield(self._remove(name))
+                raise
 
     async def list(self) -> builtins.list[pb.Backup]:
         found = await self._redis.hgetall(keys.BACKUPS)
@@ -83,8 +57,11 @@ class Backups:
 
     async def holding(self, snapshots: Sequence[str]) -> set[str]:
         """Those of `snapshots` that some backup names."""
-        held: set[str] = set()
-        for name in await self._redis.hkeys(keys.BACKUPS) if snapshots else ():
+        if not snapshots:
+            return set()
+        counts = await values_at_moment(self._redis, KEY["references"], snapshots)
+        held = {snapshot for snapshot, count in zip(snapshots, counts, strict=True) if count}
+        for name in await self._redis.hkeys(keys.BACKUPS):
             counts = await self._redis.hmget(keys.backup_pins(name.decode()), snapshots)
             held.update(snapshot for snapshot, count in zip(snapshots, counts, strict=True) if count)
         return held
@@ -104,42 +81,18 @@ class Backups:
         return named, unlisted
 
     async def snapshots(self, name: str) -> AsyncIterator[builtins.list[str]]:
-        async for page in self._pages(self._redis.hscan, keys.backup_pins(name)):
+        async for page in pages(self._redis.hscan, keys.backup_pins(name)):
             yield [snapshot.decode() for snapshot in page]
 
-    async def _copy(self, name: str, now: float, prefix: bytes) -> builtins.list[bytes]:
-        """Copy every record inside Redis, and return the keys that were copied.
-
-        A script must be given its keys, so they are listed first. The transaction that runs it lists them
-        again, and if one has appeared since, the copy is made afresh.
-        """
-        leases = {key.encode() for key in LEASES}
-        known = {key.encode() for key in (*KEY.values(), keys.BACKUPS, keys.backup_pins(name))}
-        try:
-            for _ in range(_ATTEMPTS):
-                await self._redis.set(keys.BACKUP_STARTING, name, ex=STARTING_SECONDS)
-                known.update([key async for key in self._redis.scan_iter(keys.ALL_RECORDS, 1000)])
-                pairs = [each for key in known - leases for each in (key, prefix + key)]
-                given = [keys.BACKUPS, KEY["references"], keys.backup_pins(name), *pairs]
-                transaction = self._redis.pipeline().keys(keys.ALL_RECORDS)
-                transaction.eval(_TAKE, len(given), *given, name, now, COPY_SECONDS)
-                present, copied = await transaction.execute()
-                if known >= set(present) - leases:
-                    return builtins.list(copied)
-                known.update(present)
-                await self._tidy(name, [prefix + key for key in copied], complete=False)
-        finally:
-            await self._redis.delete(keys.BACKUP_STARTING)
-        raise Unavailable("new records kept appearing while the backup began; try again")
-
-    async def _pin_images(self, name: str, prefix: bytes, records: Sequence[bytes]) -> bytes:
-        """List the images that the copy names, in the records and in the copy. Returns the list's key."""
-        copies = [prefix.decode() + key for key in image_references.RECORDS]
-        made = sum(key.encode() in records for key in image_references.RECORDS)
-        listed = " ".join(sorted(await image_references.named_in_copies(self._redis, copies, made)))
-        key = keys.backup_images(name).encode()
-        await self._redis.pipeline().set(key, listed).set(prefix + key, listed, ex=COPY_SECONDS).execute()
-        return key
+    async def _pin_snapshots(self, name: str, moment: Moment) -> None:
+        pins = keys.backup_pins(name)
+        async for page in pages(self._redis.hscan, KEY["references"]):
+            await self._redis.hset(pins, mapping=page)
+        async for changes in moment.changed(KEY["references"]):
+            if earlier := {change.name: change.old for change in changes if change.old}:
+                await self._redis.hset(pins, mapping=earlier)
+            if later := [change.name for change in changes if not change.old]:
+                await self._redis.hdel(pins, *later)
 
     async def _describe(self, name: str, created_at: float) -> pb.Backup:
         snapshots = await self._redis.hlen(keys.backup_pins(name))
@@ -150,49 +103,11 @@ class Backups:
         transaction.unlink(keys.backup_pins(name), keys.backup_images(name))
         return bool((await transaction.execute())[0])
 
-    async def _tidy(self, name: str, copies: Sequence[bytes], complete: bool) -> None:
-        if not complete:
-            await self._remove(name)
-        for start in range(0, len(copies), _BATCH):
-            await self._redis.unlink(*copies[start : start + _BATCH])
-
-    async def _file(self, name: str, prefix: bytes, records: Sequence[bytes]) -> AsyncGenerator[bytes]:
+    async def _file(self, name: str, moment: Moment) -> AsyncGenerator[bytes]:
         writer = Writer(self._key)
         yield writer.opening + writer.entry(Head(name, version.VERSION))
-        for key in sorted(records):
-            if (kind := (await self._redis.type(prefix + key)).decode()) != "none":
-                async for rows in self._rows(prefix + key, kind):
-                    yield writer.entry(Rows(key, kind, rows))
-            if not await self._redis.exists(prefix + key):
-                raise Unavailable("Redis lost the copy of the records before all of it was read; try again")
+        async for entries in reading.entries(self._redis, moment):
+            yield b"".join(map(writer.entry, entries))
+        await moment.require_whole()
+        await moment.require_all_logged()
         yield writer.entry(End())
-
-    async def _rows(self, key: bytes, kind: str) -> AsyncIterator[builtins.list[builtins.list[bytes]]]:
-        """A key's content, in pages. DUMP's output would not load into every Redis."""
-        redis = self._redis
-        match kind:
-            case "string":
-                yield [[await redis.get(key)]]
-            case "hash":
-                async for page in self._pages(redis.hscan, key):
-                    yield [[field, value] for field, value in page.items()]
-            case "set":
-                async for page in self._pages(redis.sscan, key):
-                    yield [[member] for member in page]
-            case "zset":
-                async for page in self._pages(redis.zscan, key):
-                    yield [[repr(float(score)).encode(), member] for member, score in page]
-            case "stream":
-                after = b"-"
-                while page := await redis.xrange(key, after, count=_BATCH):
-                    yield [[id, *(word for pair in fields.items() for word in pair)] for id, fields in page]
-                    after = b"(" + page[-1][0]
-            case _:
-                raise TypeError(f"{key!r} is a {kind}, which a backup cannot hold")
-
-    async def _pages(self, scan: Any, key: str | bytes) -> AsyncIterator[Any]:
-        cursor = None
-        while cursor != 0:
-            cursor, page = await scan(key, cursor or 0, count=_BATCH)
-            if page:
-                yield page

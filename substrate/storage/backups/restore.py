@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from pathlib import Path
 
 from redis.asyncio import Redis
@@ -9,10 +10,13 @@ from redis.asyncio import Redis
 from snapshot import ObjectStore, Repository, WrongCatalog
 from substrate.errors import SetupError
 from substrate.storage import keys, version
-from substrate.storage.backups.file import Reader
+from substrate.storage.backups.file import Reader, Removed, Rows
 from substrate.storage.catalog import RedisCatalog
+from substrate.storage.moment import pages
 
-_COMMANDS = {"string": "SET", "hash": "HSET", "set": "SADD", "zset": "ZADD", "stream": "XADD"}
+_COMMANDS = {"string": "SET", "hash": "HSET", "set": "SADD", "zset": "ZADD"}
+_REMOVALS = {"hash": "HDEL", "set": "SREM", "zset": "ZREM"}
+_ROWS_AT_ONCE = 2000
 
 
 async def restore_records(path: Path, redis: Redis, store: ObjectStore, key: bytes) -> str:
@@ -51,15 +55,27 @@ async def _claim(redis: Redis) -> bool:
 
 
 async def _load(backup: Reader, redis: Redis) -> None:
+    pipeline, rows = redis.pipeline(transaction=False), 0
     for part in backup:
         if part.key != keys.VERSION.encode():
-            pipeline = redis.pipeline(transaction=False)
-            for row in part.rows:
-                pipeline.execute_command(_COMMANDS[part.kind], part.key, *row)
+            for command in _commands(part):
+                pipeline.execute_command(*command)
+            rows += len(part.rows if isinstance(part, Rows) else part.names)
+        if rows >= _ROWS_AT_ONCE:
             await pipeline.execute()
+            rows = 0
+    await pipeline.execute()
+
+
+def _commands(part: Rows | Removed) -> list[tuple[str | bytes, ...]]:
+    if isinstance(part, Removed):
+        return [("DEL", part.key) if part.kind == "string" else (_REMOVALS[part.kind], part.key, *part.names)]
+    if part.kind == "stream":
+        return [("XADD", part.key, *row) for row in part.rows]
+    return [(_COMMANDS[part.kind], part.key, *chain.from_iterable(part.rows))]
 
 
 async def _clear(redis: Redis) -> None:
-    async for key in redis.scan_iter(keys.ALL_RECORDS, 1000):
-        if key != keys.VERSION.encode():
-            await redis.unlink(key)
+    async for found in pages(redis.scan, match=keys.ALL_RECORDS):
+        if records := set(found) - {keys.VERSION.encode()}:
+            await redis.unlink(*records)

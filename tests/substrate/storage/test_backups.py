@@ -1,26 +1,32 @@
 import asyncio
 import itertools
+import random
 import shutil
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from redis.asyncio import Redis
 
 from ax_api.proto import ax_pb2 as ax
-from ax_api.resources.records import Record, Records
-from scheduler import RedisRecords, listing
+from ax_api.resources.queue import WorkQueue
+from ax_api.resources.records import Key, Record, Records
+from scheduler import Actor, RedisRecords, listing
+from scheduler.records import undo
+from scheduler.records.protocol import Change
 from snapshot import Repository, open_store
 from substrate.cluster.home import read_key
 from substrate.control.actors.templates import ActorFactory
 from substrate.control.auth.guard import Guard
-from substrate.errors import Corrupt, Incompatible, InvalidArgument, SetupError
+from substrate.errors import Corrupt, Incompatible, InvalidArgument, SetupError, Unavailable
 from substrate.proto import control_pb2 as pb
-from substrate.storage import version
+from substrate.storage import image_references, version
 from substrate.storage.backend import Backend
 from substrate.storage.backups.pins import Backups
 from substrate.storage.backups.restore import restore_records
 from substrate.storage.catalog import RedisCatalog
 from substrate.storage.keys import VERSION as VERSION_KEY
+from substrate.storage.moment import Moment, logged_script
 from substrate.storage.secrets import Secrets
 
 FIXTURE = Path(__file__).parent / "fixtures" / "records-1"
@@ -77,24 +83,22 @@ async def test_a_backup_is_of_one_moment_and_leaves_out_leases(redis, store, tmp
     await redis.set("{ax}:leader", "me", ex=100)
     await redis.hset("{ax}:workers", "w", "x")
     await redis.set("not-ours", "x")
-    await back_up(redis, tmp_path / "file", meanwhile=redis.set("{ax}:string", "later"))
-    assert not await redis.keys("{ax}-copy*")
+    change = logged_script(redis, "redis.call('SET', KEYS[1], 'later') redis.call('INCR', KEYS[2])")
+    await back_up(redis, tmp_path / "file", meanwhile=change(["{ax}:string", "{ax}:new"], []))
+    assert not await redis.keys("{ax}-*")
 
     await redis.flushall()
     await restore_records(tmp_path / "file", redis, store, KEY)
     assert await redis.hgetall("{ax}:hash") == many and await redis.smembers("{ax}:set") == set(many)
     assert await redis.zmscore("{ax}:zset", ["a", "b"]) == [0.1 + 0.2, float("inf")]
     assert await redis.xrange("{ax}:stream") == entries and await redis.get("{ax}:string") == b"then"
-    assert not await redis.exists("{ax}:leader", "{ax}:workers", "not-ours")
+    assert not await redis.exists("{ax}:leader", "{ax}:workers", "not-ours", "{ax}:new")
 
 
 async def test_a_backup_that_is_cut_short_pins_nothing(redis, store, tmp_path):
-    async def lose_copies():
-        await redis.delete(*await redis.keys("{ax}-copy*"))
-
     await redis.hset("{ax}:references", "snapshot", 1)
-    with pytest.raises(Exception, match="lost the copy"):
-        await back_up(redis, tmp_path / "file", meanwhile=lose_copies())
+    with pytest.raises(Exception, match="lost its log"):
+        await back_up(redis, tmp_path / "file", meanwhile=redis.delete(undo.KEY))
     assert await Backups(redis, KEY).list() == [] and not await redis.keys("{ax}:backups*")
 
 
@@ -103,7 +107,7 @@ async def test_a_backup_that_is_cut_short_pins_nothing(redis, store, tmp_path):
     [
         (lambda data: data[:-1], Corrupt, "cut off"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), Corrupt, "damaged"),
-        (lambda data: data[:8] + b"\2" + data[9:], Incompatible, "upgrade"),
+        (lambda data: data[:8] + b"\3" + data[9:], Incompatible, "upgrade"),
         (lambda data: b"", InvalidArgument, "not written by"),
     ],
 )
@@ -162,21 +166,81 @@ async def test_scripts_touch_only_the_keys_that_they_declare(redis, store, tmp_p
     assert checked
 
 
-async def test_a_backup_has_a_key_that_appears_while_it_lists_them(redis, store, tmp_path, monkeypatch):
-    scan = redis.scan_iter
+async def content(redis):
+    """Every record but for leases, backups and the queue's stream."""
+    readers = {b"hash": redis.hgetall, b"set": redis.smembers, b"string": redis.get}
+    readers[b"zset"] = lambda key: redis.zrange(key, 0, -1, withscores=True)
+    left_out = (b"{ax}:backups", b"{ax}:batch", b"{ax}:leader", b"{ax}:version", b"{ax}:api:work")
+    found = [key for key in await redis.keys("{ax}:*") if not key.startswith(left_out)]
+    return {key: await readers[await redis.type(key)](key) for key in found}
 
-    async def scan_then_add(*arguments):
-        async for key in scan(*arguments):
-            yield key
-        await redis.set("{ax}:late", "here")
 
-    with monkeypatch.context() as patch:
-        patch.setattr(redis, "scan_iter", scan_then_add)
-        await back_up(redis, file := tmp_path / "file")
-    assert not await redis.keys("{ax}-*") and len(await Backups(redis, KEY).list()) == 1
+async def test_a_backup_is_of_its_first_moment_whatever_is_written_between_its_steps(
+    redis, store, tmp_path, monkeypatch
+):
+    choose, numbers, actors = random.Random(1), itertools.count(1), {}
+    records, resources, catalog = RedisRecords(redis), Records(redis), RedisCatalog(redis)
+    secrets, queue, binding = Secrets(redis, KEY), WorkQueue(redis), (await catalog.state()).binding
+    term = await records.acquire("token", "", 600)
+    await redis.xgroup_create("{ax}:api:work", "controllers", "0", mkstream=True)
+
+    async def write():
+        number, name = next(numbers), f"n{choose.randrange(100)}"
+        old, snapshot = actors.pop(name, None), f"s{number}"
+        new = old or Actor(f"id{number}", "team", name, b"", 0, 0, labels={"k": name})
+        new = replace(new, spec=b"%d" % number, snapshot=snapshot, revision=number, wake_at=float(number))
+        if stays := not old or choose.random() < 0.6:
+            actors[name] = new
+        change = Change([(old, new if stays else None)], minted=snapshot)
+        assert not (await records.write(term, number, [change]))[0].refusal
+        await catalog.register(binding, number.to_bytes(12), 1000, [snapshot], 0)
+        await catalog.forget([old.snapshot] if old else [])
+        task = ax.Task(metadata=ax.ObjectMeta(name=snapshot))
+        await resources.edit(ax.Task, "team", name, lambda _: Record(task) if stays else None)
+        await secrets._table.put("team", name, {"n": number})
+        ((entry, _),) = await redis.xrange("{ax}:api:work", count=1)
+        await queue.finish(Key("task", "team", name), [entry] * (number % 2), (1, 2), timer=number)
+
+    for _ in range(100):
+        await write()
+    then, in_use = await content(redis), {actor.snapshot for actor in actors.values()}
+    work = {fields[b"key"] for _, fields in await redis.xrange("{ax}:api:work")}
+    backups, hscan = Backups(redis, KEY), redis.hscan
+
+    async def write_then_scan(key, *arguments, **options):
+        for _ in range(5 * (key != undo.KEY)):
+            await write()
+        released = in_use - await records.referenced(sorted(in_use))
+        assert await backups.holding(sorted(released)) == released
+        return await hscan(key, *arguments, **options)
+
+    with monkeypatch.context() as patch, (file := tmp_path / "file").open("wb") as output:
+        patch.setattr("substrate.storage.backups.reading.PAGE", 20)
+        patch.setattr(redis, "hscan", write_then_scan)
+        async with backups.taking() as (backup, pieces):
+            async for piece in pieces:
+                output.write(piece)
+                await write()
+    assert await content(redis) != then
+    assert {each async for page in backups.snapshots(backup.name) for each in page} == in_use
+
     await redis.flushall()
     await restore_records(file, redis, store, KEY)
-    assert await redis.get("{ax}:late") == b"here"
+    assert await content(redis) == then and await backups.holding(sorted(in_use)) == in_use
+    assert work <= {fields[b"key"] for _, fields in await redis.xrange("{ax}:api:work")}
+
+
+async def test_an_image_is_found_though_it_moves_between_records_during_the_scan(redis):
+    record, move = b"\x40" + b"a" * 64, logged_script(redis, "redis.call('HDEL', KEYS[1], 'spec')")
+    await redis.hset("{ax}:blobs", "spec", record)
+    async with Moment.now(redis) as moment:
+        await move(["{ax}:blobs"], [])
+        assert await image_references.named_at(redis, moment, image_references.RECORDS) == {"a" * 64}
+
+
+async def test_a_backup_fails_beside_a_worker_that_keeps_no_undo_log(redis, store, tmp_path):
+    with pytest.raises(Unavailable, match="finish the upgrade"):
+        await back_up(redis, tmp_path / "file", meanwhile=redis.hincrby("{ax}:store:state", "registrations"))
 
 
 async def test_a_stream_of_new_resources_does_not_starve_a_backup(redis, store, tmp_path):

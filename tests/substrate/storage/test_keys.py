@@ -11,7 +11,8 @@ def test_keys_keep_their_stored_names():
         "KEY_PREFIX": "{ax}:",
         "ALL_RECORDS": "{ax}:*",
         "VERSION": "{ax}:version",
-        "TABLES": {"template": "{ax}:templates", "token": "{ax}:tokens", "secret": "{ax}:secrets"},
+        "TABLES": {"template": "{ax}:templates", "token": "{ax}:tokens", "secret": "{ax}:secrets"}
+        | {"image": "{ax}:images", "build-step": "{ax}:build-steps", "quota": "{ax}:quotas"},
         "STORE_STATE": "{ax}:store:state",
         "STORE_WRITERS": "{ax}:store:writers",
         "STORE_SNAPSHOTS": "{ax}:store:snapshots",
@@ -34,14 +35,23 @@ def test_keys_keep_their_stored_names():
         "TOKEN_MEMBERS": "{ax}:token-members",
         "MODEL_CALLS": "{ax}:model-calls",
         "KEPT_CALLS": "{ax}:kept-calls",
+        "API_TIMERS": "{ax}:api:timers",
+        "ATESPACE_TOKENS": "{ax}:atespace-tokens",
+        "TOKEN_TOTALS": "{ax}:token-totals",
+        "TRACE_HEADS": "{ax}:traces:heads",
+        "TRACE_NAMES": "{ax}:traces:names",
+        "TRACES_UNSAVED": "{ax}:traces:unsaved",
+        "TRACE_STATE": "{ax}:traces:state",
+        "TRACE_BACKUPS": "{ax}:traces:backups",
         "BACKUPS": "{ax}:backups",
-        "BACKUP_STARTING": "{ax}-backup-starting",
+        "LOST_WRITES": "{ax}-lost-writes",
+        "REACHED_EPOCHS": "{ax}-reached-epochs",
     }
     assert keys.api_record("task", "team", "a") == "{ax}:api:task/team/a"
     assert keys.api_index("task", "team") == "{ax}:api:index:task:team"
     assert keys.api_lineage("team", "1f") == "{ax}:api:lineage/team/1f"
     assert keys.backup_pins("b") == "{ax}:backups:b"
-    assert keys.backup_copy_prefix("b") == "{ax}-copy:b:"
+    assert keys.write_count("c") == "{ax}-writes:c"
 
 
 def test_only_one_source_file_spells_the_prefix():

@@ -12,6 +12,7 @@ from substrate.control.api.methods.base import Context, Methods
 from substrate.control.maintenance import checking
 from substrate.control.maintenance.collecting import Collection
 from substrate.control.maintenance.image_collection import ImageCollection
+from substrate.control.maintenance.recovery import Recovery
 from substrate.control.workers.links import WorkerLinks
 from substrate.model.specs import check_seconds
 from substrate.proto import control_pb2 as pb
@@ -29,10 +30,13 @@ class StoreMethods(Methods):
     links: WorkerLinks
     new_check: Callable[[bool], checking.Check]  # Takes `read_data`.
     traces: Retention
+    recovery: Recovery
 
     async def Collect(self, request: pb.CollectRequest, context: Context) -> pb.Collected:
         self.require_administrator(context)
         grace = check_seconds(request.grace, "grace") or 0
+        if request.adopt:
+            await self.recovery.accept()
         report = await self.collection.collect(thorough=True, grace=grace, adopt=request.adopt)
         shown = _shown(report)
         if not report.refused:
