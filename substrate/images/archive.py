@@ -18,6 +18,7 @@ import msgspec
 import zstandard
 
 from substrate.errors import ImageError
+from substrate.images import xattrs
 from substrate.images.limits import CHUNK_BYTES, Limits, Readable, TarReader
 from substrate.images.tree import Node, Tree
 
@@ -116,8 +117,13 @@ def unpack(archive: Path, folder: Path, limits: Limits) -> None:
         set_attributes(folder / name, member.uid, member.gid, stat.S_IFDIR | member.mode, member.mtime)
 
 
-def set_attributes(path: Path, uid: int, gid: int, mode: int, mtime: float) -> None:
-    """Give an unpacked file its owner, permissions and time. `mode` includes the type of the file."""
+def set_attributes(
+    path: Path, uid: int, gid: int, mode: int, mtime: float, extended: xattrs.Xattrs = ()
+) -> None:
+    """Give an unpacked file its owner, permissions, time and extended attributes.
+
+    `mode` includes the type of the file.
+    """
     if os.geteuid() == 0:
         try:
             os.lchown(path, uid, gid)
@@ -125,7 +131,9 @@ def set_attributes(path: Path, uid: int, gid: int, mode: int, mtime: float) -> N
             if error.errno not in (errno.EINVAL, errno.EPERM):  # Root of a namespace that lacks this id.
                 raise
     if not stat.S_ISLNK(mode):
-        # After the owner, which clears setuid. That bit gives no right here: only we can enter the folder.
+        # After the owner, which clears capabilities and setuid. They give no right here: only we can enter
+        # the folder.
+        xattrs.write(path, extended)
         path.chmod(stat.S_IMODE(mode))
     os.utime(path, (mtime, mtime), follow_symlinks=False)
 

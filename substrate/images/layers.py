@@ -18,6 +18,7 @@ import msgspec
 import zstandard
 
 from substrate.errors import ImageError
+from substrate.images import xattrs
 from substrate.images.archive import set_attributes
 from substrate.images.limits import CHUNK_BYTES, Limits, Readable, TarReader
 from substrate.images.manifest import Layer
@@ -101,6 +102,7 @@ def _change(member: tarfile.TarInfo, content: IO[bytes] | None, spool: IO[bytes]
     if not (0 <= member.uid <= MAX_ID and 0 <= member.gid <= MAX_ID):
         raise ImageError(f"{member.name!r} has an owner that Linux cannot hold")
     node = Node(stat.S_IMODE(member.mode), member.uid, member.gid, int(min(max(member.mtime, 0), MAX_MTIME)))
+    node.xattrs = xattrs.of_member(member.pax_headers)
     if content:
         node.mode |= stat.S_IFREG
         node.source, node.offset, node.size = spool_path, spool.tell(), member.size
@@ -151,7 +153,7 @@ def _write(difference: Difference, folder: Path) -> None:
     # Last, and children first: a folder may be read-only.
     for name, node in reversed(difference):
         if node:
-            set_attributes(folder / name, node.uid, node.gid, node.mode, node.mtime)
+            set_attributes(folder / name, node.uid, node.gid, node.mode, node.mtime, node.xattrs)
 
 
 def _write_whiteout(path: Path) -> None:

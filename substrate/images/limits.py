@@ -67,7 +67,11 @@ class TarReader:
         longest = max(len(member.name), len(member.linkname))
         if longest > MAX_PATH or member.size < 0:
             raise ImageError(f"the header of {member.name[:80]!r} has an impossible size or path")
-        self.entries += 1 + longest // 512  # Names stay in memory, so long ones count for more.
+        # Names and extended attributes stay in memory, so long or many ones count for more.
+        extended = sum(
+            64 + len(key) + len(value) for key, value in member.pax_headers.items() if "xattr" in key
+        )
+        self.entries += 1 + (longest + extended) // 512
         self.size += max(stored_bytes, member.size)  # A sparse file is larger than what is stored.
         self._limits.check(self.size, self.entries)
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from substrate.images import xattrs
 from substrate.images.paths import Parts
 from substrate.images.tree import Node
 
@@ -61,7 +62,7 @@ class StackedFolder(UserDict[str, Node]):
 
 def _node(found: list[Path]) -> Node:
     info = found[0].lstat()
-    node = Node(info.st_mode, info.st_uid, info.st_gid, int(info.st_mtime))
+    node = Node(info.st_mode, info.st_uid, info.st_gid, int(info.st_mtime), xattrs=xattrs.read(found[0]))
     if node.is_dir:
         node.children = StackedFolder(found)
     elif stat.S_ISLNK(info.st_mode):

@@ -9,6 +9,7 @@ from pathlib import Path
 from substrate.errors import ImageError
 from substrate.images.limits import Limits
 from substrate.images.paths import Parts, resolve
+from substrate.images.xattrs import Xattrs
 
 WHITEOUT = ".wh."
 OPAQUE = ".wh..wh..opq"
@@ -28,6 +29,7 @@ class Node:
     source: Path | None = None
     offset: int = 0
     size: int = 0
+    xattrs: Xattrs = ()
     children: MutableMapping[str, "Node"] = field(default_factory=dict)
 
     @property

@@ -235,3 +235,20 @@ def test_adopt_does_not_trust_an_archive_for_matching_its_digest(case, tmp_path,
 def test_a_link_in_the_image_is_not_followed_out_of_it(load, outside):
     image = load(layer({"data/real": b"x"}, link("in", "/data/real"), link("out", outside / "file")))
     assert host_path(image, "/in").read_bytes() == b"x" and host_path(image, "/out") is None
+
+
+def test_users_attributes_outlast_upper_layers_and_the_overlays_own_are_dropped(load):
+    given = {"user.a": "\udcff\0é", "user.overlay.opaque": "y", "trusted.a": "", "security.selinux": "x"}
+    headers = {f"SCHILY.xattr.{name}": value for name, value in given.items()}
+    lower = layer({}, folder("d", pax_headers=headers), entry("d/file", mode=0o444, pax_headers=headers))
+    image = load(lower, layer({}, hard_link("d/again", "d/file")))
+    for path in (top / name for top in image.lowers for name in ("d", "d/file")):
+        assert {name: os.getxattr(path, name) for name in given.keys() & os.listxattr(path)} == {
+            "user.a": b"\xff\0\xc3\xa9"
+        }
+
+
+def test_extended_attributes_count_against_the_limit_of_files(load):
+    large = entry("file", pax_headers={"SCHILY.xattr.user.a": "x" * 3000})
+    with pytest.raises(ImageError, match="limit of 5 files"):
+        load(layer({}, large), limits=Limits(entries=5))

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from substrate.guest.paths import IMAGE
-from substrate.images import runtime_command
+from substrate.images import runtime_command, xattrs
 from substrate.model import specs
 from substrate.proto.control_pb2 import ActorSpec
 
@@ -28,14 +28,7 @@ GUEST = guest_command("main")
 MAX_PROCESSES = 1024
 MAX_OPEN_FILES = 65536
 MIN_CPUS = 2  # Threads still run in parallel, and a program that sees one CPU may leave out its locks.
-CAPABILITIES = [
-    f"CAP_{name}"
-    for name in (
-        *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_ADMIN"),
-        *("NET_BIND_SERVICE", "NET_RAW", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
-        "SYS_PTRACE",  # For `guest.relocation`. It reaches only the sandbox's own processes.
-    )
-]
+CAPABILITIES = list(xattrs.CAPABILITIES)
 
 
 @dataclass(frozen=True)
