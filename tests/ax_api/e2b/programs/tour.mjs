@@ -1,6 +1,7 @@
 // Uses each part of the API once, through the npm package.
 import assert from 'node:assert/strict'
-import { CommandExitError, NotFoundError, Sandbox, TimeoutError } from 'e2b'
+import { writeFileSync } from 'node:fs'
+import { CommandExitError, NotFoundError, Sandbox, Template, TimeoutError } from 'e2b'
 
 let box = await Sandbox.create({ metadata: { a: 'b c/é' }, envs: { A: '1' } })
 assert.equal((await box.commands.run('echo $A $(id -un)')).stdout, '1 user\n')
@@ -44,4 +45,14 @@ assert.equal((await fork.files.read('file')).length, 2 << 20)
 assert.ok(await Sandbox.deleteSnapshot((await box.createSnapshot()).snapshotId))
 await box.kill()
 await assert.rejects(box.getInfo(), NotFoundError)
+
+writeFileSync(`${import.meta.dirname}/page`, 'copied')
+const template = Template({ fileContextPath: import.meta.dirname })
+  .fromDockerfile('FROM ax.internal/base\nWORKDIR /srv\nCOPY page .\nRUN cat page page > twice')
+const built = await Template.build(template, 'site:v1')
+assert.ok(await Template.exists('site'))
+assert.equal((await Template.getTags('site'))[0].buildId, built.buildId)
+const site = await Sandbox.create('site:v1')
+assert.equal((await site.commands.run('cat twice')).stdout, 'copiedcopied')
+await site.kill()
 console.log('done')

@@ -2,7 +2,9 @@
 
 import asyncio
 import importlib.metadata
+import tempfile
 import urllib.request
+from pathlib import Path
 
 from e2b import (
     AsyncSandbox,
@@ -11,6 +13,7 @@ from e2b import (
     PtySize,
     Sandbox,
     SandboxQuery,
+    Template,
     TimeoutException,
 )
 
@@ -74,4 +77,12 @@ with Sandbox.create(snapshot, allow_internet_access=False) as clone:
     assert clone.commands.run("sleep 100", background=True).kill()
     assert clone.get_info().template_id == snapshot
 assert Sandbox.delete_snapshot(snapshot)
+
+with tempfile.TemporaryDirectory() as context:
+    Path(context, "page").write_text("copied")
+    dockerfile = "FROM ax.internal/base\nWORKDIR /srv\nCOPY page .\nRUN cat page page > twice"
+    built = Template.build(Template(file_context_path=context).from_dockerfile(dockerfile), "site:v1")
+assert Template.exists("site") and Template.get_tags("site")[0].build_id == built.build_id
+with Sandbox.create("site:v1") as site:
+    assert site.commands.run("cat twice").stdout == "copiedcopied"
 print(importlib.metadata.version("e2b"))
