@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from ax_api.resources.records import Announce, Change, Records, TaskRecord, task
 
 T = TypeVar("T")
 Test = Callable[[TaskRecord], bool]
+Step = Callable[[], Awaitable[None]]
 
 # Most waits are shorter. To cancel a read of the record would also close its Redis connection.
 _UNWATCHED_SECONDS = 0.25
@@ -62,13 +63,20 @@ class Attempt:
     async def remove(self) -> None:
         await self._edit(lambda old: None if self._is_same_task(old) else old)
 
-    async def wait(self, work: Coroutine[Any, Any, T], despite: Test = lambda _: False) -> T:
-        """Await `work`. Cancel it at the deadline, or at a change that `despite` does not accept."""
+    async def wait(
+        self, work: Coroutine[Any, Any, T], despite: Test = lambda _: False, meanwhile: Step | None = None
+    ) -> T:
+        """Await `work`. Cancel it at the deadline, or at a change that `despite` does not accept.
+
+        `meanwhile` runs beside it, unless it is quick.
+        """
         try:
             async with self.idle(), asyncio.TaskGroup() as group:
-                watching = group.create_task(self._raise_when_changed(despite))
+                beside = [group.create_task(self._raise_when_changed(despite))]
+                beside += [group.create_task(_if_slow(meanwhile))] if meanwhile else []
                 result = await work
-                watching.cancel()
+                for each in beside:
+                    each.cancel()
         except ExceptionGroup as failures:
             if (task := asyncio.current_task()) and task.cancelling():  # A group's failure hides that.
                 raise asyncio.CancelledError from None
@@ -121,6 +129,8 @@ class Attempt:
         if self._is_current(stored):
             return self.record
         theirs, merged = stored.resource.status, copy.deepcopy(self.record.resource.status)
+        if merged.phase == status.FAILED:  # The next attempt finds the failure again, and counts it.
+            merged.platform_faults = theirs.platform_faults
         merged.phase = theirs.phase
         merged.ClearField("exit_code")
         if theirs.HasField("exit_code"):
@@ -136,3 +146,9 @@ class Attempt:
         theirs.CopyFrom(merged)
         stored.progress = self.record.progress
         return stored
+
+
+async def _if_slow(step: Step) -> None:
+    await asyncio.sleep(_UNWATCHED_SECONDS)
+    with suppress(Superseded):  # Whether a change ends the wait is for `despite` to say.
+        await step()

@@ -34,6 +34,9 @@ class Lookups:
     async def secret(self, atespace: str, name: str) -> pb.SecretInfo | None:
         return await self._share(self._read_secret, atespace, name)
 
+    async def quota(self, atespace: str) -> pb.Quota:
+        return await self._share(self._read_quota, atespace)
+
     async def image(self, atespace: str, reference: str) -> pb.Image:
         # A pull can be slow, and the server lets a caller join one that has begun in any case.
         # A name in this cluster is read afresh, so that a Task gets the image that was just built.
@@ -54,6 +57,10 @@ class Lookups:
 
     async def _read_secret(self, atespace: str, name: str) -> pb.SecretInfo | None:
         return await if_found(self._control.GetSecret(pb.Ref(atespace=atespace, name=name)))
+
+    async def _read_quota(self, atespace: str) -> pb.Quota:
+        found = await call(self._control.ListQuotas(pb.ListRequest(atespace=atespace)))
+        return found.quotas[0] if found.quotas else pb.Quota()
 
     async def _resolve_image(self, atespace: str, reference: str) -> pb.Image:
         return await call(self._control.ResolveImage(pb.ImageRequest(reference=reference, atespace=atespace)))

@@ -119,6 +119,7 @@ def observe_phase(record: TaskRecord, actor: pb.Actor) -> None:
         status.set_phase(current, ending.phase, ending.reason, message, exit_code=ending.exit_code)
         record.progress.has_ended = is_finished(actor) or bool(record.progress.expired)
         return
+    record.progress.has_ended = False
     # A request through the router, or a call to the Control API, also suspends and resumes.
     if task.spec.suspend != actor.explicitly_suspended:
         task.spec.suspend = actor.explicitly_suspended

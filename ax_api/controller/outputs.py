@@ -38,7 +38,9 @@ async def collect(control: Control, record: TaskRecord, actor: pb.Actor) -> None
     try:
         if paths and actor.tier != "new":
             stored = await _look(control, ref, paths, checkpoints)
-            if stored.elsewhere:
+            if actor.stopped_by_state_loss:  # It cannot be woken to copy them.
+                problems |= dict.fromkeys(stored.elsewhere, "it was lost with the sandbox")
+            elif stored.elsewhere:
                 for name in stored.elsewhere:
                     try:
                         paths[name] = await _copy_to_kept_folder(control, ref, paths[name])

@@ -5,6 +5,7 @@ Every step can be repeated, so an attempt may end anywhere and another controlle
 
 from __future__ import annotations
 
+import asyncio
 import copy
 import time
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ from substrate.proto import control_pb2 as pb
 START_ATTEMPTS = 3
 ATTEMPT_VARIABLE = "AX_ATTEMPT"
 
+_QUOTA_POLL_SECONDS = 0.5
 _PERMANENT_ERRORS = (errors.InvalidArgument, errors.Incompatible, errors.Corrupt)
 _RETRIED_ERRORS = (errors.ImageError, errors.StartFailed)
 _CANNOT_RUN = (errors.StartFailed, errors.NoCapacity, errors.Timeout, errors.RolledBack)
@@ -412,9 +414,26 @@ class Reconciler:
         elif not observation.is_finished(actor) and not unseen_loss:
             resume = pb.ResumeRequest(actor=self._ref, boot=self._intent.from_files)
             waking = call(self._control.ResumeActor(resume))
-            self._actor = (await self._attempt.wait(waking, despite=_asks_to_suspend)).actor
+            reply = await self._attempt.wait(waking, despite=_asks_to_suspend, meanwhile=self._report_quota)
+            self._actor = reply.actor
             retries.count_start(self._attempt.record)
         progress.obeyed = self._intent.requested_at
+
+    async def _report_quota(self) -> None:
+        """Say so once a first start waits for the atespace's quota. No event tells of that."""
+        pause = _QUOTA_POLL_SECONDS
+        while self._status.phase == status.PENDING:
+            quota = await self._lookups.quota(self._attempt.key.atespace)
+            if not (quota.limits.HasField("running") or quota.limits.HasField("memory")):
+                return
+            if quota.waiting:
+                actor = await call(self._control.GetActor(self._ref))
+                if actor.state == "Suspended" and actor.waiting:
+                    self._set_pending("WaitingForQuota", actor.waiting)
+                    await self._attempt.save()
+                    return
+            await asyncio.sleep(pause)
+            pause *= 2
 
     async def _suspend(self) -> None:
         async with self._attempt.idle():
@@ -436,6 +455,8 @@ class Reconciler:
             await self._observe_attempt(actor)
         elif progress.expired and self._status.phase != status.FAILED:
             observation.observe_phase(record, pb.Actor())
+        elif progress.retry_at:
+            retries.show_back_off(record)
 
     async def _observe_attempt(self, actor: pb.Actor) -> None:
         record, progress = self._attempt.record, self._progress

@@ -6,17 +6,18 @@ Every attempt runs in the Task's one actor, so its log, its usage and its token 
 from __future__ import annotations
 
 from ax_api.controller.observation import Ending
-from ax_api.resources import status, timers
+from ax_api.resources import edits, status, timers
 from ax_api.resources.records import TaskRecord
 
 MAX_FREE_RETRIES = 5
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 30
+_STARTS_AGAIN = "it starts again on fresh files"
 
 
 def follow_requests(record: TaskRecord, boot: str) -> None:
     """After a rerun or a changed spec, give the Task its whole deadline and all its retries again."""
     current, progress, reruns = record.resource.status, record.progress, record.intent.reruns
-    if progress.series != (series := f"{boot}/{reruns}"):
+    if progress.series != (series := edits.series(boot, reruns)):
         progress.series, progress.expired, progress.has_ended = series, "", False
         progress.failures, progress.faults, progress.retry_at = 0, 0, 0
         current.ClearField("started_at")
@@ -62,7 +63,8 @@ def check_deadline(record: TaskRecord, now: float) -> None:
 def try_again(record: TaskRecord, ending: Ending, now: float) -> bool:
     """Schedule another attempt if this ending calls for one. A Task that was shown as finished stays so."""
     allowed, current, progress = record.resource.spec.retries, record.resource.status, record.progress
-    if ending.phase != status.FAILED or progress.expired or current.phase in status.FINISHED:
+    is_over = progress.expired or progress.has_ended or current.phase in status.FINISHED
+    if ending.phase != status.FAILED or is_over:
         return False
     # Without `retries`, nobody has said that the command is safe to repeat.
     if allowed and ending.is_platform_fault and progress.faults < MAX_FREE_RETRIES:
@@ -79,5 +81,11 @@ def try_again(record: TaskRecord, ending: Ending, now: float) -> bool:
     progress.files_version += 1
     begin_attempt(record)
     status.add_event(current, ending.reason, f"attempt {current.attempts}: {ending.message}", warning=True)
-    status.set_phase(current, status.PENDING, "BackOff", f"it starts again on fresh files ({cost})")
+    status.set_phase(current, status.PENDING, "BackOff", f"{_STARTS_AGAIN} ({cost})")
     return True
+
+
+def show_back_off(record: TaskRecord) -> None:
+    """An edit that crosses `try_again` keeps the earlier phase, in which no timer would start the retry."""
+    if record.resource.status.phase != status.PENDING:
+        status.set_phase(record.resource.status, status.PENDING, "BackOff", _STARTS_AGAIN)

@@ -97,6 +97,7 @@ def confine(granted: pb.Access, spec: ax.TaskSpec, parentage: Parentage | None) 
         bounds = pb.Access.FromString(parentage.bounds)
         granted.outer_rules.extend(bounds.outer_rules)
         granted.shared_budgets.extend(bounds.shared_budgets)
+        granted.usage_labels.update(bounds.usage_labels)  # So that totals by label cover the whole tree.
         theirs = {route.name: route for route in bounds.models}
         del granted.models[:]
         granted.models.extend(theirs[name] for name in dict.fromkeys(spec.models or theirs) if name in theirs)

@@ -38,6 +38,11 @@ def boot_fingerprint(spec: ax.TaskSpec) -> str:
     return fingerprint(fixed)
 
 
+def series(boot: str, reruns: int) -> str:
+    """Names the attempts that share one spec and one rerun, and so their retries and approvals."""
+    return f"{boot}/{reruns}"
+
+
 def replace(old: Record[R] | None, sent: R) -> Record[R]:
     """The record for an applied resource. Its spec gets no defaults, or each apply would change it."""
     new = copy.deepcopy(sent)
@@ -53,7 +58,7 @@ def replace(old: Record[R] | None, sent: R) -> Record[R]:
 
 
 def replace_task(old: TaskRecord | None, sent: ax.Task, *, apply: bool = False) -> TaskRecord:
-    """With `apply`, a `suspend` that is as it was last applied undoes no suspend or resume since."""
+    """With `apply`, only a changed `suspend`, or a restart, undoes a suspend or resume since the last one."""
     task = replace(old, sent).resource
     if old is None:
         task.status.CopyFrom(ax.TaskStatus(id=f"task-{task.metadata.name}-{int(time.time())}"))
@@ -65,7 +70,7 @@ def replace_task(old: TaskRecord | None, sent: ax.Task, *, apply: bool = False) 
         raise AlreadyExists(f'task "{task.metadata.name}" is being deleted: apply it again once it is gone')
     before, old.resource = old.resource, task
     task.status.CopyFrom(before.status)
-    if task.spec.suspend != (before.status.applied_suspend if apply else before.spec.suspend):
+    if applies_suspend(task.spec, before) if apply else task.spec.suspend != before.spec.suspend:
         task.status.applied_suspend = task.spec.suspend
     elif task.spec.suspend != before.spec.suspend:
         task.spec.suspend = before.spec.suspend
@@ -81,6 +86,12 @@ def replace_task(old: TaskRecord | None, sent: ax.Task, *, apply: bool = False) 
         # At once, so that nobody who now waits for the Task takes the last run's result for this one's.
         status.set_phase(task.status, status.PENDING, "SpecChanged")
     return old
+
+
+def applies_suspend(sent: ax.TaskSpec, stored: ax.Task) -> bool:
+    """Whether `ax apply` of this spec also sets its `suspend`."""
+    restarts = boot_fingerprint(sent) != boot_fingerprint(stored.spec)
+    return restarts or sent.suspend != stored.status.applied_suspend
 
 
 def touch(record: TaskRecord) -> TaskRecord:
@@ -152,6 +163,9 @@ def fork(parent: TaskRecord, name: str, uid: str) -> TaskRecord:
     status.add_event(child.resource.status, "Forked", f'from task "{source.metadata.name}"')
     child.intent = Intent(uid, parent.intent.token_account, fork_deadline=time.time() + FORK_SECONDS)
     child.progress.boot, child.progress.files_version = parent.progress.boot, parent.progress.files_version
+    # A copy of a Task that has failed for good is for looking at, and a retry would drop its files.
+    child.progress.series = series(parent.progress.boot, 0)
+    child.progress.has_ended = parent.progress.has_ended
     child.progress.bound = dict(parent.progress.bound)
     child.progress.folders = list(parent.progress.folders)
     child.progress.mcp_rules = list(parent.progress.mcp_rules)

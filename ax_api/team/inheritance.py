@@ -1,7 +1,7 @@
 """What a child Task may have of its parent's, and how it follows its parent. No I/O.
 
 Egress, Models and budgets can change while both run, so the child's actor is given the parent's as outer
-bounds. The rest is checked when the child is made, and again when the parent restarts with another spec.
+bounds. The rest is checked when the child is made, and again whenever it or its parent changes.
 """
 
 from __future__ import annotations
@@ -65,28 +65,35 @@ def new_child(sent: ax.Task, parent: TaskRecord, access: pb.Access, egress: Sequ
 
 def follow(child: TaskRecord, parent: TaskRecord, access: pb.Access | None) -> TaskRecord:
     """Bring a child in line with its parent. `access` is that of the parent's actor, if it is known."""
-    link, spec, theirs = child.intent.parentage, child.resource.spec, parent.resource.spec
+    link = child.intent.parentage
     assert link
     if child.resource.status.phase == status.TERMINATING:
         return child
     if parent.resource.status.phase == status.TERMINATING:
         return edits.terminate(child)
-    limit, named = timers.time_limit(parent), f'its parent "{parent.resource.metadata.name}"'
+    limit = timers.time_limit(parent)
     child.intent.not_after = 0 if limit == timers.NEVER else limit
-    _pass_on_stop(child, parent, named)
-    if link.parent_boot != (boot := edits.boot_fingerprint(theirs)):
-        link.parent_boot = boot
-        for problem in _excess_at_boot(spec, theirs):
-            edits.time_out(child, f"it now has more than {named}: {problem}", "ExceedsParent")
-    before = link.bounds, spec.priority, spec.debug, spec.record
-    spec.priority = min(spec.priority, theirs.priority)
-    spec.debug, spec.record = spec.debug and theirs.debug, spec.record or theirs.record
+    _pass_on_stop(child, parent)
+    keep_within(child, [parent])
     if access is not None:
-        link.bounds = _bounds(parent, access).SerializeToString(deterministic=True)
-    if before != (link.bounds, spec.priority, spec.debug, spec.record):
-        edits.touch(child)
+        before, link.bounds = link.bounds, _bounds(parent, access).SerializeToString(deterministic=True)
+        if before != link.bounds:
+            edits.touch(child)
     _pass_on_suspend(child, is_held(parent))
     return child
+
+
+def keep_within(child: TaskRecord, line: Sequence[TaskRecord]) -> TaskRecord:
+    """Take from a child what these ancestors lack, or end it if that would need a restart."""
+    spec = child.resource.spec
+    before = spec.priority, spec.debug, spec.record
+    for ancestor in line:
+        theirs, name = ancestor.resource.spec, ancestor.resource.metadata.name
+        for problem in _excess_at_boot(spec, theirs):
+            edits.time_out(child, f'it has more than task "{name}": {problem}', "ExceedsParent")
+        spec.priority = min(spec.priority, theirs.priority)
+        spec.debug, spec.record = spec.debug and theirs.debug, spec.record or theirs.record
+    return child if before == (spec.priority, spec.debug, spec.record) else edits.touch(child)
 
 
 def is_held(record: TaskRecord) -> bool:
@@ -101,11 +108,12 @@ def why_stopped(record: TaskRecord) -> str:
     return record.progress.expired or (link.why_parent_stopped if link and is_finished else "")
 
 
-def _pass_on_stop(child: TaskRecord, parent: TaskRecord, named: str) -> None:
+def _pass_on_stop(child: TaskRecord, parent: TaskRecord) -> None:
     link, why = child.intent.parentage, why_stopped(parent)
     assert link
     if why and not link.why_parent_stopped:
-        edits.time_out(child, f"{named} was stopped: {why}", parent.intent.timed_out_reason)
+        reason = parent.intent.timed_out and parent.intent.timed_out_reason
+        edits.time_out(child, f'its parent "{parent.resource.metadata.name}" was stopped: {why}', reason)
     link.why_parent_stopped = why
 
 
@@ -127,7 +135,7 @@ def _pass_on_suspend(child: TaskRecord, suspended: bool) -> None:
 
 
 def _bounds(parent: TaskRecord, access: pb.Access) -> pb.Access:
-    bounds = pb.Access(models=access.models)
+    bounds = pb.Access(models=access.models, usage_labels=access.usage_labels)
     for each in rule_sets(access):
         rules = pb.EgressRules(egress=each.egress, needs_approval=each.needs_approval)
         if rules not in bounds.outer_rules:

@@ -120,7 +120,7 @@ def check_action(action: str) -> str:
 
 
 def _run(record: TaskRecord) -> str:
-    return f"{edits.boot_fingerprint(record.resource.spec)}/{record.intent.reruns}"
+    return edits.series(edits.boot_fingerprint(record.resource.spec), record.intent.reruns)
 
 
 def _is_over(record: TaskRecord) -> bool:

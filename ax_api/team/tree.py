@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping
 from contextlib import aclosing
 from functools import partial
 
-from ax_api.controller.attempt import Attempt
+from ax_api.controller.attempt import Attempt, Superseded
 from ax_api.controller.hooks import Hook
 from ax_api.controller.reconcile import Requeue
 from ax_api.controller.translation import gateway_rules
@@ -81,6 +81,8 @@ class Tree(Hook):
 
     async def before(self, attempt: Attempt) -> None:
         record = attempt.record
+        if record.intent.parentage and record.progress.synced != record.intent.generation:
+            await self._keep_within_ancestors(record)
         is_stopping = record.resource.spec.suspend or record.resource.status.phase == status.TERMINATING
         if record.intent.descendants and is_stopping:  # They need not wait until the parent has stopped.
             await self._pass_on(attempt, with_access=False)
@@ -137,6 +139,20 @@ class Tree(Hook):
             lists[task_key(record.resource)] = listed | dict.fromkeys(names, line[0].name)
         changes = {key: if_present(partial(_set_descendants, listed)) for key, listed in lists.items()}
         await self._records.edit_all(ax.Task, changes, "touched")
+
+    async def _keep_within_ancestors(self, child: TaskRecord) -> None:
+        """A rerun, resume or edit may give a child more than its ancestors have by now."""
+        found = await self._read(_atespace(child), [each.name for each in ancestors(child)])
+        line = [each for each in found if as_ancestor(each) in ancestors(child)]
+
+        def confine(stored: TaskRecord) -> TaskRecord:
+            is_same = as_ancestor(stored) == as_ancestor(child)
+            return inheritance.keep_within(stored, line) if is_same else stored
+
+        if confine(copy.deepcopy(child)).intent != child.intent:
+            _, atespace, name = task_key(child.resource)
+            await self._records.edit(ax.Task, atespace, name, if_present(confine), "touched")
+            raise Superseded
 
     async def _pass_on(self, attempt: Attempt, *, with_access: bool) -> None:
         parent, state = attempt.record, _inherited_state(attempt.record)

@@ -151,9 +151,11 @@ def _outcome(stored: Any, new: Any) -> str:
 
 
 def _note_still_suspended(stored: dict[kinds.Ref, ax.Task], changed: Sequence[Any]) -> None:
+    from ax_api.resources.edits import applies_suspend  # Late, to start quickly.
+
     for task in changed:
         old = stored.get((task.metadata.atespace, name := task.metadata.name))
-        if old and old.spec.suspend and not (task.spec.suspend or old.status.applied_suspend):
+        if old and old.spec.suspend and not (task.spec.suspend or applies_suspend(task.spec, old)):
             report(f'Note: task "{name}" stays suspended until `ax resume {name}`.')
 
 

@@ -51,9 +51,8 @@ def get(
 ) -> None:
     """List resources as a table, or print one as YAML.
 
-    KIND is tasks, approvals, workspaces, gateways, models, secrets, actors, actortemplates,
-    images, quotas or
-    workers. A secret's values are never shown.
+    KIND is tasks, approvals, workspaces, gateways, models, secrets, actors, actortemplates, images, quotas
+    or workers. A secret's values are never shown.
 
     \b
     Examples:

@@ -71,3 +71,12 @@ def test_a_deadline_counts_through_retries_and_a_rerun_starts_it_again():
     retries.follow_requests(edits.rerun(record), "boot")
     assert timers.earliest(record) == timers.NEVER
     assert retries_after(record, exit_code=1)
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_fork_is_retried_unless_it_copies_a_task_that_has_ended(has_ended):
+    source = started(retries=1)
+    source.progress.boot, source.progress.has_ended = "boot", has_ended
+    fork = edits.fork(source, "copy", "uid")
+    retries.follow_requests(fork, "boot")
+    assert retries_after(fork, exit_code=1) != has_ended

@@ -1,4 +1,5 @@
 import io
+import json
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import pytest
 import substrate
 from ax_api.proto import ax_pb2 as ax
 from tests.ax_api.controller.rig import eventually, reason, sh
-from tests.ax_api.team.sandbox import Sandbox
+from tests.ax_api.team.sandbox import AX, Sandbox
 from tests.substrate.proxy.outbound.rig import HOST, greet, serving
 from tests.support.models import KEY, Answer, FakeProvider
 
@@ -120,3 +121,19 @@ def test_what_happens_to_a_parent_happens_to_its_descendants(rig):
     rig.call("DeleteTask", name="lead")
     eventually(lambda: rig.is_gone("lead"))
     assert not rig.call("ListTasks").tasks and not rig.client.actors()
+
+
+def test_a_retried_parent_finds_its_child_and_a_rerun_child_has_no_more_than_it(rig):
+    rig.client.put_secret("s", {"k": "v"})
+    env = [{"name": "S", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}]
+    kid = {"kind": "Task", "metadata": {"name": "kid"}, "spec": {"command": ["true"], "env": env}}
+    url = f"$AX_METADATA_URL{AX}/children"
+    script = f"curl -fs -d '{json.dumps(kid)}' {url} && curl -fs {url}/kid?wait=true && [ $AX_ATTEMPT = 2 ]"
+    own = [{"name": "S", "value_from": {"secret_key_ref": {"name": "s", "key": "k"}}}]
+    said = rig.run("lead", script, retries=1, children={"max": 1}, env=own)
+    assert [json.loads(line)["status"].get("attempts", 0) for line in said.splitlines()][1:] == [1, 1, 1]
+
+    rig.run("lead", "true", children={"max": 1})
+    rig.call("RerunTask", name="kid")
+    task = rig.reach("kid", "Failed")
+    assert (reason(task), task.status.attempts) == ("ExceedsParent", 1)

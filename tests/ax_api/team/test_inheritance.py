@@ -124,3 +124,21 @@ def test_a_finished_child_passes_a_suspend_and_a_time_out_on(parent):
     inheritance.follow(last, inheritance.follow(middle, parent, None), None)
     assert last.resource.spec.suspend and "its deadline passed" in last.intent.timed_out
     assert not (middle.resource.spec.suspend or middle.intent.timed_out)
+
+
+def test_a_rerun_gives_a_child_nothing_that_an_ancestor_has_lost(parent):
+    middle = child_of(parent, env=[secret("s", "k")], children={"max": 1})
+    last = child_of(middle, env=[secret("s", "k")])
+    status.set_phase(last.resource.status, status.COMPLETED, "CommandSucceeded")
+    del parent.resource.spec.env[:]
+    assert not inheritance.keep_within(last, [middle, parent]).intent.timed_out
+    assert (
+        'more than task "p"' in inheritance.keep_within(edits.rerun(last), [middle, parent]).intent.timed_out
+    )
+
+
+def test_a_childs_tokens_count_under_its_ancestors_labels(parent):
+    child = child_of(parent, access=pb.Access(usage_labels={"team": "a", "batch": "7"}))
+    granted = pb.Access(usage_labels={"team": "b", "part": "1"})
+    translation.confine(granted, child.resource.spec, child.intent.parentage)
+    assert dict(granted.usage_labels) == {"team": "a", "batch": "7", "part": "1"}
