@@ -309,6 +309,10 @@ class Models:
             completion = min(completion, at_most - prompt)
         exchange.recording.fields |= {"prompt_tokens": prompt, "completion_tokens": completion}
         self._ledger.charge(reservation, prompt, completion, at_most=at_most)
+        if error := exchange.recording.error_in_reply():
+            exchange.recording.fields["error"] = error[:2000]
+            why = f'the provider of Model "{exchange.route.name}" answered with an error: {error}'
+            self._ledger.count_failure(exchange.actor.id, why)
 
     def _connected(self, url: Url) -> AbstractAsyncContextManager[Upstream]:
         return upstream.connected(url, self._dialer.open([url.rule], url.host, url.port, tls=url.tls))

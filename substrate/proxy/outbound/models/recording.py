@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import re
 import time
-from http import HTTPStatus
 from http.client import responses
 from typing import Any
 
@@ -17,8 +17,9 @@ from substrate.proxy.outbound.models.meter import MAX_BUFFER_BYTES, events_data
 from substrate.traces.recorder import Traces
 
 REDACTED = "[redacted]"
-MAX_ERROR_BYTES = 8192
+MAX_ERROR_BYTES = 128 << 10  # OpenAI's event for a failed response repeats the tools and instructions.
 SHORTEST_KEY = 6  # A shorter one, such as "none", is a stand-in, and removing it would damage the text.
+_ERROR = re.compile(rb'"error"(?!: ?null)')
 
 
 class Recording:
@@ -32,7 +33,7 @@ class Recording:
         self._traces, self._actor, self._began = traces, actor, time.monotonic()
         self._api: Api | None = None
         self._request, self._reply = b"", bytearray()
-        self._error = b""
+        self._tail = bytearray()  # The end of the reply, where an error is.
         self._finished = False
 
     def set_request(self, api: Api, body: bytes) -> None:
@@ -41,17 +42,33 @@ class Recording:
     def add_reply(self, piece: bytes) -> None:
         if self.keeps_bodies and len(self._reply) <= MAX_BUFFER_BYTES:
             self._reply += piece
-        if self.fields.get("status", 0) >= HTTPStatus.MULTIPLE_CHOICES and len(self._error) < MAX_ERROR_BYTES:
-            self._error += piece
+        self._tail += piece[-MAX_ERROR_BYTES:]
+        del self._tail[:-MAX_ERROR_BYTES]
 
     def provider_error(self) -> str:
         """The status of a reply that was no success and, if it has the usual JSON form, its message."""
-        status, body = self.fields["status"], _parse(self._error)
+        status, body = self.fields["status"], _parse(bytes(self._tail))
         summary = f"{status} {responses.get(status, '')}".strip()
         match body[0] if isinstance(body, list) and body else body:
             case {"error": {"message": str(message)}} | {"error": str(message)} | {"message": str(message)}:
                 return f"{summary}: {self._clean(message)}"
         return summary
+
+    def error_in_reply(self) -> str:
+        """The message of an error that ended a reply whose status was a success. Empty if none did."""
+        if not _ERROR.search(tail := bytes(self._tail)):
+            return ""
+        for data in events_data(tail) if self.fields.get("streamed") else [tail]:
+            match _parse(data):
+                case (
+                    {"error": {"message": str(message)}}
+                    | {"error": str(message)}
+                    | {"type": "error", "message": str(message)}
+                    | {"response": {"error": {"message": str(message)}}}
+                    | [*_, {"error": {"message": str(message)}}]
+                ):
+                    return str(self._clean(message))
+        return ""
 
     def finish(self, error: str = "") -> None:
         """Add the line, unless that has been done."""

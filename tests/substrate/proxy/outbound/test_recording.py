@@ -143,6 +143,31 @@ def test_the_key_is_removed_wherever_it_is_quoted():
     assert line["response"]["choices"][0]["message"]["content"] == "[redacted]" and "events" not in line
 
 
+BUSY = {"message": f"busy, {KEY}"}
+
+
+@pytest.mark.parametrize(
+    ("last", "error"),
+    [
+        ({"type": "error", "error": BUSY}, "busy, [redacted]"),
+        ({"error": BUSY}, "busy, [redacted]"),
+        ({"type": "error", **BUSY}, "busy, [redacted]"),
+        ({"type": "response.failed", "response": {"error": BUSY}}, "busy, [redacted]"),
+        ({"type": "response.completed", "response": {"error": None}}, ""),
+        ({"content": [{"type": "tool_use", "input": {"error": BUSY}}]}, ""),
+    ],
+)
+@pytest.mark.parametrize("streamed", [False, True])
+def test_an_error_is_found_at_the_end_of_a_successful_reply(last, error, streamed):
+    recording = Recording(None, SimpleNamespace(spec=b""), {"streamed": streamed})
+    recording.key = KEY
+    earlier = [chunk({"content": "error " * 2000})] * 20
+    reply = stream(*earlier, last) if streamed else json.dumps(last).encode()
+    for start in range(0, len(reply), 5000):
+        recording.add_reply(reply[start : start + 5000])
+    assert recording.error_in_reply() == error
+
+
 def test_bodies_are_kept_only_with_record():
     assert line_of(b"{}", record=False).keys() == {"streamed", "seconds"}
 
