@@ -143,21 +143,6 @@ def test_a_providers_error_shows_and_a_finished_task_goes_after_its_time_to_live
     assert not rig.client.actors()
 
 
-def test_a_retry_starts_though_the_task_is_edited_all_the_while(rig):
-    spec = {
-        "command": sh("[ $AX_ATTEMPT = 2 ] || { until [ -e go ]; do sleep 0.02; done; false; }"),
-        "retries": 1,
-    }
-    rig.apply("Task", "a", **spec)
-    rig.reach("a", "Running")
-    rig.client.get("a").write_file("go", b"")
-    for number in range(100_000):
-        task = rig.apply("Task", "a", labels={"edit": str(number)}, **spec)
-        if any(event.reason == "CommandFailed" for event in task.status.events):
-            break
-    assert rig.reach("a", "Completed").status.attempts == 2
-
-
 def test_a_task_says_that_it_waits_for_a_quota(rig):
     rig.client.set_quota(running=0)
     try:

@@ -17,7 +17,7 @@ from substrate.proxy.outbound.models.meter import MAX_BUFFER_BYTES, events_data
 from substrate.traces.recorder import Traces
 
 REDACTED = "[redacted]"
-MAX_ERROR_BYTES = 128 << 10  # OpenAI's event for a failed response repeats the tools and instructions.
+MAX_ERROR_BYTES = 16 << 10
 SHORTEST_KEY = 6  # A shorter one, such as "none", is a stand-in, and removing it would damage the text.
 _ERROR = re.compile(rb'"error"(?!: ?null)')
 

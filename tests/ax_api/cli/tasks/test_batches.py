@@ -43,7 +43,7 @@ def test_wait_for_all_see_which_failed_and_run_those_again(ax, tmp_path):
     assert [(tmp_path / "out" / name / "result").read_text() for name in names] == ["bad\n", "good\n"]
 
 
-def test_applying_a_file_suspends_or_resumes_only_if_the_file_has_changed_that(ax):
+def test_applying_a_file_suspends_or_resumes_only_if_that_has_changed_or_it_restarts(ax):
     def apply(**spec):
         return ax("apply", "-f", "-", input=task("a", gateway={"name": "absent"}, **spec)).split()[1]
 
@@ -56,3 +56,5 @@ def test_applying_a_file_suspends_or_resumes_only_if_the_file_has_changed_that(a
     assert (apply(debug=True), is_suspended()) == ("configured", True)
     apply(suspend=True)
     assert (apply(), is_suspended()) == ("configured", False)
+    ax("suspend", "a")
+    assert (apply(env=[{"name": "A", "value": "restarts"}]), is_suspended()) == ("configured", False)
