@@ -115,7 +115,6 @@ class Parentage(msgspec.Struct):
     ancestors: list[Ancestor]  # Its parent first.
     asked: str  # The fingerprint of its spec as the parent sent it.
     bounds: bytes = b""  # A `pb.Access`: its ancestors' egress rules and budgets, and its parent's Models.
-    parent_boot: str = ""
     why_parent_stopped: str = ""
     is_parent_suspended: bool = False
     resumes_with_parent: bool = False
