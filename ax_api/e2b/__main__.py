@@ -17,6 +17,7 @@ from ax_api.e2b.clients import Clients
 from ax_api.e2b.hosts import Upgrade
 from ax_api.e2b.keys import Keys
 from ax_api.e2b.web import State
+from substrate.control.metrics.e2b_requests import E2BRequests
 from substrate.system.gc_tuning import collect_less_often
 from substrate.system.json_logging import log_as_json
 
@@ -24,12 +25,13 @@ IDLE_SECONDS = 620  # Longer than the SDKs keep an idle connection, so that none
 
 
 def main() -> None:
-    descriptor, log_file, disk_limit, certificate, key = sys.argv[1:]
+    descriptor, counts, log_file, disk_limit, certificate, key = sys.argv[1:]
     log_as_json(Path(log_file))
     logging.captureWarnings(True)
     clients = Clients(os.environ["AX_SERVER"], os.environ.pop("AX_TOKEN"))
     application = Application(
-        State(Keys(bytes.fromhex(os.environ.pop("AX_E2B_KEY"))), clients, int(disk_limit))
+        State(Keys(bytes.fromhex(os.environ.pop("AX_E2B_KEY"))), clients, int(disk_limit)),
+        E2BRequests(int(counts)),
     )
     config = uvicorn.Config(
         application,

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from substrate.cluster.home import Home
 from substrate.cluster.listeners import Listeners
+from substrate.control.metrics.e2b_requests import E2BRequests
 from substrate.model.settings import Settings
 from substrate.system.child_process import ChildProcess
 
@@ -26,7 +27,13 @@ FIRST_FREE_DESCRIPTOR = 10  # The shell that starts a child uses lower ones.
 
 
 async def serve_e2b(
-    settings: Settings, listeners: Listeners, home: Home, grpc_socket: Path, key: bytes, token: str
+    settings: Settings,
+    listeners: Listeners,
+    home: Home,
+    grpc_socket: Path,
+    key: bytes,
+    token: str,
+    requests: E2BRequests,
 ) -> None:
     """Serve until cancelled. If the process ends, the next connection starts another."""
     api, router = listeners.plain_addresses
@@ -37,9 +44,12 @@ async def serve_e2b(
     log_file = home.log_file.with_name("e2b.log")
     while True:
         await _until_readable(listeners.e2b.fileno())
-        descriptor = fcntl.fcntl(listeners.e2b, fcntl.F_DUPFD_CLOEXEC, FIRST_FREE_DESCRIPTOR)
+        descriptors = [
+            fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, FIRST_FREE_DESCRIPTOR)
+            for each in (listeners.e2b.fileno(), requests.descriptor)
+        ]
         arguments = (
-            str(descriptor),
+            *map(str, descriptors),
             str(log_file),
             str(settings.disk_limit),
             settings.tls_cert,
@@ -51,10 +61,11 @@ async def serve_e2b(
                 log=log_file.with_name("e2b-output.log"),
                 cwd=home.path,
                 env=env,
-                descriptors=[descriptor],
+                descriptors=descriptors,
             )
         finally:
-            os.close(descriptor)
+            for descriptor in descriptors:
+                os.close(descriptor)
         try:
             while process.running():
                 await asyncio.sleep(POLL_SECONDS)

@@ -188,7 +188,7 @@ class Server:
                 await self._await_service(workers, forwarder)
                 forwarder.started = True
                 self._background.keep_running(
-                    lambda: serve_e2b(settings, listeners, self._home, api, backend.key, token)
+                    lambda: serve_e2b(settings, listeners, self._home, api, backend.key, token, metrics.e2b)
                 )
                 write_durably(self._home.server_file, listeners.url)
                 if not self._stopping.is_set():

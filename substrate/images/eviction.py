@@ -91,6 +91,11 @@ def used_within(cache: Path, seconds: float) -> set[str]:
     return {folder.name for folder in cache.glob(_DIGEST) if seconds and _idle_seconds(folder) < seconds}
 
 
+def count(cache: Path) -> tuple[int, int]:
+    """How many images and layers it holds."""
+    return len(list(cache.glob(_DIGEST))), len(list(cache.glob(f"{LAYERS}/{_DIGEST}")))
+
+
 def _idle_seconds(folder: Path) -> float:
     try:
         return time.time() - (folder / USED).stat().st_mtime

@@ -13,6 +13,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector, disable_creat
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from substrate.control.metrics.e2b_requests import E2BRequests
+from substrate.control.metrics.image_cache import read_image_cache
 from substrate.control.metrics.operations import Operations
 from substrate.net.sockets import SocketStream
 from substrate.proxy.http.serve import HttpRequest, HttpResponse, serve_http
@@ -28,6 +30,7 @@ class Metrics:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self.operations = Operations(self._registry)
+        self.e2b = E2BRequests()
         self._read_gauges = read_gauges
         self._scrapers = PendingConnections(1 / 32)
 
@@ -43,7 +46,9 @@ class Metrics:
         families = list(self._read_gauges())
         families.append(GaugeMetricFamily("ax_leader", "Whether this server leads.", bool(families)))
         # Only the scheduler's state has to be read on the loop.
-        scrape: Any = SimpleNamespace(collect=lambda: [*families, *self._registry.collect()])
+        scrape: Any = SimpleNamespace(
+            collect=lambda: [*families, *self._registry.collect(), *self.e2b.collect(), *read_image_cache()]
+        )
         return await asyncio.to_thread(generate_latest, scrape)
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
