@@ -7,6 +7,11 @@ from typing import Any
 from msgspec import Struct
 
 
+def worker_prefix(node_id: str) -> str:
+    """How the names of a joined node's workers start."""
+    return f"worker-{node_id[:8]}-"
+
+
 class Message(Struct, tag=True):
     pass
 
@@ -23,6 +28,12 @@ class Grow(Message):
     nodes: int
 
 
+class Release(Message):
+    """Keep nothing on these nodes, and everything on all others."""
+
+    nodes: frozenset[str]
+
+
 class Retire(Message):
     """End an outdated worker, which is now empty."""
 
@@ -33,6 +44,7 @@ class Nodes(Message):
     count: int  # Those that can host workers.
     names: set[str]  # The names of the workers that they should have.
     hosts: list[str]  # Of all of Ray's nodes, and so of every server.
+    releasable: list[str] = []  # The ids of the counted nodes that are not the head, and run no server.
 
 
 class Ended(Message):
@@ -51,5 +63,5 @@ class Failing(Message):
     """The private Ray has lost a process that it needs, and will take the workers with it."""
 
 
-Command = Keep | Grow | Retire
+Command = Keep | Grow | Release | Retire
 Report = Nodes | Ended | Outdated | Failing

@@ -36,7 +36,9 @@ def _absolute(path: str | Path) -> str:
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("home", "store", "tls_cert", "tls_key", "key_file", "secrets_dir"), _absolute),
     **dict.fromkeys(("memory", "cache_size", "disk_limit"), parse_size),
-    **dict.fromkeys(("idle_timeout", "checkpoint_every", "trace_retention"), parse_duration),
+    **dict.fromkeys(
+        ("idle_timeout", "checkpoint_every", "trace_retention", "idle_node_timeout"), parse_duration
+    ),
 }
 
 

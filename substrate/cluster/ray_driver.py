@@ -22,7 +22,7 @@ import msgspec
 import psutil
 from filelock import FileLock, Timeout
 
-from substrate.cluster import driver_protocol
+from substrate.cluster import driver_protocol, server_nodes
 from substrate.cluster.ray_runtime import STOP_SECONDS, RayRuntime
 from substrate.errors import Error
 from substrate.system.background import Background, until_one_ends
@@ -55,7 +55,9 @@ class WorkerReconciler:
 
     def reconcile(self, nodes: list[Node], named: list[dict[str, str]]) -> None:
         wanted = {
-            f"worker-{index}" if self._private else f"worker-{node['NodeID'][:8]}-{index}": node
+            f"worker-{index}"
+            if self._private
+            else f"{driver_protocol.worker_prefix(node['NodeID'])}{index}": node
             for node in nodes
             for index in range(self._config["workers_on_node"])
         }
@@ -133,6 +135,7 @@ class Driver:
         self._send, self._private = send, private
         self._reconciler: WorkerReconciler | None = None
         self._growth: int | None = None  # What Ray has yet to hear.
+        self._released: frozenset[str] = frozenset()
         self._commanded = asyncio.Event()
         self._background = Background()
 
@@ -160,6 +163,9 @@ class Driver:
                     if earlier:
                         await earlier.background.cancel()
                     self._growth = None if self._private else 0  # An earlier leader may have asked.
+                    self._released = frozenset()
+                case driver_protocol.Release(released):
+                    self._released = released
                 case driver_protocol.Grow(nodes):
                     self._growth = nodes
                 case driver_protocol.Retire(name) if self._reconciler:
@@ -175,15 +181,18 @@ class Driver:
                 known = await asyncio.to_thread(ray.nodes)
                 nodes = [node for node in known if _hosts_workers(node)]
                 hosts = [node["NodeManagerAddress"] for node in known if node["Alive"]]
+                releasable = [] if self._private else await asyncio.to_thread(server_nodes.releasable, nodes)
                 if reconciler := self._reconciler:
                     named: Any = await asyncio.to_thread(ray.util.list_named_actors, all_namespaces=True)
                     if reconciler is self._reconciler:
-                        reconciler.reconcile(nodes, named)
+                        reconciler.reconcile([n for n in nodes if n["NodeID"] not in self._released], named)
                     if (growth := self._growth) is not None:
                         await asyncio.to_thread(reconciler.grow, growth, nodes)
                         self._growth = None if self._growth == growth else self._growth
                 self._send(
-                    driver_protocol.Nodes(len(nodes), set(reconciler.wanted if reconciler else ()), hosts)
+                    driver_protocol.Nodes(
+                        len(nodes), set(reconciler.wanted if reconciler else ()), hosts, releasable
+                    )
                 )
             except (ray.exceptions.RayError, OSError) as error:  # Its head may come back.
                 log.warning("Ray does not answer: %s", error)

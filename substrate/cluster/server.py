@@ -123,7 +123,7 @@ class Server:
             await cleanup.enter_async_context(metrics.serving(listeners.metrics))
             backend, redis, repository = await open_backend(settings, redis_url, self._report)
             cleanup.push_async_callback(redis.aclose)
-            workers = Workers(self._home.path, settings.ray, self._shutdown.parking)
+            workers = Workers(self._home.path, settings, self._shutdown.parking)
             cleanup.push_async_callback(asyncio.to_thread, workers.stop)
             images = StoredImages(repository, redis)
             default_image = (await images.add("")).digest

@@ -18,6 +18,7 @@ from scheduler import NotFound, Scheduler, SchedulerError
 from snapshot import Limits
 from substrate.cluster import driver_protocol
 from substrate.cluster.autoscaling import Growth, residents_on_node
+from substrate.cluster.idle_nodes import IdleNodes
 from substrate.model.settings import Settings
 from substrate.provision import cache_dir
 from substrate.provision.programs import runsc
@@ -63,11 +64,13 @@ def worker_config(settings: Settings, backend: Backend, default_image: str) -> W
 class Workers:
     """The server's handle on the Ray driver. Ray starts early; workers run only while this server leads."""
 
-    def __init__(self, home: Path, ray_address: str, parking: asyncio.Lock) -> None:
+    def __init__(self, home: Path, settings: Settings, parking: asyncio.Lock) -> None:
         self.failure = ""  # Why Ray or a worker last gave up.
         self.nodes: int | None = None  # Known once the driver has reached Ray.
         self.hosts: list[str] = []
-        self._home, self._ray_address, self._parking = home, ray_address, parking
+        self._home, self._ray_address, self._parking = home, settings.ray, parking
+        self._settings = settings
+        self._releasable: list[str] = []
         self._scheduler: Scheduler | None = None
         self._keep = driver_protocol.Keep(None)
         self._wanted: set[str] = set()
@@ -98,6 +101,8 @@ class Workers:
         self._send(self._keep)
         if self._ray_address:
             self._background.keep_running(lambda: self._follow_queue(scheduler, config))
+        if self._settings.idle_node_timeout:
+            self._background.keep_running(lambda: self._release_idle_nodes(scheduler))
         try:
             yield
         finally:
@@ -118,8 +123,8 @@ class Workers:
     async def _on_report(self, report: driver_protocol.Report) -> None:
         scheduler = self._scheduler
         match report:
-            case driver_protocol.Nodes(count, names, hosts):
-                self.nodes, self._wanted, self.hosts = count, names, hosts
+            case driver_protocol.Nodes(count, names, hosts, releasable):
+                self.nodes, self._wanted, self.hosts, self._releasable = count, names, hosts, releasable
             case driver_protocol.Ended(name, worker, reason):
                 log.warning("%s ended: %s", name, reason or "no reason given", extra={"worker": name})
                 self.failure = reason and f"{name}: {reason}"
@@ -178,6 +183,20 @@ class Workers:
             if more is not None:
                 log.info("asking Ray's autoscaler for %d more nodes", more)
                 self._send(driver_protocol.Grow(more))
+
+    async def _release_idle_nodes(self, scheduler: Scheduler) -> None:
+        idle = IdleNodes(self._settings.idle_node_timeout, self._settings.min_nodes)
+        told = None
+        while True:
+            await asyncio.sleep(QUEUE_POLL_SECONDS)
+            now, views = asyncio.get_running_loop().time(), scheduler.workers(residents=False)
+            before = idle.released
+            released = idle.observe(now, scheduler.stats(), views, self.nodes or 0, self._releasable)
+            for node in released - before:
+                log.info("emptying the idle node %s, for Ray's autoscaler to remove", node)
+            if told != (released, self._driver.pid):
+                told = released, self._driver.pid
+                self._send(driver_protocol.Release(released))
 
     def _send(self, command: driver_protocol.Command) -> None:
         assert self._driver.stdin

@@ -27,6 +27,8 @@ class Settings:
     redis: str = ""
     ray: str = ""
     advertise: str = ""  # Where other servers reach this one. Empty: the address that leads to Ray or Redis.
+    idle_node_timeout: float = 0  # 0: no node is ever emptied for being idle.
+    min_nodes: int = 1
     listen: str = "127.0.0.1:8080"
     router_listen: str = "127.0.0.1:8001"
     e2b_listen: str = ""  # Empty: see `e2b_address`.
@@ -86,6 +88,7 @@ class Settings:
         """Raise InvalidArgument for a value out of range, or for options that cannot go together."""
         for flag, value, least, most in (
             ("--workers", self.workers, 1, MAX_WORKERS),
+            ("--min-nodes", self.min_nodes, 1, 1 << 16),
             ("--slots", self.slots, 0, MAX_SLOTS),
             ("--max-residents", self.max_residents, 1, MAX_RESIDENTS),
         ):
@@ -117,6 +120,8 @@ class Settings:
             )
         if self.advertise and not self.ray:
             raise InvalidArgument("--advertise is for several servers, which need --ray")
+        if self.idle_node_timeout and not (self.ray and self.idle_node_timeout > 0):
+            raise InvalidArgument("--idle-node-timeout must be above 0, and is for nodes, which need --ray")
         split_address(self.metrics_listen)
         self.preview_base(0)
         for address in (self.listen, self.router_listen, self.e2b_address):

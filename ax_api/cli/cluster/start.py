@@ -51,6 +51,8 @@ def setting(name: str, metavar: str, text: str, default: str = "", kind: type = 
 @setting("key-file", "FILE", "The key that encrypts snapshots and secrets.", "AX_HOME/key")
 @setting("secrets-dir", "DIR", "Mounted secrets, as DIR/ATESPACE/NAME/KEY.")
 @setting("idle-timeout", "DURATION", "Suspend an actor that has been idle this long.", "5m")
+@setting("idle-node-timeout", "DURATION", "With --ray, give back a node that is spare this long.", "never")
+@setting("min-nodes", "N", "How many nodes keep their workers all the same.", kind=int)
 @setting("checkpoint-every", "DURATION", "Store a running actor that has changed this often.", "60s")
 @setting("trace-retention", "DURATION", "Keep each line of a trace this long.", "30d")
 @setting("queue-limit", "N", "How many actors callers may wait for.", kind=int)

@@ -21,6 +21,8 @@ JOINED = {"ray": "auto", "redis": "redis://records", "store": "s3://bucket/ax"}
         ({"redis": "unix:///run/redis.sock"}, "--redis"),
         ({"store": ""}, "--store"),
         ({"store": "/var/ax"}, "--store"),
+        ({"ray": "", "idle_node_timeout": 60}, "need --ray"),
+        ({"min_nodes": 0}, "--min-nodes"),
         ({"no_auth": True}, "--no-auth"),
         ({"ray": "", "advertise": "10.0.0.1"}, "need --ray"),
     ],
