@@ -27,7 +27,7 @@ from substrate.provision.cache import cache_dir, remove_tree
 BENCHMARKS = (
     *("traffic", "capacity", "evictions", "create", "imports", "layers", "client"),
     *("small_server", "large_heap", "forks", "command", "tasks", "workspaces", "agents", "python_class"),
-    *("swe", "e2b_api", "interpreter", "users"),
+    *("swe", "e2b_api", "harnesses", "interpreter", "real_agents", "users"),
     *("egress", "relay"),
     *("load", "overload", "ray_peer", "sizes", "pauses", "density", "million", "leader", "programs", "soak"),
 )

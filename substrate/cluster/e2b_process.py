@@ -14,6 +14,7 @@ from pathlib import Path
 
 from substrate.cluster.home import Home
 from substrate.cluster.listeners import Listeners
+from substrate.control.metrics.e2b_requests import E2BRequests
 from substrate.model.settings import Settings
 from substrate.system.child_process import ChildProcess, inheritable
 
@@ -24,7 +25,13 @@ POLL_SECONDS = 0.5
 
 
 async def serve_e2b(
-    settings: Settings, listeners: Listeners, home: Home, grpc_socket: Path, key: bytes, token: str
+    settings: Settings,
+    listeners: Listeners,
+    home: Home,
+    grpc_socket: Path,
+    key: bytes,
+    token: str,
+    requests: E2BRequests,
 ) -> None:
     """Serve until cancelled. If the process ends, the next connection starts another."""
     api, router = listeners.plain_addresses
@@ -35,8 +42,8 @@ async def serve_e2b(
     log_file = home.log_file.with_name("e2b.log")
     while True:
         await _until_readable(listeners.e2b.fileno())
-        with inheritable(listeners.e2b) as descriptors:
-            arguments = (descriptors[0], log_file, settings.disk_limit, settings.tls_cert, settings.tls_key)
+        with inheritable(listeners.e2b, requests.descriptor) as descriptors:
+            arguments = (*descriptors, log_file, settings.disk_limit, settings.tls_cert, settings.tls_key)
             process = ChildProcess(
                 [sys.executable, "-P", "-m", MODULE, *map(str, arguments)],
                 log=log_file.with_name("e2b-output.log"),

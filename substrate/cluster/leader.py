@@ -39,6 +39,7 @@ from substrate.control.auth.guard import Guard
 from substrate.control.maintenance.checking import Check
 from substrate.control.maintenance.collecting import Collection
 from substrate.control.maintenance.image_collection import ImageCollection
+from substrate.control.maintenance.recovery import Recovery
 from substrate.control.metrics.gauges import read_gauges
 from substrate.control.metrics.held_bytes import HeldBytes
 from substrate.control.metrics.operations import Operations
@@ -116,6 +117,7 @@ class Leader:
                 part.on_event(event)
             on_event(event)
             operations.event(event)
+            recovery.on_event(event)
 
         events, late = Events(notify), _LateFleet(lambda: fleet)
         scheduler = Scheduler(
@@ -170,6 +172,7 @@ class Leader:
         image_collection = ImageCollection(
             redis, repository, image_catalog, backups, lambda: scheduler.term, collection.refusal
         )
+        recovery = self._recovery = Recovery(redis, scheduler, repository, guard.tokens.load)
         new_check = partial(Check, scheduler, repository, redis, factory, backups, collection, image_catalog)
         self._quotas = Quotas(redis, scheduler, ledger)
         proxies = self.proxies = Proxies(hub, secrets, actors.calls_by_tier, ray_nodes)
@@ -191,7 +194,9 @@ class Leader:
             ResourceMethods(*shared, factory, secrets, dialer),
             QuotaMethods(*shared, self._quotas, ledger.totals),
             TraceMethods(*shared, tracing.reader),
-            StoreMethods(*shared, collection, image_collection, backups, links, new_check, tracing.retention),
+            StoreMethods(
+                *shared, collection, image_collection, backups, links, new_check, tracing.retention, recovery
+            ),
         ]
         held = HeldBytes(redis)
         self.read_gauges = partial(read_gauges, settings, scheduler, actors, ledger, proxies, held, tracing)
@@ -203,6 +208,7 @@ class Leader:
             attacher.run,
             collection.run,
             image_collection.run,
+            recovery.run,
             images.keep_evicting,
             held.run,
             *tracing.loops,
@@ -211,7 +217,7 @@ class Leader:
 
     async def start(self, address: str, peer_host: str) -> None:
         """Wait until this server is elected, and then start its background work."""
-        await self.scheduler.start(address, self._quotas.load)
+        await self.scheduler.start(address, self._quotas.load, self._recovery.examine)
         await self.keeper.restore()  # At once: before any actor wakes.
         await self._bookkeeper.start()
         await self._tracing.writer.take_over()

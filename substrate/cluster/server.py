@@ -41,6 +41,7 @@ from substrate.images import ImageCache
 from substrate.model.error_mapping import as_user_error
 from substrate.model.settings import Settings
 from substrate.provision import Report
+from substrate.proxy.inbound.guest_services import GuestServices
 from substrate.proxy.inbound.router import Router
 from substrate.proxy.outbound.own_ports import mark_own_process
 from substrate.storage.images import StoredImages
@@ -145,7 +146,7 @@ class Server:
             await cleanup.enter_async_context(metrics.serving(listeners.metrics))
             backend, redis, repository = await open_backend(settings, redis_url, self._report)
             cleanup.push_async_callback(redis.aclose)
-            workers = Workers(self._home.path, settings.ray, self._shutdown.parking)
+            workers = Workers(self._home.path, settings, self._shutdown.parking)
             cleanup.push_async_callback(asyncio.to_thread, workers.stop)
             images = StoredImages(repository, redis)
             default_image = (await images.add("")).digest
@@ -210,7 +211,9 @@ class Server:
                             leader.guest_handlers,
                         )
                     )
-                    router = Router(leader.actors, guard, leader.previews)
+                    router = Router(
+                        leader.actors, guard, leader.previews, GuestServices(leader.actors.find, api)
+                    )
                     term.push_async_callback(router.close)
                     await term.enter_async_context(forwarder.leading(handlers, router.handle))
                     self._leader = self._latest_leader = leader
@@ -222,7 +225,7 @@ class Server:
                 await self._await_service(workers, forwarder)
                 forwarder.started = True
                 self._background.keep_running(
-                    lambda: serve_e2b(settings, listeners, self._home, api, backend.key, token)
+                    lambda: serve_e2b(settings, listeners, self._home, api, backend.key, token, metrics.e2b)
                 )
                 write_durably(self._home.server_file, listeners.url)
                 if not self._stopping.is_set():

@@ -68,11 +68,11 @@ class ChildProcess:
 
 
 @contextlib.contextmanager
-def inheritable(*sockets: socket.socket) -> Iterator[list[int]]:
-    """Copies of the sockets' descriptors, for a `ChildProcess` that is started in the block."""
+def inheritable(*files: socket.socket | int) -> Iterator[list[int]]:
+    """Copies of the descriptors, for a `ChildProcess` that is started in the block."""
     with contextlib.ExitStack() as cleanup:
         descriptors = []
-        for each in sockets:
+        for each in files:
             descriptors.append(fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, _FIRST_FREE_DESCRIPTOR))
             cleanup.callback(os.close, descriptors[-1])
         yield descriptors

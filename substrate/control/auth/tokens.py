@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import math
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import msgspec
 from redis.asyncio import Redis
 
 from substrate.control.auth.tenancy import Caller, image_patterns
 from substrate.errors import AlreadyExists
+from substrate.model.token_hashes import digest_of
 from substrate.proto import control_pb2 as pb
+from substrate.storage import lost_writes
 from substrate.storage.table import Table
 
 PREFIX = "axt_"  # So that a scanner can find one that has leaked.
@@ -30,14 +31,9 @@ class StoredToken(msgspec.Struct):
 Row = tuple[str, str, StoredToken]  # With its atespace and name.
 
 
-def digest_of(token: str) -> bytes:
-    """The hash under which a token is kept. A token is 256 random bits, so it needs no slow one."""
-    return hashlib.sha256(token.encode(errors="replace")).digest()
-
-
 class Tokens:
     def __init__(self, redis: Redis, on_revoked: Callable[[Caller], None]) -> None:
-        self._table = Table(redis, "token", StoredToken)
+        self._redis, self._table = redis, Table(redis, "token", StoredToken)
         self._on_revoked = on_revoked
         self._known: dict[bytes, tuple[Row, Caller]] = {}
         self._changes = 0
@@ -46,10 +42,13 @@ class Tokens:
         self.tell_peers: Callable[[list[Row], list[bytes]], Awaitable[None]] | None = None
 
     async def load(self) -> None:
+        if await lost_writes.reason(self._redis):
+            return  # Revoked tokens may be back in the records.
         while True:  # What is read must not undo a change that came meanwhile.
             changes, rows = self._changes, await self._table.list(None)
             if changes == self._changes:
-                return self.replace(rows)
+                self.replace(rows)
+                return
 
     def rows(self) -> list[Row]:
         return [row for row, _ in self._known.values()]
@@ -73,6 +72,9 @@ class Tokens:
         self.change(added, removed)
         if self.tell_peers:
             await self.tell_peers(added, removed)
+
+    def digests(self) -> Iterable[bytes]:
+        return self._known.keys()
 
     async def create(
         self, atespace: str, name: str, images: Sequence[str], ttl: float | None = None
@@ -102,7 +104,7 @@ class Tokens:
 
 
 def _caller(atespace: str, name: str, stored: StoredToken) -> Caller:
-    return Caller(name, atespace, stored.images, expires_at=stored.expires_at)
+    return Caller(name, atespace, stored.images, expires_at=stored.expires_at, digest=stored.digest)
 
 
 def _shown(atespace: str, name: str, stored: StoredToken, secret: str = "") -> pb.Token:

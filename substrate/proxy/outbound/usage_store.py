@@ -14,6 +14,7 @@ from redis.asyncio import Redis
 
 from substrate.errors import Incompatible
 from substrate.storage import keys
+from substrate.storage.moment import logged_script
 
 VERSION = 1
 _REPORT = "report:"
@@ -103,7 +104,7 @@ class UsageStore:
         self.reports: dict[str, int] = {}  # The number of each proxy's last report.
         self._redis: Any = redis
         self._writer = secrets.token_hex(8)
-        self._write = redis.register_script(_WRITE)
+        self._write = logged_script(redis, _WRITE)
 
     async def take_over(self) -> dict[str, OpenCall]:
         """Fence off earlier leaders, and return the calls that they left open."""

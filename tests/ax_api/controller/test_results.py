@@ -141,3 +141,14 @@ def test_a_providers_error_shows_and_a_finished_task_goes_after_its_time_to_live
     rig.apply("Task", "a", command=sh(ASK), ttl_after_finished="2s")
     eventually(lambda: rig.is_gone("a"))
     assert not rig.client.actors()
+
+
+def test_a_task_says_that_it_waits_for_a_quota(rig):
+    rig.client.set_quota(running=0)
+    try:
+        rig.apply("Task", "a", command=["true"])
+        task = rig.until("a", lambda task: reason(task) == "WaitingForQuota")
+        assert task.status.phase == "Pending" and "a quota of 0 running actors" in message(task)
+    finally:
+        rig.client.set_quota(running=None)
+    rig.reach("a", "Completed")
