@@ -47,6 +47,7 @@ def test_keys_keep_their_stored_names():
         "TRACE_BACKUPS": "{ax}:traces:backups",
         "BACKUPS": "{ax}:backups",
         "LOST_WRITES": "{ax}-lost-writes",
+        "PEER_HUB": "{ax}-peer-hub",
         "REACHED_EPOCHS": "{ax}-reached-epochs",
     }
     assert keys.api_record("task", "team", "a") == "{ax}:api:task/team/a"
