@@ -146,11 +146,11 @@ class SocketStream:
         _resolve(self.ended)
         self._arrived.set()
 
-    async def close(self, *, peer_is_sending: bool = False) -> None:
+    async def close(self, *, peer_is_sending: bool = False, seconds: float | None = None) -> None:
         """Close gracefully. Unread input is drained first, or a reset could overtake what was written."""
         try:
             with suppress(OSError):
-                async with asyncio.timeout(_LINGER_SECONDS):
+                async with asyncio.timeout(seconds or _LINGER_SECONDS):
                     if self._writer.can_write_eof() or not peer_is_sending:
                         self.write_eof()
                     while await self.read():

@@ -171,8 +171,9 @@ class Router:
                     with self._shortened_by_drain(idle):
                         if not await caller.read_request():
                             break
-            except TimeoutError:
-                break
+            except TimeoutError:  # A client's pool may not look at an idle connection for a long time.
+                await client.close(seconds=_DRAINING_IDLE_SECONDS)
+                return
             except InvalidArgument as error:
                 await send_error(caller, error)
                 break

@@ -23,6 +23,16 @@ async def test_a_drain_closes_idle_connections_and_lets_requests_finish(cluster,
     await draining
 
 
+async def test_a_drain_does_not_wait_for_an_idle_client_to_hang_up(cluster, monkeypatch):
+    monkeypatch.setattr(router, "_DRAINING_IDLE_SECONDS", 0.05)
+    monkeypatch.setattr("substrate.net.sockets._LINGER_SECONDS", 3600)
+    await cluster.canned(b"HTTP/1.1 204 No Content\r\n\r\n")
+    reader, _writer = await cluster.dial(cluster.head())
+    await reader.readuntil(b"\r\n\r\n")
+    await asyncio.wait_for(cluster.router.drain(), 30)
+    assert await reader.read() == b""
+
+
 async def test_a_drain_waits_for_a_grpc_stream_and_then_ends_its_connection(cluster, channel):  # noqa: F811
     call = channel.stream_stream("/T/Echo")(metadata=METADATA)
     await call.write(b"before")
