@@ -44,17 +44,17 @@ class Tokens:
     async def load(self) -> None:
         if await lost_writes.reason(self._redis):
             return  # Revoked tokens may be back in the records.
-        while True:  # What is read must not undo a change that came meanwhile.
-            changes, rows = self._changes, await self._table.list(None)
-            if changes == self._changes:
-                self.replace(rows)
-                return
+        async with self._changing:
+            seen = None
+            while seen != self._changes:  # What is read must not undo a change that came meanwhile.
+                seen, rows = self._changes, await self._table.list(None)
+            await self._change_everywhere(rows, self._absent_from(rows))
 
     def rows(self) -> list[Row]:
         return [row for row, _ in self._known.values()]
 
     def replace(self, rows: Sequence[Row]) -> None:
-        self.change(rows, list(self._known.keys() - {stored.digest for _, _, stored in rows}))
+        self.change(rows, self._absent_from(rows))
 
     def change(self, added: Sequence[Row], removed: Sequence[bytes]) -> None:
         """Change this process's copy, and end the open calls of the removed tokens."""
@@ -67,6 +67,9 @@ class Tokens:
 
     def find(self, digest: bytes) -> Caller | None:
         return known[1] if (known := self._known.get(digest)) else None
+
+    def _absent_from(self, rows: Sequence[Row]) -> list[bytes]:
+        return list(self._known.keys() - {stored.digest for _, _, stored in rows})
 
     async def _change_everywhere(self, added: list[Row], removed: list[bytes]) -> None:
         self.change(added, removed)
