@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 _running: dict[int, Child] = {}
 _HANDLED = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1)
+# Only runsc 20240729 has the stub. Its `poll` alters the events that were asked for, on which libevent, and
+# so tmux, spins for good. This makes libevent use `select`.
+_WORKAROUNDS = {"EVENT_NOPOLL": "1"} if os.path.exists(SETUID_STUB) else {}
 
 Stdio = tuple[int, int, int]
 
@@ -34,7 +37,7 @@ class Context:
         self._given_env, self.cwd, self.account = env, cwd, account
         self.uid, self.gid = account.uid, account.gid
         names = dict.fromkeys(("USER", "LOGNAME"), account.name) if account.name else {}
-        self.env = {"HOME": account.home} | names | env
+        self.env = _WORKAROUNDS | {"HOME": account.home} | names | env
 
     def derive(self, env: dict[str, str], cwd: str) -> Context:
         return Context(self._given_env | env, self.path(cwd), self.account)
