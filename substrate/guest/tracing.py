@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
-import re
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -54,8 +53,7 @@ _REGISTER_COUNT = 27
 _R11, _RAX, _RCX, _ORIG_RAX, _RIP, _RSP = 6, 10, 11, 15, 16, 19
 _ARGUMENTS = (14, 13, 12, 7, 9, 8)
 _CHANGED = (_R11, _RAX, _RCX, _ORIG_RAX, _RIP, *_ARGUMENTS)
-# `syscall`, but not after `mov eax, NUMBER`: gVisor would rewrite that pair for good, with our number.
-_INSTRUCTION = re.compile(rb"(?<=[^\xb8]....)\x0f\x05", re.DOTALL)
+_INSTRUCTION, _MOV_EAX, _MOV_EAX_SIZE = b"\x0f\x05", 0xB8, 5
 _RESTART_CODES = (-512, -513, -514, -516)
 _ALL_SIGNALS = 2**64 - 1 - (1 << signal.SIGKILL - 1) - (1 << signal.SIGSTOP - 1)
 _READ_WRITE, _PRIVATE_ANONYMOUS = 3, 0x22
@@ -218,6 +216,9 @@ class Caller:
             spans = [line.split()[0].split(b"-") for line in maps if b" r-xp " in line]
         for size, start in sorted((int(end, 16) - int(start, 16), int(start, 16)) for start, end in spans):
             with suppress(OSError, OverflowError):
-                if found := _INSTRUCTION.search(self.read(start, size)):
-                    return start + found.start()
+                code, at = self.read(start, size), _MOV_EAX_SIZE - 1
+                while (at := code.find(_INSTRUCTION, at + 1)) >= 0:
+                    # After `mov eax, NUMBER`, gVisor would rewrite the pair for good, with our number.
+                    if code[at - _MOV_EAX_SIZE] != _MOV_EAX:
+                        return start + at
         raise OSError(errno.ENOEXEC, "no system call can be made")

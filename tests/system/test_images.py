@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import struct
 
 import grpc
 import pytest
@@ -10,10 +11,12 @@ import pytest
 import substrate
 from bench import layers as benchmark
 from snapshot import open_store
+from substrate.images import ImageCache
 from substrate.proto import control_pb2 as pb
 from substrate.proto.control_pb2_grpc import ControlStub
 from tests.support.images import hard_link
-from tests.support.registry import build_image, layer, shell_layer
+from tests.support.registry import build_image, entry, layer, shell_layer
+from tests.support.runsc import is_oldest_runsc
 from tests.system.test_tenants import Tenant
 
 
@@ -152,6 +155,36 @@ def test_the_base_image_has_a_user_with_sudo(client):
         whoami; touch ~/mine /code/a /usr/local/bin/a; ! touch /etc/a
         sudo touch /etc/a; sudo id -u; A=1 sudo -E B=2 bash -c 'echo $A$B'; A=1 sudo bash -c 'echo "<$A>"'
         sudo -u nobody whoami; sudo -i pwd; sudo printenv SUDO_USER; sudo -u nobody sudo true || echo refused
+        A=3 LC_X=4 sudo --preserve-env=A -s echo '$A$LC_X' 'a;b'; sudo --bad 2>&1 | grep -o usage
     """
     box = client.create(image="ax.internal/base", user="user")
-    assert shell(box, script) == ["user", "0", "12", "<>", "nobody", "/root", "user", "refused"]
+    assert shell(box, script) == [
+        "user",
+        "0",
+        "12",
+        "<>",
+        "nobody",
+        "/root",
+        "user",
+        "refused",
+        "34",
+        "a;b",
+        "usage",
+    ]
+
+
+def test_a_programs_file_capabilities_work_less_those_that_no_sandbox_has(client, tmp_path):
+    if not client.cluster().image_users:
+        pytest.skip("it needs root, or subordinate ids")
+    dac_override, ipc_lock = 1 << 1, 1 << 14
+    given = struct.pack("<5I", 0x02000001, dac_override | ipc_lock, 0, 0, 0)
+    headers = {"SCHILY.xattr.security.capability": given.decode(errors="surrogateescape")}
+    cat = (ImageCache().default().rootfs / "usr/bin/cat").read_bytes()
+    files = layer({}, entry("opt/cat", cat, uid=7, pax_headers=headers), entry("secret", b"seen", mode=0o600))
+    box = client.create(image=build_image([shell_layer(), files]).save(tmp_path / "image.tar"), user="1000")
+    show = "import os; print(os.getxattr('/opt/cat', 'security.capability')[4:8].hex())"
+    assert shell(box, f'/.ax/bin/python3 -c "{show}"') == ["02000000"]
+    # The oldest runsc starts the program without them.
+    assert shell(box, "cat /secret || /opt/cat /secret || echo refused") == [
+        "refused" if is_oldest_runsc() else "seen"
+    ]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import errno
 import fcntl
-import json
 import os
 import resource
 import select
@@ -18,11 +17,14 @@ import stat
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NoReturn
 
 from .. import lineage
 from ..tracing import Caller, Syscall, Thread
 from .stub import CANNOT_RUN, CREDENTIALS
+
+TYPE_CHECKING = False  # This starts anew for each run, and `typing` is slow to import.
+if TYPE_CHECKING:
+    from typing import BinaryIO, NoReturn
 
 _WORD = struct.Struct("Q")
 _AT_UID, _AT_EUID, _AT_GID, _AT_EGID, _AT_SECURE = 11, 12, 13, 14, 23
@@ -48,6 +50,18 @@ class Invoker:
         return bool(status.st_mode & (0o111 if self.uid == 0 else 1 << shift))
 
 
+class Request:
+    """What the stub asks for. Each part is a line of words in hexadecimal."""
+
+    def __init__(self, reader: BinaryIO) -> None:
+        def words() -> list[bytes]:
+            return [bytes.fromhex(word) for word in reader.readline().decode().split(",")[:-1]]
+
+        self.command = words()
+        self.env = dict(entry.partition(b"=")[::2] for entry in words())
+        self.held, (self.umask,), self.ignored = ([int(word) for word in words()] for _ in range(3))
+
+
 def main() -> None:
     stub = socket.socket(fileno=0)
     stub.setblocking(True)
@@ -65,11 +79,11 @@ def _serve(stub: socket.socket) -> int:
     while descriptors := socket.recv_fds(stub, 1, 1)[1]:
         received += descriptors
     with stub.makefile("rb") as reader:
-        request = json.loads(reader.readline())
+        request = Request(reader)
     endings, notifier = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(notifier, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    child = _start(invoker, request, dict(zip(request["held"], received, strict=True)))
+    child = _start(invoker, request, dict(zip(request.held, received, strict=True)))
     for descriptor in received:
         os.close(descriptor)
     poller = select.poll()
@@ -86,13 +100,13 @@ def _serve(stub: socket.socket) -> int:
     return os.waitstatus_to_exitcode(ended[1])
 
 
-def _start(invoker: Invoker, request: dict[str, Any], held: dict[int, int]) -> int:
+def _start(invoker: Invoker, request: Request, held: dict[int, int]) -> int:
     os.setgroups(invoker.groups)
     with suppress(OSError):  # It may have been deleted.
         os.chdir(invoker.cwd)
     os.setresgid(invoker.gid, 0, 0)
     os.setresuid(invoker.uid, 0, 0)
-    is_reachable = os.access(request["command"][0], os.X_OK)  # This goes by the real ids.
+    is_reachable = os.access(request.command[0], os.X_OK)  # This goes by the real ids.
     os.setresuid(0, 0, 0)
     if not is_reachable:
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
@@ -113,16 +127,16 @@ def _start(invoker: Invoker, request: dict[str, Any], held: dict[int, int]) -> i
     return child
 
 
-def _exec(go: int, invoker: Invoker, request: dict[str, Any], held: dict[int, int]) -> NoReturn:
+def _exec(go: int, invoker: Invoker, request: Request, held: dict[int, int]) -> NoReturn:
     try:
         if os.read(go, 1):
             os.setsid()
-            os.umask(request["umask"])
+            os.umask(request.umask)
             resource.setrlimit(resource.RLIMIT_RSS, (invoker.tag if invoker.tag in lineage.TAGS else -1, -1))
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
-            for number in request["ignored"]:
-                signal.signal(number, signal.SIG_IGN)
+            for ignored in request.ignored:
+                signal.signal(ignored, signal.SIG_IGN)
             above = max(3, *held, *held.values()) + 1
             moved = {number: fcntl.fcntl(ours, fcntl.F_DUPFD_CLOEXEC, above) for number, ours in held.items()}
             os.closerange(0, above)
@@ -130,8 +144,7 @@ def _exec(go: int, invoker: Invoker, request: dict[str, Any], held: dict[int, in
                 os.dup2(ours, theirs)
             while (nothing := os.open(os.devnull, os.O_RDWR)) < 3:  # Or its first file would be its stdout.
                 os.set_inheritable(nothing, True)
-            env = dict(entry.partition("=")[::2] for entry in request["env"])
-            os.execve(request["command"][0], request["command"], env)
+            os.execve(request.command[0], request.command, request.env)
     finally:
         os._exit(CANNOT_RUN)
 
