@@ -71,7 +71,7 @@ def _tools(tools: list[Json], namespace: str = "") -> Iterator[tuple[str, str]]:
 
 
 def fetch(package_json: str) -> Path:
-    """An archive of the unpacked packages, with which `npm install` needs no network. None of their code runs."""
+    """An archive of the unpacked packages, so that `npm install` needs no network. None of them is run."""
 
     def build(draft: Path) -> None:
         folder = draft / "files"
