@@ -146,12 +146,9 @@ class Models:
         route, rest = providers.find_route(spec_of(actor.spec).access.models, path)
         name = route.provider if route else path.lstrip("/").partition("/")[0]
         provider = PROVIDERS.get(name, PROVIDERS["openai"])
-        if b"websocket" in b"".join(values(caller.request.headers, b"upgrade")).lower():
-            # No failure: at this status, and no other, Codex goes on with plain HTTP at once.
-            refusal = provider.error(HTTPStatus.UPGRADE_REQUIRED, "a Model takes HTTP, not WebSockets")
-            await send_whole(
-                caller, HTTPStatus.UPGRADE_REQUIRED, _ERROR_HEADERS, msgspec.json.encode(refusal)
-            )
+        if status := requests.probe_status(caller.request):
+            refusal = provider.error(status, "a Model takes only plain HTTP calls of its API")
+            await send_whole(caller, status, _ERROR_HEADERS, msgspec.json.encode(refusal))
             return
         about = {"model": route.name if route else "", "provider": name[:80], "path": (rest or path)[:200]}
         recording = Recording(self._traces, actor, about)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from http import HTTPStatus
 from urllib.parse import parse_qsl, urlencode
 
 from substrate.errors import PermissionDenied
 from substrate.model.providers import Api, Json
+from substrate.proxy.http.messages import Request, tokens
 
 # Our name for a setting, by the other names that it goes by.
 _ALIASES = {
@@ -40,6 +42,13 @@ _NESTED = ("thinking", "tool_choice", "reasoning")  # Their keys are settings to
 # Other parts of a query could hold a key, or leave the usage out of the reply.
 _QUERY = (("alt", "sse"), ("alt", "json"), ("beta", "true"))
 _PAGING = ("limit", "after_id", "before_id", "pageSize", "pageToken")
+
+
+def probe_status(request: Request) -> HTTPStatus | None:
+    """The answer to a request that only tries the address out, and so is no failed call."""
+    if b"websocket" in tokens(request.headers, b"upgrade"):
+        return HTTPStatus.UPGRADE_REQUIRED  # At this status, Codex goes on with plain HTTP at once.
+    return HTTPStatus.NOT_FOUND if request.method == b"HEAD" else None
 
 
 def passed_query(api: Api, target: str) -> str:

@@ -8,7 +8,8 @@ from substrate.errors import PermissionDenied
 from substrate.model import providers
 from substrate.model.providers import Api
 from substrate.proto import control_pb2 as pb
-from substrate.proxy.outbound.models import inputs
+from substrate.proxy.http.messages import Request
+from substrate.proxy.outbound.models import inputs, requests
 from substrate.proxy.outbound.models.budget import UNCAPPED_OUTPUT
 from substrate.proxy.outbound.models.meter import EmbeddingMeter, Meter
 from tests.substrate.proxy.outbound.rig import python
@@ -47,6 +48,14 @@ def test_a_list_is_free_and_has_no_body(provider, path, base_url, target):
 def test_a_list_leads_nowhere_else(path):
     with pytest.raises(PermissionDenied):
         call("openai", path, {}, method=b"GET")
+
+
+@pytest.mark.parametrize(
+    ("method", "upgrade", "status"),
+    [(b"GET", b"WebSocket", 426), (b"HEAD", b"", 404), (b"POST", b"h2c", None)],
+)
+def test_a_probe_is_told_from_a_call(method, upgrade, status):
+    assert requests.probe_status(Request(method, b"/", [(b"Upgrade", upgrade)], has_body=False)) == status
 
 
 def test_calls_that_cannot_be_shortened_reserve_all_that_they_can_use():
