@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -91,7 +91,8 @@ def _through_sentinels(url: str) -> Redis:
     sentinels, options = Sentinels(parsed), _POOL | parsed.redis_options
     bases = _Cancellable, PrimaryConnection, options.pop("connection_class", Connection)
     connection = type("Connection", bases, {"sentinels": sentinels, "witness": Witness()})
-    redis = ReplicatedRedis.from_pool(BlockingConnectionPool(connection_class=connection, **options))
+    pool = BlockingConnectionPool(connection_class=connection, **options)
+    redis = cast(ReplicatedRedis, ReplicatedRedis.from_pool(pool))
     redis.sentinels = sentinels
     return redis
 
