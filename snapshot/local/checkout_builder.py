@@ -101,10 +101,11 @@ class CheckoutBuilder:
         manifest = files.parent.manifest
         is_new = not manifest.snapshot
         missing = [mount for mount in dict.fromkeys([*layers, *seeds]) if mount not in manifest.layers]
-        added = {mount: await self._seed(files, mount, seeds.get(mount)) for mount in missing}
+        written = dict(manifest.written) if missing else {}
+        added = {mount: await self._seed(files, mount, seeds.get(mount), written) for mount in missing}
         if added:
             # Without an id, the parent no longer passes for unchanged.
-            manifest = replace(manifest, snapshot="", layers={**manifest.layers, **added})
+            manifest = replace(manifest, snapshot="", layers={**manifest.layers, **added}, written=written)
             files.parent = replace(files.parent, manifest=manifest)
         for mount, layer in manifest.layers.items():
             files.lowers[mount] = [
@@ -114,12 +115,16 @@ class CheckoutBuilder:
         tier = "new" if is_new else "stored" if self._reader.has_fetched else "cached"
         return Checkout(self._resources, files, tier)
 
-    async def _seed(self, files: CheckoutFiles, mount: str, seed: str | None) -> StoredLayer:
+    async def _seed(
+        self, files: CheckoutFiles, mount: str, seed: str | None, written: dict[bytes, int]
+    ) -> StoredLayer:
+        """`written` gains the seed's packs. A tree with hard links is not sealed, so a save weighs them."""
         layer = StoredLayer()
         if seed is not None:
             _, description = await self._describe(seed)
             layer = _inherited(description.manifest.layers.get(mount, layer))
             files.sources.append(seed)
+            written |= description.manifest.written
         if layer.own:
             files.parent.uppers[mount] = await self._fetch_upper(files.directory, mount, layer)
             return layer

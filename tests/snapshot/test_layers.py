@@ -206,6 +206,18 @@ async def test_a_seed_is_shared_and_outlived(rig):
     assert files_in((await rig.cold(snapshot)).layers["/w"].lowers[0]) == files
 
 
+async def test_a_seed_with_hard_links_can_be_saved(rig):
+    data, prepared = random.Random(0).randbytes(1 << 20), await rig.node.fresh(["/w"])
+    (prepared.layers["/w"].upper / "big").write_bytes(data)
+    os.link(prepared.layers["/w"].upper / "big", prepared.layers["/w"].upper / "again")
+    seed = await rig.save(prepared)
+    snapshot = await rig.save(await rig.node.fresh(["/w"], {"/w": seed}))
+    assert rig.stats.uploaded_bytes < 10_000
+    await rig.release(seed)
+    await rig.collect(thorough=True)
+    assert files_in((await rig.cold(snapshot)).layers["/w"].upper) == {"big": data, "again": data}
+
+
 async def test_logs_are_read_without_a_checkout(rig):
     log = random.Random(0).randbytes(2_500_000)
     checkout = await rig.node.fresh(["/w"])
