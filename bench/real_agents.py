@@ -52,7 +52,7 @@ class Script:
             return Answer(LAST_WORDS)
         if REASON in history:
             return Answer("Writing.", (self._shell, {self._argument: f"echo {HAIKU} > haiku.txt"}))
-        # Codex offers an MCP server's tools only in the result of a search.
+        # Codex and Claude Code offer an MCP server's tools only after a search.
         offered = [
             tool for each in (call.body, *call.body.get("input", ())) for tool in each.get("tools", ())
         ]
@@ -61,6 +61,8 @@ class Script:
                 return Answer("Asking.", (name, {"action": ACTION}), namespace)
         if not call.turn and any(tool.get("type") == "tool_search" for tool in offered):
             return Answer("Searching.", ("tool_search", {"query": "request_approval"}))
+        if not call.turn and any(tool.get("name") == "ToolSearch" for tool in offered):
+            return Answer("Searching.", ("ToolSearch", {"query": "request_approval"}))
         return Answer("I have no approval.")
 
 

@@ -9,7 +9,7 @@ metadata:
   name: claude-code
 spec:
   provider: anthropic
-  model: claude-sonnet-4-5
+  model: claude-sonnet-5
   secretKey: {name: anthropic, key: key}
 ---
 apiVersion: ax.io/v1alpha1
