@@ -52,7 +52,7 @@ class Script:
             return Answer(LAST_WORDS)
         if REASON in history:
             return Answer("Writing.", (self._shell, {self._argument: f"echo {HAIKU} > haiku.txt"}))
-        # Codex offers an MCP server's tools only in the result of a search.
+        # Codex and Claude Code offer an MCP server's tools only after a search.
         offered = [
             tool for each in (call.body, *call.body.get("input", ())) for tool in each.get("tools", ())
         ]
@@ -61,6 +61,8 @@ class Script:
                 return Answer("Asking.", (name, {"action": ACTION}), namespace)
         if not call.turn and any(tool.get("type") == "tool_search" for tool in offered):
             return Answer("Searching.", ("tool_search", {"query": "request_approval"}))
+        if not call.turn and any(tool.get("name") == "ToolSearch" for tool in offered):
+            return Answer("Searching.", ("ToolSearch", {"query": "request_approval"}))
         return Answer("I have no approval.")
 
 
@@ -71,7 +73,7 @@ def _tools(tools: list[Json], namespace: str = "") -> Iterator[tuple[str, str]]:
 
 
 def fetch(package_json: str) -> Path:
-    """An archive of the unpacked packages, with which `npm install` needs no network. None of their code runs."""
+    """An archive of the unpacked packages, so that `npm install` needs no network. None of them is run."""
 
     def build(draft: Path) -> None:
         folder = draft / "files"
