@@ -29,6 +29,7 @@ from substrate.control.peers.shared import Shared
 from substrate.control.workers.python_calls import PythonCalls
 from substrate.model.previews import Seals
 from substrate.model.settings import Settings
+from substrate.proxy.inbound.guest_services import GuestServices
 from substrate.proxy.inbound.previews import Previews
 from substrate.proxy.inbound.router import Router
 from substrate.system.background import Background
@@ -64,8 +65,9 @@ class Front:
             ProcessMethods(*shared),
             CallMethods(*shared, peer.sessions, python_calls),
         ]
-        self.router = Router(self._streams, guard, Previews(Seals(key), peer.scheduler.get_by_id))
-        self.relay_socket = sockets / "relay"
+        self.api_socket, self.relay_socket = sockets / "api", sockets / "relay"
+        services = GuestServices(self._streams.find, self.api_socket)
+        self.router = Router(self._streams, guard, Previews(Seals(key), peer.scheduler.get_by_id), services)
         self.leader_calls = LeaderCalls(self.relay_socket)
         self._counted: Counter[str] = Counter()
         self._background = Background()

@@ -54,7 +54,7 @@ class LeaderForwarder:
         is_healthy: Callable[[], bool],
     ) -> None:
         self._listeners, self._key, self._front = listeners, key, front
-        self.clients_socket = sockets / "api"
+        self.clients_socket = front.api_socket if front else sockets / "api"
         self.terms_socket = sockets / "term" if front else self.clients_socket
         self._api_port = ApiPort(self.clients_socket, is_healthy)
         self._peers_api_port = ApiPort(self.terms_socket, healthy=lambda: False)

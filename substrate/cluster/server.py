@@ -151,7 +151,6 @@ class Server:
             images = StoredImages(repository, redis)
             default_image = (await images.add("")).digest
             token = self._home.token(b"" if settings.embedded else backend.key)
-            for_proxies = proxy_config(settings, redis_url, backend.key, token, RELEASE)
             sockets = short_folder(self._home.path)
             cleanup.callback(shutil.rmtree, sockets, ignore_errors=True)
             audit = AuditLog(self._home.log_file.with_name("audit.log"))
@@ -165,6 +164,7 @@ class Server:
             await cleanup.enter_async_context(forwarder.open(routes=not self._proxy))
             cleanup.push_async_callback(self._background.cancel)
             api = forwarder.clients_socket
+            for_proxies = proxy_config(settings, redis_url, backend.key, token, RELEASE, api)
             if front:  # It drains after the term has ended, so that another server leads meanwhile.
                 self._background.keep_running(lambda: forwarder.follow(RedisRecords(redis)))
                 await cleanup.enter_async_context(

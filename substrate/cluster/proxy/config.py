@@ -35,9 +35,12 @@ class ProxyConfig(msgspec.Struct, frozen=True):
     release: str
     worker_prefix: str = ""  # It serves the outbound connections of the workers whose names start so.
     log_file: str = ""
+    api_socket: str = ""  # An embedded server's, which answers AX's guest services.
 
 
-def proxy_config(settings: Settings, redis_url: str, key: bytes, token: str, release: str) -> ProxyConfig:
+def proxy_config(
+    settings: Settings, redis_url: str, key: bytes, token: str, release: str, api_socket: Path
+) -> ProxyConfig:
     return ProxyConfig(
         name=EMBEDDED_NAME,
         redis_url=redis_url,
@@ -53,6 +56,7 @@ def proxy_config(settings: Settings, redis_url: str, key: bytes, token: str, rel
         authorities="" if settings.embedded else _joined(os.environ.get("SSL_CERT_FILE", "")),
         listen=settings.proxy_address,
         release=release,
+        api_socket=str(api_socket) if settings.embedded else "",
     )
 
 

@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 from redis.asyncio import Redis
@@ -30,6 +31,7 @@ from substrate.control.workers.python_calls import PythonCalls
 from substrate.errors import Error
 from substrate.model.previews import Seals
 from substrate.net.rpc import Rpc
+from substrate.proxy.inbound.guest_services import GuestServices
 from substrate.proxy.inbound.pending import PendingConnections, listen
 from substrate.proxy.inbound.previews import Previews
 from substrate.proxy.inbound.router import Router
@@ -58,7 +60,8 @@ class Proxy:
         guard = Guard(config.token, redis)
         shared = self._shared = Shared(peer, redis, guard)
         self._streams = ActorStreams(peer.scheduler, peer.attachments, peer.open_calls, shared.traces)
-        self._router = Router(self._streams, guard, Previews(Seals(key), peer.scheduler.get_by_id))
+        services = GuestServices(self._streams.find, Path(config.api_socket)) if config.api_socket else None
+        self._router = Router(self._streams, guard, Previews(Seals(key), peer.scheduler.get_by_id), services)
         is_remote = config.secrets_dir and not config.embedded
         secrets = (
             LeadersSecrets(redis, key, peer.leader) if is_remote else Secrets(redis, key, config.secrets_dir)
