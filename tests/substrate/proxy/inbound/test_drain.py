@@ -20,6 +20,8 @@ async def test_a_drain_closes_idle_connections_and_lets_requests_finish(cluster,
     cluster.awake.set()
     reply = (await busy[0].read()).lower()
     assert b" 204 " in reply and b"connection: close" in reply
+    for _, writer in (idle, busy):
+        writer.close()
     await draining
 
 
