@@ -77,9 +77,13 @@ class EmbeddedProxy:
             self._rpc.notify("set_calls_open", is_open)
 
     async def calls_in_flight(self) -> int:
-        with suppress(Error, TimeoutError):
-            if self._rpc:
-                return await asyncio.wait_for(self._rpc.call("calls_in_flight", int), ANSWER_SECONDS)
+        """A proxy that is slow to answer is taken to have one, so that overload cuts no call."""
+        try:
+            with suppress(Error):
+                if self._rpc:
+                    return await asyncio.wait_for(self._rpc.call("calls_in_flight", int), ANSWER_SECONDS)
+        except TimeoutError:
+            return 1
         return 0
 
     async def cut_and_keep_calls(self, unsaved: Collection[str], seconds: float) -> list[tuple[str, str]]:
