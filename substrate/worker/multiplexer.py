@@ -178,6 +178,7 @@ class Multiplexer:
         self.tell(messages.Resume(self._id))
         for peer, data, streams in deferred:
             self.from_peer(peer, data, streams, now)
+        self.invite()
         self.expire(now)
 
     def end(self, message: messages.Message) -> None:
@@ -268,9 +269,13 @@ class Multiplexer:
     def _claim(self, session: _Session) -> None:
         """Pass on what waits for an attached peer: on its own streams, and on those for its roles."""
         assert session.peer
+        self._send_held(session)
         for role in (ANY_LEADER, ANY_PROXY):
             if role in self._detached and self._deferred is None and self._serving(role) is session.peer:
                 self._merge(self._detached.pop(role), session)
+                self._send_held(session)  # Each by itself: together they could be too long for a message.
+
+    def _send_held(self, session: _Session) -> None:
         if held := bytes(session.held):
             session.held.clear()
             self._send(session, held)

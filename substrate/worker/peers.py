@@ -114,8 +114,17 @@ class Peers:
             activation.multiplexer.expire(time.monotonic())
 
     def _add(self, link: Link, name: str) -> Peer:
-        peer = Peer(name, lambda message: self._under_lease(lambda: link.send(message)))
-        self._by_link[link] = peer
+        def send(message: messages.Message) -> None:
+            # Also a guest that had no stream to this peer when the link filled up.
+            if (
+                peer in self._congested
+                and isinstance(message, messages.Frames)
+                and (activation := self._activations.get(message.activation_id))
+            ):
+                activation.set_reading(False)
+            self._under_lease(lambda: link.send(message))
+
+        peer = self._by_link[link] = Peer(name, send)
         return peer
 
     def _invite(self) -> None:

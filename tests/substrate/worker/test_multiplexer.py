@@ -1,11 +1,13 @@
 import json
 from random import Random
+from unittest.mock import Mock
 
 import msgspec
 import pytest
 
 from scheduler import ActivationId
 from substrate.guest import frames
+from substrate.net.link import MAX_MESSAGE_BYTES
 from substrate.protocol import messages
 from substrate.protocol.messages import LEADER, Streams
 from substrate.worker.multiplexer import (
@@ -18,6 +20,7 @@ from substrate.worker.multiplexer import (
     Peer,
     StoredStreams,
 )
+from substrate.worker.peers import Peers
 
 DIAL, METADATA = b'{"op": "dial"}', b'{"op": "metadata"}'
 
@@ -116,6 +119,46 @@ def test_streams_that_nobody_takes_are_reset_in_time_and_take_bounded_memory(flo
         rig.from_guest(frames.DATA, 1, bytes(frames.MAX_DATA))
     rig.mux.expire(1 if flood else UNCLAIMED_SECONDS)
     assert rig.resets() == [1] and not rig.mux.holds_frames
+
+
+def test_a_guest_cannot_make_a_message_that_would_close_the_link_of_its_proxy():
+    before, proxy, sizes = Rig(), Side("proxy"), []
+    before.send(before.attach(proxy), frames.OPEN, 2, b"{}")
+    rig = Rig(before.mux.state(), live=["proxy"])
+    rig.attach(Side(LEADER))
+    rig.from_guest(frames.OPEN, 1, DIAL)
+    for number, room in ((1, MAX_HELD_BYTES - frames.HEADER.size - len(DIAL)), (2, MAX_HELD_BYTES)):
+        for _ in range(8):
+            rig.from_guest(frames.DATA, number, bytes(room // 8 - frames.HEADER.size))
+    proxy.peer.send = lambda message: sizes.append(len(msgspec.msgpack.encode(message)))
+    rig.roles[ANY_PROXY] = proxy.peer
+    rig.attach(proxy)
+    assert max(sizes) <= MAX_MESSAGE_BYTES < sum(sizes)
+
+
+def test_a_peer_that_became_the_proxy_during_a_save_gets_the_waiting_streams_after_it():
+    rig = Rig()
+    proxy = rig.attach(Side("proxy"))
+    rig.from_guest(frames.OPEN, 1, DIAL)
+    rig.mux.pause()
+    rig.roles[ANY_PROXY] = proxy.peer
+    rig.mux.invite()
+    assert not proxy.frames
+    rig.mux.resume(0)
+    assert proxy.frames == [(frames.OPEN, 1, DIAL)]
+
+
+def test_a_guest_that_begins_to_write_to_a_full_link_is_not_read_until_that_has_room():
+    rig, link, reading = Rig(), Mock(), []
+    peers = Peers({rig.id: Mock(multiplexer=rig.mux, set_reading=reading.append)}, lambda work: work())
+    peers.add_leader(link, messages.Hello(term=1))
+    leader = Side(LEADER)
+    leader.peer = rig.roles[ANY_LEADER] = peers.serving(ANY_LEADER)
+    rig.attach(leader)
+    peers.on_pressure(link, True)
+    rig.from_guest(frames.OPEN, 1, METADATA)
+    peers.on_pressure(link, False)
+    assert reading == [True, False, True]
 
 
 def test_a_new_leader_hears_of_an_exit_that_the_last_one_may_have_missed():
