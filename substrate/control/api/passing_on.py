@@ -18,6 +18,7 @@ from substrate.control.peers.leader_link import ELECTION_SECONDS
 from substrate.system.background import Background
 
 POLL_SECONDS = 0.02
+_PASSED_ON = ("authorization", "ate-target-actor")  # AX's guest services name their Task in the second.
 _CHANNEL_OPTIONS = [
     *OPTIONS,
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -135,7 +136,7 @@ class _Encoding:
 async def _call_there(
     channel: grpc.aio.Channel, path: str, shape: str, request: Any, context: Context
 ) -> bytes | None:
-    metadata = [(key, value) for key, value in context.invocation_metadata() or () if key == "authorization"]
+    metadata = [(key, value) for key, value in context.invocation_metadata() or () if key in _PASSED_ON]
     call = getattr(channel, shape)(path)(request, metadata=metadata)  # Its caller's deadline cancels it.
     reply: bytes | None = None
     try:

@@ -150,11 +150,17 @@ class Router:
             if self._previews and (host := PreviewHost.of(caller.request)):
                 async with self._previews.admit(host, caller.request, self._authorizer) as (target, origin):
                     await send(target, origin)
-            elif self._guest_services and await self._guest_services.takes(caller.request, client):
-                await self._guest_services.forward(caller, client)
-            else:
-                target, token = route_of(caller.request)
-                async with self._authorizer.admit(token, target.atespace):
+                return
+            target, token = route_of(caller.request)
+            services = self._guest_services
+            if services and not token and await services.takes(caller.request, client):
+                await services.forward(caller, client)  # The API decides whether it needs a token.
+                return
+            async with self._authorizer.admit(token, target.atespace):
+                if services and await services.takes(caller.request, client):
+                    with self._in_use(client):
+                        await services.forward(caller, client)
+                else:
                     await send(target, None)
         except Exception as error:
             if not isinstance(error, Error):

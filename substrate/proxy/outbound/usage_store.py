@@ -139,7 +139,8 @@ class UsageStore:
             await self._redis.zadd(keys.TOKEN_MEMBERS, dict.fromkeys(members, 0))
 
     async def mark_indexed(self) -> None:
-        await self._redis.hset(keys.USAGE_STATE, "indexed", 1)
+        # Through the script, or a backup might have this mark with only a part of the index.
+        await self._apply([("state", "indexed", 1)])
         self.indexed = True
 
     async def move_cursor(self, cursor: int) -> None:
@@ -159,6 +160,9 @@ class UsageStore:
             *(("join", member, b"") for member in _members(batch.records)),
             *(("vacate", account, b"") for account in batch.vacated),
         ]
+        return await self._apply(changes)
+
+    async def _apply(self, changes: Sequence[tuple[str, str, bytes | int]]) -> bool:
         used = [keys.USAGE, keys.TOKEN_ACCOUNTS, keys.TOKEN_MEMBERS, keys.MODEL_CALLS, keys.USAGE_STATE]
         used += [keys.ATESPACE_TOKENS, keys.TOKEN_TOTALS]
         return bool(await self._write(used, [self._writer, *chain.from_iterable(changes)]))

@@ -20,7 +20,8 @@ from substrate.control.actors.templates import ActorFactory
 from substrate.control.auth.guard import Guard
 from substrate.errors import Corrupt, Incompatible, InvalidArgument, SetupError, Unavailable
 from substrate.proto import control_pb2 as pb
-from substrate.storage import image_references, version
+from substrate.proxy.outbound.usage_store import UsageStore
+from substrate.storage import image_references, keys, version
 from substrate.storage.backend import Backend
 from substrate.storage.backups.pins import Backups
 from substrate.storage.backups.restore import restore_records
@@ -263,3 +264,14 @@ async def test_a_stream_of_new_resources_does_not_starve_a_backup(redis, store, 
     await redis.flushall()
     await restore_records(file, redis, store, KEY)
     assert len(await records.select(ax.Task, "team", {})) == len(await records.names(ax.Task, "team")) >= 100
+
+
+async def test_an_index_that_is_finished_during_a_backup_is_unfinished_in_it(redis, store, tmp_path):
+    usage = UsageStore(redis)
+    await usage.take_over()
+    await redis.hdel(keys.USAGE_STATE, "indexed")
+    await back_up(redis, tmp_path / "backup", usage.mark_indexed())
+    assert await redis.hexists(keys.USAGE_STATE, "indexed")
+    await redis.flushdb()
+    await restore_records(tmp_path / "backup", redis, store, KEY)
+    assert not await redis.hexists(keys.USAGE_STATE, "indexed")
