@@ -19,6 +19,7 @@ from substrate.system.background import Background
 
 POLL_SECONDS = 0.02
 _PASSED_ON = ("authorization", "ate-target-actor")  # AX's guest services name their Task in the second.
+_UNMARKED_UPLOAD = "/ateenv.v1alpha.FileSystemService/WriteFile"  # No message says that it is the last.
 _CHANNEL_OPTIONS = [
     *OPTIONS,
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -133,10 +134,19 @@ class _Encoding:
         await self._context.write(self._encode(message))
 
 
+async def _whole(requests: AsyncIterator[bytes], context: Context) -> AsyncIterator[bytes]:
+    """gRPC also ends the requests when their caller leaves, which must not reach the leader as their end."""
+    async for request in requests:
+        yield request
+    await context.send_initial_metadata(())  # Fails in that case, and so cancels the leader's call.
+
+
 async def _call_there(
     channel: grpc.aio.Channel, path: str, shape: str, request: Any, context: Context
 ) -> bytes | None:
     metadata = [(key, value) for key, value in context.invocation_metadata() or () if key in _PASSED_ON]
+    if path == _UNMARKED_UPLOAD:
+        request = _whole(request, context)
     call = getattr(channel, shape)(path)(request, metadata=metadata)  # Its caller's deadline cancels it.
     reply: bytes | None = None
     try:

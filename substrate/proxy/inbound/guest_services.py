@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from scheduler import Actor
+from scheduler import Actor, SchedulerError
 from substrate.errors import NotFound, Unavailable
+from substrate.model.error_mapping import as_user_error
 from substrate.net.sockets import SocketStream
 from substrate.proto import control_pb2 as pb
 from substrate.proxy.http.messages import Caller, Request
@@ -35,6 +36,8 @@ class GuestServices:
             spec = pb.ActorSpec.FromString((await self.find(target.atespace, target.name, target.id)).spec)
         except NotFound:
             return False
+        except SchedulerError as error:
+            raise as_user_error(error) or error from None
         return 0 < spec.metadata_port == (target.port or spec.port)
 
     async def forward(self, caller: Caller, client: SocketStream) -> None:

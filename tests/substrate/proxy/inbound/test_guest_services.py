@@ -12,14 +12,13 @@ from substrate.proto import control_pb2 as pb
 from substrate.proxy.inbound.guest_services import GuestServices
 from substrate.proxy.inbound.router import Router
 
-SERVICE = "ateenv.v1alpha.ProcessService"
-PATH = f"/{SERVICE}/GetProcess"
+PATH = "/ateenv.v1alpha.ProcessService/GetProcess"
 
 
 @asynccontextmanager
-async def serving(socket, method):
-    server, handlers = grpc.aio.server(), {"GetProcess": grpc.unary_unary_rpc_method_handler(method)}
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+async def serving(socket, method, path=PATH, handler=grpc.unary_unary_rpc_method_handler):
+    server, (_, service, name) = grpc.aio.server(), path.split("/")
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, {name: handler(method)})])
     server.add_insecure_port(f"unix:{socket}")
     await server.start()
     try:
@@ -69,3 +68,39 @@ async def test_a_follower_passes_on_the_name_of_the_task(tmp_path):
         assert await ask(f"unix:{tmp_path / 'follower'}", headers) == b"s/a Bearer t"
         calls.leader_changed(another_leads=False)
         await asyncio.sleep(0)  # The channel closes.
+
+
+async def test_an_upload_that_is_cut_at_a_follower_is_not_complete_at_the_leader(tmp_path):
+    upload = "/ateenv.v1alpha.FileSystemService/WriteFile", grpc.stream_unary_rpc_method_handler
+    calls, steps = LeaderCalls(tmp_path / "leader"), asyncio.Queue()
+
+    async def write(requests, context):  # As FileSystemService.WriteFile does.
+        outcome = "cut"
+        try:
+            async for request in requests:
+                steps.put_nowait(request)
+            await context.send_initial_metadata(())
+            outcome = "complete"
+            return b"written"
+        finally:
+            steps.put_nowait(outcome)
+
+    async def pass_on(requests, context):
+        return await calls.call(upload[0], "stream_unary", requests, context)
+
+    async with (
+        asyncio.timeout(60),
+        serving(tmp_path / "leader", write, *upload),
+        serving(tmp_path / "follower", pass_on, *upload),
+        grpc.aio.insecure_channel(f"unix:{tmp_path / 'follower'}") as channel,
+    ):
+        calls.leader_changed(another_leads=True)
+        for _ in range(40):
+            call = channel.stream_unary(upload[0])()
+            await call.write(b"half")
+            assert await steps.get() == b"half"
+            call.cancel()
+            assert await steps.get() == "cut"
+        assert await channel.stream_unary(upload[0])(iter([b"all"])) == b"written"
+        calls.leader_changed(another_leads=False)
+        await asyncio.sleep(0)
