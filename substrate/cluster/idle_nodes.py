@@ -20,9 +20,18 @@ class IdleNodes:
         self._next_at = 0.0
 
     def observe(
-        self, now: float, stats: Stats, workers: Sequence[WorkerView], count: int, releasable: Collection[str]
+        self,
+        now: float,
+        stats: Stats,
+        workers: Sequence[WorkerView],
+        count: int,
+        releasable: Collection[str],
+        connected: Collection[str] = (),
     ) -> frozenset[str]:
-        """The nodes to do without, out of the `releasable` ones. `count` includes those and all others."""
+        """The nodes to do without, out of the `releasable` ones. `count` includes those and all others.
+
+        `connected` has the worker prefix of each node whose proxy holds a connection.
+        """
         self.released &= frozenset(releasable)
         is_short = stats.queue_depth > 0 and stats.oldest_wait >= SLOW_SECONDS
         if is_short or (self.released and count - len(self.released) < self._floor):
@@ -46,7 +55,12 @@ class IdleNodes:
             view.draining and view.resident_count for view in workers
         )
         if is_settled and count - len(self.released) > self._floor:
-            idle = [node for node in due if all(view.frozen == view.resident_count for view in on_node[node])]
+            idle = [
+                node
+                for node in due
+                if worker_prefix(node) not in connected
+                and all(view.frozen == view.resident_count for view in on_node[node])
+            ]
             if idle:
                 self.released |= {min(idle, key=lambda node: sum(view.memory_used for view in on_node[node]))}
                 self._next_at = now + min(PAUSE_SECONDS, self._timeout)

@@ -196,7 +196,9 @@ class Server:
                     if self._proxy:  # Kept model calls must be back before any actor wakes.
                         await self._proxy.started.wait()
                     config = worker_config(settings, backend, default_image)
-                    await term.enter_async_context(workers.managed(config, for_proxies, leader.scheduler))
+                    await term.enter_async_context(
+                        workers.managed(config, for_proxies, leader.scheduler, leader.proxies)
+                    )
                     handlers = await term.enter_async_context(
                         serving_api(
                             leader.api_methods,

@@ -20,6 +20,7 @@ from substrate.cluster import driver_protocol
 from substrate.cluster.autoscaling import Growth, residents_on_node
 from substrate.cluster.idle_nodes import IdleNodes
 from substrate.cluster.proxy.config import ProxyConfig
+from substrate.control.peers.proxies import Proxies
 from substrate.model.settings import Settings
 from substrate.protocol.messages import PEER_LINKS
 from substrate.provision import cache_dir
@@ -98,7 +99,7 @@ class Workers:
 
     @asynccontextmanager
     async def managed(
-        self, config: WorkerConfig, proxy: ProxyConfig, scheduler: Scheduler
+        self, config: WorkerConfig, proxy: ProxyConfig, scheduler: Scheduler, proxies: Proxies
     ) -> AsyncIterator[None]:
         """Keep workers and their nodes' proxies running, and scale them, for one term as the leader."""
         configs = msgspec.to_builtins((config, None if proxy.embedded else proxy))
@@ -107,7 +108,7 @@ class Workers:
         if self._ray_address:
             self._background.keep_running(lambda: self._follow_queue(scheduler, config))
         if self._settings.idle_node_timeout:
-            self._background.keep_running(lambda: self._release_idle_nodes(scheduler))
+            self._background.keep_running(lambda: self._release_idle_nodes(scheduler, proxies))
         try:
             yield
         finally:
@@ -201,14 +202,19 @@ class Workers:
                 log.info("asking Ray's autoscaler for %d more nodes", more)
                 self._send(driver_protocol.Grow(more))
 
-    async def _release_idle_nodes(self, scheduler: Scheduler) -> None:
+    async def _release_idle_nodes(self, scheduler: Scheduler, proxies: Proxies) -> None:
         idle = IdleNodes(self._settings.idle_node_timeout, self._settings.min_nodes)
         told = None
         while True:
             await asyncio.sleep(QUEUE_POLL_SECONDS)
             now, views = asyncio.get_running_loop().time(), scheduler.workers(residents=False)
             before = idle.released
-            released = idle.observe(now, scheduler.stats(), views, self.nodes or 0, self._releasable)
+            connected = {
+                each.worker_prefix for each in proxies.reports.values() if each.inbound or each.outbound
+            }
+            released = idle.observe(
+                now, scheduler.stats(), views, self.nodes or 0, self._releasable, connected
+            )
             for node in released - before:
                 log.info("emptying the idle node %s, for Ray's autoscaler to remove", node)
             if told != (released, self._driver.pid):

@@ -146,5 +146,9 @@ def _remove_leftovers(cache: Path) -> None:
             if time.time() - folder.stat().st_mtime > MAX_IDLE_SECONDS:
                 _discard(folder, cache)
     for folder in cache.glob(".*.evicted"):
-        with suppress(BlockingIOError, FileNotFoundError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        # A process with fewer user ids than the one that unpacked it leaves it for another.
+        with (
+            suppress(BlockingIOError, FileNotFoundError, PermissionError),
+            _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB),
+        ):
             remove_tree(folder)

@@ -23,9 +23,9 @@ def worker(node, residents=0, awake=0, offers=(), draining=False):
     return WorkerView(info, [], draining, residents, True, resident_count=residents, frozen=residents - awake)
 
 
-def observe(idle, now, workers, *, count=3, **load):
+def observe(idle, now, workers, *, count=3, connected=(), **load):
     calm = dict.fromkeys(("queue_depth", "oldest_wait", "memory_used", "residents", "slots_used"), 0)
-    return idle.observe(now, SimpleNamespace(**calm | load), workers, count, ["a", "b"])
+    return idle.observe(now, SimpleNamespace(**calm | load), workers, count, ["a", "b"], connected)
 
 
 def test_the_emptiest_node_goes_first_and_one_at_a_time_down_to_the_floor():
@@ -35,6 +35,12 @@ def test_the_emptiest_node_goes_first_and_one_at_a_time_down_to_the_floor():
         assert not observe(idle, 0, workers) and not observe(idle, TIMEOUT - 1, workers)
         assert observe(idle, TIMEOUT, workers) == observe(idle, TIMEOUT + 1, workers[:2]) == {"b"}
         assert observe(idle, TIMEOUT + PAUSE_SECONDS, workers[:2]) == in_the_end
+
+
+def test_a_node_stays_while_its_proxy_holds_a_connection():
+    idle, workers = IdleNodes(TIMEOUT, 1), [worker("head"), worker("a")]
+    assert not any(observe(idle, now, workers, connected={"worker-a-"}) for now in (0, TIMEOUT))
+    assert observe(idle, TIMEOUT + 1, workers) == {"a"}
 
 
 @pytest.mark.parametrize("load", [{"memory_used": 51}, {"residents": 6}, {"slots_used": 3}])
