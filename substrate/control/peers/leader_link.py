@@ -88,8 +88,11 @@ class LeaderLink:
     async def call_once(self, method: str, result: type[Result], *arguments: object) -> Result:
         """Raises LinkLost also if the leader could not serve the call because its term was ending."""
         rpc = await self.linked()
+        return await self._answer(rpc, rpc.call(method, result, *arguments))
+
+    async def _answer(self, rpc: Rpc, asking: Awaitable[Result]) -> Result:
         try:
-            return await rpc.call(method, result, *arguments)
+            return await asking
         except Unavailable as error:
             failed_at = time.monotonic()
             # A leader whose lease has run out stops beating.
@@ -106,7 +109,8 @@ class LeaderLink:
             while True:
                 with suppress(LinkLost):
                     rpc = await self.linked()
-                    value = await held.enter_async_context(rpc.hold(method, result, *arguments))
+                    entering = held.enter_async_context(rpc.hold(method, result, *arguments))
+                    value = await self._answer(rpc, entering)
                     break
             yield value
 
