@@ -15,6 +15,11 @@ Result = TypeVar("Result")
 RESTART_SECONDS = 1
 
 
+def is_cancelled() -> bool:
+    """Whether this task must end. Python 3.11's `wait_for`, which redis-py uses, can swallow a cancel."""
+    return (task := asyncio.current_task()) is not None and task.cancelling() > 0
+
+
 class Background:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()

@@ -19,7 +19,7 @@ from substrate.net.link import Link
 from substrate.net.rpc import Rpc
 from substrate.net.tls import link_tls
 from substrate.storage import keys
-from substrate.system.background import Background
+from substrate.system.background import Background, is_cancelled
 
 BEAT_SECONDS, PUBLISH_SECONDS = 0.25, 2
 SETTLING_SECONDS = 3  # Into a term. By then every peer that is alive has found the new leader.
@@ -118,7 +118,7 @@ class PeerHub:
 
     async def _keep_publishing(self) -> None:
         """Again and again, since a deposed leader's late write may replace ours."""
-        while True:
+        while not is_cancelled():
             with suppress(RedisError, OSError):
                 if self._scheduler.available:
                     await self._redis.set(keys.PEER_HUB, self.address)

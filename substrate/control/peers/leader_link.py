@@ -18,7 +18,7 @@ from scheduler import RedisRecords
 from substrate.errors import Unavailable
 from substrate.net.rpc import LinkLost, Rpc
 from substrate.storage import keys
-from substrate.system.background import Background
+from substrate.system.background import Background, is_cancelled
 
 Result = TypeVar("Result")
 
@@ -127,7 +127,7 @@ class LeaderLink:
 
     async def run(self) -> None:
         try:
-            while True:
+            while not is_cancelled():
                 if not self._rpc or time.monotonic() - self._heard_at > QUIET_SECONDS:
                     with suppress(OSError, RedisError, scheduler.Unavailable):
                         await self._follow_leader()

@@ -16,7 +16,7 @@ from substrate.errors import Unavailable
 from substrate.net.link import Link
 from substrate.net.rpc import Rpc
 from substrate.protocol import messages
-from substrate.system.background import Background
+from substrate.system.background import Background, is_cancelled
 from substrate.system.singleflight import SingleFlight
 
 REDIAL_SECONDS = 0.25
@@ -58,7 +58,7 @@ class PeerLinks:
     async def run(self) -> None:
         """Stay linked to the workers that this peer is a proxy for."""
         try:
-            while True:
+            while not is_cancelled():
                 for id, worker in self.workers.items():
                     if id not in self._links and self._is_proxy_for(worker):
                         self._background.start(self._try_dialling(id))
