@@ -4,6 +4,7 @@ Only the files that changed since the parent are copied, one after another into 
 usually gone again before the kernel would write it to disk.
 """
 
+import ctypes
 import os
 import tempfile
 from typing import IO
@@ -14,6 +15,8 @@ from snapshot.content.walk import SMALL_BYTES, SMALL_ENTRIES
 from snapshot.format.records import PAGE
 from snapshot.local.state import LOGS, CheckoutFiles, NodeResources
 from snapshot.threads import CLEANUP
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class CapturedFiles:
@@ -60,11 +63,19 @@ class CapturedFiles:
         copy = content._replace(descriptor=self._copies.fileno(), offset=self._end)
         for start, end in content.extents():
             while start < end:
-                count = os.copy_file_range(
-                    content.descriptor, copy.descriptor, end - start, start, copy.offset + start
+                count = _copy_range(
+                    content.descriptor, start, copy.descriptor, copy.offset + start, end - start
                 )
                 if not count:
                     raise OSError("a file shrank while it was being copied")
                 start += count
         self._end += content.size + -content.size % PAGE  # Holes and reflinks need whole blocks.
         return copy
+
+
+def _copy_range(source: int, source_offset: int, target: int, target_offset: int, size: int) -> int:
+    """copy_file_range(2), which the `os` of conda's Python lacks. It copies under 2 GiB at a time."""
+    start, place = (ctypes.byref(ctypes.c_int64(each)) for each in (source_offset, target_offset))
+    if (count := int(_libc.copy_file_range(source, start, target, place, ctypes.c_size_t(size), 0))) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return count

@@ -11,6 +11,7 @@ import pytest
 
 from snapshot import Limits, StoreError, TooLarge
 from snapshot.content import change_detection
+from snapshot.local import captured_files
 from snapshot.maintenance.checking import check
 from tests.snapshot.rig import files_in, picture
 
@@ -95,8 +96,8 @@ async def restored_files(rig, snapshot):
 
 async def test_only_changed_files_are_copied_and_only_changed_chunks_uploaded(rig, monkeypatch):
     checkout, file, _ = await saved_file(rig, LARGE)
-    copied, copy = [], os.copy_file_range
-    monkeypatch.setattr(os, "copy_file_range", lambda *args: copied.append(copy(*args)) or copied[-1])
+    copied, copy = [], captured_files._copy_range
+    monkeypatch.setattr(captured_files, "_copy_range", lambda *args: copied.append(copy(*args)) or copied[-1])
     await rig.save(checkout, then=lambda: None, skip_unchanged=True)
     assert (copied, rig.stats.changed) == ([], False)
     with open(file, "r+b") as opened:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import signal
 import socket
 import ssl
@@ -39,6 +38,7 @@ from substrate.proxy.outbound.dialer import Dialer
 from substrate.proxy.outbound.kept_calls import KeptCalls
 from substrate.proxy.outbound.own_ports import OwnPorts
 from substrate.storage.secrets import Secrets
+from substrate.system import syscalls
 from substrate.system.background import Background
 from substrate.system.gc_tuning import return_memory_when_idle
 
@@ -199,6 +199,6 @@ class Proxy:
 
 def in_memory(text: str) -> str:
     """The path of a file with this text, which is on no disk and ends with this process."""
-    with open(descriptor := os.memfd_create("pem"), "w", encoding="latin-1", closefd=False) as file:
+    with open(descriptor := syscalls.memfd_create("pem"), "w", encoding="latin-1", closefd=False) as file:
         file.write(text)
     return f"/proc/self/fd/{descriptor}"

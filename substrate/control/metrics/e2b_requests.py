@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from itertools import product
 from typing import TYPE_CHECKING
 
+from substrate.system import syscalls
+
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
 
@@ -19,7 +21,7 @@ _PLACES = {labels: place for place, labels in enumerate(product(KINDS, OUTCOMES)
 class E2BRequests:
     def __init__(self, descriptor: int | None = None) -> None:
         """The endpoint gives the `descriptor` of the server's instance."""
-        self.descriptor = os.memfd_create("e2b-requests") if descriptor is None else descriptor
+        self.descriptor = syscalls.memfd_create("e2b-requests") if descriptor is None else descriptor
         os.ftruncate(self.descriptor, 8 * len(_PLACES))
         self._counts = memoryview(mmap.mmap(self.descriptor, 0)).cast("Q")
 

@@ -17,6 +17,7 @@ from substrate.model.egress_rules import Address, as_address, unwrapped
 from substrate.model.settings import Settings
 from substrate.proxy.outbound.dialer import Resolve, resolve
 from substrate.storage import sentinel_url, sentinels
+from substrate.system import syscalls
 from substrate.system.listening import listening_inodes
 
 DNS_CACHE_SECONDS = 10
@@ -28,7 +29,7 @@ _RAY_SCRIPTS = ("/ray/dashboard/", "/ray/_private/", "/ray/autoscaler/", "ray.ut
 
 def mark_own_process() -> None:
     """Let every proxy on this machine know this process and its descendants for the cluster's."""
-    os.memfd_create(_MARK)
+    syscalls.memfd_create(_MARK)
 
 
 def services(settings: Settings, environ: Mapping[str, str]) -> list[tuple[str, int]]:
