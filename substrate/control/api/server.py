@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 from redis.asyncio import Redis
 
 from substrate.client.endpoint import MAX_MESSAGE_BYTES, WithMetadata, bearer
@@ -122,7 +122,10 @@ async def serving_api(
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         for service in services:
             await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
-        reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        reflected = cast(Any, reflection).aio.ReflectionServicer(
+            [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        )
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(reflected, server)
         await server.start()
         try:
             for extension in extensions:
