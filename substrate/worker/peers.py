@@ -17,7 +17,7 @@ from substrate.worker.multiplexer import ANY_PROXY, Peer, refuse
 log = logging.getLogger(__name__)
 
 EXPIRY_SECONDS = 0.5
-PAUSE_SECONDS = 10  # A peer that takes longer to stop sending is taken for dead.
+PAUSE_SECONDS = 30  # A peer that takes longer to stop sending is taken for dead.
 CALL_SECONDS = 20  # What it may take beyond that, for a Python call to return.
 
 

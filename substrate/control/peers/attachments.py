@@ -21,6 +21,7 @@ from substrate.protocol import messages
 from substrate.system.background import Background
 
 RETRY_SECONDS = 0.25
+RECORD_SECONDS = 3  # How long a lost sandbox's streams wait for the leader to record the loss.
 
 
 def running_as(actor: Actor) -> ActivationId | None:
@@ -45,6 +46,7 @@ class Attachments:
         self._closing: set[ActivationId] = set()  # A save waits for their Python calls to return.
         self._over: dict[str, int] = {}  # For an actor whose record may lag, the epoch that has ended.
         self._waiters: dict[str, set[asyncio.Future[None]]] = {}
+        self._lost: dict[str, tuple[ActivationId, str]] = {}  # With the reason.
         self._following: set[str] = set()
         # Set once the record is known to be as new as the session's last attaching or pause.
         self._record_checks: WeakKeyDictionary[Session, asyncio.Event] = WeakKeyDictionary()
@@ -88,6 +90,11 @@ class Attachments:
     # From the leader
 
     def on_record(self, actor: Actor) -> None:
+        if (lost := self._lost.get(actor.id)) and (actor.worker, actor.epoch) != (
+            lost[0].worker,
+            lost[0].epoch,
+        ):
+            self._roll_back(*lost)
         failure = errors.ConnectionLost(f"actor {actor} went back to an earlier state")
         if (session := self._sessions.by_actor.get(actor.id)) and session.incarnation < actor.incarnation:
             # The event that names the cause comes next, unless there was no link when it happened.
@@ -102,6 +109,12 @@ class Attachments:
             self._over.pop(event.actor.id, None)
         if not self._sessions.is_attached(event.actor.id):
             self._detached(event.actor.id)
+
+    def _roll_back(self, activation_id: ActivationId, reason: str) -> None:
+        if self._lost.get(activation_id.actor) == (activation_id, reason):
+            del self._lost[activation_id.actor]
+        self._sessions.roll_back(activation_id, reason)
+        self._announce(activation_id.actor)
 
     def _end_if_older(self, actor: Actor, failure: errors.Error) -> None:
         self._sessions.check_incarnation(actor.id, actor.incarnation, failure)
@@ -140,8 +153,11 @@ class Attachments:
                 self._mark_over(id)
                 sessions.end(id.actor, errors.ConnectionLost("the actor's sandbox was ended"))
             case messages.Lost(_, reason) if session:
+                # Once the record shows it, since a caller whose stream ends will ask the leader why.
                 self._mark_over(id)
-                sessions.roll_back(id, reason)
+                session.pause()
+                self._lost[id.actor] = id, reason
+                asyncio.get_running_loop().call_later(RECORD_SECONDS, self._roll_back, id, reason)
         self._announce(id.actor)
 
     def on_link_lost(self, worker_id: str) -> None:

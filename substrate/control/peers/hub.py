@@ -14,6 +14,7 @@ from redis.exceptions import RedisError
 
 import scheduler
 from scheduler import ActivationId, Actor, Event, Grant, Scheduler, WorkerInfo
+from substrate.control.peers.leader_link import CUT_OFF_SECONDS
 from substrate.errors import Error
 from substrate.net.link import Link
 from substrate.net.rpc import Rpc
@@ -23,7 +24,6 @@ from substrate.system.background import Background, is_cancelled
 
 BEAT_SECONDS, PUBLISH_SECONDS = 0.25, 2
 SETTLING_SECONDS = 3  # Into a term. By then every peer that is alive has found the new leader.
-SYNC_SECONDS = 5
 _UNSHARED_EVENTS = ("frozen", "usage")
 
 
@@ -85,10 +85,9 @@ class PeerHub:
         """Wait until the peers, or those that know an actor, have had all that was sent to them so far."""
 
         async def ping(peer: Rpc) -> None:
-            try:
-                await asyncio.wait_for(peer.call("beat", NoneType), SYNC_SECONDS)
-            except (Error, TimeoutError):
-                peer.link.close()  # It reads everything again when it is back, or else fails closed.
+            # One that has read nothing for this long has failed closed, and reads our messages in order.
+            with suppress(Error, TimeoutError):
+                await asyncio.wait_for(peer.call("beat", NoneType), CUT_OFF_SECONDS)
 
         await asyncio.gather(*map(ping, self.names if actor_id is None else self._watchers.get(actor_id, ())))
 
