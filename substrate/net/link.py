@@ -46,6 +46,7 @@ class Link(asyncio.Protocol):
         self._peer_nonce = b""
         self._incoming = bytearray()
         self._outgoing: list[bytes] = []
+        self._is_connected = self._must_close = False
 
     def send(self, message: Message) -> None:
         if not self._outgoing:
@@ -54,7 +55,9 @@ class Link(asyncio.Protocol):
         self._outgoing += LENGTH.pack(len(body)), body
 
     def close(self) -> None:
-        self._transport.abort()
+        self._must_close = True
+        if self._is_connected:
+            self._transport.abort()
 
     async def dial(self, address: str) -> None:
         """Connect to HOST:PORT and complete the handshake. Raises OSError."""
@@ -66,7 +69,10 @@ class Link(asyncio.Protocol):
             raise ConnectionError("it did not show the cluster's key")
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self._transport, self._is_connected = cast(asyncio.Transport, transport), True
+        if self._must_close:
+            self._transport.abort()
+            return
         self._transport.set_write_buffer_limits(high=8 << 20)
         if (sock := transport.get_extra_info("socket")).family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNACKNOWLEDGED_SECONDS * 1000)

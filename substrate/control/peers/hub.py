@@ -56,7 +56,7 @@ class PeerHub:
         }
         self._watchers: dict[str, set[Rpc]] = {}
         self._watched: dict[Rpc, set[str]] = {}
-        self._settled_at = float("inf")
+        self._settled_at, self._has_stopped = float("inf"), False
         self._background = Background()
 
     async def start(self, host: str) -> None:
@@ -69,6 +69,7 @@ class PeerHub:
         self._settled_at = time.monotonic() + SETTLING_SECONDS
 
     async def stop(self) -> None:
+        self._has_stopped = True
         await self._background.cancel()
 
     def holders(self, actor_id: str) -> list[str] | None:
@@ -102,7 +103,10 @@ class PeerHub:
 
     def _accept(self) -> Link:
         peer = Rpc(self._key, self.handlers, dialled=False)
-        self._background.start(self._serve(peer))
+        if self._has_stopped:  # It was accepted just before.
+            peer.link.close()
+        else:
+            self._background.start(self._serve(peer)).add_done_callback(lambda _: peer.link.close())
         return peer.link
 
     async def _serve(self, peer: Rpc) -> None:
