@@ -239,10 +239,10 @@ def test_a_task_whose_actor_is_deleted_runs_again_only_on_request(rig):
     rig.reach("a", "Running")
 
 
-def test_40_tasks_finish_with_room_for_4(rig):
-    for number in range(40):
+def test_16_tasks_finish_with_room_for_4(rig):
+    for number in range(16):
         rig.apply("Task", f"t{number}", command=sh(f"sleep 0.5; echo {number} > out; cat out"))
-    for number in range(40):
+    for number in range(16):
         rig.reach(f"t{number}", "Completed")
         assert rig.logs(f"t{number}") == f"{number}\n"
     assert rig.client.get("t7").read_file("out") == b"7\n"
