@@ -56,7 +56,8 @@ def methods_of(channel):
     database = ProtoReflectionDescriptorDatabase(channel)
     names = [name for name in database.get_services() if not name.startswith("grpc.")]
     assert {"substrate.v1.Control", ax.DESCRIPTOR.services_by_name["AX"].full_name} < set(names)
-    return [method for name in names for method in descriptor_pool.Default().FindServiceByName(name).methods]
+    pool = descriptor_pool.DescriptorPool(database)
+    return [method for name in names for method in pool.FindServiceByName(name).methods]
 
 
 def aimed_at(atespace, message):

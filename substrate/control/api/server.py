@@ -125,7 +125,7 @@ async def serving_api(
         reflected = cast(Any, reflection).aio.ReflectionServicer(
             [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
         )
-        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(reflected, server)
+        cast(Any, reflection_pb2_grpc).add_ServerReflectionServicer_to_server(reflected, server)
         await server.start()
         try:
             for extension in extensions:
