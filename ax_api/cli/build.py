@@ -63,7 +63,7 @@ def build(
     \b
     Examples:
       ax build -t app --egress '*' .
-      ax build -t app:test --target test --build-arg VERSION=2 --egress pypi.org:443 .
+      ax build -t app:test --target test --build-arg VERSION=2 --egress packages.example.com:443 .
     """
     for number in (signal.SIGTERM, signal.SIGHUP):  # So that the step's sandbox is deleted at once.
         if signal.getsignal(number) is signal.SIG_DFL:

@@ -13,7 +13,7 @@ from substrate.model.urls import Url
 
 NAME = "code-interpreter-v1"
 PACKAGES = ("aiohttp>=3.9,<4", "ipykernel>=7,<8", "bash-kernel", "e2b-charts>=1,<2", "matplotlib", "pandas")
-PYPI = ("pypi.org:443", "files.pythonhosted.org:443")
+DEFAULT_EGRESS = ("*:443",)  # For the build alone. pip's default index keeps its files on another host.
 START_SECONDS = 300
 
 
@@ -29,7 +29,7 @@ def install(
     if index_url:
         index = Url.parse(index_url)
         arguments |= {"PIP_INDEX_URL": index_url, "PIP_TRUSTED_HOST": "" if index.tls else index.authority}
-    rules = [*([endpoint(index.host, index.port)] if index_url else PYPI), *egress]
+    rules = [*([endpoint(index.host, index.port)] if index_url else DEFAULT_EGRESS), *egress]
     image = client.build(
         Path(__file__).parent, "code-interpreter", args=arguments, egress=rules, on_output=on_output
     )
