@@ -8,14 +8,11 @@ import secrets
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-import grpc
-
 from ax_api.resources import status
-from ax_api.resources.control import Control, call, if_found
+from ax_api.resources.control import Control, call, ending, if_found
 from ax_api.resources.outputs import covers, locate
 from ax_api.resources.records import TaskRecord
 from substrate import errors
-from substrate.client.endpoint import translate
 from substrate.model.specs import WORKSPACE
 from substrate.proto import control_pb2 as pb
 
@@ -104,13 +101,9 @@ async def _read(
     ref = pb.Ref(atespace=metadata.atespace, name=metadata.name, id=progress.actor_id)
     request = pb.CheckpointFiles(actor=ref, checkpoint=progress.checkpoint, paths=paths, folder=folder)
     stream = control.ReadCheckpointFiles(request)
-    try:
+    with ending(stream):
         async for chunk in stream:
             yield chunk.data
-    except grpc.RpcError as error:
-        raise translate(error) from None
-    finally:
-        stream.cancel()
 
 
 async def _look(
@@ -127,7 +120,7 @@ async def _copy_to_kept_folder(control: Control, ref: pb.Ref, path: str) -> str:
     folder = f"{COPIES}/{secrets.token_hex(4)}"
     reading = control.ReadFile(pb.FileRequest(actor=ref, path=path, archive=True))
     writing = control.WriteFile()
-    try:
+    with ending(writing), ending(reading):
         file = pb.FileRequest(actor=ref, path=folder, archive=True)
         with suppress(asyncio.InvalidStateError):  # The writer has failed, and says why below.
             async for chunk in reading:
@@ -135,9 +128,4 @@ async def _copy_to_kept_folder(control: Control, ref: pb.Ref, path: str) -> str:
             await writing.write(pb.WriteFileRequest(file=file, last=True))
         await writing.done_writing()
         await writing
-    except grpc.RpcError as error:
-        raise translate(error) from None
-    finally:
-        reading.cancel()
-        writing.cancel()
     return f"{folder}/{posixpath.basename(path)}"

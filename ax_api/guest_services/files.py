@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
-from typing import Any
-
-import grpc
+from collections.abc import AsyncIterator
 
 from ax_api.guest_services.targets import Call, Targets
 from ax_api.proto import guest_pb2 as guest
 from ax_api.proto.guest_pb2_grpc import FileSystemServiceServicer
-from ax_api.resources.control import Control
-from substrate.client.endpoint import translate
+from ax_api.resources.control import Control, ending
 from substrate.control.api.methods.base import first_of
 from substrate.errors import InvalidArgument
 from substrate.proto import control_pb2 as pb
@@ -28,7 +23,7 @@ class FileSystemService(FileSystemServiceServicer):
         self, request: guest.ReadFileRequest, context: Call
     ) -> AsyncIterator[guest.ReadFileResponse]:
         file = pb.FileRequest(actor=await self._targets.enter(context), path=request.path)
-        with _ending(chunks := self._control.ReadFile(file)):
+        with ending(chunks := self._control.ReadFile(file)):
             async for chunk in chunks:
                 yield guest.ReadFileResponse(chunk=chunk.data)
 
@@ -62,7 +57,7 @@ class FileSystemService(FileSystemServiceServicer):
                 yield pb.WriteFileRequest(data=chunk)
             yield pb.WriteFileRequest(last=True)
 
-        with _ending(writing := self._control.WriteFile(messages())):
+        with ending(writing := self._control.WriteFile(messages())):
             await writing
 
     async def _patch(self, file: pb.FileRequest, offset: int, chunks: AsyncIterator[bytes]) -> None:
@@ -81,21 +76,10 @@ class FileSystemService(FileSystemServiceServicer):
             yield pb.ExecInput(send=pb.ProcessInput(close_stdin=True))
 
         said = b""
-        with _ending(outputs := self._control.Exec(messages())):
+        with ending(outputs := self._control.Exec(messages())):
             async for output in outputs:
                 said = (said + output.stderr)[:MAX_ERROR_BYTES]
                 if output.exit.code:
                     raise InvalidArgument(
                         f"cannot write at an offset: {said.decode(errors='replace').strip()}"
                     )
-
-
-@contextmanager
-def _ending(call: Any) -> Iterator[None]:
-    """End a streaming call with the block, and raise its failure as a `substrate.Error`."""
-    try:
-        yield
-    except grpc.RpcError as error:
-        raise translate(error) from None
-    finally:
-        call.cancel()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import grpc
 
@@ -33,6 +34,17 @@ async def call(pending: Awaitable[T]) -> T:
         return await pending
     except grpc.RpcError as error:
         raise translate(error) from None
+
+
+@contextmanager
+def ending(stream: Any) -> Iterator[None]:
+    """End a streaming call with the block, and raise its failure as a `substrate.Error`."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise translate(error) from None
+    finally:
+        stream.cancel()
 
 
 async def if_found(pending: Awaitable[T]) -> T | None:

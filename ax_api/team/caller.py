@@ -6,19 +6,16 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-import grpc
-
 from ax_api.controller import outputs
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import manifests, status
-from ax_api.resources.control import Control
+from ax_api.resources.control import Control, ending
 from ax_api.resources.records import TaskRecord
 from ax_api.resources.render import to_dict
 from ax_api.team import requests
 from ax_api.team.approvals import Approvals
 from ax_api.team.reports import Reports
 from ax_api.team.tree import Tree
-from substrate.client.endpoint import translate
 from substrate.errors import InvalidArgument
 from substrate.proto import control_pb2 as pb
 from substrate.proxy.guests import Guest
@@ -68,13 +65,9 @@ class TaskCaller:
             return
         ref = pb.Ref(atespace=child.resource.metadata.atespace, name=name, id=child.progress.actor_id)
         stream = self.control.ReadLogs(pb.LogsRequest(actor=ref, tail=tail))
-        try:
+        with ending(stream):
             async for chunk in stream:
                 yield chunk.data
-        except grpc.RpcError as error:
-            raise translate(error) from None
-        finally:
-            stream.cancel()
 
     async def outputs(self, name: str, path: str) -> AsyncGenerator[bytes]:
         """One file, or with no path, a tar archive of them all."""

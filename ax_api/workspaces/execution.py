@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import grpc
-
-from ax_api.resources.control import Control
-from substrate.client.endpoint import translate
+from ax_api.resources.control import Control, ending
 from substrate.errors import ConnectionLost
 from substrate.proto import control_pb2 as pb
 
@@ -47,14 +44,10 @@ async def execute(control: Control, start: pb.StartProcessRequest, stdin: bytes 
 
     stdout = stderr = b""
     stream = control.Exec(inputs())
-    try:
+    with ending(stream):
         async for output in stream:
             if output.HasField("exit"):
                 return Finished(output.exit.code, output.exit.timed_out, stdout, stderr)
             stdout = (stdout + output.stdout)[-MAX_OUTPUT_BYTES:]
             stderr = (stderr + output.stderr)[-MAX_OUTPUT_BYTES:]
-    except grpc.RpcError as error:
-        raise translate(error) from None
-    finally:
-        stream.cancel()
     raise ConnectionLost(f"{start.command[0]} ended with no exit code")
