@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
@@ -17,6 +16,7 @@ from ax_api.team.reports import Reports
 from substrate.errors import NotFound
 from substrate.proto import control_pb2 as pb
 from substrate.proxy.guests import Guest
+from substrate.system.tally import Tally
 
 T = TypeVar("T")
 
@@ -24,12 +24,12 @@ T = TypeVar("T")
 class Approvals(Hook):
     def __init__(self, records: Records, reports: Reports) -> None:
         self._records, self._reports = records, reports
-        self._on_their_way: Counter[str] = Counter()  # Decisions that programs have yet to read, by id.
+        self._on_their_way: Tally[str] = Tally()  # Decisions that programs have yet to read, by id.
 
     async def ask(self, guest: Guest, task: TaskRecord, action: str) -> Approval:
         """Wait for a decision. It is used up only once the program has read it, so a reset loses nothing."""
         decided = await self._decision(guest, task, requests.check_action(action), "")
-        self._on_their_way[decided.id] += 1
+        self._on_their_way.add(decided.id)
         guest.on_close.append(partial(self._delivered, task_key(task.resource), decided.id))
         return decided
 
@@ -88,7 +88,7 @@ class Approvals(Hook):
                 change = if_present(partial(requests.mark_used, id=id))
                 await self._records.edit(ax.Task, key.atespace, key.name, change, "touched")
         finally:
-            self._on_their_way -= Counter([id])
+            self._on_their_way.remove(id)
 
     async def _get(self, key: Key) -> TaskRecord:
         if record := await self._records.get(ax.Task, key.atespace, key.name):

@@ -5,9 +5,8 @@ from __future__ import annotations
 import logging
 import re
 import time
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 
 import msgspec
 from redis.asyncio import Redis
@@ -18,6 +17,7 @@ from substrate.images.manifest import DEFAULT_PATH, ImageConfig, Layer, Manifest
 from substrate.model import image_names
 from substrate.storage.images import StoredImages
 from substrate.storage.table import Table
+from substrate.system.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class ImageCatalog:
         self.images, self.default_image = images, default_image
         self.names = Table(redis, "image", NamedImage)
         self._steps = Table(redis, "build-step", Step)
-        self._builds: Counter[str] = Counter()
+        self._builds: Tally[str] = Tally()
         self.leading_since = time.time()
 
     async def resolve(self, atespace: str, reference: str) -> str:
@@ -112,14 +112,9 @@ class ImageCatalog:
         await self.keep_step(atespace, key, image := await self.images.get(step.digest))
         return image
 
-    @contextmanager
-    def building(self, atespace: str) -> Iterator[None]:
+    def building(self, atespace: str) -> AbstractContextManager[None]:
         """Keep all of the atespace's steps throughout."""
-        self._builds[atespace] += 1
-        try:
-            yield
-        finally:
-            self._builds -= Counter([atespace])
+        return self._builds.counting(atespace)
 
     async def expire_steps(self, grace: float, is_free: Callable[[str], Awaitable[bool]]) -> None:
         """Forget the steps that have been unused for `grace` seconds.

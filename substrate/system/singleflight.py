@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
 
 from substrate.system.background import Background
+from substrate.system.tally import Tally
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]
@@ -20,21 +20,18 @@ class SingleFlight(Generic[T]):
         self._linger = linger
         self._joinable: dict[Hashable, asyncio.Task[T]] = {}
         self._latest: dict[Hashable, asyncio.Task[T]] = {}
-        self._waiters: Counter[object] = Counter()
+        self._waiters: Tally[object] = Tally()
         self._background = Background()
 
     async def join(self, key: Hashable, work: Work[T]) -> T:
         """The result of the work in progress for this key, which starts now if there is none."""
         task = self._joinable.get(key) or self._start(key, work)
-        self._waiters[task] += 1
         try:
-            return await asyncio.shield(task)
+            with self._waiters.counting(task):
+                return await asyncio.shield(task)
         finally:
-            self._waiters[task] -= 1
-            if not self._waiters[task]:
-                del self._waiters[task]
-                if self._linger is not None and not task.done():
-                    asyncio.get_running_loop().call_later(self._linger, self._cancel_if_unwanted, key, task)
+            if task not in self._waiters and self._linger is not None and not task.done():
+                asyncio.get_running_loop().call_later(self._linger, self._cancel_if_unwanted, key, task)
 
     async def join_next(self, key: Hashable, work: Work[T]) -> T:
         """The result of work that starts no earlier than this call, so it is never stale."""

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, suppress
 from weakref import WeakKeyDictionary
 
 import scheduler
@@ -19,6 +18,7 @@ from substrate.net.link import Link
 from substrate.net.session import Session
 from substrate.protocol import messages
 from substrate.system.background import Background
+from substrate.system.tally import Tally
 
 RETRY_SECONDS = 0.25
 RECORD_SECONDS = 3  # How long a lost sandbox's streams wait for the leader to record the loss.
@@ -42,7 +42,7 @@ class Attachments:
         )
         self.find = sessions.find
         self.frozen: set[str] = set()  # As their workers last said.
-        self._pins: Counter[str] = Counter()
+        self._pins: Tally[str] = Tally()
         self._closing: set[ActivationId] = set()  # A save waits for their Python calls to return.
         self._over: dict[str, int] = {}  # For an actor whose record may lag, the epoch that has ended.
         self._waiters: dict[str, set[asyncio.Future[None]]] = {}
@@ -52,16 +52,9 @@ class Attachments:
         self._record_checks: WeakKeyDictionary[Session, asyncio.Event] = WeakKeyDictionary()
         self.background = Background()
 
-    @contextmanager
-    def pinned(self, actor_id: str) -> Iterator[None]:
+    def pinned(self, actor_id: str) -> AbstractContextManager[None]:
         """Refuse the actor's eviction meanwhile."""
-        self._pins[actor_id] += 1
-        try:
-            yield
-        finally:
-            self._pins[actor_id] -= 1
-            if not self._pins[actor_id]:
-                del self._pins[actor_id]
+        return self._pins.counting(actor_id)
 
     async def ready(self, activation_id: ActivationId, incarnation: int) -> bool:
         """Attach, and wait out any save. False if the activation is over. Raises Unavailable."""

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+
+from substrate.system.tally import Tally
 
 LAST_LINES_SECONDS = 1
 
 
 class LogFollowers:
     def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
+        self._counts: Tally[str] = Tally()
 
-    @contextmanager
-    def track(self, actor_id: str) -> Iterator[None]:
-        self._counts[actor_id] += 1
-        try:
-            yield
-        finally:
-            self._counts -= Counter([actor_id])
+    def track(self, actor_id: str) -> AbstractContextManager[None]:
+        return self._counts.counting(actor_id)
 
     async def let_catch_up(self, actor_id: str) -> None:
-        if self._counts[actor_id]:
+        if actor_id in self._counts:
             await asyncio.sleep(LAST_LINES_SECONDS)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
@@ -25,6 +24,7 @@ from substrate.proxy.inbound.previews import PreviewHost, Previews
 from substrate.proxy.inbound.routing import Target, route_of
 from substrate.proxy.interfaces import Authorizer, Connector
 from substrate.system.background import Background
+from substrate.system.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Router:
         self._guest_services = guest_services
         self._clients: dict[SocketStream, asyncio.Future[None]] = {}
         self._idle: dict[SocketStream, None] = {}  # With no admitted request, longest first.
-        self._busy: Counter[SocketStream] = Counter()
+        self._busy: Tally[SocketStream] = Tally()
         self._pending = PendingConnections(1 / 4)
         self._background = Background()
         self._closed = self._is_draining = False
@@ -126,15 +126,12 @@ class Router:
     def _in_use(self, client: SocketStream) -> Iterator[None]:
         self._idle.pop(client, None)
         self._pending.discard(client)
-        self._busy[client] += 1
         try:
-            yield
+            with self._busy.counting(client):
+                yield
         finally:
-            self._busy[client] -= 1
-            if not self._busy[client]:
-                del self._busy[client]
-                if client in self._clients:
-                    self._idle[client] = None
+            if client not in self._busy and client in self._clients:
+                self._idle[client] = None
 
     async def _route(self, caller: Caller, client: SocketStream) -> None:
         """Route and answer one request. A reply that fails part-way is left unfinished."""

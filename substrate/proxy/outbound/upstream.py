@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
@@ -12,6 +11,7 @@ from substrate.net.sockets import SocketStream
 from substrate.proxy.http.http1 import Http1Backend, Http1Caller
 from substrate.proxy.http.messages import BodyTooLarge, Headers, Reply, Request, reply_headers
 from substrate.proxy.outbound.dialer import Outbound
+from substrate.system.tally import Tally
 
 MAX_REQUEST_BYTES, MAX_ACTOR_BYTES = 32 << 20, 128 << 20
 
@@ -63,7 +63,7 @@ class Bodies:
     """Reads requests' bodies into memory, within a limit for each request and one for each actor."""
 
     def __init__(self) -> None:
-        self._buffered: Counter[str] = Counter()
+        self._buffered: Tally[str] = Tally()
 
     @asynccontextmanager
     async def read(self, actor: str, caller: Http1Caller) -> AsyncIterator[bytearray]:
@@ -71,18 +71,16 @@ class Bodies:
         try:
             while isinstance(piece := await caller.read_body(), bytes):
                 body += piece
-                self._buffered[actor] += len(piece)
+                self._buffered.add(actor, len(piece))
                 if len(body) > MAX_REQUEST_BYTES:
                     raise BodyTooLarge(f"the request is over the limit of {MAX_REQUEST_BYTES >> 20} MiB")
-                if self._buffered[actor] > MAX_ACTOR_BYTES:
+                if self._buffered.get(actor, 0) > MAX_ACTOR_BYTES:
                     raise NoCapacity(
                         f"the requests under way are over the limit of {MAX_ACTOR_BYTES >> 20} MiB"
                     )
             yield body
         finally:
-            self._buffered[actor] -= len(body)
-            if not self._buffered[actor]:
-                del self._buffered[actor]
+            self._buffered.remove(actor, len(body))
 
 
 def filter_headers(headers: Headers, wanted: Callable[[str], bool]) -> Headers:

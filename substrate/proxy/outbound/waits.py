@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ import msgspec
 from substrate.errors import ConnectionLost
 from substrate.net.session import Service, Session, Stream
 from substrate.system.background import until_one_ends
+from substrate.system.tally import Tally
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class KeptWait(msgspec.Struct):
 class Waits:
     def __init__(self, expect_idle: Callable[[str, float], None]) -> None:
         self._expect_idle = expect_idle
-        self._counts: Counter[str] = Counter()
+        self._counts: Tally[str] = Tally()
         self.open: dict[Stream, tuple[str, KeptWait]] = {}  # With the actor's id.
         # What goes on with a kept stream, by the `op` that opened it.
         self.resumers: dict[str, Callable[[Session, Stream, KeptWait], Awaitable[None]]] = {}
@@ -41,15 +41,12 @@ class Waits:
         def has_left() -> bool:
             return stream.flow.peer_ended or stream.flow.error is not None
 
-        self._counts[actor] += 1
         self._expect_idle(actor, EXPECTED_SECONDS)
         try:
-            with self.keeping(actor, stream, kept):
+            with self._counts.counting(actor), self.keeping(actor, stream, kept):
                 await until_one_ends(finish(), stream.until(has_left))
         finally:
-            self._counts[actor] -= 1
-            if not self._counts[actor]:
-                del self._counts[actor]
+            if actor not in self._counts:
                 self._expect_idle(actor, 0)
         if has_left():
             raise ConnectionLost("the program stopped waiting")

@@ -6,7 +6,6 @@ import asyncio
 import itertools
 import os
 import shutil
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from substrate.images import Image, eviction
 from substrate.model.access import ipv6_literals
 from substrate.proto.control_pb2 import ActorSpec
 from substrate.provision.programs import Runsc
+from substrate.system.tally import Tally
 from substrate.worker.sandbox import Sandbox, SandboxError, mounts
 from substrate.worker.sandbox.admission import Admission
 from substrate.worker.sandbox.cgroups import CpuLimits
@@ -72,7 +72,7 @@ class GvisorClass:
         self._tools: dict[str, Path] = {}
         self._tools_lock = asyncio.Lock()
         self._roots: dict[Layout, Path] = {}
-        self._root_users: Counter[Layout] = Counter()
+        self._root_users: Tally[Layout] = Tally()
 
     async def start(self, spec: ActorSpec, checkout: Checkout) -> Sandbox:
         layout = _fitted(Layout.of(spec, checkout.layers), checkout)
@@ -171,13 +171,12 @@ class GvisorClass:
                 (folder / name).mkdir(0o755, parents=True)
             mounts.mount_overlay(folder / "merged", image.lowers, folder / "upper", folder / "work")
             self._roots[layout] = folder
-        self._root_users[layout] += 1
+        self._root_users.add(layout)
         return self._roots[layout] / "merged"
 
     def _leave_root(self, layout: Layout) -> None:
-        self._root_users[layout] -= 1
-        if not self._root_users[layout]:
-            del self._root_users[layout]
+        self._root_users.remove(layout)
+        if layout not in self._root_users:
             folder = self._roots.pop(layout)
             mounts.unmount(folder / "merged")
             shutil.rmtree(folder)
