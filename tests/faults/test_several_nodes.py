@@ -3,7 +3,6 @@
 import http.client
 import json
 import signal
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -13,15 +12,14 @@ import psutil
 import pytest
 
 import substrate
-from bench.chaos.relay import Relay
-from bench.chaos.rig import await_up, descendants, proxies_of, sandboxes_of
+from bench.chaos.rig import descendants, proxies_of, sandboxes_of
 from bench.chaos.subject import Subject, retry
+from bench.joined.site import PROXY_PORT, Site, address_of
 from substrate.errors import Suspended
 from substrate.proto.control_pb2 import Ref, Token
-from tests.faults.nodes import HEAD, OTHER, PROXY_PORT, Site
 from tests.substrate.proxy.outbound.rig import Rig
 from tests.support.cluster import ax
-from tests.support.models import KEY, Answer, FakeProvider
+from tests.support.models import KEY, Answer
 from tests.support.programs import alive, eventually
 from tests.system.test_shutdown import asked, asking, ended, start
 
@@ -37,18 +35,15 @@ while not os.path.exists("/tmp/go"):
 caller.sendall(b"after\\n")
 time.sleep(999)
 """
+HEAD, OTHER = address_of(1), address_of(2)
 REQUEST = "gcs.internal_kv_get(b'autoscaler_resource_request', None)"
 
 
 @pytest.fixture(scope="module")
 def site(s3, tmp_path_factory):
     with Site(s3, tmp_path_factory.mktemp("site")) as site:
-        site.head.start_ray()
-        site.head.launch_server()
-        site.other.start_ray()
-        eventually(lambda: "leads the cluster" in logged(site.head), 120)
-        site.other.start_server()
-        await_up(site.head.server)
+        site.start()
+        site.other = site.nodes[1]
         yield site
 
 
@@ -88,11 +83,6 @@ def leader(client):
     return retry(client.cluster, "a server leads").pid
 
 
-def logged(node):
-    log = node.folder / "home" / "logs" / "server.log"
-    return log.read_text() if log.exists() else ""
-
-
 def test_a_held_connection_survives_a_move_between_nodes_by_way_of_the_follower(site, near, far):
     assert site.head.is_healthy() and site.other.is_healthy()
     assert leader(far) == site.head.server.pid
@@ -129,7 +119,7 @@ def test_a_follower_serves_commands_and_files_itself_and_passes_the_rest_on(site
         eventually(lambda: httpx.get(router, headers={"host": host}, trust_env=False).content == content)
 
         secret = Rig(far).call("CreateToken", Token(atespace="default", name="brief")).secret
-        with substrate.connect(f"{site.other.outside}:{site.api_port}", token=secret) as tenant:
+        with substrate.connect(site.other.api, token=secret) as tenant:
             handle = tenant.get("served")
             assert handle.stat("large").size == len(content)
             Rig(near).call("RevokeToken", Ref(atespace="default", name="brief"))
@@ -142,7 +132,7 @@ def test_a_follower_serves_commands_and_files_itself_and_passes_the_rest_on(site
             actor.unless_suspended().exec(["true"])
     assert audited(site.other, "served") == ["WriteFile", "Exec", "Exec"]
     assert "Exec" not in audited(site.head, "served") and "CreateActor" in audited(site.head, "served")
-    assert ax(site.other.folder / "home", "get", "tasks", env=site.other.from_outside).returncode == 0
+    assert ax(site.other.folder / "home", "get", "tasks", env={"AX_SERVER": site.other.api}).returncode == 0
 
 
 def test_python_calls_through_two_servers_run_one_at_a_time_between_saves(near, far):
@@ -188,7 +178,7 @@ def test_a_long_queue_asks_the_autoscaler_for_a_node(site, near):
             eventually(lambda actor=actor: b"sleep" in actor.exec(["sh", "-c", "cat /proc/*/comm"]).stdout)
         threads.submit(actors[2].resume, name)
         try:
-            eventually(lambda: "for 1 more nodes" in logged(site.head))
+            eventually(lambda: "for 1 more nodes" in site.head.log())
             eventually(lambda: site.ask_ray(REQUEST).count("CPU") == 3)
         finally:
             for actor in actors:
@@ -242,7 +232,7 @@ def test_a_leader_and_a_worker_that_are_cut_off_together_fall_silent_and_then_re
     sandboxes = sandboxes_of(stale.pid)
     handle = far.get("cut-off")
 
-    site.set_cable("down")
+    site.other.set_cable("down")
     try:
         retry(lambda: near.get("cut-off").info().rollbacks, "its lease is revoked")
         subject.visit()
@@ -251,7 +241,7 @@ def test_a_leader_and_a_worker_that_are_cut_off_together_fall_silent_and_then_re
         with pytest.raises((substrate.Timeout, substrate.Unavailable)):
             handle.request("POST", "/stale", timeout=1)
     finally:
-        site.set_cable("up")
+        site.other.set_cable("up")
 
     eventually(lambda: not alive(sandboxes))
     eventually(site.other.is_healthy)
@@ -272,16 +262,7 @@ def provider(site, may_answer):
             assert may_answer.wait(120)
         return Answer()
 
-    address = "10.77.0.9"  # No node has it: their ports are never reachable.
-    site.head.namespace.run("ip", "address", "replace", f"{address}/32", "dev", "cable")
-    door = site.head.namespace.socket()
-    door.bind((address, 0))
-    door.listen()
-    with (
-        FakeProvider(script, KEY) as server,
-        closing(Relay(door, lambda: socket.create_connection(server.server_address))),
-    ):
-        server.url = f"http://{address}:{door.getsockname()[1]}"
+    with site.provider(script, KEY) as server:
         try:
             yield server
         finally:
@@ -369,7 +350,7 @@ def test_a_drained_node_leaves_and_nothing_is_lost(site, far):
     site.head.start_server(slots=3)
     subject = placed(far, "moved", OTHER)
     name, home = worker_on(far, OTHER).name, site.other.folder / "home"
-    outside = site.other.from_outside
+    outside = {"AX_SERVER": site.other.api}
     assert "nobody does not exist" in ax(home, "drain", "nobody", check=False, env=outside).stderr
     proxy = proxies_of(site.other.ray.pid)
     assert ax(home, "drain", name, env=outside).stdout == f"worker/{name} drained\n"

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,14 +22,6 @@ def use_cache_without_runsc(folder, monkeypatch):
     for shared in ("images", "programs/redis-server"):
         (folder / shared).symlink_to(cache_dir() / shared)
     monkeypatch.setenv("AX_CACHE", str(folder))
-
-
-def copy_build(build, folder):
-    """Returns the path of the copy's runsc."""
-    for name, source in files_of(build.path).items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, folder / name)
-    return folder / "runsc"
 
 
 def sandbox_of(cluster, actor):

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from bench.joined.node import copy_runsc
 from substrate.provision.cache import remove_tree
 from substrate.provision.conda import install
-from substrate.provision.programs import runsc
-from tests.support.runsc import copy_build
 
 ROOT = Path(__file__).parents[2]
 NOBODY = pwd.getpwnam("nobody")
@@ -57,7 +56,7 @@ def test_the_wheel_sets_up_and_runs_the_main_job_without_root(account):
 
     build = os.environ["AX_RUNSC"]
     if build != "debian":  # The user may not be able to read it where it is.
-        build = str(copy_build(runsc(), account / "gvisor"))
+        build = str(copy_runsc(account / "gvisor"))
 
     def run(program, *arguments):
         env = network | {"HOME": str(account), "PATH": "/usr/bin:/bin", "LANG": "C.UTF-8", "AX_RUNSC": build}

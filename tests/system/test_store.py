@@ -7,11 +7,12 @@ import pytest
 import redis
 
 import substrate
+from bench.joined.node import copy_runsc
 from substrate.cluster.redis_server import RedisServer
 from substrate.provision.cache import remove_tree
 from substrate.provision.programs import runsc
 from tests.support.cluster import Cluster, ax
-from tests.support.runsc import build_under, copy_build, use_cache_without_runsc
+from tests.support.runsc import build_under, use_cache_without_runsc
 
 DATA = os.urandom(300_000)
 
@@ -145,7 +146,7 @@ def test_a_backup_outlives_collection_and_restores_under_a_newer_runsc(
         pass
     ax(home, "restore", file)
 
-    newer = copy_build(older := runsc(), tmp_path / "gvisor")
+    older, newer = runsc(), copy_runsc(tmp_path / "gvisor")
     with open(newer, "ab") as binary:
         binary.write(b"\0")
     monkeypatch.setenv("AX_RUNSC", str(newer))

@@ -4,13 +4,18 @@ It is started as the product starts its own, without the dashboard's process. Th
 cloud metadata and posts the usage report.
 """
 
+# Ray's internals have few type annotations.
+# mypy: disable-error-code="method-assign, assignment"
+
+from collections.abc import Callable
+
 from substrate.cluster import ray_head
 
 PORT = 6380
 start_private_head = ray_head.start_ray
 
 
-def start(folder, address, head):
+def start(folder: str, address: str, head: str) -> str:
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -20,7 +25,7 @@ def start(folder, address, head):
     return start_private_head(f"{folder}/ray", f"{folder}/sockets", folder)
 
 
-def _overriding(function, **settings):
+def _overriding(function: Callable[..., None], **settings: object) -> Callable[..., None]:
     return lambda *args, **given: function(*args, **given | settings)
 
 

@@ -1,0 +1,1 @@
+"""A joined cluster on one machine, for the benchmarks, the chaos run and the tests."""
