@@ -39,6 +39,7 @@ local function unlock(key)
   if redis.call('HGET', locks, key) == me then redis.call('HDEL', locks, key) end
 end
 """
+_ADD_TIMERS = "for i = 2, #ARGV, 2 do redis.call('ZADD', timers, 'NX', ARGV[i], ARGV[i + 1]) end"
 _RENEW = """
 redis.pcall('XGROUP', 'CREATE', work, group, '0', 'MKSTREAM')
 redis.call('ZADD', leases, now + ARGV[2], me)
@@ -124,7 +125,7 @@ class WorkQueue:
     async def add_missing_timers(self, times: Mapping[Key, float]) -> None:
         """Give each key that has no timer one for this Unix time."""
         if times:
-            await self._redis.zadd(keys.API_TIMERS, {str(key): at for key, at in times.items()}, nx=True)
+            await self._run(_ADD_TIMERS, *(word for key, at in times.items() for word in (at, str(key))))
 
     async def release_due(self) -> None:
         await self._run(_RELEASE_DUE)

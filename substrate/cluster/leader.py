@@ -212,6 +212,7 @@ class Leader:
             images.keep_evicting,
             held.run,
             *tracing.loops,
+            partial(tracing.retention.keep_collecting, collection.refusal),
         )
         self._images, self._background = images, Background()
 

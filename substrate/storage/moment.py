@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 from redis.asyncio import Redis
@@ -33,6 +34,10 @@ return redis.call('EXPIRE', KEYS[1], ARGV[2])
 _IF_OURS = "if redis.call('HGET', KEYS[1], 'reader') ~= ARGV[1] then return false end "
 _RENEW = _IF_OURS + "return redis.call('EXPIRE', KEYS[1], ARGV[2])"
 _END = _IF_OURS + "return redis.call('UNLINK', KEYS[1])"
+_ONCE = "return redis.call(ARGV[1], KEYS[1], unpack(ARGV, 2))"
+_FOR_PAIRS = "for i = 2, #ARGV, 2 do redis.call(ARGV[1], KEYS[1], ARGV[i], ARGV[i + 1]) end"
+
+Word = str | bytes | float
 
 
 class Changed(NamedTuple):
@@ -46,6 +51,22 @@ def logged_script(redis: Redis, source: str) -> Callable[[Sequence[Any], Sequenc
     """As `redis.register_script`, for a script that changes records."""
     script = redis.register_script(undo.PRELUDE + source)
     return lambda used, arguments: script([*used, undo.KEY], arguments)
+
+
+class LoggedKey:
+    """Changes one key of the records. A plain command would put a later value into a backup."""
+
+    def __init__(self, redis: Redis, key: str) -> None:
+        self._key = key
+        self._once, self._for_pairs = logged_script(redis, _ONCE), logged_script(redis, _FOR_PAIRS)
+
+    async def write(self, command: str, *words: Word) -> Any:
+        return await self._once([self._key], [command, *words])
+
+    async def write_pairs(self, command: str, pairs: Iterable[tuple[Word, Word]]) -> None:
+        """One HSET or ZADD of any number of pairs, or of none."""
+        if words := list(chain.from_iterable(pairs)):
+            await self._for_pairs([self._key], [command, *words])
 
 
 async def pages(scan: Callable[..., Any], *arguments: Any, **options: Any) -> AsyncIterator[Any]:

@@ -9,18 +9,17 @@ from redis.asyncio import Redis
 
 from substrate.errors import Incompatible, NotFound
 from substrate.storage import keys
-from substrate.storage.moment import logged_script
+from substrate.storage.moment import LoggedKey
 
 Record = TypeVar("Record", bound=msgspec.Struct)
 
 VERSION = 1
-_WRITE = "return redis.call(ARGV[1], KEYS[1], unpack(ARGV, 2))"
 
 
 class Table(Generic[Record]):
     def __init__(self, redis: Redis, kind: str, record: type[Record]) -> None:
         self._redis, self._kind, self._key = redis, kind, keys.TABLES[kind]
-        self._script = logged_script(redis, _WRITE)
+        self._write = LoggedKey(redis, self._key).write
         self._decoder = msgspec.msgpack.Decoder(record)
 
     async def find(self, atespace: str, name: str) -> Record | None:
@@ -49,9 +48,6 @@ class Table(Generic[Record]):
         }
         rows = [(field.decode().partition("/"), stored) for field, stored in sorted(found.items())]
         return [(space, name, self._decode(stored)) for (space, _, name), stored in rows]
-
-    async def _write(self, *words: str | bytes) -> object:
-        return await self._script([self._key], words)
 
     def _decode(self, stored: bytes) -> Record:
         if stored[0] > VERSION:

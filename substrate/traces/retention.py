@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +14,7 @@ from snapshot import ObjectStore
 from substrate.errors import Corrupt
 from substrate.proto import control_pb2 as pb
 from substrate.storage import keys
+from substrate.storage.moment import LoggedKey
 from substrate.traces.index import TraceIndex
 from substrate.traces.reader import TraceReader
 from substrate.traces.segments import FOLDER, object_key, segment_named, written_at
@@ -34,11 +35,13 @@ class Retention:
     seconds: float
     _one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    async def keep_collecting(self) -> None:
+    async def keep_collecting(self, refusal: Callable[[], Awaitable[str | None]]) -> None:
+        """`refusal` says why the records cannot be trusted with a deletion: they may lack a backup."""
         while True:
             await asyncio.sleep(POLL_SECONDS)
             with suppress(*OUTAGES):  # Others report an outage.
-                if time.time() - self.seconds - await self.index.expired_before() >= PERIOD_SECONDS:
+                is_due = time.time() - self.seconds - await self.index.expired_before() >= PERIOD_SECONDS
+                if is_due and not await refusal():
                     await self.collect()
 
     async def collect(self) -> int:
@@ -48,9 +51,10 @@ class Retention:
 
     async def _collect(self) -> int:
         cutoff = max(time.time() - self.seconds, await self.index.expired_before())
-        await self.redis.hset(keys.TRACE_STATE, "expired", cutoff)
+        state = LoggedKey(self.redis, keys.TRACE_STATE)
+        await state.write("HSET", "expired", cutoff)
         kept = await self._kept_by_backups()
-        await self.redis.hset(keys.TRACE_STATE, "deleted", cutoff)
+        await state.write("HSET", "deleted", cutoff)
         async for heads in self.index.pages():
             # One that may still grow keeps its head, and so its numbering.
             await self.index.remove(
@@ -70,8 +74,10 @@ class Retention:
         batch = self.redis.pipeline().hgetall(keys.BACKUPS).hgetall(keys.TRACE_BACKUPS)
         backups, known, deleted = await batch.hget(keys.TRACE_STATE, "deleted").execute()
         starts = {name: known.get(name, deleted or 0) for name in backups}
-        batch = self.redis.pipeline().delete(keys.TRACE_BACKUPS)
-        await (batch.hset(keys.TRACE_BACKUPS, mapping=starts) if starts else batch).execute()
+        stored = LoggedKey(self.redis, keys.TRACE_BACKUPS)
+        await stored.write_pairs("HSET", starts.items())
+        for dropped in known.keys() - backups.keys():
+            await stored.write("HDEL", dropped)
         return [(float(starts[name]), float(at) + CLOCK_SLACK_SECONDS) for name, at in backups.items()]
 
     def _delete(self, cutoff: float, kept: list[tuple[float, float]]) -> int:

@@ -22,7 +22,7 @@ class TraceService:
         self.traces = Traces(self.writer)
         self.reader = TraceReader(index, store, key, self.writer)
         self.retention = Retention(redis, index, self.reader, store, retention)
-        self.loops = (self.writer.keep_flushing, self.writer.keep_marking, self.retention.keep_collecting)
+        self.loops = (self.writer.keep_flushing, self.writer.keep_marking)
 
     def metrics(self) -> Iterator[Metric]:
         counts = self.writer.counts

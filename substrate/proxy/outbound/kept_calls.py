@@ -18,6 +18,7 @@ from substrate.proxy.interfaces import SessionTable
 from substrate.proxy.outbound.models.calls import CallStream, KeptCall
 from substrate.proxy.outbound.waits import KeptWait, Waits
 from substrate.storage import keys
+from substrate.storage.moment import LoggedKey
 from substrate.system.background import Background
 
 NONCE_BYTES = 12
@@ -36,6 +37,7 @@ class KeptCalls:
     def __init__(self, redis: Redis, key: bytes, *, is_proxy: bool = False) -> None:
         self._redis: Any = redis
         self._key = keys.PROXY_KEPT_CALLS if is_proxy else keys.KEPT_CALLS
+        self._stored = LoggedKey(redis, self._key)
         self._cipher = AESGCM(hmac.digest(key, b"kept model calls", "sha256"))
 
     async def put(self, actors: Mapping[str, KeptActor]) -> None:
@@ -43,12 +45,11 @@ class KeptCalls:
         for actor, kept in actors.items():
             nonce = os.urandom(NONCE_BYTES)
             sealed[actor] = nonce + self._cipher.encrypt(nonce, msgspec.msgpack.encode(kept), actor.encode())
-        if sealed:
-            await self._redis.hset(self._key, mapping=sealed)
+        await self._stored.write_pairs("HSET", sealed.items())
 
     async def forget(self, actor: str) -> None:
         """Delete the actor's calls: when it wakes, and before one is sent, so that none is sent twice."""
-        await self._redis.hdel(self._key, actor)
+        await self._stored.write("HDEL", actor)
 
     async def load(self) -> dict[str, KeptActor]:
         """Read all stored calls. They remain stored, in case this process ends before their actors wake."""

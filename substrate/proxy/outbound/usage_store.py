@@ -14,7 +14,7 @@ from redis.asyncio import Redis
 
 from substrate.errors import Incompatible
 from substrate.storage import keys
-from substrate.storage.moment import logged_script
+from substrate.storage.moment import LoggedKey, logged_script
 
 VERSION = 1
 _REPORT = "report:"
@@ -105,6 +105,7 @@ class UsageStore:
         self._redis: Any = redis
         self._writer = secrets.token_hex(8)
         self._write = logged_script(redis, _WRITE)
+        self._state, self._index = LoggedKey(redis, keys.USAGE_STATE), LoggedKey(redis, keys.TOKEN_MEMBERS)
 
     async def take_over(self) -> dict[str, OpenCall]:
         """Fence off earlier leaders, and return the calls that they left open."""
@@ -135,8 +136,7 @@ class UsageStore:
         return cursor, {actor.decode(): _decode(stored) for actor, stored in found.items()}
 
     async def index(self, records: Mapping[str, Record]) -> None:
-        if members := _members(records):
-            await self._redis.zadd(keys.TOKEN_MEMBERS, dict.fromkeys(members, 0))
+        await self._index.write_pairs("ZADD", ((0, member) for member in _members(records)))
 
     async def mark_indexed(self) -> None:
         # Through the script, or a backup might have this mark with only a part of the index.
@@ -144,7 +144,7 @@ class UsageStore:
         self.indexed = True
 
     async def move_cursor(self, cursor: int) -> None:
-        await self._redis.hset(keys.USAGE_STATE, "cursor", cursor)
+        await self._state.write("HSET", "cursor", cursor)
         self.cursor = cursor
 
     async def write(self, batch: Batch) -> bool:

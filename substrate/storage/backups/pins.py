@@ -9,15 +9,16 @@ from __future__ import annotations
 import asyncio
 import builtins
 import secrets
+import tempfile
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from typing import Any
+from contextlib import aclosing, asynccontextmanager
+from typing import IO, Any
 
 from redis.asyncio import Redis
 
 from scheduler.records.scripts import KEY
-from substrate.errors import NotFound
+from substrate.errors import NotFound, Unavailable
 from substrate.proto import control_pb2 as pb
 from substrate.storage import image_references, keys, version
 from substrate.storage.backups import reading
@@ -31,20 +32,31 @@ class Backups:
         self._key = key
 
     @asynccontextmanager
+    async def spooled(self) -> AsyncIterator[tuple[pb.Backup, IO[bytes]]]:
+        """As `taking`, through a temporary file, so that a slow reader does not keep the undo log open."""
+        try:
+            with tempfile.TemporaryFile(prefix="ax-backup-") as spool:
+                async with self.taking() as (backup, file), aclosing(file):
+                    async for data in file:
+                        await asyncio.to_thread(spool.write, data)
+                async with self._dropped_on_failure(backup.name):
+                    spool.seek(0)
+                    yield backup, spool
+        except OSError as error:
+            raise Unavailable(f"the server cannot keep the backup in its temporary folder: {error}") from None
+
+    @asynccontextmanager
     async def taking(self) -> AsyncIterator[tuple[pb.Backup, AsyncGenerator[bytes]]]:
         """A new backup and its file. Unless the body ends normally, the backup is dropped."""
         async with Moment.now(self._redis) as moment:
             now = time.time()
             name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{secrets.token_hex(2)}"
-            try:
+            async with self._dropped_on_failure(name):
                 await self._redis.hset(keys.BACKUPS, name, now)
                 await self._pin_snapshots(name, moment)
                 images = await image_references.named_at(self._redis, moment, image_references.RECORDS)
                 await self._redis.set(keys.backup_images(name), " ".join(sorted(images)))
                 yield await self._describe(name, now), self._file(name, moment)
-            except BaseException:
-                await asyncio.shield(self._remove(name))
-                raise
 
     async def list(self) -> builtins.list[pb.Backup]:
         found = await self._redis.hgetall(keys.BACKUPS)
@@ -97,6 +109,14 @@ class Backups:
     async def _describe(self, name: str, created_at: float) -> pb.Backup:
         snapshots = await self._redis.hlen(keys.backup_pins(name))
         return pb.Backup(name=name, created_at=created_at, snapshots=snapshots)
+
+    @asynccontextmanager
+    async def _dropped_on_failure(self, name: str) -> AsyncIterator[None]:
+        try:
+            yield
+        except BaseException:
+            await asyncio.shield(self._remove(name))
+            raise
 
     async def _remove(self, name: str) -> bool:
         transaction = self._redis.pipeline().hdel(keys.BACKUPS, name)

@@ -19,7 +19,10 @@ from substrate.cluster.home import read_key
 from substrate.control.actors.templates import ActorFactory
 from substrate.control.auth.guard import Guard
 from substrate.errors import Corrupt, Incompatible, InvalidArgument, SetupError, Unavailable
+from substrate.net.session import SessionState
 from substrate.proto import control_pb2 as pb
+from substrate.proxy.outbound.kept_calls import KeptActor, KeptCalls
+from substrate.proxy.outbound.usage_store import Record as Usage
 from substrate.proxy.outbound.usage_store import UsageStore
 from substrate.storage import image_references, keys, version
 from substrate.storage.backend import Backend
@@ -29,6 +32,7 @@ from substrate.storage.catalog import RedisCatalog
 from substrate.storage.keys import VERSION as VERSION_KEY
 from substrate.storage.moment import Moment, logged_script
 from substrate.storage.secrets import Secrets
+from substrate.traces.service import TraceService
 
 FIXTURE = Path(__file__).parent / "fixtures" / "records-1"
 KEY = bytes(32)
@@ -275,3 +279,40 @@ async def test_an_index_that_is_finished_during_a_backup_is_unfinished_in_it(red
     await redis.flushdb()
     await restore_records(tmp_path / "backup", redis, store, KEY)
     assert not await redis.hexists(keys.USAGE_STATE, "indexed")
+
+
+async def test_kept_calls_timers_and_the_marks_of_sweeps_are_of_the_backups_moment(redis, store, tmp_path):
+    kept, usage = [KeptCalls(redis, KEY, is_proxy=each) for each in (False, True)], UsageStore(redis)
+    calls = KeptActor(SessionState("proxy", 1, 0, 0, [], {}), {})
+    await usage.take_over()
+    for each in kept:
+        await each.put({"before": calls})
+    then = await content(redis)
+
+    async def write():
+        for each in kept:
+            await each.forget("before")
+            await each.put({f"after-{number}": calls for number in range(4100)})  # More than Lua can unpack.
+        await usage.index({"actor": Usage(account="account")})
+        await usage.move_cursor(7)
+        await WorkQueue(redis).add_missing_timers({Key("task", "team", "later"): 1.5})
+        await TraceService(redis, store, KEY, 1).retention.collect()
+        assert await redis.zscore(keys.API_TIMERS, str(Key("task", "team", "later"))) == 1.5
+
+    await back_up(redis, tmp_path / "backup", write())
+    await redis.flushdb()
+    await restore_records(tmp_path / "backup", redis, store, KEY)
+    assert await content(redis) == then
+
+
+async def test_a_reader_that_stalls_holds_up_neither_a_collection_nor_a_backup(redis, store, tmp_path):
+    backups = Backups(redis, KEY)
+    async with backups.spooled() as (backup, file):
+        assert await image_references.named_now(redis) == set()
+        with pytest.raises(EOFError):
+            async with backups.spooled():
+                raise EOFError
+        (tmp_path / "backup").write_bytes(file.read())
+    assert await backups.list() == [backup]
+    await redis.flushdb()
+    assert await restore_records(tmp_path / "backup", redis, store, KEY) == backup.name

@@ -15,7 +15,7 @@ from redis.exceptions import ConnectionError
 from snapshot import StoreError, open_store
 from substrate.errors import Corrupt, Incompatible, NotFound, Unavailable
 from substrate.storage import keys
-from substrate.traces import buffer
+from substrate.traces import buffer, retention
 from substrate.traces.lines import Line
 from substrate.traces.service import TraceService
 
@@ -26,8 +26,8 @@ class Rig:
     def __init__(self, redis, folder):
         self.redis, self.folder, self.store = redis, folder, open_store(str(folder))
 
-    async def lead(self, retention=3600):
-        self.service = TraceService(self.redis, self.store, KEY, retention)
+    async def lead(self, seconds=3600):
+        self.service = TraceService(self.redis, self.store, KEY, seconds)
         self.writer = self.service.writer
         await self.writer.take_over()
 
@@ -182,6 +182,27 @@ async def test_old_lines_expire_but_a_backup_keeps_what_it_names(rig, monkeypatc
     await rig.redis.delete(keys.BACKUPS)
     assert await rig.service.retention.collect() == 1
     assert [found async for found in rig.service.retention.check(True)] == []
+
+
+async def test_nothing_expires_while_the_records_cannot_be_trusted(rig, monkeypatch):
+    rig.add("a", n=1)
+    await rig.writer.flush()
+    monkeypatch.setattr(retention, "POLL_SECONDS", 0)
+    rig.service.retention.seconds, asked, answers = -60, asyncio.Queue(), asyncio.Queue()
+
+    async def refusal():
+        asked.put_nowait(None)
+        return await answers.get()
+
+    collecting = asyncio.create_task(rig.service.retention.keep_collecting(refusal))
+    answers.put_nowait("Redis lost writes")
+    for _ in range(2):
+        await asked.get()
+    assert values(await rig.read("a")) == [1]
+    answers.put_nowait(None)
+    while rig.segments:
+        await asyncio.sleep(0.01)
+    collecting.cancel()
 
 
 async def test_damage_is_reported_by_a_read_and_by_the_check(rig):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
 from dataclasses import dataclass
 
 from snapshot import CollectReport
@@ -57,11 +56,10 @@ class StoreMethods(Methods):
 
     async def CreateBackup(self, request: pb.Empty, context: Context) -> AsyncIterator[pb.BackupPiece]:
         self.require_administrator(context)
-        async with self.backups.taking() as (backup, file), aclosing(file):
+        async with self.backups.spooled() as (backup, file):
             yield pb.BackupPiece(backup=backup)
-            async for data in file:
-                for start in range(0, len(data), CHUNK_BYTES):
-                    yield pb.BackupPiece(data=data[start : start + CHUNK_BYTES])
+            while data := await asyncio.to_thread(file.read, CHUNK_BYTES):
+                yield pb.BackupPiece(data=data)
 
     async def ListBackups(self, request: pb.Empty, context: Context) -> pb.BackupList:
         self.require_administrator(context)
