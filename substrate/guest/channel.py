@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from . import frames, loop
 from .flow import Flow, Reset
 from .identity import Identity
+from .receive_buffer import ReceiveBuffer
 from .relocator import Relocator
 
 TYPE_CHECKING = False  # Importing `typing` would add to every snapshot.
@@ -25,7 +26,7 @@ Request = dict[str, "Any"]
 
 class Stream:
     def __init__(self, channel: Channel, stream: int) -> None:
-        self.flow = Flow(stream, channel.send_stream_frame)
+        self.flow = Flow(stream, channel.send_stream_frame, frames.WINDOW + frames.OVERDRAFT)
         self.task: loop.Task | None = None  # Cancelled by a reset.
         self.changed = loop.Signal()
         self._channel = channel
@@ -63,7 +64,7 @@ class Channel:
         self._last_stream = -1
         self._backlog = bytearray()
         self._backlog_changed = loop.Signal()
-        self._decoder = frames.Decoder()
+        self._incoming = ReceiveBuffer()
         self._session = ""
         self._sent = self._received = 0  # Bytes of stream frames in this session.
         self._quiet = False
@@ -111,6 +112,7 @@ class Channel:
     def _block_for_snapshot(self) -> None:
         """Block the whole loop, so that a snapshot falls between frames in both directions."""
         began = time.monotonic()
+        self._incoming.shrink()
         while self._quiet:
             while (
                 self._backlog
@@ -145,19 +147,22 @@ class Channel:
 
     def _read(self) -> None:
         try:
-            data = os.read(INPUT, frames.MAX_DATA)
+            count = os.readv(INPUT, [self._incoming.room()])
         except BlockingIOError:
             return
-        if not data:
+        if not count:
             os._exit(0)  # The worker is gone.
-        for kind, stream, payload in self._decoder.feed(data):
+        self._incoming.add(count)
+        arrived, size = frames.split(self._incoming.unparsed)
+        self._incoming.consume(size)
+        for kind, stream, payload in arrived:
             if frames.is_stream_frame(kind):
                 self._received += frames.HEADER.size + len(payload)
                 self._on_stream_frame(kind, stream, payload)
             elif kind == frames.ATTACH:
-                self._attach(stream, json.loads(payload))
+                self._attach(stream, json.loads(bytes(payload)))
             elif kind == frames.KILL:
-                self.kill(payload.decode())
+                self.kill(bytes(payload).decode())
             elif kind == frames.FROZEN:
                 loop.skip(stream / 1e6)
             elif kind == frames.PROCEED:
@@ -166,7 +171,7 @@ class Channel:
             elif kind in (frames.PROBE, frames.BARRIER):
                 status = self.status()
                 if payload:
-                    status["error"] = self._relocator.begin(json.loads(payload))
+                    status["error"] = self._relocator.begin(json.loads(bytes(payload)))
                 self._queue(frames.encode(frames.STATUS, stream, json.dumps(status).encode()))
                 self._quiet = kind == frames.BARRIER
 
@@ -191,9 +196,9 @@ class Channel:
         if (code := self.exit_code()) is not None:
             self.notify_host({"exit": code})
 
-    def _on_stream_frame(self, kind: int, number: int, payload: bytes) -> None:
+    def _on_stream_frame(self, kind: int, number: int, payload: memoryview) -> None:
         if kind == frames.OPEN:
-            request = json.loads(payload)
+            request = json.loads(bytes(payload))
             self._serve(number, request, self.handlers.get(request["op"], _refuse_unknown))
         elif stream := self._streams.get(number):
             stream.flow.receive(kind, payload)

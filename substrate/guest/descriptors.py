@@ -17,6 +17,14 @@ async def read(descriptor: int) -> bytes:
             continue
 
 
+def offer(descriptor: int, data: bytes | memoryview) -> int:
+    """Write what fits at once, and return its size. An error is left for `write` to meet."""
+    try:
+        return os.write(descriptor, data)
+    except OSError:
+        return 0
+
+
 async def write(descriptor: int, data: bytes) -> None:
     rest = memoryview(data)
     while rest:

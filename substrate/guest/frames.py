@@ -10,6 +10,7 @@ HEADER = struct.Struct("!BQI")  # kind, stream, payload length
 MAX_PAYLOAD = 4 << 20
 MAX_DATA = 64 << 10
 WINDOW = 256 << 10  # What each side of a stream may send before it gets credit.
+OVERDRAFT = 1792 << 10  # What the host may send beyond that, on one of an actor's outward connections.
 MAX_STREAMS = 1024
 
 # Stream frames. The host's streams have even ids, and the guest's odd ones.
@@ -28,12 +29,28 @@ class ProtocolError(Exception):
     pass
 
 
-def encode(kind: int, stream: int = 0, payload: bytes = b"") -> bytes:
+def encode(kind: int, stream: int = 0, payload: bytes | memoryview = b"") -> bytes:
     return HEADER.pack(kind, stream, len(payload)) + payload
 
 
 def is_stream_frame(kind: int) -> bool:
     return OPEN <= kind <= CREDIT
+
+
+def split(data: memoryview) -> tuple[list[tuple[int, int, memoryview]], int]:
+    """The whole frames in `data` as (kind, number, payload), with nothing copied, and their total size."""
+    frames = []
+    start = 0
+    while len(data) - start >= HEADER.size:
+        kind, number, length = HEADER.unpack_from(data, start)
+        if length > MAX_PAYLOAD:
+            raise ProtocolError(f"a frame of {length} bytes is over the limit of {MAX_PAYLOAD}")
+        end = start + HEADER.size + length
+        if end > len(data):
+            break
+        frames.append((kind, number, data[start + HEADER.size : end]))
+        start = end
+    return frames, start
 
 
 class Decoder:
@@ -43,18 +60,9 @@ class Decoder:
         self._pending = bytearray()
 
     def feed(self, data: bytes) -> list[tuple[int, int, bytes]]:
-        pending = self._pending
-        pending += data
-        frames = []
-        start = 0
-        while len(pending) - start >= HEADER.size:
-            kind, number, length = HEADER.unpack_from(pending, start)
-            if length > MAX_PAYLOAD:
-                raise ProtocolError(f"a frame of {length} bytes is over the limit of {MAX_PAYLOAD}")
-            end = start + HEADER.size + length
-            if end > len(pending):
-                break
-            frames.append((kind, number, bytes(pending[start + HEADER.size : end])))
-            start = end
-        del pending[:start]
+        self._pending += data
+        views, size = split(memoryview(self._pending))
+        frames = [(kind, number, bytes(payload)) for kind, number, payload in views]
+        views.clear()  # A bytearray cannot shrink under a view.
+        del self._pending[:size]
         return frames

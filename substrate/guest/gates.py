@@ -60,7 +60,7 @@ class Gates:
 
     def _listen(self, gate: Gate) -> None:
         address, port = gate
-        request = {"op": "dial", "host": self._names.get(address, address), "port": port}
+        request = {"op": "dial", "host": self._names.get(address, address), "port": port, "overdraft": True}
         with suppress(OSError):  # A server that does not share its port has it on every address.
             listener = self._listeners.pop(gate, None) or sockets.listen(self._channel, *gate, request)
             self._listeners[gate] = listener

@@ -56,12 +56,25 @@ async def hang_up(sock: socket.socket) -> None:
 
 async def relay(stream: Stream, sock: socket.socket) -> None:
     """Copy both ways until both have ended. Closes the socket."""
+    await _copy(stream, sock)
+    sock.close()
+
+
+async def _copy(stream: Stream, sock: socket.socket) -> bool:
+    """Returns whether our side ended first. After a failure, it closes the socket."""
     delivered = False
+
+    async def undelivered() -> bytes:
+        stream.flow.outlet = partial(descriptors.offer, sock.fileno())
+        try:
+            return await stream.read()
+        finally:
+            stream.flow.outlet = None
 
     async def deliver() -> None:
         nonlocal delivered
         try:
-            while data := await stream.read():
+            while data := await undelivered():
                 await descriptors.write(sock.fileno(), data)
             sock.shutdown(socket.SHUT_WR)
             delivered = True
@@ -70,9 +83,9 @@ async def relay(stream: Stream, sock: socket.socket) -> None:
 
     inward = loop.Task(deliver())
     try:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := await descriptors.read(sock.fileno()):
             await stream.write(data)
+        ended_first = delivered
         stream.end()
         await inward.join()
         if not delivered:
@@ -82,7 +95,7 @@ async def relay(stream: Stream, sock: socket.socket) -> None:
         released = stream.flow.error is not None and not str(stream.flow.error)
         loop.Task(_abort_after_close(sock, CLOSE_PATIENCE if released and not stream.flow.ended else 0))
         raise
-    sock.close()
+    return ended_first
 
 
 async def _abort_after_close(sock: socket.socket, patience: float) -> None:
@@ -119,6 +132,7 @@ async def _accept(channel: Channel, listener: socket.socket, request: Request) -
 
 
 async def _relay_outward(sock: socket.socket, stream: Stream, _: Request) -> None:
-    with sock.dup() as kept:
-        await relay(stream, sock)
-        await time_wait.clear(kept)
+    ended_first = await _copy(stream, sock)
+    with sock:
+        if ended_first:
+            await time_wait.clear(sock)

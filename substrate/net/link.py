@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import msgspec
 
+from substrate.guest.receive_buffer import ReceiveBuffer
 from substrate.net.tls import link_tls
 from substrate.protocol.messages import VERSION, Message
 
@@ -20,12 +21,13 @@ log = logging.getLogger(__name__)
 
 HANDSHAKE_SECONDS = 5
 UNACKNOWLEDGED_SECONDS = 20  # TCP alone would keep calls hanging on a cut link for a quarter of an hour.
+SHRINK_SECONDS = 2  # So that an idle link keeps no large buffer.
 NONCE_BYTES = PROOF_BYTES = 32
 MAX_MESSAGE_BYTES = 32 << 20
 LENGTH = struct.Struct("!I")
 
 
-class Link(asyncio.Protocol):
+class Link(asyncio.BufferedProtocol):
     """One end of a link between two processes. Each pass of the event loop sends with one write."""
 
     def __init__(
@@ -44,7 +46,8 @@ class Link(asyncio.Protocol):
         self._key, self._decoder, self._on_message, self._dialled = key, decoder, on_message, dialled
         self._nonce = os.urandom(NONCE_BYTES)
         self._peer_nonce = b""
-        self._incoming = bytearray()
+        self._incoming = ReceiveBuffer()
+        self._shrinking: asyncio.TimerHandle | None = None
         self._outgoing: list[bytes] = []
         self._is_connected = self._must_close = False
 
@@ -91,12 +94,14 @@ class Link(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._on_pressure(False)
 
-    def data_received(self, data: bytes) -> None:
-        incoming = self._incoming
-        incoming += data
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._incoming.room()
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._incoming.add(nbytes)
         if not self.trusted.done() and not self._handshake():
             return
-        start = 0
+        incoming, start = self._incoming.unparsed, 0
         while len(incoming) - start >= LENGTH.size and not self._transport.is_closing():
             (length,) = LENGTH.unpack_from(incoming, start)
             end = start + LENGTH.size + length
@@ -107,10 +112,16 @@ class Link(asyncio.Protocol):
                 break
             self._on_message(self._decoder.decode(incoming[start + LENGTH.size : end]))
             start = end
-        del incoming[:start]
+        self._incoming.consume(start)
+        if self._incoming.has_grown and not self._shrinking:
+            self._shrinking = self._loop.call_later(SHRINK_SECONDS, self._shrink)
+
+    def _shrink(self) -> None:
+        self._shrinking = None
+        self._incoming.shrink()
 
     def _handshake(self) -> bool:
-        incoming = self._incoming
+        incoming = self._incoming.unparsed
         if not self._peer_nonce and len(incoming) >= NONCE_BYTES:
             self._peer_nonce = bytes(incoming[:NONCE_BYTES])
             self._transport.write(self._proof(self._dialled, self._peer_nonce + self._nonce))
@@ -118,7 +129,7 @@ class Link(asyncio.Protocol):
             return False
         expected = self._proof(not self._dialled, self._nonce + self._peer_nonce)
         trusted = hmac.compare_digest(expected, incoming[NONCE_BYTES : NONCE_BYTES + PROOF_BYTES])
-        del incoming[: NONCE_BYTES + PROOF_BYTES]
+        self._incoming.consume(NONCE_BYTES + PROOF_BYTES)
         self.trusted.set_result(trusted)
         if not trusted:
             log.warning("refused a link from a process with another key or release")
@@ -131,4 +142,4 @@ class Link(asyncio.Protocol):
     def _flush(self) -> None:
         outgoing, self._outgoing = self._outgoing, []
         if not self._transport.is_closing():
-            self._transport.write(b"".join(outgoing))
+            self._transport.writelines(outgoing)

@@ -72,6 +72,7 @@ class Stream:
         self.changed = asyncio.Event()
         self.failure: errors.Error | None = None  # Set when the cause lies on our side.
         self.inbound = False  # It carries a client's connection to a port of the actor.
+        self.takes_overdraft = False  # The guest accepts more on it than its credit.
         self._session = session
         self._notice = ""
 
@@ -85,9 +86,9 @@ class Stream:
     async def write(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
-            await self.until(self.flow.can_put)
+            await self.until(lambda: self.flow.can_put(self._session.overdraft_for(self)))
             try:
-                rest = self.flow.put(rest)
+                rest = self.flow.put(rest, self._session.overdraft_for(self))
             except Reset as reset:
                 raise self._error_for(reset) from None
 
@@ -198,6 +199,7 @@ class Session:
         self.has_request = False  # The backlog holds data from a client's connection.
         self._backlog: list[bytes] = []
         self._unsent: set[int] = set()  # The streams that were opened into the backlog.
+        self._borrower: Stream | None = None  # The last stream that was allowed an overdraft.
         self._unpause_on_answer = False
         self._sent = self._received = 0
         self._handshake_id = 0  # The ATTACH that awaits its answer. Frames before that are not for us.
@@ -262,6 +264,14 @@ class Session:
             self._calls.add(number)
         self.send(frames.encode(frames.OPEN, number, payload))
         return stream
+
+    def overdraft_for(self, stream: Stream) -> int:
+        """What a stream may now send beyond its credit. Only one may at a time, and none into the backlog."""
+        is_taken = self._borrower and self._borrower is not stream and self._borrower.flow.is_overdrawn
+        if is_taken or not stream.takes_overdraft or not self.is_ready:
+            return 0
+        self._borrower = stream
+        return frames.OVERDRAFT
 
     def send(self, frame: bytes) -> None:
         if self._transmit and not self._paused:
@@ -361,6 +371,7 @@ class Session:
                 raise ProtocolError("a stream with a wrong id, or too many streams")
             request, before = _decode(payload), self.open_streams
             self.streams[number] = Stream(self, number)
+            self.streams[number].takes_overdraft = request.get("overdraft") is True
             self._announce_streams(before)
             self._listener.opened(self, self.streams[number], request)
         elif stream := self.streams.get(number):

@@ -103,7 +103,7 @@ class Multiplexer:
         self._detached: dict[str, _Session] = {}  # By `StoredSession.peer`.
         self._owners: dict[int, _Session] = {}
         self._restored: set[int] = set()
-        self._for_guest: list[bytes] = []
+        self._for_guest: list[bytes | memoryview] = []
         self._invited: Peer | None = None
         self._notice = b""  # The latest, for each new leader.
         self._deferred: list[tuple[Peer, bytes, Streams]] | None = None  # A list while it is paused.
@@ -289,7 +289,7 @@ class Multiplexer:
         elif self._owners.get(number) is not session:
             return
         self._track(session, kind, number, _FROM_PEER)
-        self._write(bytes(frame))
+        self._write(frame)
 
     # The guest
 
@@ -376,7 +376,7 @@ class Multiplexer:
                 del self._owners[number]
                 self._write(frames.encode(frames.RESET, number, _GONE))
 
-    def _write(self, frame: bytes) -> None:
+    def _write(self, frame: bytes | memoryview) -> None:
         self._sent += len(frame)
         self._for_guest.append(frame)
 

@@ -1,5 +1,6 @@
 import asyncio
 import json
+from collections import Counter
 from random import Random
 
 import pytest
@@ -117,6 +118,31 @@ async def test_no_byte_is_lost_repeated_or_reordered_however_suspends_fall(seed)
             attach(epoch)
     await asyncio.wait_for(echoes, 1)
     assert session.streams == {}
+
+
+async def test_one_stream_at_a_time_goes_beyond_its_credit_and_only_to_a_running_guest_that_accepts_it():
+    session, listener, wire = attached()
+    for number, request in ((1, b"{}"), (3, b'{"overdraft": true}'), (5, b'{"overdraft": true}')):
+        session.receive(frames.encode(frames.OPEN, number, request))
+    sent, whole = Counter(), frames.WINDOW + frames.OVERDRAFT
+
+    async def sent_after_credit(number, count):
+        session.receive(frames.encode(frames.CREDIT, number, frames.COUNT.pack(count)))
+        await asyncio.sleep(0)
+        session.unpause()
+        for _, stream, payload in frames.Decoder().feed(b"".join(wire)):
+            sent[stream] += len(payload)
+        wire.clear()
+        return [sent[1], sent[3], sent[5]]
+
+    writers = [asyncio.create_task(stream.write(bytes(3 * whole))) for stream in listener.streams]
+    assert await sent_after_credit(1, 0) == [frames.WINDOW, whole, frames.WINDOW]
+    assert await sent_after_credit(5, 10) == [frames.WINDOW, whole, frames.WINDOW + 10]
+    session.pause()
+    assert await sent_after_credit(3, whole) == [frames.WINDOW, whole + frames.WINDOW, frames.WINDOW + 10]
+    assert await sent_after_credit(5, 10) == [frames.WINDOW, whole + frames.WINDOW, whole + 20]
+    for writer in writers:
+        writer.cancel()
 
 
 async def test_streams_are_reset_when_the_guest_has_another_history():

@@ -14,6 +14,7 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from snapshot import Checkout
+from substrate.guest import frames
 from substrate.images import Image, image_folders
 from substrate.system.background import Background
 from substrate.worker.sandbox import HoldsDeletedFiles, SandboxError, Unsaveable, mounts, process_tree
@@ -79,6 +80,8 @@ class GvisorSandbox:
         (self._slot / "config.json").write_text(json.dumps(configuration))
         self.channel, guests_end = socket.socketpair()
         self.on_destroy(self.channel.close)
+        for end in (self.channel, guests_end):  # gVisor reads no more at once than its own end may send.
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, frames.OVERDRAFT)
         self._errors, errors = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.on_destroy(lambda: os.close(self._errors))
         try:

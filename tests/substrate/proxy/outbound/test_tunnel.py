@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import select
 import socket
 import threading
 import time
@@ -85,6 +86,29 @@ print(hashlib.file_digest(sock.makefile("rb"), "sha256").hexdigest())
             assert is_parked(actor)
             actor.resume()
     printed(actor, digest.hexdigest())
+
+
+def test_a_download_that_outruns_its_reader_loses_nothing_in_a_move(rig):
+    source = f"""{PRELUDE}
+import hashlib, os, time
+print("waiting", flush=True)
+while not os.path.exists("/tmp/go"):
+    time.sleep(0.02)
+print(hashlib.file_digest(sock.makefile("rb"), "sha256").hexdigest())
+"""
+    data = memoryview(random.Random(3).randbytes(48 << 20))
+    with listening() as (listener, port):
+        actor = rig.job(source, port, access=ANYWHERE)
+        with accept(listener) as connection:
+            printed(actor, "waiting")
+            sent = 0
+            while select.select([], [connection], [], 0.3)[1]:  # Until the buffers on the way are full.
+                sent += connection.send(data[sent : sent + (1 << 16)])
+                assert sent < len(data)
+            rig.move(actor)
+            actor.write_file("/tmp/go", b"")
+            connection.sendall(data[sent:])
+    printed(actor, hashlib.sha256(data).hexdigest())
 
 
 def test_data_and_a_close_each_wake_a_parked_actor(rig):
