@@ -7,6 +7,7 @@ import secrets
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from redis.asyncio import Redis
@@ -24,12 +25,13 @@ from substrate.control.api.passing_on import LeaderCalls
 from substrate.control.auth.audit import AuditLog
 from substrate.control.auth.guard import Guard
 from substrate.control.metrics.operations import Operations
+from substrate.control.peers.holding import HoldingConnector
 from substrate.control.peers.peer import Peer
 from substrate.control.peers.shared import Shared
 from substrate.control.workers.python_calls import PythonCalls
 from substrate.model.previews import Seals
 from substrate.model.settings import Settings
-from substrate.proxy.inbound.guest_services import GuestServices
+from substrate.proxy.inbound.guest_services import GuestServices, local_api
 from substrate.proxy.inbound.previews import Previews
 from substrate.proxy.inbound.router import Router
 from substrate.system.background import Background
@@ -66,8 +68,9 @@ class Front:
             CallMethods(*shared, peer.sessions, python_calls),
         ]
         self.api_socket, self.relay_socket = sockets / "api", sockets / "relay"
-        services = GuestServices(self._streams.find, self.api_socket)
-        self.router = Router(self._streams, guard, Previews(Seals(key), peer.scheduler.get_by_id), services)
+        services = GuestServices(self._streams.find, partial(local_api, self.api_socket))
+        previews = Previews(Seals(key), peer.scheduler.get_for_request)
+        self.router = Router(HoldingConnector(self._streams, peer.leader), guard, previews, services)
         self.leader_calls = LeaderCalls(self.relay_socket)
         self._counted: Counter[str] = Counter()
         self._background = Background()

@@ -102,6 +102,7 @@ class Leader:
         router_port: int,
         e2b_port: int,
         ray_hosts: Callable[[], list[str]],
+        peers_api: tuple[str, int] | None,
     ) -> None:
         policy = Policy(
             idle_timeout=settings.idle_timeout,
@@ -143,7 +144,11 @@ class Leader:
         async def is_paused(_: Rpc, actor_id: str) -> bool:
             return await actors.is_paused(await scheduler.get_by_id(actor_id))
 
-        hub.handlers["is_paused"] = is_paused
+        async def api_address(_: Rpc) -> tuple[str, int] | None:
+            await self.guest_handlers.loaded.wait()  # The API starts then.
+            return peers_api
+
+        hub.handlers |= {"is_paused": is_paused, "api_address": api_address}
 
         def nodes() -> list[str]:
             workers = [worker.address for worker in scheduler.worker_infos()]
@@ -156,9 +161,9 @@ class Leader:
         self.guest_handlers, waits = GuestHandlers(), Waits(scheduler.expect_idle)
         self._sharing = Sharing(hub, redis, scheduler, guard, ledger, tracing.writer, self.guest_handlers)
 
-        async def enforce(edited: Actor) -> None:
+        async def enforce(edited: Actor, has_new_spec: bool) -> None:
             bookkeeper.share_budget(edited)
-            await hub.sync(edited.id)
+            await hub.sync(edited.id, even_unlinked=has_new_spec)
 
         keeper = self.keeper = Keeper(KeptCalls(redis, key), sessions, waits, ledger.count_cut)
         services: dict[str, Service] = {"metadata": Metadata(scheduler, self.guest_handlers, waits).serve}

@@ -10,6 +10,7 @@ import socket
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import uvloop
@@ -41,7 +42,7 @@ from substrate.images import ImageCache
 from substrate.model.error_mapping import as_user_error
 from substrate.model.settings import Settings
 from substrate.provision import Report
-from substrate.proxy.inbound.guest_services import GuestServices
+from substrate.proxy.inbound.guest_services import GuestServices, local_api
 from substrate.proxy.inbound.router import Router
 from substrate.proxy.outbound.own_ports import mark_own_process
 from substrate.storage.images import StoredImages
@@ -190,6 +191,7 @@ class Server:
                         router_port=listeners.router.getsockname()[1],
                         e2b_port=listeners.e2b.getsockname()[1],
                         ray_hosts=lambda: workers.hosts,
+                        peers_api=listeners.peers[0].getsockname()[:2] if listeners.peers else None,
                     )
                     term.push_async_callback(leader.stop)
                     await leader.start(forwarder.address, listeners.peer_host or "127.0.0.1")
@@ -213,9 +215,8 @@ class Server:
                             leader.guest_handlers,
                         )
                     )
-                    router = Router(
-                        leader.actors, guard, leader.previews, GuestServices(leader.actors.find, api)
-                    )
+                    services = GuestServices(leader.actors.find, partial(local_api, api))
+                    router = Router(leader.actors, guard, leader.previews, services)
                     term.push_async_callback(router.close)
                     await term.enter_async_context(forwarder.leading(handlers, router.handle))
                     self._leader = self._latest_leader = leader

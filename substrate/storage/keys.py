@@ -13,6 +13,7 @@ ALL_RECORDS = f"{KEY_PREFIX}*"  # A pattern for the keys that backups and restor
 VERSION = f"{KEY_PREFIX}version"  # The version of the records as a whole.
 
 PEER_HUB = f"{_NOT_A_RECORD}peer-hub"  # The address at which peers link to the leader.
+PEERS = f"{_NOT_A_RECORD}peers"  # The names of the peers that may be serving requests.
 
 # Hashes from "ATESPACE/NAME" to a record, by kind.
 TABLES = {

@@ -3,20 +3,26 @@
 import http.client
 import json
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
+import grpc
 import httpx
 import psutil
 import pytest
 
 import substrate
+from bench.chaos.relay import Relay
 from bench.chaos.rig import descendants, proxies_of, sandboxes_of
 from bench.chaos.subject import Subject, retry
 from bench.joined.site import PROXY_PORT, Site, address_of
+from substrate.control.peers import presence
 from substrate.errors import Suspended
 from substrate.proto.control_pb2 import Ref, Token
+from tests.ax_api.controller.rig import Rig as TaskRig
+from tests.ax_api.guest_services.test_services import dial, refusal, ssh
 from tests.substrate.proxy.outbound.rig import Rig
 from tests.support.cluster import ax
 from tests.support.models import KEY, Answer
@@ -301,6 +307,32 @@ def test_a_proxy_that_drains_finishes_its_calls_while_its_successor_takes_new_on
     eventually(lambda: not alive([old]))
     for actor in (first, second, subject.actor):
         actor.delete()
+
+
+def test_the_call_of_a_proxy_that_died_is_charged_as_soon_as_it_is_started_again(site, near):
+    with provider(site, threading.Event()) as server:
+        rig = Rig(near)
+        caller = rig.create(
+            command=asking("first"), job=True, access={"models": rig.models(server, "anthropic")}
+        )
+        caller.resume(worker=worker_on(near, HEAD).name)
+        eventually(lambda: asked(server))
+        (proxy,) = proxies_of(site.head.ray.pid)
+        proxy.kill()
+        eventually(lambda: caller.info().usage.cut_calls == 1, presence.GONE_BEATS / 2)
+    caller.delete()
+
+
+def test_a_nodes_proxy_serves_the_guest_services_through_the_leader(site, near):
+    door = Relay(socket.create_server(("127.0.0.1", 0)), lambda: site.other.dial(PROXY_PORT))
+    with closing(door), near.endpoint.channel() as channel:
+        tasks = TaskRig(near.endpoint, channel, near, "default")
+        tasks.apply("Task", "debugged", debug=True)
+        tasks.reach("debugged", "Running")
+        target = f"127.0.0.1:{door.port}", "default/debugged"
+        assert ssh(dial(*target, **{"ate-token": near.endpoint.token}), "echo in") == (b"in\n", b"", 0)
+        assert refusal(ssh, dial(*target), "echo in") == grpc.StatusCode.UNAUTHENTICATED
+        tasks.call("DeleteTask", name="debugged")
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -20,9 +21,11 @@ from redis.exceptions import RedisError
 from substrate.cluster.listeners import address_of, tls_context
 from substrate.cluster.proxy.config import DRAINING, READY, ProxyConfig
 from substrate.cluster.proxy.handover import Handover
+from substrate.cluster.proxy.leaders_api import leaders_api
 from substrate.cluster.proxy.secrets import LeadersSecrets
 from substrate.control.actors.streams import ActorStreams
 from substrate.control.auth.guard import Guard
+from substrate.control.peers.holding import HoldingConnector
 from substrate.control.peers.peer import Peer
 from substrate.control.peers.proxies import ProxyReport
 from substrate.control.peers.shared import Shared
@@ -30,7 +33,7 @@ from substrate.control.workers.python_calls import PythonCalls
 from substrate.errors import Error
 from substrate.model.previews import Seals
 from substrate.net.rpc import Rpc
-from substrate.proxy.inbound.guest_services import GuestServices
+from substrate.proxy.inbound.guest_services import GuestServices, local_api
 from substrate.proxy.inbound.pending import PendingConnections, listen
 from substrate.proxy.inbound.previews import Previews
 from substrate.proxy.inbound.router import Router
@@ -60,8 +63,13 @@ class Proxy:
         guard = Guard(config.token, redis)
         shared = self._shared = Shared(peer, redis, guard)
         self._streams = ActorStreams(peer.scheduler, peer.attachments, peer.open_calls, shared.traces)
-        services = GuestServices(self._streams.find, Path(config.api_socket)) if config.api_socket else None
-        self._router = Router(self._streams, guard, Previews(Seals(key), peer.scheduler.get_by_id), services)
+        if config.embedded:
+            services = GuestServices(self._streams.find, partial(local_api, Path(config.api_socket)))
+        else:
+            api = partial(leaders_api, peer.leader, key)
+            services = GuestServices(self._streams.find, api, is_beside_api=False)
+        previews = Previews(Seals(key), peer.scheduler.get_for_request)
+        self._router = Router(HoldingConnector(self._streams, peer.leader), guard, previews, services)
         is_remote = config.secrets_dir and not config.embedded
         secrets = (
             LeadersSecrets(redis, key, peer.leader) if is_remote else Secrets(redis, key, config.secrets_dir)
@@ -109,6 +117,7 @@ class Proxy:
         control.sendall(DRAINING)
         await self._drain()
         await self._close(FLUSH_SECONDS)
+        await self._peer.listing.remove()
         self._drained.set()
         await asyncio.sleep(PARTING_SECONDS)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from redis.asyncio import Redis
 
-from substrate.control.peers.leader_link import QUIET_SECONDS, LeaderLink
+from substrate.control.peers.leader_link import HOLD_SECONDS, QUIET_SECONDS, LeaderLink
 from substrate.errors import Error, Unavailable
 from substrate.proto import control_pb2 as pb
 from substrate.storage.secrets import Secrets
@@ -28,12 +28,12 @@ class LeadersSecrets(Secrets):
         if self._leader.is_linked:
             with suppress(TimeoutError, Unavailable):
                 return await asyncio.wait_for(self._ask(name), QUIET_SECONDS)
-        self._leader.require_contact()
+        await self._leader.wait_for_contact()
         return known
 
     async def _ask(self, name: tuple[str, str, str]) -> str:
         try:
-            text = self._known[name] = await self._leader.call("secret", str, *name)
+            text = self._known[name] = await self._leader.call("secret", str, *name, patience=HOLD_SECONDS)
         except Error as error:
             if not isinstance(error, Unavailable):
                 self._known.pop(name, None)

@@ -72,23 +72,25 @@ class ProxySupervisor:
 
     async def _keep(self, config: dict[str, Any]) -> None:
         folder = cache_dir() / "node" / config["cluster"]
-        pause = 0.0
+        pause, name = 0.0, ""
         while True:
             began = time.monotonic()
             (folder / "logs").mkdir(parents=True, exist_ok=True)
             folder.chmod(0o700)
-            if child := await self._start(config, folder / "logs"):
+            name = name or f"{config['name']}-{secrets.token_hex(3)}"
+            if child := await self._start(config | {"name": name}, folder / "logs"):
                 leaving = asyncio.Event()
                 self._background.start(self._watch(child, leaving))
                 self._set_serving(child)
                 await leaving.wait()
+                if child in self._children:  # It drains. A dead one's name tells the leader that it is gone.
+                    name = ""
             await asyncio.sleep(pause := restart_pause(pause, time.monotonic() - began))
 
     async def _start(self, config: dict[str, Any], logs: Path) -> ProxyChild | None:
         child, is_ready = ProxyChild(logs, self._routers), False
-        own = {"name": f"{config['name']}-{secrets.token_hex(3)}", "log_file": str(logs / "proxy.log")}
         try:
-            is_ready = await child.configure(config | own)
+            is_ready = await child.configure(config | {"log_file": str(logs / "proxy.log")})
         finally:
             if not is_ready:
                 child.kill()

@@ -15,6 +15,7 @@ import grpc
 from google.protobuf.message import Message
 
 from substrate import errors
+from substrate.control.api.holding import Behaviour, holding
 from substrate.control.auth.audit import AuditLog, is_change, subject_of
 from substrate.control.auth.guard import Context, Guard
 from substrate.control.metrics.operations import Operations
@@ -27,8 +28,6 @@ MAX_DETAILS = 1500  # Clients refuse large trailers, and a character can take ni
 OPEN_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
 _SHAPES = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
-
-Behaviour = Callable[[Any, Context], Awaitable[Any]]
 
 
 @dataclass
@@ -66,7 +65,8 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
         return self._with_status(path, behaviour, timed=shape == "unary_unary")
 
     def _authenticated(self, method: str, behaviour: Behaviour, streamed: bool) -> Behaviour:
-        audited = is_change(method)
+        audited, wait = is_change(method), self.guard.wait_for_contact
+        revocable = holding(behaviour, wait, streams_requests=streamed) if wait else behaviour
 
         async def call(request: Any, context: Context) -> Any:
             caller = self.guard.caller_of(context)  # First, so that no tokenless call floods the log.
@@ -74,7 +74,8 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
             request, reply, outcome = _KeepingFirst(request) if streamed else request, None, "Cancelled"
             try:
                 async with self.guard.until_revoked(caller):
-                    reply, outcome = await behaviour(request, context), "ok"
+                    serve = behaviour if caller.built_in else revocable
+                    reply, outcome = await serve(request, context), "ok"
                 return reply
             except Exception as error:
                 outcome = type(as_user_error(error) or error).__name__

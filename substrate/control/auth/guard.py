@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -40,6 +40,8 @@ class Guard:
         self._open: dict[Caller, set[asyncio.Timeout]] = {}
         # On a peer, it raises Unavailable if a token may have been revoked without our hearing of it.
         self.require_contact: Callable[[], None] = lambda: None
+        # On a peer, open calls await it before they pass anything on.
+        self.wait_for_contact: Callable[[], Awaitable[None]] | None = None
 
     def identify(self, token: str) -> Caller:
         if not token:
@@ -105,16 +107,10 @@ class Guard:
             if scope.expired() and caller.expires_at and scope.when():  # A revocation sets that to 0.
                 raise _expired(caller.expires_at) from None
             if scope.expired():
-                self.require_contact()
                 raise Unauthenticated("the token was revoked") from None
             raise
         finally:
             calls.discard(scope)
-
-    def end_all_calls(self) -> None:
-        """End the open calls of every token that can be revoked."""
-        for caller in list(self._open):
-            self._end_calls(caller)
 
     def _end_calls(self, caller: Caller) -> None:
         for scope in self._open.pop(caller, ()):

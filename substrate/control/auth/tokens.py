@@ -102,8 +102,11 @@ class Tokens:
         """Forget it in memory first: if Redis then fails, it is refused, and can be revoked again."""
         async with self._changing:
             digests = [stored.digest for *named, stored in self.rows() if named == [atespace, name]]
-            await self._change_everywhere([], digests)
-            await self._table.remove(atespace, name)
+            self.change([], digests)
+            try:
+                await self._table.remove(atespace, name)
+            finally:  # Only now, since a peer that starts meanwhile reads the table.
+                await self._change_everywhere([], digests)
 
 
 def _caller(atespace: str, name: str, stored: StoredToken) -> Caller:

@@ -160,9 +160,8 @@ class Attachments:
     async def _accept(self, link: Link, activation_id: ActivationId, incarnation: int) -> None:
         while not link.closed.is_set():
             try:
-                await self._records.get_by_id(
-                    activation_id.actor
-                )  # So that the leader tells us of its moves.
+                if not self._records.peek(activation_id.actor):  # So that the leader tells us of its moves.
+                    await self._records.get_by_id(activation_id.actor)
                 self._attach(link, activation_id, incarnation)
                 return
             except scheduler.NotFound:

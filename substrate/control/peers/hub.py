@@ -14,7 +14,8 @@ from redis.exceptions import RedisError
 
 import scheduler
 from scheduler import ActivationId, Actor, Event, Grant, Scheduler, WorkerInfo
-from substrate.control.peers.leader_link import CUT_OFF_SECONDS
+from substrate.control.peers.leader_link import CUT_OFF_SECONDS, POLL_SECONDS
+from substrate.control.peers.roster import Roster
 from substrate.errors import Error
 from substrate.net.link import Link
 from substrate.net.rpc import Rpc
@@ -38,7 +39,9 @@ class PeerHub:
         self._key, self._redis, self._scheduler = key, redis, scheduler
         self.names: dict[Rpc, str] = {}  # The peers that are linked now.
         self.on_join: list[Callable[[Rpc], None]] = []
-        self.on_leave: list[Callable[[str], None]] = []  # With the peer's name.
+        self._caught_up: dict[str, Rpc] = {}  # By name.
+        self._roster = Roster(redis, self._caught_up)
+        self.on_leave: list[Callable[[str], None]] = [self._roster.on_leave]  # With the peer's name.
         self.handlers: dict[str, Callable[..., Any]] = {
             "hello": self._hello,
             "echo": self._echo,
@@ -82,15 +85,21 @@ class PeerHub:
         for peer in self.names:
             peer.notify(method, *arguments)
 
-    async def sync(self, actor_id: str | None = None) -> None:
-        """Wait until the peers, or those that know an actor, have had all that was sent to them so far."""
+    async def sync(self, actor_id: str | None = None, *, even_unlinked: bool = False) -> None:
+        """Wait until the linked peers, or those that know an actor, have had all that was sent to them.
 
-        async def ping(peer: Rpc) -> None:
-            # One that has read nothing for this long has failed closed, and reads our messages in order.
-            with suppress(Error, TimeoutError):
-                await asyncio.wait_for(peer.call("beat", NoneType), CUT_OFF_SECONDS)
-
-        await asyncio.gather(*map(ping, self.names if actor_id is None else self._watchers.get(actor_id, ())))
+        With `even_unlinked`, also wait until each other peer has caught up, or has failed closed.
+        """
+        # One that has read nothing for this long has failed closed, and reads our messages in order.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CUT_OFF_SECONDS):
+                while True:
+                    is_anyone_missing = even_unlinked and await self._roster.is_anyone_missing()
+                    peers = self.names if actor_id is None else self._watchers.get(actor_id, ())
+                    answers = await asyncio.gather(*map(_answers, peers))
+                    if not even_unlinked or (all(answers) and not is_anyone_missing):
+                        return
+                    await asyncio.sleep(POLL_SECONDS)
 
     def on_write(self, actor: Actor) -> None:
         for peer in self._watchers.get(actor.id, ()):
@@ -116,6 +125,8 @@ class PeerHub:
             self._unwatch(peer, list(self._watched.get(peer, ())))
             self._watched.pop(peer, None)
             if name := self.names.pop(peer, None):
+                if self._caught_up.get(name) is peer:
+                    del self._caught_up[name]
                 for callback in self.on_leave:
                     callback(name)
 
@@ -125,6 +136,7 @@ class PeerHub:
             with suppress(RedisError, OSError):
                 if self._scheduler.available:
                     await self._redis.set(keys.PEER_HUB, self.address)
+                    await self._roster.strike_off()
             await asyncio.sleep(PUBLISH_SECONDS)
 
     async def _keep_beating(self) -> None:
@@ -143,11 +155,13 @@ class PeerHub:
         peer.notify("workers", self._scheduler.worker_infos())
         for callback in self.on_join:
             callback(peer)
-        self._background.start(self._catch_up(peer, self._watch_each(peer, actor_ids)))
+        self._background.start(self._catch_up(peer, name, self._watch_each(peer, actor_ids)))
 
-    async def _catch_up(self, peer: Rpc, refreshes: list[asyncio.Task[None]]) -> None:
-        await asyncio.gather(*refreshes)
-        peer.notify("caught_up")
+    async def _catch_up(self, peer: Rpc, name: str, refreshes: list[asyncio.Task[None]]) -> None:
+        await asyncio.gather(self._roster.admit(name), *refreshes)
+        if not peer.link.closed.is_set():
+            self._caught_up[name] = peer
+            peer.notify("caught_up")
 
     def _watch(self, peer: Rpc, actor_ids: list[str]) -> None:
         self._watch_each(peer, actor_ids)
@@ -209,3 +223,10 @@ class PeerHub:
 
     async def _checkpoint(self, _: Rpc, actor_id: str, keep: bool) -> str:
         return await self._scheduler.checkpoint(actor_id, keep=keep)
+
+
+async def _answers(peer: Rpc) -> bool:
+    with suppress(Error):
+        await peer.call("beat", NoneType)
+        return True
+    return False

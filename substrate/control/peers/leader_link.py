@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 POLL_SECONDS = 0.1
 QUIET_SECONDS = 1.0  # A leader that is silent for this long may have been replaced.
 CUT_OFF_SECONDS = 10.0
+HOLD_SECONDS = 300.0  # How long after the last contact open connections still wait for it to return.
 ELECTION_SECONDS = 15.0  # How long a call waits for there to be a leader.
 REDIS_SECONDS = 2.0
 
@@ -43,7 +44,7 @@ class LeaderLink:
         self.on_no_leader: list[Callable[[], Awaitable[None]]] = []
         self.address = ""
         self._rpc: Rpc | None = None
-        self._linked = asyncio.Event()
+        self._linked, self._confirmed = asyncio.Event(), asyncio.Event()
         self._heard_at = self._confirmed_at = time.monotonic()
         self._no_leader_at = -math.inf
         self._is_caught_up = False  # Whether the leader has sent what we missed before this link.
@@ -61,6 +62,15 @@ class LeaderLink:
     def require_contact(self) -> None:
         if self.is_cut_off:
             raise Unavailable("this process is cut off from the cluster's leader")
+
+    async def wait_for_contact(self) -> None:
+        """Wait while cut off. What was missed is then in force. Raises Unavailable after `HOLD_SECONDS`."""
+        while self.is_cut_off:
+            try:
+                async with asyncio.timeout(self._confirmed_at + HOLD_SECONDS - time.monotonic()):
+                    await self._confirmed.wait()
+            except TimeoutError:
+                self.require_contact()
 
     def notify(self, method: str, *arguments: object) -> None:
         """With no leader it is dropped. Use `on_link` to say again what must not be."""
@@ -122,7 +132,7 @@ class LeaderLink:
                 with suppress(LinkLost, TimeoutError):
                     await asyncio.wait_for(self._rpc.call("echo", NoneType), QUIET_SECONDS)
                     return
-            self.require_contact()
+            await self.wait_for_contact()
             await asyncio.sleep(POLL_SECONDS)
 
     async def run(self) -> None:
@@ -146,7 +156,7 @@ class LeaderLink:
                     for read_again in self.on_no_leader:
                         await read_again()
             self._no_leader_at = time.monotonic()
-            self._confirmed_at = max(self._confirmed_at, asked_at)
+            self._confirm(asked_at)
         if self._rpc and address and address != self.address:
             self._rpc.link.close()
         elif not self._rpc and address:
@@ -164,10 +174,24 @@ class LeaderLink:
         finally:
             self._rpc = None
 
-    def _beat(self, _: Rpc) -> None:
+    def _beat(self, rpc: Rpc) -> None:
         self._heard_at = time.monotonic()
-        if self._is_caught_up or not self.is_cut_off:
-            self._confirmed_at = self._heard_at
+        if not self.is_cut_off:
+            self._confirm(self._heard_at)
+        elif self._is_caught_up:
+            self._background.start(self._confirm_by_echo(rpc))
+
+    async def _confirm_by_echo(self, rpc: Rpc) -> None:
+        """The beat may have been on its way for as long as we were cut off, with changes behind it."""
+        asked_at = time.monotonic()
+        with suppress(LinkLost):
+            await rpc.call("echo", NoneType)
+            self._confirm(asked_at)
+
+    def _confirm(self, at: float) -> None:
+        self._confirmed_at = max(self._confirmed_at, at)
+        self._confirmed.set()
+        self._confirmed.clear()
 
     def _caught_up(self, _: Rpc) -> None:
         self._is_caught_up = True

@@ -193,7 +193,7 @@ class LedgerService:
     def __init__(self, hub: PeerHub, presence: Presence, ledger: Ledger) -> None:
         self._presence, self._ledger = presence, ledger
         self.background = Background()
-        presence.on_change.append(lambda: ledger.drop_owners(presence.is_gone))
+        presence.on_change.append(lambda: ledger.drop_owners(presence.is_gone, presence.is_forgotten))
         hub.handlers |= {
             "quota_of": self._quota_of,
             "room": self._room,
@@ -229,7 +229,8 @@ class LedgerService:
         match change:
             case Charge() if ledger.is_open(change.reservation.id):
                 self._charge(change)
-            case Charge() if not change.reservation.is_stored:  # Any other has been charged as cut.
+            case Charge(reservation) if not (reservation.is_stored or reservation.id in ledger.cut_calls):
+                # An earlier leader could not store its reservation. Any other has been charged as cut.
                 self.background.start(self._charge_unknown(change))
             case Release(id):
                 ledger.release(id)

@@ -12,6 +12,7 @@ from substrate.control.peers.attachments import Attachments
 from substrate.control.peers.leader_link import LeaderLink
 from substrate.control.peers.records import RecordCache
 from substrate.control.peers.remote_scheduler import RemoteScheduler
+from substrate.control.peers.roster import Listing
 from substrate.control.peers.worker_links import PeerLinks
 from substrate.control.streams.sessions import Sessions
 from substrate.control.workers.python_calls import PythonCalls
@@ -33,6 +34,8 @@ class Peer:
         self.on_event: list[Callable[[Event], None]] = []
         stored = RedisRecords(redis)
         self.leader = LeaderLink(key, redis, stored)
+        self.listing = Listing(name, redis)
+        self.leader.on_no_leader.append(self.listing.add)  # Before anything is read again.
         records = RecordCache(
             name, self.leader, stored, lambda id: id in self.sessions.by_actor, self._changed, self._happened
         )
@@ -59,6 +62,7 @@ class Peer:
         await self.sessions.close()
         await self.attachments.background.cancel()
         await self._background.cancel()
+        await self.listing.remove()
 
     def _changed(self, actor: Actor) -> None:
         self.attachments.on_record(actor)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import secrets
 from collections.abc import Callable
 from typing import NamedTuple
 
 from substrate.control.peers.hub import PeerHub
-from substrate.control.peers.leader_link import CUT_OFF_SECONDS, LeaderLink
+from substrate.control.peers.leader_link import LeaderLink
 from substrate.net.rpc import Rpc
 
 BEAT_SECONDS = 1.0
-GONE_BEATS = CUT_OFF_SECONDS / BEAT_SECONDS + 5  # By then a peer that is alive has failed closed.
+GONE_BEATS = 90  # Well past the time for which a parent lets its proxy stall.
+FORGOTTEN_BEATS = 3600
 
 
 class Heartbeat:
@@ -44,9 +46,17 @@ class Presence:
         self._beats = 0
 
     def is_gone(self, owner: str) -> bool:
+        """Whether the process has been replaced, or silent for long. In that case it may yet come back."""
+        return self._silence(owner) > GONE_BEATS
+
+    def is_forgotten(self, owner: str) -> bool:
+        """Whether the process will never be heard from again."""
+        return self._silence(owner) > FORGOTTEN_BEATS
+
+    def _silence(self, owner: str) -> float:
         if heard := self._heard.get(_name(owner)):
-            return heard.owner != owner
-        return self._beats > GONE_BEATS
+            return self._beats - heard.beat if heard.owner == owner else math.inf
+        return self._beats
 
     def is_latest_link(self, owner: str, link: Rpc) -> bool:
         heard = self._heard.get(_name(owner))
@@ -56,7 +66,7 @@ class Presence:
         while True:
             await asyncio.sleep(BEAT_SECONDS)
             self._beats += 1
-            oldest = self._beats - GONE_BEATS
+            oldest = self._beats - FORGOTTEN_BEATS
             self._heard = {name: heard for name, heard in self._heard.items() if heard.beat >= oldest}
             self._changed()
 

@@ -49,7 +49,7 @@ class RecordCache:
         return await self.get_by_id(id)
 
     async def get_by_id(self, id: str) -> Actor:
-        self._leader.require_contact()
+        await self._leader.wait_for_contact()
         if id not in self._by_id:
             try:
                 async with asyncio.timeout(REDIS_SECONDS):

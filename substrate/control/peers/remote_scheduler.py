@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from scheduler import ActivationId, Actor, Grant
 from substrate import errors
 from substrate.control.peers.attachments import RETRY_SECONDS, Attachments, running_as
-from substrate.control.peers.leader_link import LeaderLink
+from substrate.control.peers.leader_link import HOLD_SECONDS, LeaderLink
 from substrate.control.peers.records import RecordCache
 from substrate.control.peers.worker_links import PeerLinks
 
@@ -19,7 +19,11 @@ ATTEMPTS = 8  # An actor can be suspended again between its wake and our attachi
 
 
 class RemoteScheduler:
-    """An `ActorSource`. `Scheduler` documents the methods."""
+    """An `ActorSource`. `Scheduler` documents the methods.
+
+    While the peer is cut off, those with which a request begins refuse. `get_by_id` and `update`, which open
+    connections use, wait for contact.
+    """
 
     def __init__(
         self, leader: LeaderLink, records: RecordCache, links: PeerLinks, attached: Callable[[], Attachments]
@@ -28,7 +32,12 @@ class RemoteScheduler:
         self._touched: Counter[str] = Counter()  # Calls since the leader was last told.
 
     async def get(self, atespace: str, name: str) -> Actor:
+        self._leader.require_contact()
         return await self._records.get(atespace, name)
+
+    async def get_for_request(self, id: str) -> Actor:
+        self._leader.require_contact()
+        return await self._records.get_by_id(id)
 
     async def get_by_id(self, id: str) -> Actor:
         return await self._records.get_by_id(id)
@@ -46,7 +55,7 @@ class RemoteScheduler:
                 yield grant
 
     async def _find_resident(self, id: str) -> Grant | None:
-        actor, attachments = await self.get_by_id(id), self._attached()
+        actor, attachments = await self.get_for_request(id), self._attached()
         with suppress(errors.Unavailable):
             if (running := running_as(actor)) and await attachments.ready(running, actor.incarnation):
                 tier = "frozen" if id in attachments.frozen else "running"
@@ -65,8 +74,8 @@ class RemoteScheduler:
         raise errors.Unavailable("the actor's sandbox has just ended; try again")
 
     def is_current(self, activation_id: ActivationId) -> bool:
-        actor = self._records.peek(activation_id.actor)
-        if not actor or self._leader.is_cut_off:
+        """By our copy, so call `get_by_id` just before."""
+        if not (actor := self._records.peek(activation_id.actor)):
             return False
         # Our copy may lag behind a wake, and the news that the actor was parked may lag behind our copy.
         session = self._attached().find(activation_id)
@@ -94,7 +103,15 @@ class RemoteScheduler:
         self._leader.notify("sandbox_lost", activation_id, reason)
 
     async def update(self, id: str, *, annotations: Mapping[str, str]) -> Actor:
-        return await self._leader.call("annotate", Actor, id, dict(annotations))
+        while True:
+            try:
+                return await self._leader.call(
+                    "annotate", Actor, id, dict(annotations), patience=HOLD_SECONDS
+                )
+            except errors.Unavailable:
+                if not self._leader.is_cut_off:
+                    raise
+            await self._leader.wait_for_contact()
 
     async def checkpoint(self, id: str, *, keep: bool) -> str:
         return await self._leader.call("checkpoint", str, id, keep)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,17 +21,28 @@ from substrate.proxy.interfaces import Connection
 SERVICES = (b"/ateenv.v1alpha.ProcessService/", b"/ateenv.v1alpha.FileSystemService/")
 
 
+@asynccontextmanager
+async def local_api(grpc_socket: Path) -> AsyncIterator[SocketStream]:
+    server = SocketStream(*await asyncio.open_unix_connection(grpc_socket))
+    try:
+        yield server
+    finally:
+        server.reset("the call is over")
+
+
 @dataclass
 class GuestServices:
     find: Callable[[str, str, str], Awaitable[Actor]]  # By atespace, name and id.
-    grpc_socket: Path
+    connect: Callable[[], AbstractAsyncContextManager[SocketStream]]  # To the API. Raises OSError.
+    is_beside_api: bool = True
 
     async def takes(self, request: Request, client: SocketStream) -> bool:
         """Whether it is such a call, to a port at which the actor runs no program of its own."""
         if not (request.grpc and request.target.startswith(SERVICES)):
             return False
         target, token = route_of(request)
-        if not (token or client.is_local):  # `--no-auth` lets only this machine's programs in.
+        # `--no-auth` lets in only the programs on the server's own machine.
+        if not (token or (client.is_local and self.is_beside_api)):
             return False
         try:
             spec = pb.ActorSpec.FromString((await self.find(target.atespace, target.name, target.id)).spec)
@@ -44,11 +56,9 @@ class GuestServices:
         if token := route_of(caller.request)[1]:
             others = [header for header in caller.request.headers if header[0].lower() != b"authorization"]
             caller.request.headers = [*others, (b"authorization", f"Bearer {token}".encode())]
-        try:
-            server = SocketStream(*await asyncio.open_unix_connection(self.grpc_socket))
-        except OSError:
-            raise Unavailable("the API is not being served") from None
-        try:
+        async with AsyncExitStack() as connected:
+            try:
+                server = await connected.enter_async_context(self.connect())
+            except OSError:
+                raise Unavailable("the API is not being served") from None
             await forward(caller, client, Connection(server, "running", 0), None)
-        finally:
-            server.reset("the call is over")

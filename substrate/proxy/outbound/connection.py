@@ -29,20 +29,21 @@ class OutboundConnection:
     stream: Stream
 
     async def actor(self) -> Actor:
+        """Its record as it is now. A proxy that is cut off waits here, until it knows that again."""
         return await self.scheduler.get_by_id(self.session.actor)
 
-    def require_current(self) -> None:
-        """Raise if the activation was replaced. A parked actor passes: what it sent is in its snapshot."""
-        activation_id = self.session.activation_id
+    async def current_actor(self) -> Actor:
+        """Raises if the activation was replaced. A parked actor passes: what it sent is in its snapshot."""
+        actor, activation_id = await self.actor(), self.session.activation_id
         if self.stream.failure or (activation_id and not self.scheduler.is_current(activation_id)):
             raise ConnectionLost("this copy of the actor has been replaced")
+        return actor
 
     async def before_send(self) -> None:
         """Check the fence and record outside effects. Call before sending to anything but a Model."""
-        self.require_current()
-        if spec_of((await self.actor()).spec).on_state_loss == "stop-if-reached":
+        if spec_of((await self.current_actor()).spec).on_state_loss == "stop-if-reached":
             await self.mark_reached(self.session.actor)
-            self.require_current()
+            await self.current_actor()
 
     async def unless_reset(self, work: Coroutine[Any, Any, None]) -> None:
         """Run `work`. If the guest's stream is reset first, cancel it and raise ConnectionLost."""

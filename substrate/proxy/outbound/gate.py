@@ -46,8 +46,7 @@ class Gate:
         """The connection, and the hosts that were approved for it. Nothing leaves before a decision."""
         approved: set[str] = set()
         while True:
-            connection.require_current()
-            access = spec_of((await connection.actor()).spec).access
+            access = spec_of((await connection.current_actor()).spec).access
             allowed = parse_rules(access.egress)
             if not access.needs_approval and not access.outer_rules:
                 return await self._dialer.open(allowed, host, port), approved

@@ -64,6 +64,7 @@ class Ledger:
         self._waiting: dict[str, list[Edit]] = {}  # For records that have not been read yet.
         self._accounts: dict[str, Account] = {}
         self._open: dict[str, OpenCall] = {}  # By id. Each keeps its accounts in memory.
+        self.cut_calls: set[str] = set()  # The ids of those that were charged as cut in this term.
         self._unsaved = Batch()
         self._vacated: set[str] = set()  # Accounts that may have no member left.
         self._changed, self._has_taken_over = asyncio.Event(), asyncio.Event()
@@ -78,11 +79,11 @@ class Ledger:
                 self._charge_as_cut(id)
         self._has_taken_over.set()
 
-    def drop_owners(self, is_gone: Callable[[str], bool]) -> None:
-        """Charge the open calls of the proxies that are gone. Their counts will never come."""
+    def drop_owners(self, is_gone: Callable[[str], bool], is_forgotten: Callable[[str], bool]) -> None:
+        """Charge the open calls of the proxies that are gone. One that comes back repeats its reports."""
         for id in [id for id, call in self._open.items() if call.owner and is_gone(call.owner)]:
             self._charge_as_cut(id)
-        for owner in list(filter(is_gone, self._store.reports)):
+        for owner in list(filter(is_forgotten, self._store.reports)):
             del self._store.reports[owner]
             self._unsaved.reports[owner] = None
             self._changed.set()
@@ -336,6 +337,7 @@ class Ledger:
 
     def _charge_as_cut(self, id: str) -> None:
         call = self._open[id]
+        self.cut_calls.add(id)
         reservation = Reservation(id, call.actor, call.accounts, call.reserved, False, call.total)
         self.charge(reservation, call.prompt_estimate, 0, at_most=call.reserved)
         self.count_cut(

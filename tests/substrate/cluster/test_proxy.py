@@ -75,9 +75,9 @@ async def test_a_mounted_secret_follows_the_leader_and_holds_while_there_is_none
     secrets, source = LeadersSecrets(Mock(), b"key", leader), SecretKey(name="model", key="key")
     assert [await secrets.text("a", source) for _ in range(2)] == ["old", "new"]
 
-    leader.is_linked = False
+    leader.is_linked, leader.wait_for_contact = False, AsyncMock()
     assert await secrets.text("a", source) == "new"
-    leader.require_contact.side_effect = errors.Unavailable("cut off")
+    leader.wait_for_contact.side_effect = errors.Unavailable("cut off")
     with pytest.raises(errors.Unavailable):
         await secrets.text("a", source)
 

@@ -48,6 +48,7 @@ def test_keys_keep_their_stored_names():
         "BACKUPS": "{ax}:backups",
         "LOST_WRITES": "{ax}-lost-writes",
         "PEER_HUB": "{ax}-peer-hub",
+        "PEERS": "{ax}-peers",
         "REACHED_EPOCHS": "{ax}-reached-epochs",
     }
     assert keys.api_record("task", "team", "a") == "{ax}:api:task/team/a"

@@ -34,7 +34,8 @@ class ActorMethods(Methods):
     factory: ActorFactory
     sessions: Sessions
     ledger: Ledger
-    enforce: Callable[[Actor], Awaitable[None]]  # Returns once an edited actor's rules hold everywhere.
+    # Gets an edited actor, and whether its spec was set. Returns once its rules hold everywhere.
+    enforce: Callable[[Actor, bool], Awaitable[None]]
     events: Events
 
     async def CreateActor(self, request: pb.CreateActorRequest, context: Context) -> pb.Actor:
@@ -102,11 +103,10 @@ class ActorMethods(Methods):
             await self.scheduler.set_ttl(actor.id, request.ttl or None, suspend=request.suspend_at_expiry)
         changed = spec.SerializeToString(deterministic=True) if spec else None
         priority = spec.priority if spec else None
-        await self.enforce(
-            await self.scheduler.update(
-                actor.id, spec=changed, labels=labels, annotations=annotations, priority=priority
-            )
+        edited = await self.scheduler.update(
+            actor.id, spec=changed, labels=labels, annotations=annotations, priority=priority
         )
+        await self.enforce(edited, request.HasField("access") or request.HasField("restart_with"))
         if spec and request.HasField("access") and (session := self.sessions.by_actor.get(actor.id)):
             session.open(rules_request(spec)).write_eof()
 

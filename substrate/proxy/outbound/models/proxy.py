@@ -169,9 +169,9 @@ class Models:
 
     async def _admit(self, exchange: Exchange) -> None:
         """Reserve the call's tokens and send it. During a shutdown it waits, with nothing reserved."""
-        stream, actor, prepared = exchange.stream, exchange.actor, exchange.call
-        budgets = [each if prepared.cost else replace(each, limit=0) for each in budgets_of(actor)]
         had_no_leader = await self._ledger.wait_until_ready()
+        stream, actor, prepared = exchange.stream, await exchange.connection.actor(), exchange.call
+        budgets = [each if prepared.cost else replace(each, limit=0) for each in budgets_of(actor)]
         if prepared.cost:
             budgets.append(await self._ledger.quota_of(actor.atespace))
         limited = any(each.limit for each in budgets)
@@ -181,7 +181,7 @@ class Models:
             waited = exchange.recording.keeps_bodies and await self._traces.writer.wait_for_room()
             was_closed = not self.calls.is_open
             await stream.wait_until_open()
-            _require_caller(exchange.connection, after_waiting=was_closed or waited or had_no_leader)
+            await _require_caller(exchange, after_waiting=was_closed or waited or had_no_leader)
             call = replace(prepared, headers=prepared.headers + await self._key_header(exchange))
             if limited and call.most_tokens > await self._ledger.room(budgets):
                 call = await self._counted(call)
@@ -230,7 +230,7 @@ class Models:
 
     async def _send(self, exchange: Exchange, reservation: Reservation) -> bytes:
         """Send the call, relay its reply and charge for it. Returns the reply's last, unwritten bytes."""
-        connection, call, recording = exchange.connection, exchange.call, exchange.recording
+        call, recording = exchange.call, exchange.recording
         meter: Meter | None = None  # Set while the provider may bill the call.
         asked = f"{exchange.actor.id} {call.url.authority} {call.path[:200]} {call.model}"
         cut, refused = "", False
@@ -240,7 +240,7 @@ class Models:
                     await attempt.aclose()
                     meter = None
                     provider = await attempt.enter_async_context(self._connected(call.url))
-                    _require_caller(connection, after_waiting=reservation.waited)
+                    await _require_caller(exchange, after_waiting=reservation.waited)
                     meter = _meter(call, events=False)
                     recording.set_request(call.api, body)
                     recording.is_sent, provider.on_read = True, recording.add_reply
@@ -340,8 +340,11 @@ def _meter(call: Call, *, events: bool) -> Meter | None:
     return Meter(call.api, len(call.body), events=events, hide_usage=call.hide_usage) if call.cost else None
 
 
-def _require_caller(connection: OutboundConnection, *, after_waiting: bool) -> None:
-    connection.require_current()
+async def _require_caller(exchange: Exchange, *, after_waiting: bool) -> None:
+    connection = exchange.connection
+    actor = await connection.current_actor()
+    if not any(route.name == exchange.route.name for route in spec_of(actor.spec).access.models):
+        raise PermissionDenied(f'actor {actor} no longer has Model "{exchange.route.name}"')
     # A client that times out closes cleanly, and will retry.
     if connection.stream.flow.error or (after_waiting and connection.stream.flow.peer_ended):
         raise ConnectionLost("the caller has left")

@@ -7,6 +7,7 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from bench.chaos.rig import proxies_of
 from substrate.cluster.home import read_key
 from substrate.control.actors.streams import ActorStreams
 from substrate.control.auth.guard import Guard
@@ -19,6 +20,7 @@ from substrate.proxy.outbound.dialer import Dialer
 from substrate.proxy.outbound.kept_calls import KeptCalls
 from substrate.storage.backend import connect_redis
 from substrate.storage.secrets import Secrets
+from tests.substrate.control.peers.test_shared import until
 from tests.substrate.proxy.outbound.rig import HOST, Rig, accept, listening
 
 ECHO = f"""
@@ -45,6 +47,11 @@ async def held_connection(cluster, client, **spec):
     peer.start()
     try:
         await peer.leader.catch_up()
+        # A worker gives connections to the proxy that linked last, and the cluster's own may be late.
+        (own,), workers = proxies_of(cluster.process.pid), {each.address for each in client.workers()}
+        await until(
+            lambda: workers <= {"{}:{}".format(*it.raddr) for it in own.net_connections() if it.raddr}
+        )
         peer.links.act_as_proxy_for(lambda _: True)
         await asyncio.gather(*map(peer.links.get, peer.links.workers))
         with listening() as (listener, port):
@@ -77,11 +84,27 @@ async def test_an_edit_reaches_the_proxy_at_once_and_resets_a_parked_actors_conn
             await asyncio.to_thread(connection.recv, 100)
 
 
-async def test_a_proxy_that_is_cut_off_sends_nothing_outward(cluster, client, monkeypatch):
-    async with held_connection(cluster, client) as (peer, _, connection):
-        monkeypatch.setattr(peer.leader._records, "leader", Mock(side_effect=OSError))
-        (await peer.leader.linked()).link.close()
-        assert await echoed(connection) == b"x"
-        peer.leader._confirmed_at -= leader_link.CUT_OFF_SECONDS
-        with pytest.raises(ConnectionResetError):
-            await echoed(connection)
+@pytest.mark.parametrize("meanwhile", ["nothing", "an edit", "too long"])
+async def test_a_proxy_that_is_cut_off_sends_nothing_outward_until_it_knows_the_rules_again(
+    cluster, client, monkeypatch, meanwhile
+):
+    async with held_connection(cluster, client) as (peer, actor, connection):
+        with monkeypatch.context() as patch:
+            patch.setattr(peer.leader._records, "leader", Mock(side_effect=OSError))
+            (await peer.leader.linked()).link.close()
+            assert await echoed(connection) == b"x"
+            is_late = meanwhile == "too long"
+            peer.leader._confirmed_at -= leader_link.HOLD_SECONDS if is_late else leader_link.CUT_OFF_SECONDS
+            echo = asyncio.create_task(echoed(connection))
+            await until(lambda: peer.leader._confirmed._waiters or echo.done())
+            assert is_late or not echo.done()
+            if is_late:
+                await asyncio.wait([echo])
+            elif meanwhile == "an edit":
+                await peer.listing.remove()  # As the leader would once we had been away for that long.
+                await asyncio.to_thread(Rig(client).grant, actor, egress=["example.com"])
+        if meanwhile == "nothing":
+            assert await echo == b"x"
+        else:
+            with pytest.raises(ConnectionResetError):
+                await echo

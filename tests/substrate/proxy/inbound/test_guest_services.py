@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import grpc
@@ -9,7 +10,7 @@ import pytest
 
 from substrate.control.api.passing_on import LeaderCalls
 from substrate.proto import control_pb2 as pb
-from substrate.proxy.inbound.guest_services import GuestServices
+from substrate.proxy.inbound.guest_services import GuestServices, local_api
 from substrate.proxy.inbound.router import Router
 
 PATH = "/ateenv.v1alpha.ProcessService/GetProcess"
@@ -44,7 +45,9 @@ async def test_the_router_checks_a_token_before_it_looks_for_the_task(cluster, t
         looked_for.append((atespace, name))
         return SimpleNamespace(spec=pb.ActorSpec(port=80, metadata_port=80).SerializeToString())
 
-    router = Router(cluster, cluster, guest_services=GuestServices(find, tmp_path / "api"))
+    router = Router(
+        cluster, cluster, guest_services=GuestServices(find, partial(local_api, tmp_path / "api"))
+    )
     address = f"127.0.0.1:{await cluster.listen(router.handle)}"
     async with serving(tmp_path / "api", echo):
         for headers in (cluster.headers("other/a"), cluster.headers() | {"ate-token": "wrong"}):

@@ -21,7 +21,7 @@ class Rig:
         self.refusal, self.asked, self.looked_up, self.dialled = refusal, [], [], []
         actor = SimpleNamespace(id="a", spec=pb.ActorSpec(access=access).SerializeToString())
         self.connection = SimpleNamespace(
-            require_current=lambda: None, actor=lambda: asyncio.sleep(0, actor), stream=None
+            current_actor=lambda: asyncio.sleep(0, actor), actor=lambda: asyncio.sleep(0, actor), stream=None
         )
         handlers = GuestHandlers()
         handlers.add(self)
