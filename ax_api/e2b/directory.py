@@ -28,6 +28,7 @@ CACHED = 4096
 # The id of each API key that has used a sandbox is kept with it, sealed, to check the URLs that it signs.
 KEY_PREFIX, MAX_KEYS = "e2b.dev/key-", 16
 LEAST_AUTO_RESUME_SECONDS = 300
+ACCESS, TRAFFIC = "access", "traffic"  # What a token is sealed for.
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,14 @@ class Directory:
         _remember(self._issued, token := self._access_token(key_id_of(client), id), None)
         return token
 
-    def traffic_token(self, id: str) -> str:
-        return self._keys.seal("traffic", id)
+    def traffic_token(self, client: aio.Client, id: str) -> str:
+        """It opens that sandbox's ports, for as long as the client's token lasts."""
+        return self._keys.seal(TRAFFIC, f"{key_id_of(client)}/{id}")
+
+    async def as_holder(self, purpose: str, token: str, id: str) -> tuple[Sandbox, ActorInfo] | None:
+        """The sandbox, with the rights of the key behind a token. None if that is not a token for it."""
+        key_id, _, its_id = (self._keys.unseal(purpose, token) or "").partition("/")
+        return await find(await self._clients.by_key_id(key_id), id) if its_id == id else None
 
     def key_annotations(self, client: aio.Client, present: Mapping[str, str]) -> dict[str, str]:
         """The changes that keep the id of the client's key with a sandbox."""
@@ -99,12 +106,12 @@ class Directory:
 
     def id_of(self, token: str) -> str | None:
         """The sandbox that an access token is for."""
-        return (self._keys.unseal("access", token) or "").partition("/")[2] or None
+        return (self._keys.unseal(ACCESS, token) or "").partition("/")[2] or None
 
     async def by_token(self, token: str) -> Sandbox:
         """The sandbox of an access token, with a handle that never ends a pause by itself."""
         if not (sandbox := self._by_token.get(token)):
-            if not (opened := self._keys.unseal("access", token)):
+            if not (opened := self._keys.unseal(ACCESS, token)):
                 raise Unauthenticated("the header X-Access-Token must hold the sandbox's envdAccessToken")
             key_id, _, id = opened.partition("/")
             found, _ = await find(await self._clients.by_key_id(key_id), id)
@@ -157,7 +164,7 @@ class Directory:
             self._scanned_at, self._next_scan = began, began + 10 * (time.monotonic() - began)
 
     def _access_token(self, key_id: str, id: str) -> str:
-        return self._keys.seal("access", f"{key_id}/{id}")
+        return self._keys.seal(ACCESS, f"{key_id}/{id}")
 
 
 def directory_of(request: HTTPConnection) -> Directory:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hmac
 import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -17,9 +16,9 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from ax_api.e2b import api_keys, connect, records, web
-from ax_api.e2b.directory import Directory, directory_of
+from ax_api.e2b.directory import ACCESS, TRAFFIC, Directory, Sandbox, directory_of
 from ax_api.e2b.interpreter.sandbox import address as interpreter
-from substrate import errors
+from substrate import ActorInfo, errors
 from substrate.model.previews import check_port
 from substrate.system.background import until_one_ends
 
@@ -122,15 +121,10 @@ async def _exchange(
     try:
         if not re.fullmatch(records.ID, id):
             raise records.not_found(id)
-        sandbox, info = await directory.by_id(id)
-        network = sandbox.record.network
-        if network and network.allow_public_traffic is False:
-            _require_token(request, directory, id)
+        sandbox, info, is_owner = await _authorize(request, directory, id, port)
         check_port(info.spec, port)
-        token = request.headers.get("x-access-token", "")
-        if is_owner := port == interpreter.PORT and directory.id_of(token) == id:
-            await (await directory.by_token(token)).actor.info()  # Fails if its key is revoked or expired.
         await sandbox.admit(info)
+        network = sandbox.record.network
         replaced = {"ate-target-port": str(port)}
         if is_owner:
             replaced[interpreter.VARIABLES_HEADER] = json.dumps(sandbox.record.env)
@@ -158,12 +152,24 @@ async def _exchange(
         raise await connect.failure_of(request, error) from None
 
 
-def _require_token(request: Request, directory: Directory, id: str) -> None:
-    given = request.headers.get(TRAFFIC_TOKEN, "")
-    if not hmac.compare_digest(given.encode(), directory.traffic_token(id).encode()):
-        raise errors.PermissionDenied(
-            f"the sandbox is not public: send its token in the header {TRAFFIC_TOKEN}"
-        )
+async def _authorize(
+    request: Request, directory: Directory, id: str, port: int
+) -> tuple[Sandbox, ActorInfo, bool]:
+    """The sandbox, and whether its owner calls its interpreter.
+
+    A request that needs a token is made with that token's key, so it ends when the key does.
+    """
+    sandbox, info = await directory.by_id(id)
+    if (network := sandbox.record.network) and network.allow_public_traffic is False:
+        if not (found := await directory.as_holder(TRAFFIC, request.headers.get(TRAFFIC_TOKEN, ""), id)):
+            raise errors.PermissionDenied(
+                f"the sandbox is not public: send its token in the header {TRAFFIC_TOKEN}"
+            )
+        sandbox, info = found
+    token = request.headers.get("x-access-token", "")
+    if port == interpreter.PORT and (found := await directory.as_holder(ACCESS, token, id)):
+        return *found, True
+    return sandbox, info, False
 
 
 def _is_ours(directory: Directory, name: str, value: str) -> bool:

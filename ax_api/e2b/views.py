@@ -35,7 +35,7 @@ def connection(request: Request, id: str, record: Record) -> dict[str, Any]:
         # An address has no subdomains, and browsers and curl send every *.localhost to loopback.
         "domain": f"localhost:{url.port}" if url.port and is_loopback(url.hostname or "") else url.netloc,
         "envdAccessToken": directory.access_token(client_of(request), id),
-        "trafficAccessToken": directory.traffic_token(id) if is_private else None,
+        "trafficAccessToken": directory.traffic_token(client_of(request), id) if is_private else None,
     }
 
 

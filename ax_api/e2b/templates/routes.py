@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import defaultdict
+from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 import msgspec
@@ -13,6 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ax_api.e2b import snapshots
+from ax_api.e2b.clients import key_id_of
 from ax_api.e2b.templates import catalog, views
 from ax_api.e2b.templates.builds import Build, Start
 from ax_api.e2b.templates.recipe import check_hash
@@ -87,20 +89,26 @@ class Templates:
         return reply(views.names(name) | {"buildID": build.id, "tags": tags}, 202)
 
     async def get_upload_link(self, request: Request) -> Response:
-        atespace, files_hash = (
-            (await _checked_client(request)).atespace,
-            check_hash(request.path_params["hash"]),
-        )
-        sealed = state_of(request).keys.seal(UPLOAD, f"{atespace} {files_hash} {time.time() + KEPT_SECONDS}")
+        client, files_hash = await _checked_client(request), check_hash(request.path_params["hash"])
+        permission = f"{key_id_of(client)} {files_hash} {time.time() + KEPT_SECONDS}"
+        sealed = state_of(request).keys.seal(UPLOAD, permission)
         url = f"{request.base_url}template-uploads/{sealed}"
-        return reply({"present": self._uploads.has(atespace, files_hash), "url": url}, 201)
+        return reply({"present": self._uploads.has(client.atespace, files_hash), "url": url}, 201)
 
     async def upload(self, request: Request) -> Response:
-        """SDKs send no key here, so the URL itself is the permission."""
+        """SDKs send no key here, so the URL itself is the permission, until its key ends."""
         fields = (state_of(request).keys.unseal(UPLOAD, request.path_params["sealed"]) or "").split()
         if not fields or float(fields[2]) < time.time():
             raise Unauthenticated("this upload URL is not valid, or has expired")
-        await self._uploads.receive(fields[0], fields[1], request.stream())
+        client = await state_of(request).clients.by_key_id(fields[0])
+
+        async def chunks() -> AsyncIterator[bytes]:
+            await client.cluster()
+            async for chunk in request.stream():
+                yield chunk
+            await client.cluster()  # The key may have ended during the upload.
+
+        await self._uploads.receive(client.atespace, fields[1], chunks())
         return reply({})
 
     async def start_build(self, request: Request) -> Response:

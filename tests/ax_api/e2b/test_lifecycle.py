@@ -123,11 +123,26 @@ def test_snapshots_and_forks_carry_files_processes_and_variables():
     assert ids(template="ready:default") == [[clone.sandbox_id]]
 
 
+SLOW_SERVER = """
+from http.server import *
+class Slow(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(200)
+        self.send_header("content-length", "1")
+        self.end_headers()
+    def do_GET(self):
+        self.do_HEAD()
+        self.rfile.read()
+ThreadingHTTPServer(("127.0.0.1", 3000), Slow).serve_forever()
+"""
+
+
 def test_a_key_has_its_tokens_atespace_audit_lines_and_end(cluster, atespace):
     token = cluster.ax("token", "create", "harness", "-a", atespace).stdout.strip()
     key = variables(cluster, atespace, token)["E2B_API_KEY"]
-    sandbox = Sandbox.create(api_key=key, idempotency_key="once")
-    assert Sandbox.create(api_key=key, idempotency_key="once").sandbox_id == sandbox.sandbox_id
+    options = {"api_key": key, "idempotency_key": "once", "network": {"allow_public_traffic": False}}
+    sandbox = Sandbox.create(**options)
+    assert Sandbox.create(**options).sandbox_id == sandbox.sandbox_id
     seen = sandbox.commands.run("cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline; true", user="root").stdout
     assert not any(secret in seen for secret in (token, key, sandbox._envd_access_token))
     lines = map(json.loads, (cluster.home / "logs/audit.log").read_text().splitlines())
@@ -139,16 +154,36 @@ def test_a_key_has_its_tokens_atespace_audit_lines_and_end(cluster, atespace):
     with pytest.raises(e2b.SandboxNotFoundException):
         Sandbox.connect(sandbox.sandbox_id, api_key=api_keys.encode("other", cluster.endpoint.token))
     signed = sandbox.download_url("/etc/passwd")
-    interpreter = {"host": sandbox.get_host(49999), "x-access-token": sandbox._envd_access_token}
+    again = Sandbox.connect(sandbox.sandbox_id, api_key=api_keys.encode(atespace, cluster.endpoint.token))
+    visitor, other_key = (
+        {"host": sandbox.get_host(49999), "e2b-traffic-access-token": each.traffic_access_token}
+        for each in (sandbox, again)
+    )
+    owner = other_key | {"x-access-token": sandbox._envd_access_token}
+    link = f"{os.environ['E2B_API_URL']}/templates/t/files/{'0' * 64}"
+    upload = httpx.get(link, headers={"x-api-key": key}).json()["url"]
 
     def statuses():
-        return [httpx.get(signed, headers=each, timeout=120).status_code for each in ({}, interpreter)]
+        replies = [httpx.get(signed, headers=each, timeout=120) for each in ({}, owner, visitor, other_key)]
+        return [each.status_code for each in (httpx.put(upload, content=b"tar", timeout=120), *replies)]
 
-    assert statuses() == [200, 502]  # No interpreter listens.
+    def revoking():
+        yield b"begun"
+        cluster.ax("token", "revoke", "harness", "-a", atespace)
+        yield b"and ended"
+
+    assert statuses() == [200, 200, 502, 502, 502]  # No interpreter listens.
+    sandbox.files.write("server.py", SLOW_SERVER)
+    sandbox.commands.run("python3 server.py", background=True, timeout=0)
+    visit = {"url": signed, "headers": visitor | {"host": sandbox.get_host(3000)}, "timeout": 120}
+    eventually(lambda: httpx.head(**visit).is_success)
     with pytest.raises(substrate.Unauthenticated):  # Only the administrator can act for another.
         substrate.connect(cluster.endpoint.server, token=stand_in(token, digest_of(cluster.endpoint.token)))
-    cluster.ax("token", "revoke", "harness", "-a", atespace)
-    assert statuses() == [401, 401]
+    with httpx.stream("GET", **visit) as unfinished:
+        assert httpx.put(upload, content=revoking(), timeout=120).status_code == 401
+        with pytest.raises((httpx.RemoteProtocolError, httpx.ReadError)):
+            unfinished.read()
+    assert statuses() == [401, 401, 401, 401, 502]
     for refused in (
         sandbox.get_info,
         lambda: sandbox.commands.run("true"),
