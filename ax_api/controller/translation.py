@@ -97,6 +97,8 @@ def confine(granted: pb.Access, spec: ax.TaskSpec, parentage: Parentage | None) 
         bounds = pb.Access.FromString(parentage.bounds)
         granted.outer_rules.extend(bounds.outer_rules)
         granted.shared_budgets.extend(bounds.shared_budgets)
+        if not parentage.counts_labels:
+            granted.usage_labels.clear()
         granted.usage_labels.update(bounds.usage_labels)  # So that totals by label cover the whole tree.
         theirs = {route.name: route for route in bounds.models}
         del granted.models[:]

@@ -118,6 +118,7 @@ class Parentage(msgspec.Struct):
     why_parent_stopped: str = ""
     is_parent_suspended: bool = False
     resumes_with_parent: bool = False
+    counts_labels: bool = True  # Whether its own labels split the token totals.
 
 
 class Intent(msgspec.Struct):
@@ -136,6 +137,7 @@ class Intent(msgspec.Struct):
     approvals: list[Approval] = []
     parentage: Parentage | None = None
     descendants: dict[str, str] = {}  # Name -> its parent's name. Some may be gone.
+    label_sets: list[str] = []  # In a tree's root: digests of the descendants' labels that have token totals.
 
 
 class Refusal(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Sequence
 
-from ax_api.controller.translation import image_reference
+from ax_api.controller.translation import confine, image_reference
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import edits, status, timers
 from ax_api.resources.records import Ancestor, Parentage, TaskRecord
@@ -25,6 +25,9 @@ from substrate.proto import control_pb2 as pb
 
 PARENT_LABEL = "ax.io/parent"
 MAX_DEPTH = MAX_OUTER
+MAX_LABEL_SETS = (
+    1000  # In one tree. A sandbox chooses them, and each has token totals that are kept for good.
+)
 
 
 def as_ancestor(record: TaskRecord) -> Ancestor:
@@ -63,6 +66,31 @@ def new_child(sent: ax.Task, parent: TaskRecord, access: pb.Access, egress: Sequ
     return follow(child, parent, access)
 
 
+def label_set(child: TaskRecord, access: pb.Access) -> str:
+    """A digest of the labels that a new child's tokens would count under. Empty if they are its parent's."""
+    own = {key: value for key, value in child.resource.metadata.labels.items() if key != PARENT_LABEL}
+    if own.keys() <= set(access.usage_labels):
+        return ""
+    inherited = {key: value for key, value in access.usage_labels.items() if key != PARENT_LABEL}
+    return edits.fingerprint(pb.Access(usage_labels=own | inherited))[:16]
+
+
+def add_label_set(root: TaskRecord, digest: str) -> TaskRecord:
+    """List a set of labels in a tree's root, if that has room."""
+    known = root.intent.label_sets
+    if digest not in known and len(known) < MAX_LABEL_SETS:
+        known.append(digest)
+    return root
+
+
+def pass_on(descendant: TaskRecord, ancestor: TaskRecord, access: pb.Access | None) -> TaskRecord:
+    """Bring a Task in line with an ancestor. Those between them may have finished, and pass no loss on."""
+    if is_child(descendant, ancestor):
+        return follow(descendant, ancestor, access)
+    is_below = as_ancestor(ancestor) in ancestors(descendant)
+    return keep_within(descendant, [ancestor]) if is_below else descendant
+
+
 def follow(child: TaskRecord, parent: TaskRecord, access: pb.Access | None) -> TaskRecord:
     """Bring a child in line with its parent. `access` is that of the parent's actor, if it is known."""
     link = child.intent.parentage
@@ -75,6 +103,8 @@ def follow(child: TaskRecord, parent: TaskRecord, access: pb.Access | None) -> T
     child.intent.not_after = 0 if limit == timers.NEVER else limit
     _pass_on_stop(child, parent)
     keep_within(child, [parent])
+    if access is None and link.bounds and parent.resource.status.phase in status.FINISHED:
+        access = _last_access(parent, pb.Access.FromString(link.bounds))
     if access is not None:
         before, link.bounds = link.bounds, _bounds(parent, access).SerializeToString(deterministic=True)
         if before != link.bounds:
@@ -144,6 +174,16 @@ def _bounds(parent: TaskRecord, access: pb.Access) -> pb.Access:
     bounds.shared_budgets.add(account=access.token_account, max_tokens=access.max_tokens, owner=owner)
     bounds.shared_budgets.extend(access.shared_budgets)
     return bounds
+
+
+def _last_access(parent: TaskRecord, bounds: pb.Access) -> pb.Access:
+    """For a parent whose actor is gone: what a child's bounds say that it had, within its ancestors' now."""
+    own, budget = bounds.outer_rules[0], bounds.shared_budgets[0]
+    access = pb.Access(egress=own.egress, needs_approval=own.needs_approval, models=bounds.models)
+    access.token_account, access.max_tokens = budget.account, budget.max_tokens
+    access.usage_labels.update(bounds.usage_labels)
+    confine(access, parent.resource.spec, parent.intent.parentage)
+    return access
 
 
 def _fill_in(spec: ax.TaskSpec, theirs: ax.TaskSpec) -> None:

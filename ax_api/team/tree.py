@@ -111,8 +111,18 @@ class Tree(Hook):
             child = inheritance.new_child(sent, parent, access, await self._egress(sent.spec, theirs))
             self._forget(parent, unless=_inherited_state(parent))  # A controller may be about to save it.
             await self._list(atespace, ancestors(child), [name])
+            await self._limit_label_sets(child, access)
             await self._records.edit(ax.Task, atespace, name, partial(_new, child))
         return child, True
+
+    async def _limit_label_sets(self, child: TaskRecord, access: pb.Access) -> None:
+        """Let a new child's labels have token totals only if its tree has room for them."""
+        if (link := child.intent.parentage) and (digest := inheritance.label_set(child, access)):
+            change = if_present(partial(inheritance.add_label_set, digest=digest))
+            root = await self._records.edit(
+                ax.Task, _atespace(child), link.ancestors[-1].name, change, "touched"
+            )
+            link.counts_labels = bool(root and digest in root.intent.label_sets)
 
     async def _egress(self, spec: ax.TaskSpec, parent: ax.Task) -> list[str]:
         """The rules of a child's Gateway, if that is not its parent's."""
@@ -161,11 +171,10 @@ class Tree(Hook):
         async with attempt.idle(), self._lock(parent):
             access = await self._access(parent) if with_access else None
 
-            def follow(child: TaskRecord) -> TaskRecord:
-                return inheritance.follow(child, parent, access) if is_child(child, parent) else child
-
+            follow = partial(inheritance.pass_on, ancestor=parent, access=access)
             stored = await self._records.get(ax.Task, attempt.key.atespace, attempt.key.name)
-            keys = [Key.of(ax.Task, attempt.key.atespace, name) for name in _direct(stored or parent)]
+            names = (stored or parent).intent.descendants
+            keys = [Key.of(ax.Task, attempt.key.atespace, name) for name in names]
             for start in range(0, len(keys), BATCH):
                 changes = dict.fromkeys(keys[start : start + BATCH], if_present(follow))
                 await self._records.edit_all(ax.Task, changes, "touched")

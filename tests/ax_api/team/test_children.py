@@ -137,3 +137,17 @@ def test_a_retried_parent_finds_its_child_and_a_rerun_child_has_no_more_than_it(
     rig.call("RerunTask", name="kid")
     task = rig.reach("kid", "Failed")
     assert (reason(task), task.status.attempts) == ("ExceedsParent", 1)
+
+
+def test_a_grandchild_below_a_finished_child_ends_when_the_root_loses_its_secret(rig):
+    rig.client.put_secret("s", {"k": "v"})
+    env = [{"name": "S", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}]
+    last = {"kind": "Task", "metadata": {"name": "last"}, "spec": {"command": ["sleep", "1000"], "env": env}}
+    script = f"curl -fs -d '{json.dumps(last)}' $AX_METADATA_URL{AX}/children"
+    own = [{"name": "S", "value_from": {"secret_key_ref": {"name": "s", "key": "k"}}}]
+    Sandbox.start(rig, "lead", children={"max": 2}, env=own).child(
+        "middle", script, children={"max": 1}, env=env
+    )
+    rig.reach("middle", "Completed")
+    rig.apply("Task", "lead", children={"max": 2})
+    assert reason(rig.reach("last", "Failed")) == "ExceedsParent"

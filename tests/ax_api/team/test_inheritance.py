@@ -1,9 +1,14 @@
+from unittest.mock import Mock
+
 import pytest
+from redis.asyncio import Redis
 
 from ax_api.controller import translation
 from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import edits, status
+from ax_api.resources.records import Records
 from ax_api.team import inheritance
+from ax_api.team.tree import Tree
 from substrate.errors import PermissionDenied
 from substrate.proto import control_pb2 as pb
 
@@ -124,6 +129,51 @@ def test_a_finished_child_passes_a_suspend_and_a_time_out_on(parent):
     inheritance.follow(last, inheritance.follow(middle, parent, None), None)
     assert last.resource.spec.suspend and "its deadline passed" in last.intent.timed_out
     assert not (middle.resource.spec.suspend or middle.intent.timed_out)
+
+
+def test_a_finished_child_shields_no_descendant_from_a_loss(parent):
+    middle = child_of(parent, env=[secret("s", "k")], children={"max": 2})
+    granted = pb.Access(egress=["x.a.test:443"], token_account="middle")
+    translation.confine(granted, middle.resource.spec, middle.intent.parentage)
+    last, plain = child_of(middle, access=granted, env=[secret("s", "k")]), child_of(middle, access=granted)
+    status.set_phase(middle.resource.status, status.COMPLETED, "CommandSucceeded")
+    before = plain.intent.parentage.bounds
+    assert inheritance.pass_on(plain, middle, None).intent.parentage.bounds == before  # Its actor is gone.
+
+    del parent.resource.spec.env[:]
+    for each in (middle, last, plain):
+        inheritance.pass_on(each, parent, pb.Access(token_account="account", max_tokens=5))
+    assert (last.intent.timed_out_reason, plain.intent.timed_out) == ("ExceedsParent", "")
+    bounds = pb.Access.FromString(inheritance.pass_on(plain, middle, None).intent.parentage.bounds)
+    assert [rules.egress for rules in bounds.outer_rules] == [["x.a.test:443"], []] and not bounds.models
+    assert [(each.account, each.max_tokens) for each in bounds.shared_budgets] == [
+        ("middle", 0),
+        ("account", 5),
+    ]
+
+
+async def test_only_so_many_sets_of_labels_in_a_tree_have_token_totals(parent, redis_url, monkeypatch):
+    monkeypatch.setattr(inheritance, "MAX_LABEL_SETS", 2)
+    parent.resource.metadata.atespace, parent.resource.spec.children.max = "team", 10
+
+    async def access_of(_, task):
+        return pb.Access(usage_labels={"team": "a"})
+
+    async def counted(name, **labels):
+        await tree.create(parent, ax.Task(metadata={"name": name, "labels": labels}))
+        child = await records.get(ax.Task, "team", name)
+        granted = pb.Access(usage_labels=child.resource.metadata.labels)
+        translation.confine(granted, child.resource.spec, child.intent.parentage)
+        assert granted.usage_labels["team"] == "a"
+        return granted.usage_labels.get("part")
+
+    monkeypatch.setattr(Tree, "_access", access_of)
+    async with Redis.from_url(redis_url) as redis:
+        tree = Tree(records := Records(redis), None, Mock())
+        await records.edit(ax.Task, "team", "p", lambda _: parent)
+        assert await counted("plain", team="b") is None
+        parts = [await counted(f"c{number}", part=part) for number, part in enumerate("1231")]
+    assert parts == ["1", "2", None, "1"]
 
 
 def test_a_rerun_gives_a_child_nothing_that_an_ancestor_has_lost(parent):
