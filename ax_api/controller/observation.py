@@ -20,6 +20,7 @@ class Ending(NamedTuple):
     message: str
     exit_code: int | None
     is_platform_fault: bool = False  # The command did nothing wrong, and broke no limit of its own.
+    may_have_reached_outside: bool = True  # Anything but a Model.
 
 
 def is_finished(actor: pb.Actor) -> bool:
@@ -92,9 +93,10 @@ def ending_of(record: TaskRecord, actor: pb.Actor) -> Ending | None:
     if record.progress.expired:
         reason = (record.intent.timed_out and record.intent.timed_out_reason) or "DeadlineExceeded"
         return Ending(status.FAILED, reason, record.progress.expired, code)
-    limit = limits.job_failure(actor.last_error)
+    limit, has_egress = limits.job_failure(actor.last_error), bool(actor.spec.access.egress)
     if limit and (code == _KILLED or actor.stopped_by_state_loss):
-        return Ending(status.FAILED, limit, actor.last_error, _KILLED, not limits.is_own(actor.last_error))
+        is_fault = not limits.is_own(actor.last_error)
+        return Ending(status.FAILED, limit, actor.last_error, _KILLED, is_fault, has_egress)
     if code is None:
         lost = Ending(status.FAILED, "StateLost", "unsaved work was lost", None, is_platform_fault=True)
         return lost if actor.stopped_by_state_loss else None
@@ -103,7 +105,14 @@ def ending_of(record: TaskRecord, actor: pb.Actor) -> Ending | None:
         return Ending(status.COMPLETED, "CommandSucceeded", message, code)
     if actor.usage.last_cut and record.progress.cut_run == _run_number(actor):
         message = f"{actor.usage.last_cut}, and then {message}"
-        return Ending(status.FAILED, "ModelCallCut", message, code, is_platform_fault=True)
+        return Ending(
+            status.FAILED,
+            "ModelCallCut",
+            message,
+            code,
+            is_platform_fault=True,
+            may_have_reached_outside=has_egress,
+        )
     if failed_call := status.condition(record.resource.status, "ModelCallsAnswered"):
         message += f", after {failed_call.message}"
     return Ending(status.FAILED, "CommandFailed", message, code)

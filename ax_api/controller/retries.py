@@ -6,11 +6,12 @@ Every attempt runs in the Task's one actor, so its log, its usage and its token 
 from __future__ import annotations
 
 from ax_api.controller.observation import Ending
+from ax_api.proto import ax_pb2 as ax
 from ax_api.resources import edits, status, timers
 from ax_api.resources.records import TaskRecord
 
-MAX_FREE_RETRIES = 5
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 30
+LONGEST_FAULT_PAUSE_SECONDS = 300  # Nothing but its deadline bounds the number of a Task's faults.
 _STARTS_AGAIN = "it starts again on fresh files"
 
 
@@ -66,23 +67,34 @@ def try_again(record: TaskRecord, ending: Ending, now: float) -> bool:
     is_over = progress.expired or progress.has_ended or current.phase in status.FINISHED
     if ending.phase != status.FAILED or is_over:
         return False
-    # Without `retries`, nobody has said that the command is safe to repeat.
-    if allowed and ending.is_platform_fault and progress.faults < MAX_FREE_RETRIES:
+    if ending.is_platform_fault and _may_repeat(record.resource.spec, ending):
+        pause = _pause(progress.faults, LONGEST_FAULT_PAUSE_SECONDS)
         progress.faults += 1
         cost = "the fault was the platform's, so this uses up no retry"
     elif progress.failures < allowed:
+        pause = _pause(progress.failures, LONGEST_PAUSE_SECONDS)
         progress.failures += 1
         cost = f"retry {progress.failures} of {allowed}"
     else:
         return False
     current.platform_faults += ending.is_platform_fault
-    doublings = min(progress.failures + progress.faults - 1, 16)
-    progress.retry_at = now + min(FIRST_PAUSE_SECONDS * 2**doublings, LONGEST_PAUSE_SECONDS)
+    progress.retry_at = now + pause
     progress.files_version += 1
     begin_attempt(record)
     status.add_event(current, ending.reason, f"attempt {current.attempts}: {ending.message}", warning=True)
     status.set_phase(current, status.PENDING, "BackOff", f"{_STARTS_AGAIN} ({cost})")
     return True
+
+
+def _may_repeat(spec: ax.TaskSpec, ending: Ending) -> bool:
+    """Whether work may be done again after a platform fault. Without `retries`, `onStateLoss` decides."""
+    if spec.retries or spec.on_state_loss == "Resume":
+        return True
+    return not (spec.on_state_loss or ending.may_have_reached_outside)
+
+
+def _pause(earlier: int, longest: float) -> float:
+    return min(FIRST_PAUSE_SECONDS * (1 << min(earlier, 16)), longest)
 
 
 def show_back_off(record: TaskRecord) -> None:

@@ -46,13 +46,30 @@ def test_only_the_commands_own_failure_uses_up_a_retry(facts, is_free):
     assert retries_after(record, exit_code=1, incarnation=1) == is_free
 
 
-def test_platform_faults_are_free_only_so_often_and_never_repeat_a_task_without_retries():
-    record = started(retries=2)
-    outcomes = [retries_after(record, **LOST) for _ in range(retries.MAX_FREE_RETRIES + 3)]
-    assert outcomes == [True] * (retries.MAX_FREE_RETRIES + 2) + [False]
+def test_no_number_of_platform_faults_uses_up_a_retry_and_each_waits_longer():
+    record, pauses = started(retries=8), []
+    for _ in range(2000):
+        assert retries_after(record, **LOST)
+        pauses.append(timers.earliest(record))
+    assert pauses[:4] == [0.5, 1, 2, 4] and set(pauses[10:]) == {retries.LONGEST_FAULT_PAUSE_SECONDS}
+    assert [retries_after(record, exit_code=1) for _ in range(9)] == [True] * 8 + [False]
     assert timers.earliest(record) == retries.LONGEST_PAUSE_SECONDS
-    assert not retries_after(started(), **LOST)
     assert not retries_after(started(retries=1), exit_code=0)
+
+
+@pytest.mark.parametrize(
+    ("policy", "egress", "starts_again"),
+    [("", [], True), ("", ["a.test:443"], False), ("Resume", ["a.test:443"], True), ("Fail", [], False)],
+)
+def test_without_retries_a_platform_fault_repeats_what_on_state_loss_allows(policy, egress, starts_again):
+    for facts in (
+        {"exit_code": 137, "last_error": Limit.NODE_MEMORY.reason("short")},
+        {"exit_code": 1, "usage": {"cut_calls": 1, "last_cut": "the server stopped"}},
+    ):
+        record = started(on_state_loss=policy)
+        assert retries_after(record, spec={"access": {"egress": egress}}, **facts) == starts_again
+        assert not retries_after(record, exit_code=1, incarnation=1)
+    assert not retries_after(started(), **LOST)  # The default stops only if the lost work reached outside.
 
 
 def test_a_deadline_counts_through_retries_and_a_rerun_starts_it_again():
