@@ -90,6 +90,7 @@ class Actor(msgspec.Struct, frozen=True, array_like=True):
     files_only: bool = False  # `boot` is set because its RAM could not be saved, and not on request.
     priority: int = 0
     suspend_at_expiry: bool = False  # At `expires_at` it is suspended, and not deleted.
+    wake_failed: bool = False  # `last_error` is why it could not be woken, and it has not run since.
 
     def __str__(self) -> str:
         return f"{self.atespace}/{self.name}"

@@ -233,14 +233,15 @@ def _start(actor: Actor, event: Start, now: float) -> Actor:
         unsaveable="",
         boot=actor.boot or event.boot,
         needs_timer_wakes=actor.needs_timer_wakes or event.needs_timer_wakes,
-        last_error=actor.last_error if actor.last_error == actor.rollback_reason else "",
+        last_error="" if actor.wake_failed else actor.last_error,
+        wake_failed=False,
     )
 
 
 def _fail_start(actor: Actor, event: FailStart, now: float) -> Actor:
-    actor = replace(actor, state=State.SUSPENDED, worker=None, last_error=event.error)
+    actor = replace(actor, state=State.SUSPENDED, worker=None, last_error=event.error, wake_failed=True)
     # One that was waiting for a timer wake must not take all free room only to fail again.
-    return _defer(actor, Defer(event.error), now) if actor.timer_wake_from is not None else actor
+    return _back_off(actor, now) if actor.timer_wake_from is not None else actor
 
 
 def _begin_save(actor: Actor, event: BeginSave, now: float) -> Actor:
@@ -300,13 +301,17 @@ def _lose(actor: Actor, event: Lose, now: float) -> Actor:
     reason = _loss_reason(actor, event.reason)
     # From here on `last_whole` is a checkpoint like any other, which only a user drops.
     after = replace(
-        _parked(actor, now), incarnation=actor.incarnation + 1, last_error=reason, last_whole=None
+        _parked(actor, now),
+        incarnation=actor.incarnation + 1,
+        last_error=reason,
+        wake_failed=not lost_work,
+        last_whole=None,
     )
     if lost_work:
         after = replace(after, rollbacks=actor.rollbacks + 1, rollback_reason=reason)
     if not event.crashed:
         return replace(after, wake_at=now)
-    return _defer(after, Defer(reason), now) if actor.needs_timer_wakes else after
+    return _back_off(after, now) if actor.needs_timer_wakes else after
 
 
 def _pause(actor: Actor, event: Pause, now: float) -> Actor:
@@ -322,15 +327,13 @@ def _postpone(actor: Actor, event: Postpone, now: float) -> Actor:
 
 
 def _defer(actor: Actor, event: Defer, now: float) -> Actor:
+    return _back_off(replace(actor, last_error=event.error, wake_failed=True), now)
+
+
+def _back_off(actor: Actor, now: float) -> Actor:
     if actor.retry_at is not None and actor.retry_at > now and actor.wake_at is not None:
-        return replace(actor, last_error=event.error)
-    return replace(
-        actor,
-        wake_at=now,
-        retry_at=_retry_at(actor, now),
-        failures=actor.failures + 1,
-        last_error=event.error,
-    )
+        return actor
+    return replace(actor, wake_at=now, retry_at=_retry_at(actor, now), failures=actor.failures + 1)
 
 
 def _set_alarm(actor: Actor, event: SetAlarm, now: float) -> Actor:
@@ -374,6 +377,7 @@ def _rollback(actor: Actor, event: Rollback, now: float) -> Actor:
         failures=0,
         retry_at=None,
         last_error="",
+        wake_failed=False,
     )
     return _parked(actor, now)
 
@@ -388,6 +392,7 @@ def _went_back(actor: Actor, event: WentBack, now: float) -> Actor:
         rollbacks=actor.rollbacks + 1,
         rollback_reason=event.reason,
         last_error=event.reason,
+        wake_failed=False,
     )
 
 
@@ -408,6 +413,7 @@ def _reboot(actor: Actor, event: Reboot, now: float) -> Actor:
         failures=0,
         retry_at=None,
         last_error="",
+        wake_failed=False,
     )
     return _parked(actor, now) if actor.epoch or actor.timer_wake_from else actor
 

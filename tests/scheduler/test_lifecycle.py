@@ -18,7 +18,7 @@ def any_step(random, actor, now):
     steps = [
         lc.Place("w", "n", flip()),
         lc.Start(epoch, flip(), flip()),
-        lc.FailStart(epoch, "failed"),
+        lc.FailStart(epoch, random.choice(["failed", "lost"])),
         lc.BeginSave(epoch, f"s{now}", flip()),
         lc.Commit(epoch, Saved(flip(), frozenset("x"), flip(), 1, 2, 3)),
         lc.CommitFiles(epoch, Saved(flip(), frozenset(), flip(), 1, 2, 3)),
@@ -87,4 +87,9 @@ def test_every_step_keeps_the_invariants(seed):
             assert Timer.SCHEDULED_WAKE.of(after) is Timer.TIMER_WAKE.of(after) is None
         elif after.state is State.SUSPENDED and after.needs_timer_wakes and after.snapshot:
             assert Timer.SCHEDULED_WAKE.of(after) or Timer.TIMER_WAKE.of(after), "stranded"
+        if after is not before and isinstance(
+            event, lc.FailStart | lc.Defer | lc.Start | lc.Lose | lc.WentBack
+        ):
+            is_loss = after.rollbacks > before.rollbacks
+            assert after.wake_failed == (not is_loss and not isinstance(event, lc.Start))
         assert codec.decode(after.id, codec.encode(after), *codec.blobs(after)) == after

@@ -42,7 +42,7 @@ def show_actor(
         sandbox_class=actor.kind,
         usage=usage,
         stopped_by_state_loss=stopped,
-        wake_failed=actor.state is State.SUSPENDED and actor.last_error not in ("", actor.rollback_reason),
+        wake_failed=actor.state is State.SUSPENDED and actor.wake_failed,
         unsaveable=actor.unsaveable if actor.state in (State.RUNNING, State.SUSPENDING) else "",
         tier=_tier(actor, used),
         resident_memory=used.memory if used else 0,
