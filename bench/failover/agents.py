@@ -1,0 +1,124 @@
+"""Agents that make one model call after another, and stream each word of the replies to a client."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from random import Random
+
+from ax_api.demo.fake_provider import Answer, Call
+from bench.chaos.history import Violation
+from bench.failover.requests import Dial, get
+from substrate.client.blocking import Client
+from substrate.proto import control_pb2 as pb
+from substrate.proto.control_pb2_grpc import ControlStub
+
+KEY, PORT, LAST = "sk-failover", 8080, "last"
+WORDS, WORD_SECONDS = 5, 0.1
+# It repeats no call, and after a failed one it ends its client's stream.
+PROGRAM = f"""
+import http.client, itertools, json, os, socket, urllib.parse
+url = urllib.parse.urlsplit(os.environ["ANTHROPIC_BASE_URL"])
+client = socket.create_server(("127.0.0.1", {PORT})).accept()[0]
+name = client.recv(9999).split()[1][1:].decode()
+client.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\n")
+word = ""
+try:
+    for number in itertools.takewhile(lambda _: word != "{LAST}", itertools.count()):
+        asked = [dict(role="user", content=f"{{name}}.{{number}}")]
+        body = json.dumps(dict(messages=asked, max_tokens=99, stream=True))
+        line = http.client.HTTPConnection(url.netloc)
+        line.request("POST", url.path + "/v1/messages", body)
+        if (reply := line.getresponse()).status != 200:
+            raise OSError(reply.read())
+        for event in reply:
+            if b"text_delta" in event:
+                word = json.loads(event[5:])["delta"]["text"].strip()
+                client.sendall(word.encode() + b"\\n")
+        line.close()
+except Exception as error:
+    client.sendall(repr(error).encode() + b"\\n")
+client.close()
+os.read(os.pipe()[0], 1)
+"""
+
+
+def _words(prompt: str) -> list[str]:
+    return [f"{prompt}.{index}" for index in range(WORDS)]
+
+
+class Model:
+    """The provider's script. Once `finishing` is set it answers at once, and tells each agent to stop."""
+
+    def __init__(self, thinking: float) -> None:
+        self._thinking = thinking
+        self.prompts: list[str] = []
+        self.finishing = threading.Event()
+
+    def answer(self, call: Call) -> Answer:
+        self.prompts.append(prompt := call.body["messages"][0]["content"])
+        is_last = self.finishing.wait(self._thinking * Random(prompt).uniform(0.5, 1.5))
+        text = " ".join(_words(prompt) + [LAST] * is_last)
+        return Answer(text, before_word=lambda _: time.sleep(WORD_SECONDS))
+
+
+class Agents:
+    def __init__(self, client: Client, provider_url: str, count: int, model: Model) -> None:
+        self._model, self._names = model, [f"agent-{number}" for number in range(count)]
+        self._streams: dict[str, Future[int]] = {}
+        client.put_secret("model", {"key": KEY})
+        secret = pb.SecretKey(name="model", key="key")
+        route = pb.ModelRoute(name="m", provider="anthropic", model="m", base_url=provider_url, secret=secret)
+        access = pb.Access(models=[route], max_tokens=1_000_000)
+        spec = pb.ActorSpec(command=["python3", "-S", "-c", PROGRAM], port=PORT, access=access)
+        with client.endpoint.channel() as channel:
+            for name in self._names:
+                request = pb.CreateActorRequest(atespace=client.atespace, name=name, spec=spec)
+                ControlStub(channel).CreateActor(request, metadata=client.endpoint.metadata)
+
+    def start(self, routers: Sequence[Dial], token: str) -> None:
+        threads = ThreadPoolExecutor(len(self._names))
+        for name, dial in zip(self._names, itertools.cycle(routers)):
+            self._streams[name] = threads.submit(_read_stream, dial, token, name)
+        threads.shutdown(wait=False)
+
+    def all_have_asked(self) -> bool:
+        self.require_no_problem()
+        return {f"{name}.0" for name in self._names} <= set(self._model.prompts)
+
+    def require_no_problem(self) -> None:
+        for stream in self._streams.values():
+            if stream.done():
+                stream.result()
+
+    def count_parked(self, client: Client) -> int:
+        return sum(client.get(name).info().state == "Suspended" for name in self._names)
+
+    def finish(self, client: Client) -> int:
+        """Have the agents stop, and compare what their clients, the provider and the ledger counted."""
+        self._model.finishing.set()
+        relayed = {name: stream.result() for name, stream in self._streams.items()}
+        expected = Counter(f"{name}.{number}" for name, calls in relayed.items() for number in range(calls))
+        if (sent := Counter(self._model.prompts)) != expected:
+            raise Violation(f"calls were repeated or never relayed: {dict(sent - expected)}")
+        tokens = Answer().prompt_tokens + Answer().completion_tokens
+        for name, calls in relayed.items():
+            info = client.get(name).info()
+            charged = info.usage.prompt_tokens + info.usage.completion_tokens
+            if (charged, info.usage.cut_calls, info.rollbacks) != (calls * tokens, 0, 0):
+                raise Violation(f"{name} made {calls} calls of {tokens} tokens, but its record says {info}")
+        return sum(relayed.values())
+
+
+def _read_stream(dial: Dial, token: str, name: str) -> int:
+    """Returns how many whole replies came."""
+    with get(dial, token, name, f"/{name}") as reply:
+        words = [line.decode().strip() for line in reply]
+    calls = len(words) // WORDS
+    if words != [word for number in range(calls) for word in _words(f"{name}.{number}")] + [LAST]:
+        raise Violation(f"the stream of {name} lost or repeated something, or ended early: {words}")
+    return calls
