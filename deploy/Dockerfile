@@ -13,5 +13,5 @@ RUN ax setup && rm -rf "$AX_CACHE/conda"
 
 # Actors' files are overlays, whose upper folder cannot be on the container's own overlay.
 VOLUME /var/lib/ax
-EXPOSE 8080 8001 8002 9464
+EXPOSE 8080 8001 8002 8003 9464
 CMD ["ax", "up"]

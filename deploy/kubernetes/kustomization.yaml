@@ -1,7 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: ax
-resources: [namespace.yaml, ray-cluster.yaml, servers.yaml, network-policy.yaml]
+resources: [namespace.yaml, ray-cluster.yaml, servers.yaml, proxies.yaml, network-policy.yaml]
 configurations: [ray-cluster-fields.yaml]
 images:
   - {name: ax-substrate, newTag: 0.1.0} # Add newName, for your registry.

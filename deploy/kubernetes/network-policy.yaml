@@ -20,3 +20,14 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 8080}, {port: 8001}, {port: 8002}, {port: 9464}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: proxies
+spec:
+  podSelector:
+    matchLabels: {app: ax-node}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8003}]

@@ -8,8 +8,8 @@ spec:
   enableInTreeAutoscaling: true
   autoscalerOptions:
     version: v2
-    # Ray cannot see whether sandboxes are at work on a node, so it must not take one for idle.
-    idleTimeoutSeconds: 2000000000
+    # A node with a worker is never idle, so this counts from when the leader has emptied it.
+    idleTimeoutSeconds: 60
     envFrom:
       - configMapRef: {name: ax-ray}
     env:
@@ -80,6 +80,8 @@ spec:
         node-manager-port: "6380"
         object-store-memory: "83886080"
       template:
+        metadata:
+          labels: {app: ax-node}
         spec:
           automountServiceAccountToken: false
           terminationGracePeriodSeconds: 1200 # To suspend its actors, and then 600 for its proxy to drain.
@@ -101,10 +103,12 @@ spec:
                 - {name: AX_SERVER, value: "https://ax:8080"}
                 - {name: AX_TOKEN, valueFrom: {secretKeyRef: {name: ax, key: token}}}
                 - {name: AX_CA_FILE, value: /etc/ax-ca/ca.crt}
+              ports:
+                - {name: proxy, containerPort: 8003}
               lifecycle:
                 preStop: {exec: {command: [python, /etc/ax-files/drain.py]}}
               startupProbe: {tcpSocket: {port: 6380}, periodSeconds: 2, failureThreshold: 90}
-              readinessProbe: {tcpSocket: {port: 6380}}
+              readinessProbe: {tcpSocket: {port: 8003}, periodSeconds: 2} # An emptied node has no proxy.
               livenessProbe: {tcpSocket: {port: 6380}, failureThreshold: 6}
               resources:
                 requests: {cpu: "4", memory: 16Gi, ephemeral-storage: 40Gi}

@@ -3,7 +3,7 @@ kind: Deployment
 metadata:
   name: ax
 spec:
-  replicas: 2 # One leads. The other passes calls on, and takes over.
+  replicas: 2 # Both serve. One leads, and the other takes over.
   selector:
     matchLabels: {app: ax}
   template:
@@ -62,8 +62,10 @@ spec:
             - {name: AX_RAY, value: "ax-head-svc:6379"}
             - {name: AX_WORKERS, value: "2"}
             - {name: AX_SLOTS, value: "8"} # Four for each core that a Ray worker's pod requests.
+            - {name: AX_IDLE_NODE_TIMEOUT, value: 10m}
             - {name: AX_LISTEN, value: "0.0.0.0:8080"}
             - {name: AX_ROUTER_LISTEN, value: "0.0.0.0:8001"}
+            - {name: AX_PROXY_LISTEN, value: "0.0.0.0:8003"} # On the Ray workers' pods.
             - {name: AX_E2B_LISTEN, value: "0.0.0.0:8002"}
             - {name: AX_METRICS_LISTEN, value: "0.0.0.0:9464"}
             - {name: AX_KEY_FILE, value: /etc/ax/key}

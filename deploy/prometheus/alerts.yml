@@ -73,7 +73,21 @@ groups:
       - alert: AxProxyLost
         expr: increase(ax_proxies_lost_total[10m]) > 0
         labels: {severity: warning}
-        annotations: {summary: "A proxy died or was cut off, and its connections may have been reset."}
+        annotations: {summary: "A proxy died or was cut off, and its connections were reset or are on hold."}
+      - alert: AxNoProxy
+        expr: ax_proxies{condition="ready"} == 0 and on (instance) ax_workers{condition="ready"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "No proxy serves, so actors have no network and no Models. Check the proxies' logs."}
+      - alert: AxRedisUnreplicated
+        expr: ax_redis_unreplicated == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "No replica of Redis is in step. A fail-over would lose writes, and collection is paused."}
+      - alert: AxLostWrites
+        expr: ax_lost_writes == 1
+        labels: {severity: critical}
+        annotations: {summary: "A fail-over of Redis lost writes, and no actor wakes. `ax check` says how to go on."}
       - alert: AxServerErrors
         expr: sum(increase(ax_grpc_calls_total{code=~"UNKNOWN|INTERNAL|DATA_LOSS"}[5m])) > 0
         for: 10m

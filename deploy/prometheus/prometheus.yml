@@ -5,4 +5,4 @@ rule_files: [alerts.yml]
 scrape_configs:
   - job_name: ax
     static_configs:
-      - targets: ["ax:9464"] # Every server. The leader answers for the workers.
+      - targets: ["ax:9464"] # Every server. The leader answers for the workers and proxies.

@@ -204,7 +204,9 @@ class Leader:
             ),
         ]
         held = HeldBytes(redis)
-        self.read_gauges = partial(read_gauges, settings, scheduler, actors, ledger, proxies, held, tracing)
+        self.read_gauges = partial(
+            read_gauges, settings, scheduler, actors, ledger, proxies, held, tracing, recovery
+        )
         self.scheduler, self.sessions, self.links = scheduler, sessions, links
         self.actors, self.hub = actors, hub
         self._guard, self._exit_handler = guard, exit_handler

@@ -83,7 +83,8 @@ def test_rays_autoscaler_can_read_the_cluster_and_grow_it(built, pods):
     config = autoscaling_config._derive_autoscaling_config_from_ray_cr(cluster)
     group = config["available_node_types"]["sandboxes"]
     assert group["resources"]["CPU"] > 0 and group["max_workers"] > group["min_workers"]
-    assert config["idle_timeout_minutes"] > 365 * 24 * 60
+    assert config["idle_timeout_minutes"] == 1 and config["provider"]["type"] == "kuberay"
+    assert cluster["spec"]["autoscalerOptions"]["version"] == "v2"  # Only it keeps a node that has a worker.
 
     sidecar, (head,) = cluster["spec"]["autoscalerOptions"], pods["head"]["containers"]
     assert [each for each in head["env"] if each["name"].startswith("RAY_AUTH")] == sidecar["env"]
@@ -104,6 +105,18 @@ def test_ax_up_takes_the_servers_variables(pods, monkeypatch, tmp_path):
     del options["detach"]
     settings = make_settings(home=tmp_path, **options)
     assert not settings.embedded and not settings.runs_python_actors and settings.tls_cert
+    assert settings.idle_node_timeout == 600
+
+
+def test_clients_reach_the_proxies_and_no_other_port_of_their_pods(built, pods):
+    labels = built["RayCluster", "ax"]["spec"]["workerGroupSpecs"][0]["template"]["metadata"]["labels"]
+    service, policy = built["Service", "ax-proxies"]["spec"], built["NetworkPolicy", "proxies"]["spec"]
+    assert service["selector"] == policy["podSelector"]["matchLabels"] == labels
+    (worker,), (port,) = pods["worker"]["containers"], service["ports"]
+    (number,) = [each["containerPort"] for each in worker["ports"] if each["name"] == port["targetPort"]]
+    assert variables(pods["server"]["containers"][0])["AX_PROXY_LISTEN"] == f"0.0.0.0:{number}"
+    assert worker["readinessProbe"]["tcpSocket"] == {"port": number}
+    assert policy["ingress"] == [{"ports": [{"port": number}]}]
 
 
 def test_the_servers_volume_is_prepared_again_after_a_restart(pods, tmp_path):

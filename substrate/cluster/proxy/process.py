@@ -201,6 +201,7 @@ class Proxy:
             memory=psutil.Process().memory_info().rss,
             cpu_seconds=time.process_time(),
             calls=totals - self._reported,
+            model_calls=len(self._egress.calls.in_flight),
         )
         self._peer.leader.notify("proxy_report", report)
         self._reported = totals

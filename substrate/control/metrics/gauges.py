@@ -9,11 +9,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from scheduler import Scheduler, Stats, WorkerView
 from substrate.control.actors.actors import Actors
+from substrate.control.maintenance.recovery import Recovery
 from substrate.control.metrics.held_bytes import HeldBytes
 from substrate.control.peers.proxies import Proxies
 from substrate.model.providers import PROVIDERS
 from substrate.model.settings import Settings
 from substrate.proxy.outbound.ledger import Ledger
+from substrate.storage.replicated import lacks_replica
 from substrate.traces.service import TraceService
 
 _WORKER_GAUGES: list[tuple[str, str, Callable[[WorkerView], float]]] = [
@@ -33,6 +35,7 @@ def read_gauges(
     proxies: Proxies,
     held: HeldBytes,
     tracing: TraceService,
+    recovery: Recovery,
 ) -> Iterator[Metric]:
     stats, workers = scheduler.stats(), scheduler.workers(residents=False)
     outbound = sum(report.outbound for report in proxies.reports.values())
@@ -48,6 +51,8 @@ def read_gauges(
         ("ax_oldest_unsaved_seconds", "The age of the oldest unsaved work.", stats.oldest_unsaved),
         ("ax_checkpoint_interval_seconds", "The intended bound on that age.", settings.checkpoint_every),
         ("ax_held_connections", "Outside connections held for actors.", outbound),
+        ("ax_lost_writes", "1 while Redis's lost writes hold the cluster.", bool(recovery.reason)),
+        ("ax_redis_unreplicated", "1 while no replica of Redis is in step.", lacks_replica(recovery.redis)),
         ("ax_queue_depth", "Actors that wait for room on a worker.", stats.queue_depth),
         ("ax_quota_waiting", "Actors that wait for their atespace's quota.", stats.waiting_for_quota),
         ("ax_queue_limit", "How many actors callers may wait for.", settings.queue_limit),
@@ -74,6 +79,7 @@ def read_gauges(
         yield _gauges(name, text, "worker", {view.info.name: read(view) for view in workers})
 
     yield CounterMetricFamily("ax_egress_refusals", "Connections and calls refused.", ledger.refusals)
+    yield CounterMetricFamily("ax_model_calls_lost", "Calls lost with their proxy.", len(ledger.cut_calls))
     tokens = CounterMetricFamily("ax_tokens", "Tokens of model calls.", labels=["provider", "kind"])
     for labels in product(PROVIDERS, ("prompt", "completion")):
         tokens.add_metric(labels, ledger.tokens[labels])
@@ -95,15 +101,20 @@ def _proxy_metrics(proxies: Proxies) -> Iterator[Metric]:
     yield CounterMetricFamily("ax_proxies_lost", "Proxies that left without draining.", proxies.departures)
     memory = {name: report.memory for name, report in reports.items()}
     yield _gauges("ax_proxy_memory_bytes", "Its resident memory.", "proxy", memory)
+    in_flight = {name: report.model_calls for name, report in reports.items()}
+    yield _gauges("ax_proxy_model_calls", "Those in flight.", "proxy", in_flight)
     info = GaugeMetricFamily("ax_proxy_info", "Its router's address on its node.", labels=["proxy", "router"])
     cpu = CounterMetricFamily("ax_proxy_cpu_seconds", "Its CPU time.", labels=["proxy"])
     connections = GaugeMetricFamily("ax_proxy_connections", "Those open.", labels=["proxy", "direction"])
+    requests = CounterMetricFamily("ax_proxy_requests", "Those that its router passed on.", labels=["proxy"])
+    for name, count in proxies.requests.items():
+        requests.add_metric([name], count)
     for name, report in reports.items():
         info.add_metric([name, report.router], 1)
         cpu.add_metric([name], report.cpu_seconds)
         connections.add_metric([name, "inbound"], report.inbound)
         connections.add_metric([name, "outbound"], report.outbound)
-    yield from (info, cpu, connections)
+    yield from (info, cpu, connections, requests)
 
 
 def actors_by_tier(stats: Stats) -> dict[str, int]:

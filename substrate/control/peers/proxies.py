@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from types import NoneType
@@ -28,6 +29,7 @@ class ProxyReport(msgspec.Struct):
     memory: int
     cpu_seconds: float
     calls: dict[str, int]  # By tier, since its last report.
+    model_calls: int = 0  # In flight.
 
 
 class Proxies:
@@ -39,6 +41,7 @@ class Proxies:
         self._hub, self._secrets, self._calls_by_tier, self._nodes = hub, secrets, calls_by_tier, nodes
         self._latest: dict[Rpc, ProxyReport] = {}
         self._told: dict[Rpc, list[str]] = {}
+        self._requests: Counter[Rpc] = Counter()
         self.departures = 0  # Of proxies that had not drained.
         hub.handlers |= {"proxy_report": self._report, "count_calls": self._count, "secret": self._secret}
         hub.on_leave.append(self._forget_departed)
@@ -46,6 +49,11 @@ class Proxies:
     @property
     def reports(self) -> dict[str, ProxyReport]:
         return {self._hub.names[peer]: report for peer, report in self._latest.items()}
+
+    @property
+    def requests(self) -> dict[str, int]:
+        """How many each has passed to actors since it linked."""
+        return {self._hub.names[peer]: self._requests[peer] for peer in self._latest}
 
     async def refresh(self) -> None:
         """Have each report now. One that is slow keeps its last report."""
@@ -70,6 +78,7 @@ class Proxies:
     def _report(self, peer: Rpc, report: ProxyReport) -> None:
         if peer in self._hub.names:
             self._latest[peer] = report
+            self._requests[peer] += sum(report.calls.values())
             if self._told.get(peer) != (nodes := self._nodes()):
                 self._told[peer] = nodes
                 peer.notify("nodes", nodes)
@@ -85,4 +94,4 @@ class Proxies:
     def _forget_departed(self, _: str) -> None:
         for peer in self._latest.keys() - self._hub.names.keys():
             self.departures += not self._latest.pop(peer).is_draining
-            del self._told[peer]
+            del self._told[peer], self._requests[peer]

@@ -45,6 +45,7 @@ def test_a_proxy_that_dies_resets_only_its_own_connections_and_is_started_again(
             assert held.getpeername() in [each.laddr for each in proxy.net_connections()]
             assert metric(cluster, "ax_proxy_connections", direction="outbound") >= 1
             assert metric(cluster, "ax_held_connections") >= 1
+            assert metric(cluster, "ax_proxy_requests_total", proxy="proxy") >= 1
 
             os.kill(proxy.pid, signal.SIGKILL)
             assert command.wait().stdout == b"reset\n"
