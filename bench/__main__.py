@@ -28,7 +28,7 @@ BENCHMARKS = (
     *("traffic", "capacity", "evictions", "create", "imports", "layers", "client"),
     *("small_server", "large_heap", "forks", "command", "tasks", "workspaces", "agents", "python_class"),
     *("swe", "e2b_api", "harnesses", "interpreter", "real_agents", "users"),
-    *("egress", "relay", "failover"),
+    *("egress", "relay", "activations", "failover"),
     *("load", "overload", "ray_peer", "sizes", "pauses", "density", "million", "leader", "programs", "soak"),
 )
 # SeaweedFS is slow to start, so benchmarks share one. After 15 minutes it shrinks the files by whose

@@ -41,7 +41,7 @@ with ThrowawayCluster(**json.loads(sys.argv[1])) as cluster:
 
 
 @dataclass(frozen=True)
-class ReleasedCluster:
+class RunningCluster:
     home: Path
     addresses: dict[str, str]  # api, router and metrics
     pid: int  # The server's.
@@ -72,23 +72,34 @@ def export(site: Path) -> None:
 
 
 @contextmanager
-def cluster(bench: Bench, **settings: Any) -> Iterator[ReleasedCluster]:
-    """A fresh cluster of the release that stores in SeaweedFS. Raises if any other code runs it."""
+def cluster(bench: Bench, *, in_place_of_ray: str = "", **settings: Any) -> Iterator[RunningCluster]:
+    """A fresh cluster of the release that stores in SeaweedFS. Raises if any other code runs it.
+
+    `in_place_of_ray` is source for `sitecustomize.py` that keeps the server from starting workers.
+    """
     site = Path(tempfile.mkdtemp(prefix="released-", dir=bench.scratch))
     export(site)
     record = site / "loaded"
     startup = _SITECUSTOMIZE.format(repository=str(REPOSITORY), record=str(record))
-    (site / "sitecustomize.py").write_text(startup)
+    (site / "sitecustomize.py").write_text(startup + in_place_of_ray)
     environment = os.environ | {"PYTHONPATH": str(site), "AX_RUNSC": str(runsc().path)}
+    with launched(bench, environment, settings) as running:
+        roles = ("cluster",) if in_place_of_ray else ("cluster", "worker")
+        wanted = {f"substrate.{role} {site}/substrate/__init__.py" for role in roles}
+        if (loaded := set(record.read_text().splitlines())) != wanted:
+            raise RuntimeError(f"the server and workers should run the code in {site}, and run {loaded}")
+        yield running
+
+
+@contextmanager
+def launched(bench: Bench, environment: dict[str, str], settings: dict[str, Any]) -> Iterator[RunningCluster]:
+    """A fresh cluster of whichever code `environment` leads to."""
     command = [sys.executable, "-P", "-c", _LAUNCHER, json.dumps({"store": bench.s3.url()} | settings)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
     ) as launcher:
         assert launcher.stdout
         if not (ready := launcher.stdout.readline()):
-            raise RuntimeError(f"the cluster of {COMMIT} did not start")
-        wanted = {f"substrate.{role} {site}/substrate/__init__.py" for role in ("cluster", "worker")}
-        if (loaded := set(record.read_text().splitlines())) != wanted:
-            raise RuntimeError(f"the server and workers should run the code in {site}, and run {loaded}")
+            raise RuntimeError("the cluster did not start")
         home, addresses, pid = json.loads(ready)
-        yield ReleasedCluster(Path(home), addresses, pid, environment)
+        yield RunningCluster(Path(home), addresses, pid, environment)
