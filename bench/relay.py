@@ -37,17 +37,24 @@ def run(bench: Bench) -> None:
     with bench.cluster() as (cluster, client):
         client.create("server", command=COMMAND, port=8080)
         ours = costs(bench, cluster.process.pid, cluster.addresses["router"], client.endpoint)
-    for name, own, other in zip(("a request", "a megabyte"), ours, theirs, strict=True):
+        (proxy,) = (
+            each
+            for each in psutil.Process(cluster.process.pid).children()
+            if "substrate.cluster.proxy" in each.cmdline()
+        )
+        proxys = costs(bench, proxy.pid, cluster.addresses["router"], client.endpoint)
+    for name, own, other, relayed in zip(("a request", "a megabyte"), ours, theirs, proxys, strict=True):
         figure = f"The leader's CPU for {name}, above its idle use"
         bench.compare(figure, "µs", 1e6 * own, 1e6 * other, released.COMMIT, at_most=TARGET)
+        bench.compare(f"The proxy's CPU for {name}", "µs", 1e6 * relayed)
 
 
-def costs(bench: Bench, leader: int, router: str, endpoint: Endpoint) -> tuple[float, float]:
+def costs(bench: Bench, pid: int, router: str, endpoint: Endpoint) -> tuple[float, float]:
     headers = {"ate-token": endpoint.token, "ate-target-actor": "default/server"}
     requests, megabytes = bench.rounds(REQUESTS), bench.rounds(MEGABYTES)
 
     def cpu_for(work: Callable[[], object], idle_rate: float = 0.0) -> float:
-        process, began = psutil.Process(leader), time.monotonic()
+        process, began = psutil.Process(pid), time.monotonic()
         before = sum(process.cpu_times()[:2])
         work()
         return max(sum(process.cpu_times()[:2]) - before - idle_rate * (time.monotonic() - began), 0.0)
