@@ -112,11 +112,13 @@ async def measure(server: RedisServer, workers: int, each: int, cycles: int) -> 
         return time.process_time(), sum(psutil.Process(server.pid).cpu_times()[:2])
 
     await cycle(residents)  # So that each has a last use.
-    new = [NewActor("default", f"a{number}", b"", ACTOR_BYTES) for number in range(WARM_UP + cycles)]
+    # Every worker must have had its turn: its first eviction sorts all the residents that it was filled with.
+    warm_up = WARM_UP + 2 * workers
+    new = [NewActor("default", f"a{number}", b"", ACTOR_BYTES) for number in range(warm_up + cycles)]
     ids = [actor.id for actor in await asyncio.gather(*map(scheduler.create, new))]
-    await cycle(ids[:WARM_UP])
+    await cycle(ids[:warm_up])
     before, saves = cpu(), fleet.saves
-    await cycle(ids[WARM_UP:])
+    await cycle(ids[warm_up:])
     leader, in_redis = (1000 * (end - start) / cycles for start, end in zip(before, cpu(), strict=True))
     assert fleet.saves - saves == cycles, f"{cycles} placements caused {fleet.saves - saves} evictions"
     await scheduler.stop()
