@@ -487,8 +487,10 @@ class Scheduler:
                     self._lead.emit(Event("frozen", activation.entry.actor))
                 if activation.clean:
                     activation.unsaved_since = self._lead.now()
+                counted = activation.memory, activation.frozen, activation.clean
                 activation.usage, activation.frozen = usage, usage.frozen
-                self._placer.resize(activation, usage.memory)
+                if counted != (usage.memory, usage.frozen, usage.clean):
+                    self._placer.resize(activation, usage.memory)
 
     def save_due(self, activation_id: ActivationId) -> None:
         """Checkpoint the actor for its worker, which asks again if no snapshot comes of it."""

@@ -39,6 +39,7 @@ class ActorTable:
     async def lookup(self, atespace: str, name: str) -> str:
         id = self._ids.get((atespace, name))
         if id is None and (atespace + name).isprintable():
+            await self._lead.gather()
             id = await self._lead.records.find(atespace, name)
         if id is None:
             raise NotFound(f"actor {atespace}/{name} does not exist")
@@ -64,8 +65,9 @@ class ActorTable:
 
     async def _load(self, ids: list[str]) -> set[str]:
         """Read the records that were asked for together, in one round trip. Returns the ids that exist."""
-        self._unsent = None
         try:
+            await self._lead.gather()
+            self._unsent = None
             found = await self._lead.records.load(ids)
         finally:
             for id in ids:

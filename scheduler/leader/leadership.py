@@ -25,6 +25,11 @@ _BATCH_ACTORS = 2000  # Redis serves nobody else while it runs a batch.
 _MANY_CALLERS, _BATCH_DELAY_SECONDS = 12, 0.004
 
 
+def _time_out(answer: asyncio.Future[Any], message: str) -> None:
+    if not answer.done():
+        answer.set_exception(Timeout(message))
+
+
 class Leadership:
     def __init__(
         self,
@@ -51,6 +56,7 @@ class Leadership:
         self._callers: dict[asyncio.Future[Any], None] = {}
         self._unwritten: list[tuple[Change, asyncio.Future[Outcome]]] = []
         self._writable = asyncio.Event()
+        self._gathering: asyncio.Event | None = None
 
     def new_id(self) -> str:
         return base64.b32encode(self.random.randbytes(10)).decode().lower()
@@ -184,18 +190,39 @@ class Leadership:
     async def wait(self, answer: asyncio.Future[T], timeout: float | None = None, late: str = "") -> T:
         """Wait for `answer`, until the caller's timeout, the end of the term or a long Redis outage."""
         self._callers[answer] = None
+        timer = None if timeout is None else answer.get_loop().call_later(timeout, _time_out, answer, late)
         try:
-            async with asyncio.timeout(timeout):
-                return await answer
-        except TimeoutError:
-            raise Timeout(late) from None
+            return await answer
         finally:
             del self._callers[answer]
+            if timer:
+                timer.cancel()
 
     def _refuse_callers(self, reason: str) -> None:
         for answer in self._callers:
             if not answer.done():
                 answer.set_exception(Unavailable(reason))
+
+    # Batches
+
+    @property
+    def batch_delay(self) -> float:
+        """How long work should gather before a batch of it is done. 0 unless many callers wait."""
+        return _BATCH_DELAY_SECONDS if len(self._callers) >= _MANY_CALLERS else 0.0
+
+    async def gather(self) -> None:
+        """Wait for at most `batch_delay`. All who wait go on together, so that they share round trips."""
+
+        def end() -> None:
+            self._gathering = None
+            gathering.set()
+
+        if not (delay := self.batch_delay):
+            return
+        if (gathering := self._gathering) is None:
+            gathering = self._gathering = asyncio.Event()
+            asyncio.get_running_loop().call_later(delay, end)
+        await gathering.wait()
 
     # Writes
 
@@ -220,6 +247,8 @@ class Leadership:
         self._writable.set()
         outcome = await written
         match outcome.refusal:
+            case None:
+                pass
             case Refusal.NAME_TAKEN:
                 raise AlreadyExists(f"actor {outcome.subject} already exists")
             case Refusal.UNREFERENCED:
@@ -241,8 +270,8 @@ class Leadership:
         sequence = 0
         while True:
             await self._writable.wait()
-            if len(self._callers) >= _MANY_CALLERS:
-                await asyncio.sleep(_BATCH_DELAY_SECONDS)
+            if delay := self.batch_delay:
+                await asyncio.sleep(delay)
             size = count = 0
             while count < len(self._unwritten) and size < _BATCH_ACTORS:
                 size += max(1, len(self._unwritten[count][0].actors))

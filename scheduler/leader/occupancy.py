@@ -181,9 +181,8 @@ class Occupancy:
         counted.accounting = new
         self.quotas.count(activation, new)
         if new.load != old.load or new.idle != old.idle or new.in_demand != old.in_demand:
-            change = Load._make(map(sub, new.load, old.load))
-            worker.room.load = Load._make(map(add, worker.room.load, change))
-            self.slow_leaving += change.slow_leaving
+            worker.room.load = Load._make(map(add, worker.room.load, map(sub, new.load, old.load)))
+            self.slow_leaving += new.load.slow_leaving - old.load.slow_leaving
             worker.changed()
         if new.doing != old.doing:
             self.doings[old.doing] -= bool(old.doing)

@@ -22,6 +22,8 @@ from scheduler.policy import Quota
 _LOOKAHEAD = 512  # Tickets that one round may pass over: more than the wakes that timers have under way.
 _RESERVE_LOOKAHEAD = 16  # Residents, in eviction order, among which one is sought that has long been idle.
 _LEAST_PAUSE = 0.005
+_WORKERS_AT_ONCE = 32
+_MOST_DELAYS = 4  # A round waits for at most this many times the leader's batch delay.
 _SHORT_OF_MEMORY_SECONDS = 60.0  # After an eviction for want of memory, another is expected for this long.
 
 
@@ -186,7 +188,12 @@ class Placer:
     def replan(self, *, even_if_nobody_waits: bool = False) -> None:
         if not self._planned and (self.queue or self.quotas.waiting or even_if_nobody_waits):
             self._planned = True
-            asyncio.get_running_loop().call_soon(self._plan)
+            loop = asyncio.get_running_loop()
+            # A round looks at each ticket, so the more there are, the longer it lets changes gather.
+            if pause := self._lead.batch_delay * min(len(self.queue).bit_length() // 2, _MOST_DELAYS):
+                loop.call_later(pause, self._plan)
+            else:
+                loop.call_soon(self._plan)
 
     def _plan(self) -> None:
         self._planned = False
@@ -285,14 +292,18 @@ class Placer:
             self._keep_reserve(worker)
 
     def next_victims(self) -> Iterator[Activation]:
-        """For each quiet worker that is short of memory and keeps no reserve, who would be evicted next."""
+        """Who would be evicted next from quiet workers that are short of memory and keep no reserve.
+
+        Of many such workers, each call takes the next few in turn.
+        """
         self.occupancy.refresh()
         now = self._lead.now()
-        for worker, until in list(self._short_of_memory.items()):
-            room = worker.room
+        for worker in list(itertools.islice(self._short_of_memory, _WORKERS_AT_ONCE)):
+            room, until = worker.room, self._short_of_memory.pop(worker)
             if worker.lost or now >= until:
-                del self._short_of_memory[worker]
-            elif room.open and not (self.queue or room.reserve() or room.load.starts or room.load.leaving):
+                continue
+            self._short_of_memory[worker] = until
+            if room.open and not (self.queue or room.reserve() or room.load.starts or room.load.leaving):
                 yield from [victim for _, victim in itertools.islice(room.idle.victims(now), 1)]
 
     def _relieve_overfull(self) -> None:

@@ -161,9 +161,12 @@ class Timers:
         """Fill free memory, and otherwise wake overdue actors, up to their share of the slots."""
         overdue_from = self._lead.wall() - self._lead.policy.timer_wake_interval
         earliest = self._due.earliest[Timer.TIMER_WAKE]
+        if earliest == math.inf:
+            self.timer_wake_delay = 0.0
+            return
         free = 0 if self._placer.queue else self._placer.occupancy.totals().background_starts
         share = self._share_left()
-        if earliest < math.inf and (free > 0 or (share > 0 and earliest <= overdue_from)):
+        if free > 0 or (share > 0 and earliest <= overdue_from):
             for id, since in await self._first(Timer.TIMER_WAKE, max(free, share)):
                 if free > 0 or since <= overdue_from:
                     self._begin(Timer.TIMER_WAKE, id, self._timer_wake)

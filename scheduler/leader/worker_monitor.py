@@ -31,6 +31,8 @@ class WorkerMonitor:
     _activations: Activations
     _operations: Operations
     _dead: set[str] = field(default_factory=set)  # Known dead, and perhaps still registered.
+    # For each worker with no audit under way: when its last ended, and the share of a period until its next.
+    _audited: dict[Worker, tuple[float, float]] = field(default_factory=dict)
 
     async def take_over(self) -> None:
         """Load the actors that are not Suspended, and reconcile each with its worker."""
@@ -51,6 +53,7 @@ class WorkerMonitor:
             elif entry.activation is not None:
                 pending.append(self._reconcile(entry.activation, "the leading server changed"))
         self._lead.keep_running(self._follow_leases())
+        self._lead.keep_running(self._keep_auditing())
         await asyncio.sleep(0)  # Each of those operations now has its actor's lock.
         self._lead.open()
         if pending:
@@ -67,9 +70,7 @@ class WorkerMonitor:
     def _add_worker(self, found: Registration) -> asyncio.Task[None]:
         worker = self._placer.occupancy.add_worker(found.info)
         worker.beat, worker.beat_seen_at, worker.draining = found.beat, self._lead.now(), found.draining
-        first_audit = self._lead.spawn(self._audit(worker))
-        self._lead.spawn(self._keep_auditing(worker, first_audit))
-        return first_audit
+        return self._lead.spawn(self._audit(worker))
 
     async def _follow_leases(self) -> None:
         policy, answered_at = self._lead.policy, self._lead.now()
@@ -125,16 +126,16 @@ class WorkerMonitor:
         activation.stop_serving()
         self._actors.operate(activation.entry, mark_dead())
 
-    async def _keep_auditing(self, worker: Worker, first_audit: asyncio.Task[None]) -> None:
-        await first_audit
-        policy, audited_at = self._lead.policy, self._lead.now()
-        share = self._lead.random.random()  # Of the first period, so that the workers' audits fall apart.
-        while not worker.lost:
+    async def _keep_auditing(self) -> None:
+        policy = self._lead.policy
+        while True:
             await asyncio.sleep(policy.poll_every)
-            period = max(policy.audit_every, len(worker.activations) / _AUDITED_A_SECOND)
-            if worker.silent_since is not None or self._lead.now() - audited_at >= share * period:
-                await self._audit(worker)
-                audited_at, share = self._lead.now(), 1.0
+            now = self._lead.now()
+            for worker, (audited_at, share) in list(self._audited.items()):
+                period = max(policy.audit_every, len(worker.activations) / _AUDITED_A_SECOND)
+                if worker.silent_since is not None or now - audited_at >= share * period:
+                    del self._audited[worker]
+                    self._lead.spawn(self._audit(worker))
 
     async def _audit(self, worker: Worker) -> None:
         """Repair what lost and late messages leave: sandboxes that are missing, paused or unknown."""
@@ -147,12 +148,14 @@ class WorkerMonitor:
             residents = await self._calls.residents(worker)
             for activation_id, (activation, revision) in known.items():
                 resident = residents.get(activation_id)
-                unchanged = activation.undisturbed and activation.entry.actor.revision == revision
-                if unchanged and (resident is None or resident.awaiting_commit):
+                differs = resident is None or resident.awaiting_commit
+                if differs and activation.undisturbed and activation.entry.actor.revision == revision:
                     self._reconcile(activation, "")
             for activation_id, resident in residents.items():
                 if activation_id not in known and self._actors.activation_of(activation_id) is None:
                     await self._release_stray(worker, resident)
+            # A random share of the first period, so that the workers' audits fall apart.
+            self._audited[worker] = self._lead.now(), 1.0 if worker.audited else self._lead.random.random()
             worker.audited = True
             worker.changed()
             self._placer.replan()

@@ -16,7 +16,6 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -100,22 +99,31 @@ class _Rank(Generic[T]):
 
 
 class _Ranking(Generic[T]):
-    """A set of residents, by score."""
+    """A set of residents, by score. Those that are added take their places at the next `sort`."""
 
     def __init__(self) -> None:
         self._by_gap: SortedList[tuple[float, _Tie, _Rank[T]]] = SortedList()
         self._by_due: dict[float, SortedList[tuple[float, _Tie, _Rank[T]]]] = {}  # One for each cost.
+        self._added: dict[_Rank[T], None] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._by_due)
+        return bool(self._added or self._by_due)
 
     def add(self, rank: _Rank[T]) -> None:
-        self._by_gap.add((rank.cost / rank.gap, rank.tie, rank))
-        if rank.cost not in self._by_due:
-            self._by_due[rank.cost] = SortedList()
-        self._by_due[rank.cost].add((rank.due, rank.tie, rank))
+        self._added[rank] = None
+
+    def sort(self) -> None:
+        for rank in self._added:
+            self._by_gap.add((rank.cost / rank.gap, rank.tie, rank))
+            if rank.cost not in self._by_due:
+                self._by_due[rank.cost] = SortedList()
+            self._by_due[rank.cost].add((rank.due, rank.tie, rank))
+        self._added.clear()
 
     def remove(self, rank: _Rank[T]) -> None:
+        if rank in self._added:
+            del self._added[rank]
+            return
         self._by_gap.remove((rank.cost / rank.gap, rank.tie, rank))
         self._by_due[rank.cost].remove((rank.due, rank.tie, rank))
         if not self._by_due[rank.cost]:
@@ -205,7 +213,7 @@ class EvictionOrder(Generic[T]):
         decide how many bytes each atespace gives up. Its priorities decide which of its actors those are.
         """
         self._sort()
-        owed: Counter[str] = Counter()
+        owed: dict[str, int] = {}
         substitutes: dict[str, Iterator[_Resident[T]]] = {}
         for score, resident in self._all.lowest_first(now, evictable):
             atespace = resident.atespace
@@ -214,7 +222,7 @@ class EvictionOrder(Generic[T]):
                 continue
             if atespace not in substitutes:
                 substitutes[atespace] = self._lowest_priority_first(atespace, now, evictable)
-            owed[atespace] += resident.size
+            owed[atespace] = owed.get(atespace, 0) + resident.size
             while owed[atespace] > 0 and (substitute := next(substitutes[atespace], None)):
                 owed[atespace] -= substitute.size
                 yield score, substitute.item
@@ -224,6 +232,7 @@ class EvictionOrder(Generic[T]):
     ) -> Iterator[_Resident[T]]:
         rankings = self._by_priority[atespace]
         for priority in sorted(rankings):
+            rankings[priority].sort()  # Only now, since most atespaces have one priority.
             for _, resident in rankings[priority].lowest_first(now, evictable):
                 yield resident
 
@@ -242,6 +251,7 @@ class EvictionOrder(Generic[T]):
                 rankings[rank.priority] = _Ranking()
             rankings[rank.priority].add(rank)
         self._unsorted.clear()
+        self._all.sort()
 
     def _unrank(self, resident: _Resident[T]) -> None:
         if (rank := self._ranks.pop(resident, None)) is None:

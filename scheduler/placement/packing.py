@@ -115,6 +115,7 @@ class Rooms(Generic[T]):
         self._by_node: dict[str, list[Room[T]]] = {}
         self._largest: dict[frozenset[str], WorkerInfo] = {}  # For each set of offers.
         self._promised: dict[Room[T], None] = {}
+        self._unranked: dict[Room[T], None] = {}  # Promised since a ranking was last read.
         self._comparisons = itertools.count(1)
 
     def add(self, room: Room[T]) -> None:
@@ -153,6 +154,11 @@ class Rooms(Generic[T]):
             return why_none_fits(actor, demand, self._largest.values())
         return why_none_fits(actor, demand, [room.worker for room in self.named(demand.worker)])
 
+    def _rankings(self) -> dict[frozenset[str], _Rankings[T]]:
+        while self._unranked:
+            self.update(self._unranked.popitem()[0])
+        return self._by_offers
+
     def _first(
         self, demand: Demand, order: Callable[[_Rankings[T]], Ranking[Room[T]]], count: int = 1
     ) -> Iterator[Room[T]]:
@@ -160,12 +166,12 @@ class Rooms(Generic[T]):
         if demand.worker is not None:
             yield from _fitting(demand, self.named(demand.worker))
             return
-        for offers, rankings in self._by_offers.items():
+        for offers, rankings in self._rankings().items():
             if demand.needs <= offers:
                 yield from itertools.islice(_fitting(demand, order(rankings)), count)
 
     def any_startable(self) -> bool:
-        return any(next(iter(rankings.startable), None) for rankings in self._by_offers.values())
+        return any(next(iter(rankings.startable), None) for rankings in self._rankings().values())
 
     def free(self, demand: Demand, *, background: bool, keep_reserve: bool = False) -> Room[T] | None:
         """A worker on which the actor can start now: on its last node, or else the emptiest."""
@@ -232,8 +238,7 @@ class Rooms(Generic[T]):
         room.promised_memory += demand.charge(room.worker)
         room.promised_background += background
         room.closed = close
-        self._promised[room] = None
-        self.update(room)
+        self._promised[room] = self._unranked[room] = None
 
     def end_round(self) -> None:
         for room in self._promised:
@@ -241,6 +246,7 @@ class Rooms(Generic[T]):
             room.closed = False
             self.update(room)
         self._promised.clear()
+        self._unranked.clear()
 
 
 def _fitting(demand: Demand, rooms: Iterable[Room[T]]) -> Iterator[Room[T]]:

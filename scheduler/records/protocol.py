@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -29,12 +28,12 @@ class Change(msgspec.Struct, frozen=True):
     minted: str | None = None  # The one snapshot id whose count may rise from nothing.
 
     def reference_deltas(self) -> dict[str, int]:
-        deltas: defaultdict[str, int] = defaultdict(int)
+        deltas: dict[str, int] = {}
         for before, after in self.actors:
             for snapshot in before.references() if before else ():
-                deltas[snapshot] -= 1
+                deltas[snapshot] = deltas.get(snapshot, 0) - 1
             for snapshot in after.references() if after else ():
-                deltas[snapshot] += 1
+                deltas[snapshot] = deltas.get(snapshot, 0) + 1
         return {snapshot: delta for snapshot, delta in deltas.items() if delta}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 import msgspec
@@ -20,7 +20,7 @@ from scheduler.records.scripts import KEY, Word
 
 _CALL_SECONDS = 10.0
 _READERS = 16  # The client's pool raises when it runs out, and leases and writes need their share.
-_CACHED_BLOBS = 512
+_CACHED_BLOBS = _NAMES_AT_ONCE = 512
 _KEY_WORDS: tuple[Word, ...] = (len(scripts.KEYS), *map(str.encode, scripts.KEYS))
 
 
@@ -31,22 +31,29 @@ class _Connection:
         self._shas: dict[str, str] = {}
 
     async def call(self, *words: Word) -> Any:
-        try:
-            async with asyncio.timeout(self._seconds):
-                return await self._execute(words)
-        except (RedisError, OSError) as error:
-            raise Unavailable(f"Redis is unavailable: {str(error) or 'it did not answer'}") from error
+        return await self._answer(self._redis.execute_command(*words))  # type: ignore[no-untyped-call]
 
-    async def _execute(self, words: Sequence[Word]) -> Any:
+    async def call_each(self, commands: Sequence[Sequence[Word]]) -> Any:
+        """The replies to all of them, in one round trip."""
+        pipeline = self._redis.pipeline(transaction=False)
+        for words in commands:
+            pipeline.execute_command(*words)
+        return await self._answer(pipeline.execute())
+
+    async def _answer(self, asking: Awaitable[Any]) -> Any:
         # The client sends through `asyncio.wait_for`, which on Python 3.11 can swallow a cancellation.
         task = asyncio.current_task()
         assert task is not None
         cancellations = task.cancelling()
         try:
-            return await self._redis.execute_command(*words)  # type: ignore[no-untyped-call]
-        finally:
-            if task.cancelling() > cancellations:
-                raise asyncio.CancelledError
+            async with asyncio.timeout(self._seconds):
+                try:
+                    return await asking
+                finally:
+                    if task.cancelling() > cancellations:
+                        raise asyncio.CancelledError
+        except (RedisError, OSError) as error:
+            raise Unavailable(f"Redis is unavailable: {str(error) or 'it did not answer'}") from error
 
     async def run(self, script: str, *words: Word) -> Any:
         if script not in self._shas:
@@ -66,6 +73,14 @@ class _Registered(msgspec.Struct):
     info: msgspec.Raw
 
 
+def _decode_worker(raw: bytes) -> tuple[WorkerInfo, float] | None:
+    """With its lease's duration. A later release's worker is left for a server of that release to use."""
+    registered = msgspec.json.decode(raw, type=_Registered)
+    if registered.format > codec.FORMAT:
+        return None
+    return msgspec.json.decode(registered.info, type=WorkerInfo), registered.duration
+
+
 class RedisRecords:
     """See `Records` for what each method promises."""
 
@@ -73,6 +88,8 @@ class RedisRecords:
         self._redis = _Connection(redis, _CALL_SECONDS)
         self._readers = asyncio.Semaphore(_READERS)
         self._blobs: dict[bytes, bytes] = {}
+        self._registered: dict[bytes, tuple[WorkerInfo, float] | None] = {}  # As last read.
+        self._unsent_names: tuple[list[bytes], asyncio.Task[dict[bytes, list[bytes]]]] | None = None
 
     async def _read(self, *words: Word) -> Any:
         async with self._readers:
@@ -139,11 +156,24 @@ class RedisRecords:
         return blobs
 
     async def find(self, atespace: str, name: str) -> str | None:
-        prefix = codec.name_key(atespace, name)
-        found = await self._read(
-            "ZRANGEBYLEX", KEY["names"], b"[" + prefix, b"(" + prefix + b"\xff", "LIMIT", 0, 1
-        )
+        if self._unsent_names is None or len(self._unsent_names[0]) >= _NAMES_AT_ONCE:
+            prefixes: list[bytes] = []
+            finding = asyncio.create_task(self._find_each(prefixes))
+            finding.add_done_callback(lambda task: task.cancelled() or task.exception())  # If all have left.
+            self._unsent_names = prefixes, finding
+        prefixes, finding = self._unsent_names
+        prefixes.append(prefix := codec.name_key(atespace, name))
+        found = (await asyncio.shield(finding))[prefix]
         return str(found[0][len(prefix) :], "utf-8") if found else None
+
+    async def _find_each(self, prefixes: list[bytes]) -> dict[bytes, list[bytes]]:
+        """Look up the names that were asked for together, in one round trip."""
+        self._unsent_names = None
+        async with self._readers:
+            found = await self._redis.call_each(
+                [("ZRANGEBYLEX", KEY["names"], b"[" + p, b"(" + p + b"\xff", "LIMIT", 0, 1) for p in prefixes]
+            )
+        return dict(zip(prefixes, found, strict=True))
 
     async def page(
         self, atespace: str | None, label: tuple[str, str] | None, after: tuple[str, str] | None, limit: int
@@ -186,13 +216,13 @@ class RedisRecords:
             await self._read("SREM", KEY["released"], *snapshots)
 
     async def registrations(self) -> list[Registration]:
-        found = []
-        for raw, beat, draining in await self._redis.run(scripts.REGISTRATIONS):
-            registered = msgspec.json.decode(raw, type=_Registered)
-            # A later release's worker is left for a server of that release to use.
-            if registered.format <= codec.FORMAT:
-                info = msgspec.json.decode(registered.info, type=WorkerInfo)
-                found.append(Registration(info, registered.duration, int(beat), bool(draining)))
+        rows, known = await self._redis.run(scripts.REGISTRATIONS), self._registered
+        self._registered = {raw: known.get(raw) or _decode_worker(raw) for raw, _, _ in rows}
+        found = [
+            Registration(*worker, int(beat), bool(draining))
+            for raw, beat, draining in rows
+            if (worker := self._registered[raw])
+        ]
         return sorted(found, key=lambda registration: registration.info.id)
 
     async def mark_draining(self, term: Term, worker: str) -> None:

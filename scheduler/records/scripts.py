@@ -129,6 +129,8 @@ return answer
 """
 
 Word = str | bytes | int | float
+_STALE, _NAME_TAKEN, _UNREFERENCED = (refusal.encode() for refusal in Refusal)
+_TIMERS = tuple(Timer)
 
 
 def program(change: Change) -> list[Word]:
@@ -139,18 +141,20 @@ def program(change: Change) -> list[Word]:
     for before, after in change.actors:
         actor = before or after
         assert actor is not None
-        checks += (Refusal.STALE.value, "actors", actor.id, codec.header(before) if before else "")
+        checks += (_STALE, "actors", actor.id, codec.header(before) if before else "")
         if before is None:
             name = codec.name_key(actor.atespace, actor.name)
-            checks += (Refusal.NAME_TAKEN.value, "names", name, str(actor))
+            checks += (_NAME_TAKEN, "names", name, str(actor))
         writes += (
             ("HSET", "actors", actor.id, codec.encode(after)) if after else ("HDEL", "actors", actor.id, "")
         )
         writes += _reindex(actor, before, after)
-        for blob in codec.blobs(before) if before else ():
-            shares[blob] -= 1
-        for blob in codec.blobs(after) if after else ():
-            shares[blob] += 1
+        old_blobs, new_blobs = codec.blobs(before) if before else (), codec.blobs(after) if after else ()
+        if old_blobs != new_blobs:
+            for blob in old_blobs:
+                shares[blob] -= 1
+            for blob in new_blobs:
+                shares[blob] += 1
 
     for blob, delta in shares.items():
         if delta > 0:
@@ -159,12 +163,12 @@ def program(change: Change) -> list[Word]:
             writes += ("share", "blob-counts", codec.digest(blob), delta)
     for snapshot, delta in change.reference_deltas().items():
         if delta > 0 and snapshot != change.minted:
-            checks += (Refusal.UNREFERENCED.value, "references", snapshot, "")
+            checks += (_UNREFERENCED, "references", snapshot, "")
         writes += ("refer", "references", snapshot, delta)
     if change.pin:
         holder, pinned = change.pin
         if pinned is not None and pinned != change.minted:
-            checks += (Refusal.UNREFERENCED.value, "references", pinned, "")
+            checks += (_UNREFERENCED, "references", pinned, "")
         writes += ("pin", "pins", holder, pinned or "")
     if len(change.actors) == 1 and (only := change.actors[0][1]) and only.state is State.RESUMING:
         writes += ("report", "references", only.snapshot or "", "")
@@ -180,22 +184,15 @@ def _reindex(actor: Actor, before: Actor | None, after: Actor | None) -> list[Wo
             words += ("ZREM", "labels", codec.label_key(label) + entry, "")
         for label in after.labels.items() if after else ():
             words += ("ZADD", "labels", 0, codec.label_key(label) + entry)
-    if _is_active(before) != _is_active(after):
-        words += ("SADD" if _is_active(after) else "SREM", "active", actor.id, "")
-    for timer in _TIMERS if _has_times(before) or _has_times(after) else ():
+    if _is_active(before) != (is_active := _is_active(after)):
+        words += ("SADD" if is_active else "SREM", "active", actor.id, "")
+    for timer in _TIMERS if (before and before.has_times) or (after and after.has_times) else ():
         was, at = timer.of(before) if before else None, timer.of(after) if after else None
         if was != at:
             words += (
                 ("ZREM", timer.value, actor.id, "") if at is None else ("ZADD", timer.value, at, actor.id)
             )
     return words
-
-
-_TIMERS = tuple(Timer)
-
-
-def _has_times(actor: Actor | None) -> bool:
-    return actor is not None and actor.has_times
 
 
 def _is_active(actor: Actor | None) -> bool:

@@ -157,3 +157,13 @@ async def test_a_read_can_be_cancelled_at_any_moment(redis):
         reading.cancel()
         with pytest.raises(asyncio.CancelledError):
             await reading
+
+
+async def test_names_that_are_looked_up_together_each_get_their_own_answer(world, redis):
+    names = [f"a{n}" for n in range(600)]
+    ids = await asyncio.gather(*map(world.create, names))
+    records = RedisRecords(redis)
+    leaving, *finds = (asyncio.create_task(records.find("default", n)) for n in ("a0", *names, "a", "a1"))
+    await asyncio.sleep(0)
+    leaving.cancel()
+    assert await asyncio.gather(*finds) == [*ids, None, ids[1]]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache
 from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -30,15 +32,16 @@ _STORE_FAULTS = (errors.Unavailable.__name__, errors.Corrupt.__name__)
 
 class Operations:
     def __init__(self, registry: CollectorRegistry) -> None:
-        def counter(name: str, text: str, **labels: tuple[str, ...]) -> Counter:
+        # Each returns a function from label values to a series. It is cached, since `labels` is slow.
+        def counter(name: str, text: str, **labels: tuple[str, ...]) -> Callable[..., Counter]:
             metric = Counter(name, text, labels, registry=registry)
             # Prometheus sees no increase in a series that first appears at 1.
             for values in product(*labels.values()):
                 metric.labels(*values)
-            return metric
+            return cache(metric.labels)
 
-        def histogram(name: str, text: str, *labels: str) -> Histogram:
-            return Histogram(name, text, labels, registry=registry, buckets=BUCKETS)
+        def histogram(name: str, text: str, *labels: str) -> Callable[..., Histogram]:
+            return cache(Histogram(name, text, labels, registry=registry, buckets=BUCKETS).labels)
 
         self.registry = registry
         self.calls = Counter("ax_grpc_calls", "Calls that have ended.", ("method", "code"), registry=registry)
@@ -61,7 +64,12 @@ class Operations:
             "ax_store_errors", "Wakes and saves that the store failed.", operation=("wake", "save")
         )
         self._rollbacks = Counter("ax_rollbacks", "Times that an actor lost unsaved work.", registry=registry)
-        self._wait = histogram("ax_queue_wait_seconds", "From wanting room on a worker to having it.")
+        self._wait = Histogram(
+            "ax_queue_wait_seconds",
+            "From wanting room on a worker to having it.",
+            registry=registry,
+            buckets=BUCKETS,
+        )
         self._wake = histogram("ax_wake_seconds", "From having room to running.", "sandbox_class", "tier")
         self._save = histogram(
             "ax_suspend_seconds", "From the start of a save to its commit.", "sandbox_class", "kind"
@@ -74,32 +82,32 @@ class Operations:
         )
 
     def event(self, event: Event) -> None:
-        self._events.labels(event.kind).inc()
+        self._events(event.kind).inc()
         if event.kind == "woke":
             labels = event.actor.kind, event.tier
-            self._wakes.labels(*labels).inc()
-            self._wake.labels(*labels).observe(event.seconds)
+            self._wakes(*labels).inc()
+            self._wake(*labels).observe(event.seconds)
             self._wait.observe(event.queued)
         elif event.kind in ("suspended", "checkpointed"):
             sandbox_class = event.actor.kind
-            self._save.labels(sandbox_class, event.kind).observe(event.seconds)
-            self._uploaded.labels(sandbox_class).inc(event.actor.uploaded_bytes)
+            self._save(sandbox_class, event.kind).observe(event.seconds)
+            self._uploaded(sandbox_class).inc(event.actor.uploaded_bytes)
             if event.detail in _EVICTIONS:  # A save that finds any change uploads at least a manifest.
-                self._evictions.labels("dirty" if event.actor.uploaded_bytes else "clean").inc()
+                self._evictions("dirty" if event.actor.uploaded_bytes else "clean").inc()
         elif event.lost_work:
             self._rollbacks.inc()
-            self._lost_work.labels("limit" if limits.is_own(event.detail) else "platform").inc()
+            self._lost_work("limit" if limits.is_own(event.detail) else "platform").inc()
 
     def timing(self, timing: Timing) -> None:
         for step, seconds in timing.steps.items():
             if timing.operation == "wake":
-                self._wake_steps.labels(timing.sandbox_class, timing.tier, step).observe(seconds)
+                self._wake_steps(timing.sandbox_class, timing.tier, step).observe(seconds)
             else:
-                self._save_steps.labels(timing.sandbox_class, step).observe(seconds)
+                self._save_steps(timing.sandbox_class, step).observe(seconds)
 
     def failure(self, reason: Reason | None, error: BaseException) -> None:
         """Count a failed save that had this reason, or with no reason, a failed wake."""
         if reason is Reason.EVICT:
-            self._failed_evictions.labels("busy" if isinstance(error, Busy) else "error").inc()
+            self._failed_evictions("busy" if isinstance(error, Busy) else "error").inc()
         if isinstance(error, Failed) and error.code in _STORE_FAULTS:
-            self._store_errors.labels("wake" if reason is None else "save").inc()
+            self._store_errors("wake" if reason is None else "save").inc()

@@ -11,7 +11,7 @@ import logging
 import secrets
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 from redis.asyncio import Redis
@@ -62,6 +62,7 @@ class Ledger:
         self._store = UsageStore(redis)
         self._records: OrderedDict[str, Record | None] = OrderedDict()
         self._waiting: dict[str, list[Edit]] = {}  # For records that have not been read yet.
+        self._asked_for: set[str] = set()  # Records that callers wait for. One read serves them all.
         self._accounts: dict[str, Account] = {}
         self._open: dict[str, OpenCall] = {}  # By id. Each keeps its accounts in memory.
         self.cut_calls: set[str] = set()  # The ids of those that were charged as cut in this term.
@@ -102,9 +103,15 @@ class Ledger:
     async def usage(self, actor: str) -> pb.Usage | None:
         """The actor's usage. None if it has none, or if Redis is unreachable."""
         if actor not in self._records:
-            with suppress(RedisError, OSError):
+            self._asked_for.add(actor)
+            try:
                 async with asyncio.timeout(READ_SECONDS), self._io:
-                    await self._read(actor)
+                    if actor not in self._records:
+                        await self._read(actor, *self._asked_for)
+            except (RedisError, OSError):
+                pass
+            finally:
+                self._asked_for.discard(actor)
         if not (record := self._records.get(actor)):
             return None
         self._records.move_to_end(actor)
