@@ -13,9 +13,10 @@ from typing import Any, cast
 
 import msgspec
 
+from substrate.guest.frames import ATTACH
 from substrate.guest.receive_buffer import ReceiveBuffer
 from substrate.net.tls import link_tls
-from substrate.protocol.messages import VERSION, Message
+from substrate.protocol.messages import VERSION, Frames, Message
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ UNACKNOWLEDGED_SECONDS = 20  # TCP alone would keep calls hanging on a cut link 
 SHRINK_SECONDS = 2  # So that an idle link keeps no large buffer.
 NONCE_BYTES = PROOF_BYTES = 32
 MAX_MESSAGE_BYTES = 32 << 20
+MAX_JOINED_BYTES = 4 << 10
 LENGTH = struct.Struct("!I")
 
 
@@ -49,12 +51,16 @@ class Link(asyncio.BufferedProtocol):
         self._incoming = ReceiveBuffer()
         self._shrinking: asyncio.TimerHandle | None = None
         self._outgoing: list[bytes] = []
+        self._last: Message | None = None  # Of those in `_outgoing`.
         self._is_connected = self._must_close = False
 
     def send(self, message: Message) -> None:
         if not self._outgoing:
             self._loop.call_soon(self._flush)
-        body = msgspec.msgpack.encode(message)
+        elif joined := _joined(self._last, message):
+            message = joined
+            del self._outgoing[-2:]
+        self._last, body = message, msgspec.msgpack.encode(message)
         self._outgoing += LENGTH.pack(len(body)), body
 
     def close(self) -> None:
@@ -140,6 +146,19 @@ class Link(asyncio.BufferedProtocol):
         return hmac.digest(self._key, b"link %d %d " % (VERSION, dialled) + nonces, "sha256")
 
     def _flush(self) -> None:
-        outgoing, self._outgoing = self._outgoing, []
+        outgoing, self._outgoing, self._last = self._outgoing, [], None
         if not self._transport.is_closing():
             self._transport.writelines(outgoing)
+
+
+def _joined(first: Message | None, second: Message) -> Frames | None:
+    """One message for two, if they are small frames of one activation: each message wakes its guest."""
+    if (
+        isinstance(first, Frames)
+        and isinstance(second, Frames)
+        and len(first.data) + len(second.data) <= MAX_JOINED_BYTES
+        and (first.activation_id, first.streams) == (second.activation_id, second.streams)
+        and not second.data.startswith(bytes([ATTACH]))  # A worker looks for that only at the start.
+    ):
+        return Frames(first.activation_id, first.data + second.data, first.streams)
+    return None

@@ -292,12 +292,14 @@ class Session:
             before = self.open_streams
             self.streams.pop(stream.flow.id, None)
             self._calls.discard(stream.flow.id)
-            self._announce_streams(before)
+            # The worker sees any other change for itself.
+            if self._transmit and (before, self.open_streams) == (Streams.CALL, Streams.CONNECTION):
+                self._transmit(b"")
 
     def attach(
         self, activation_id: ActivationId, transmit: Callable[[bytes], None], *, pipelined: bool = True
     ) -> None:
-        """`transmit` passes on `open_streams` too. It gets no bytes when only that has changed.
+        """`transmit` passes on `open_streams` too. It gets no bytes when only connections are left.
 
         Only the leader knows that the actor is there, and so may send before the handshake is answered.
         """
@@ -352,10 +354,6 @@ class Session:
             self._clock_lag += time.monotonic() - self._clock_stopped_at
             self._clock_stopped_at = None
 
-    def _announce_streams(self, before: Streams) -> None:
-        if self._transmit and self.open_streams is not before:
-            self._transmit(b"")
-
     def _attached(self, kept: bool) -> None:
         inherited, self._inherited, self._handshake_id = self._inherited, [], 0
         self.diverged |= bool(inherited) and not kept
@@ -369,10 +367,9 @@ class Session:
             # Both ends may be at their limit at once, and closings cross.
             if number % 2 == 0 or number in self.streams or len(self.streams) >= 2 * frames.MAX_STREAMS:
                 raise ProtocolError("a stream with a wrong id, or too many streams")
-            request, before = _decode(payload), self.open_streams
+            request = _decode(payload)
             self.streams[number] = Stream(self, number)
             self.streams[number].takes_overdraft = request.get("overdraft") is True
-            self._announce_streams(before)
             self._listener.opened(self, self.streams[number], request)
         elif stream := self.streams.get(number):
             stream.flow.receive(kind, payload)

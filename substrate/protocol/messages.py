@@ -126,7 +126,7 @@ class Streams(IntEnum):
 
 
 class Frames(Message):
-    """Whole channel frames, to or from a guest. A server sends none if only `streams` has changed."""
+    """Whole channel frames, to or from a guest. A peer sends none to say that only connections are left."""
 
     activation_id: ActivationId
     data: bytes

@@ -104,6 +104,7 @@ class Multiplexer:
         self._owners: dict[int, _Session] = {}
         self._restored: set[int] = set()
         self._for_guest: list[bytes | memoryview] = []
+        self._told_streams = Streams.NONE
         self._invited: Peer | None = None
         self._notice = b""  # The latest, for each new leader.
         self._deferred: list[tuple[Peer, bytes, Streams]] | None = None  # A list while it is paused.
@@ -318,6 +319,8 @@ class Multiplexer:
             self._send(session, b"".join(pieces))
         if onward and self._detached:
             self.invite()
+        if self._open_streams() is not self._told_streams:
+            self._flush()
 
     def _on_answer(self, frame: memoryview) -> None:
         """A guest with another history has dropped the streams that we restored, so their peers must too."""
@@ -382,8 +385,15 @@ class Multiplexer:
 
     def _flush(self) -> None:
         data, self._for_guest = b"".join(self._for_guest), []
-        least = Streams.CONNECTION if self._owners else Streams.NONE
-        self._to_guest(data, max([least, *(session.streams for session in self._attached.values())]))
+        self._told_streams = self._open_streams()
+        self._to_guest(data, self._told_streams)
+
+    def _open_streams(self) -> Streams:
+        """A peer's word that it has a call open holds only while one of the streams that it opened is."""
+        for session in self._attached.values():
+            if session.streams is Streams.CALL and any(number % 2 == 0 for number in session.stored.ends):
+                return Streams.CALL
+        return Streams.CONNECTION if self._owners else Streams.NONE
 
 
 def refuse(peer: Peer, activation_id: ActivationId, data: bytes) -> None:

@@ -56,6 +56,7 @@ class Rig:
 
     def _to_guest(self, data, streams):
         self.guest += frames.Decoder().feed(data)
+        self.streams = streams
 
     def attach(self, side):
         side.kept = None
@@ -67,9 +68,9 @@ class Rig:
             self.from_guest(frames.ATTACHED, 1, json.dumps({"kept": self.guest_keeps}).encode())
         return side
 
-    def send(self, side, kind, number, payload=b""):
+    def send(self, side, kind, number, payload=b"", streams=Streams.CONNECTION):
         side.sent += len(frame := frames.encode(kind, number, payload))
-        self.mux.from_peer(side.peer, frame, Streams.CONNECTION, self.now)
+        self.mux.from_peer(side.peer, frame, streams, self.now)
 
     def from_guest(self, kind, number, payload=b""):
         self.mux.from_guest(frames.encode(kind, number, payload), self.now)
@@ -91,6 +92,22 @@ def test_each_peer_gets_only_its_own_streams_and_cannot_write_to_anothers():
     rig.send(one, frames.DATA, 4, b"y")
     assert (one.frames, two.frames) == ([], [(frames.DATA, 4, b"x")])
     assert [kind for kind, _, _ in rig.guest] == [frames.OPEN] * 2
+
+
+def test_the_kind_of_streams_that_are_open_is_known_without_a_word_from_the_peer():
+    side = Side(LEADER)
+    rig = Rig(roles={ANY_PROXY: side.peer})
+    rig.send(rig.attach(side), frames.OPEN, 2, b"{}", Streams.CALL)
+    rig.send(side, frames.END, 2, b"", Streams.CALL)
+    assert rig.streams is Streams.CALL
+    rig.from_guest(frames.END, 2)
+    assert rig.streams is Streams.NONE
+    rig.from_guest(frames.OPEN, 1, DIAL)
+    assert rig.streams is Streams.CONNECTION
+    rig.send(side, frames.CREDIT, 2, frames.COUNT.pack(1), Streams.CALL)  # It crossed the guest's END.
+    assert rig.streams is Streams.CONNECTION
+    rig.send(side, frames.RESET, 1)
+    assert rig.streams is Streams.NONE
 
 
 def test_a_lost_peer_has_its_own_streams_reset_and_no_others():
