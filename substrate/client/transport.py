@@ -17,6 +17,7 @@ import grpc
 from google.protobuf.message import Message
 
 from substrate import errors
+from substrate.client.call_streams import CallStreams
 from substrate.client.endpoint import Address, Endpoint, nothing_listens
 from substrate.proto import control_pb2 as pb
 from substrate.proto.control_pb2_grpc import ControlStub
@@ -75,6 +76,7 @@ class Transport:
         self._router_port = 0
         self._opening = threading.Lock()
         self._open: dict[AbstractEventLoop | None, Connections] = {}  # Those that block are under None.
+        self._call_streams = CallStreams(lambda calls: self._invoke(self._method("CallStream"), calls, None))
 
     @classmethod
     def acquire(cls, endpoint: Endpoint) -> Self:
@@ -155,7 +157,10 @@ class Transport:
 
     async def _call(self, method: str, requests: Requests, timeout: float | None) -> tuple[Any, Any]:
         """The reply and the trailing metadata."""
-        reply, call = self._invoke(self._method(method).with_call, requests, timeout)
+        unary = self._method(method)
+        if method == "Call":  # It has no deadline, and no trailers unless it fails.
+            return self._call_streams.call(requests, lambda: self._invoke(unary, requests, timeout)), ()
+        reply, call = self._invoke(unary.with_call, requests, timeout)
         return reply, call.trailing_metadata()
 
     def _start_stream(self, method: str, requests: Requests, timeout: float | None) -> Any:

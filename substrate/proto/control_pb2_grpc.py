@@ -304,6 +304,11 @@ class ControlStub:
                 request_serializer=substrate_dot_proto_dot_control__pb2.CallRequest.SerializeToString,
                 response_deserializer=substrate_dot_proto_dot_control__pb2.CallResult.FromString,
                 _registered_method=True)
+        self.CallStream = channel.stream_stream(
+                '/substrate.v1.Control/CallStream',
+                request_serializer=substrate_dot_proto_dot_control__pb2.CallRequest.SerializeToString,
+                response_deserializer=substrate_dot_proto_dot_control__pb2.CallResult.FromString,
+                _registered_method=True)
         self.PutSecret = channel.unary_unary(
                 '/substrate.v1.Control/PutSecret',
                 request_serializer=substrate_dot_proto_dot_control__pb2.Secret.SerializeToString,
@@ -743,6 +748,14 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CallStream(self, request_iterator, context):
+        """Serves each request as `Call` does, in turn and at less cost. An error ends the stream. So does a short
+        silence, with OK: a request that is then unanswered has not run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PutSecret(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -1117,6 +1130,11 @@ def add_ControlServicer_to_server(servicer, server):
             ),
             'Call': grpc.unary_unary_rpc_method_handler(
                     servicer.Call,
+                    request_deserializer=substrate_dot_proto_dot_control__pb2.CallRequest.FromString,
+                    response_serializer=substrate_dot_proto_dot_control__pb2.CallResult.SerializeToString,
+            ),
+            'CallStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.CallStream,
                     request_deserializer=substrate_dot_proto_dot_control__pb2.CallRequest.FromString,
                     response_serializer=substrate_dot_proto_dot_control__pb2.CallResult.SerializeToString,
             ),
@@ -2657,6 +2675,33 @@ class Control:
             request,
             target,
             '/substrate.v1.Control/Call',
+            substrate_dot_proto_dot_control__pb2.CallRequest.SerializeToString,
+            substrate_dot_proto_dot_control__pb2.CallResult.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CallStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/substrate.v1.Control/CallStream',
             substrate_dot_proto_dot_control__pb2.CallRequest.SerializeToString,
             substrate_dot_proto_dot_control__pb2.CallResult.FromString,
             options,

@@ -119,6 +119,10 @@ class ControlStub:
     """
     Call: _grpc.UnaryUnaryMultiCallable[_control_pb2.CallRequest, _control_pb2.CallResult]
     """Runs a method of a Python actor, at most once, after the calls that came before it."""
+    CallStream: _grpc.StreamStreamMultiCallable[_control_pb2.CallRequest, _control_pb2.CallResult]
+    """Serves each request as `Call` does, in turn and at less cost. An error ends the stream. So does a short
+    silence, with OK: a request that is then unanswered has not run.
+    """
     PutSecret: _grpc.UnaryUnaryMultiCallable[_control_pb2.Secret, _control_pb2.SecretInfo]
     GetSecret: _grpc.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.SecretInfo]
     ListSecrets: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.SecretList]
@@ -233,6 +237,10 @@ class ControlAsyncStub(ControlStub):
     """
     Call: _aio.UnaryUnaryMultiCallable[_control_pb2.CallRequest, _control_pb2.CallResult]  # type: ignore[assignment]
     """Runs a method of a Python actor, at most once, after the calls that came before it."""
+    CallStream: _aio.StreamStreamMultiCallable[_control_pb2.CallRequest, _control_pb2.CallResult]  # type: ignore[assignment]
+    """Serves each request as `Call` does, in turn and at less cost. An error ends the stream. So does a short
+    silence, with OK: a request that is then unanswered has not run.
+    """
     PutSecret: _aio.UnaryUnaryMultiCallable[_control_pb2.Secret, _control_pb2.SecretInfo]  # type: ignore[assignment]
     GetSecret: _aio.UnaryUnaryMultiCallable[_control_pb2.Ref, _control_pb2.SecretInfo]  # type: ignore[assignment]
     ListSecrets: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRequest, _control_pb2.SecretList]  # type: ignore[assignment]
@@ -668,6 +676,16 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.CallResult, _abc.Awaitable[_control_pb2.CallResult]]:
         """Runs a method of a Python actor, at most once, after the calls that came before it."""
+
+    @_abc_1.abstractmethod
+    def CallStream(
+        self,
+        request_iterator: _MaybeAsyncIterator[_control_pb2.CallRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_control_pb2.CallResult], _abc.AsyncIterator[_control_pb2.CallResult]]:
+        """Serves each request as `Call` does, in turn and at less cost. An error ends the stream. So does a short
+        silence, with OK: a request that is then unanswered has not run.
+        """
 
     @_abc_1.abstractmethod
     def PutSecret(

@@ -27,6 +27,8 @@ MAX_DETAILS = 1500  # Clients refuse large trailers, and a character can take ni
 # gRPC's own services need no token. They tell only that the server is up, and what the .proto files say.
 OPEN_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
+_CALL, _CALL_STREAM = "/Call", "/CallStream"
+_SILENCE_SECONDS = 0.4  # Ends a stream of calls, within the time that a stopping server waits.
 _SHAPES = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 
 
@@ -59,6 +61,8 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
         return self._wrapped[path]
 
     def wrap(self, path: str, shape: str, method: Callable[..., Any]) -> Behaviour:
+        if path.endswith(_CALL_STREAM):  # Each request is checked and counted as a call of its own.
+            return _for_each_request(self.wrap(path.replace(_CALL_STREAM, _CALL), "unary_unary", method))
         behaviour = _awaitable(method)
         if not path.startswith(OPEN_SERVICES):
             behaviour = self._authenticated(path.rpartition("/")[2], behaviour, shape.startswith("stream"))
@@ -149,6 +153,21 @@ def _awaitable(behaviour: Callable[..., Any]) -> Behaviour:
                 await context.write(response)
 
     return streaming if inspect.isasyncgenfunction(behaviour) else behaviour
+
+
+def _for_each_request(unary: Behaviour) -> Behaviour:
+    async def serve(stream: AsyncIterable[Any], context: Context) -> None:
+        requests = aiter(stream)
+        request = await anext(requests, None)
+        while request is not None:
+            await context.write(await unary(request, context))
+            try:
+                async with asyncio.timeout(_SILENCE_SECONDS):
+                    request = await anext(requests, None)
+            except TimeoutError:
+                return
+
+    return serve
 
 
 def _unexpected(method: str, request: Any, error: BaseException) -> errors.Error:

@@ -58,6 +58,8 @@ class CallMethods(StreamMethods):
         request.durable |= python.durable
         return await self.call(actor, request)
 
+    CallStream = Call  # The interceptor calls it for each request.
+
     async def call(self, actor: Actor, request: pb.CallRequest) -> pb.CallResult:
         """Run a call after the actor's earlier ones. Once it has begun, it goes on if its caller leaves."""
         specs.check_seconds(request.timeout, "timeout")

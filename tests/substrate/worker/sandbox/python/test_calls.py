@@ -2,6 +2,7 @@ import asyncio
 import ctypes
 import dataclasses
 import enum
+import math
 import os
 import pickle
 import signal
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 
 import substrate
+from substrate.client import call_streams
 from tests.support.programs import eventually
 
 
@@ -179,6 +181,23 @@ async def test_calls_run_once_and_in_order_across_evictions(cluster, client):
         assert counts[: len(calls)] == [n + 1 for n in range(12) for _ in ledgers]
         for ledger in ledgers:
             assert [n for n, _ in await ledger.call.read()] == list(range(12))
+
+
+def test_calls_on_a_stream_run_once_though_an_error_or_silence_ends_it(client, monkeypatch):
+    monkeypatch.setattr(call_streams, "CLOSELY_SECONDS", math.inf)
+    monkeypatch.setattr(call_streams, "USE_SECONDS", math.inf)
+    ledger, deleted = client.spawn(Ledger), client.spawn(Ledger)
+    deleted.delete()
+    assert [ledger.call.add(n) for n in range(3)] == [1, 2, 3]
+    with pytest.raises(substrate.NotFound):
+        deleted.call.read()
+    assert ledger.call.add(3) == 4
+
+    idle = ledger._link.transport._call_streams._idle
+    eventually(lambda: idle and all(stream.call.done() for stream in idle))
+    monkeypatch.setattr(idle[-1].call, "done", lambda: False)  # As if its end were still on its way.
+    assert ledger.call.add(4) == 5
+    assert ledger.call.read() == [0, 1, 2, 3, 4]
 
 
 def test_a_suspend_waits_for_the_running_call(client):
