@@ -1,7 +1,7 @@
 """`Snapshots`: a worker's entry point, which makes checkouts and manages the node's cache."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from weakref import WeakSet
@@ -30,12 +30,14 @@ class Snapshots:
         owner: str,
         *,
         limits: Limits | None = None,
+        is_short_of_cpu: Callable[[], bool] = bool,
     ) -> None:
         self.limits = limits or Limits()
         with local_errors("open the snapshot cache"):
             cache = Cache(cache_dir, cache_bytes, owner)
             trust_stamps = mmap_updates_mtime(cache.work)
-        self._resources = NodeResources(repository, Publisher(repository), cache, self.limits, trust_stamps)
+        publisher = Publisher(repository, is_short_of_cpu)
+        self._resources = NodeResources(repository, publisher, cache, self.limits, trust_stamps)
         self._items = SharedItems(cache)
         self._checkouts: WeakSet[Checkout] = WeakSet()
         self._pruner = Pruner(cache, repository.catalog)

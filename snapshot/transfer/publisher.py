@@ -6,8 +6,9 @@ Small saves of one atespace that wait together share a pack.
 import asyncio
 import itertools
 import secrets
+import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from snapshot.catalog import Publication
@@ -21,8 +22,9 @@ _SMALL = 256 << 10
 _SAVES_PER_PACK = 16
 # Shared packs in flight for one atespace. Saves gather meanwhile, and only a full pack adds one.
 _UPLOADERS = 4
-# After a pack with this many saves, the next waits for more: a PUT costs as much CPU as several saves.
-_MANY_SAVES, _BATCH_DELAY_SECONDS = 3, 0.03
+# A PUT costs as much CPU as several saves. So if saves have lately overlapped and CPU is short, a pack waits
+# for as long as each pause brings another save.
+_LATELY_SECONDS, _PAUSE_SECONDS, _MOST_PAUSES = 0.5, 0.03, 5
 
 Unplaced = list[tuple[Frame, bytes]]  # frames with their compressed bytes
 
@@ -54,8 +56,9 @@ class _Queue:
 
 
 class Publisher:
-    def __init__(self, repository: Repository) -> None:
-        self._repository = repository
+    def __init__(self, repository: Repository, is_short_of_cpu: Callable[[], bool]) -> None:
+        self._repository, self._is_short_of_cpu = repository, is_short_of_cpu
+        self._crowded_until = 0.0
         self._writer = secrets.token_bytes(8)
         self._serials = itertools.count(1)
         self._acknowledged = 0
@@ -85,6 +88,8 @@ class Publisher:
         queue = self._queues.setdefault(atespace, _Queue())
         accepted: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         queue.waiting.append((draft, accepted))
+        if queue.uploaders:
+            self._crowded_until = time.monotonic() + _LATELY_SECONDS
         if not queue.uploaders or (queue.uploaders < _UPLOADERS and len(queue.waiting) >= _SAVES_PER_PACK):
             queue.uploaders += 1
             task = asyncio.create_task(self._drain(atespace, queue))
@@ -93,13 +98,10 @@ class Publisher:
         return accepted
 
     async def _drain(self, atespace: str, queue: _Queue) -> None:
-        crowded = False
         while queue.waiting:
-            if crowded and len(queue.waiting) < _SAVES_PER_PACK:
-                await asyncio.sleep(_BATCH_DELAY_SECONDS)
-                if not queue.waiting:  # Another uploader took them.
-                    break
-            crowded = len(queue.waiting) >= _MANY_SAVES
+            await self._wait_for_more(queue)
+            if not queue.waiting:  # Another uploader took them.
+                break
             batch = [queue.waiting.popleft() for _ in range(min(len(queue.waiting), _SAVES_PER_PACK))]
             try:
                 pack = self.new_pack()
@@ -116,6 +118,16 @@ class Publisher:
         queue.uploaders -= 1
         if not queue.uploaders:
             del self._queues[atespace]
+
+    async def _wait_for_more(self, queue: _Queue) -> None:
+        if time.monotonic() > self._crowded_until or not self._is_short_of_cpu():
+            return
+        known = 0
+        for _ in range(_MOST_PAUSES):
+            if not known < len(queue.waiting) < _SAVES_PER_PACK:
+                return
+            known = len(queue.waiting)
+            await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _upload_and_publish(self, pack: PackBuilder, publications: list[Publication]) -> list[bool]:
         await self.upload(pack, [publication.snapshot for publication in publications])

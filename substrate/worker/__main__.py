@@ -43,6 +43,7 @@ from substrate.worker.sandbox.gvisor.adoption import adopt_runsc
 from substrate.worker.sandbox.gvisor.layout import Layout
 from substrate.worker.sandbox.gvisor.other_builds import OtherBuild, need_of
 from substrate.worker.sandbox.gvisor.pool import GvisorClass
+from substrate.worker.sandbox.process_tree import is_short_of_cpu
 from substrate.worker.sandbox.python.templates import PythonClass
 from substrate.worker.starter import Starter
 from substrate.worker.watchdog import exit_when_stuck
@@ -81,7 +82,12 @@ async def serve(config: WorkerConfig) -> None:
     offers |= python.needs | {CACHE_PRUNING, PEER_LINKS, *by_need}
     classes: dict[str, SandboxClass] = {"gvisor": gvisor, PYTHON: python, **by_need}
     snapshots = Snapshots(
-        repository, directory / "cache", config.cache_bytes, config.name, limits=config.limits
+        repository,
+        directory / "cache",
+        config.cache_bytes,
+        config.name,
+        limits=config.limits,
+        is_short_of_cpu=is_short_of_cpu,
     )
     memory = config.memory or int(node_memory().total * SHARE_OF_NODE_MEMORY / config.workers_on_node)
 

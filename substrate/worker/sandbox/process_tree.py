@@ -161,8 +161,16 @@ def send_signal(pid: int, number: int) -> None:
 
 def machine_is_quiet() -> bool:
     """Whether at most half the cores have something to run right now. The caller counts as one."""
-    runnable = int(read_proc("/proc/loadavg").split()[3].partition(b"/")[0])
-    return runnable <= max(1, (os.cpu_count() or 1) // 2)
+    return _runnable_threads() <= max(1, (os.cpu_count() or 1) // 2)
+
+
+def is_short_of_cpu() -> bool:
+    """Whether more threads could run right now than the machine has cores."""
+    return _runnable_threads() > (os.cpu_count() or 1)
+
+
+def _runnable_threads() -> int:
+    return int(read_proc("/proc/loadavg").split()[3].partition(b"/")[0])
 
 
 def machine_is_busy() -> bool:
