@@ -91,6 +91,7 @@ class Actor(msgspec.Struct, frozen=True, array_like=True):
     priority: int = 0
     suspend_at_expiry: bool = False  # At `expires_at` it is suspended, and not deleted.
     wake_failed: bool = False  # `last_error` is why it could not be woken, and it has not run since.
+    checkpoint_bytes: dict[str, int] = {}  # By snapshot, its `held_bytes` when it was kept.
 
     def __str__(self) -> str:
         return f"{self.atespace}/{self.name}"
@@ -103,6 +104,13 @@ class Actor(msgspec.Struct, frozen=True, array_like=True):
             None,
             None,
         )
+
+    @property
+    def stored_bytes(self) -> int:
+        """Its snapshot and its checkpoints, each in full."""
+        if not (kept := self.checkpoint_bytes):
+            return self.held_bytes
+        return sum(kept.values()) + (0 if self.snapshot in kept else self.held_bytes)
 
     def references(self) -> list[str]:
         """The snapshots that it keeps alive, once for each reason."""

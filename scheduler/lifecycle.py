@@ -351,7 +351,8 @@ def _keep(actor: Actor, event: Keep, now: float) -> Actor:
         actor = replace(
             actor, checkpoint_annotations=actor.checkpoint_annotations | {kept.snapshot: annotations}
         )
-    return replace(actor, checkpoints=(*actor.checkpoints, kept))
+    sizes = actor.checkpoint_bytes | {kept.snapshot: actor.held_bytes}
+    return replace(actor, checkpoints=(*actor.checkpoints, kept), checkpoint_bytes=sizes)
 
 
 def _drop(actor: Actor, event: Drop, now: float) -> Actor:
@@ -359,6 +360,7 @@ def _drop(actor: Actor, event: Drop, now: float) -> Actor:
         actor,
         checkpoints=tuple(kept for kept in actor.checkpoints if kept.snapshot != event.snapshot),
         checkpoint_annotations={k: v for k, v in actor.checkpoint_annotations.items() if k != event.snapshot},
+        checkpoint_bytes={k: v for k, v in actor.checkpoint_bytes.items() if k != event.snapshot},
         last_whole=None if actor.last_whole == event.snapshot else actor.last_whole,
     )
 
@@ -368,6 +370,7 @@ def _rollback(actor: Actor, event: Rollback, now: float) -> Actor:
     actor = replace(
         actor,
         snapshot=kept.snapshot,
+        held_bytes=actor.checkpoint_bytes.get(kept.snapshot, actor.held_bytes),
         ram_needs=kept.ram_needs,
         needs_timer_wakes=kept.needs_timer_wakes or event.needs_timer_wakes,
         boot=kept.boot,

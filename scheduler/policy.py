@@ -40,7 +40,8 @@ class Quota(msgspec.Struct, frozen=True):
     running: int | None = None  # Resident actors, frozen ones too: only a worker knows which of them run.
     memory: int | None = None  # Theirs.
     actors: int | None = None
-    storage: int | None = None  # The sum of the actors' `held_bytes`.
+    storage: int | None = None  # The sum of the actors' `stored_bytes`.
+    other_storage: int = 0  # What the atespace stores besides actors. It counts against `storage`.
 
 
 def backoff(attempt: int, first: float, most: float) -> float:

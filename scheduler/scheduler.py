@@ -270,6 +270,10 @@ class Scheduler:
         self._placer.set_quota(atespace, quota)
         self._actors.quotas.set(atespace, quota)
 
+    async def require_storage(self, atespace: str) -> None:
+        """Raise QuotaExceeded if the atespace may store nothing more."""
+        await self._actors.quotas.require_storage(atespace)
+
     async def quota_use(self, atespace: str) -> tuple[Quota, int]:
         """What an atespace that has a quota uses of it, and how many of its actors wait for it."""
         tally = await self._actors.quotas.tally(atespace)

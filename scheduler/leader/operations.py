@@ -16,6 +16,7 @@ from scheduler.leader.leadership import Leadership
 from scheduler.leader.placer import Placer
 from scheduler.leader.snapshot_commit import Saver
 from scheduler.leader.state import Activation, Entry
+from scheduler.leader.stored_quotas import ALWAYS_KEPT
 from scheduler.leader.wake import Waker
 from scheduler.leader.worker_calls import WorkerCalls
 from scheduler.placement.packing import Demand
@@ -110,6 +111,8 @@ class Operations:
     async def checkpoint(self, entry: Entry, keep: bool, annotations: tuple[str, ...]) -> str:
         if keep and len(entry.actor.checkpoints) >= lifecycle.MAX_CHECKPOINTS:
             raise NoCapacity(f"{entry.actor} already keeps {lifecycle.MAX_CHECKPOINTS} checkpoints: drop one")
+        if keep and len(entry.actor.checkpoints) >= ALWAYS_KEPT:
+            await self._actors.quotas.require_storage(entry.actor.atespace)
         acquired = None
         if entry.actor.snapshot is None:  # There is nothing to name until it has run.
             acquired, _ = await self._waker.acquire(entry, self._lead.policy.wake_timeout)

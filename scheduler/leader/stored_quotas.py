@@ -1,4 +1,4 @@
-"""Holds each atespace to its quotas of actors and of storage, by refusing new actors. No save is refused."""
+"""Holds each atespace to its quotas of actors and of storage. No save is refused."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from scheduler.policy import Quota
 from scheduler.records.protocol import Change
 
 _PAGE = 500
+ALWAYS_KEPT = 4  # Checkpoints that an actor may keep past the quota, as a Task must for its outputs.
 
 
 @dataclass(eq=False)
@@ -29,18 +30,18 @@ class Tally:
     sizes: dict[str, int | None] | None = field(default_factory=dict)
 
     def require_room(self, atespace: str, count: int, size: int) -> None:
-        most, storage = self.quota.actors, self.quota.storage
-        if most is not None and self.actors + count > most:
+        most, storage, used = self.quota.actors, self.quota.storage, self.storage + self.quota.other_storage
+        if count and most is not None and self.actors + count > most:
             raise QuotaExceeded(
                 f'atespace "{atespace}" has a quota of {most} actors, and uses {self.actors}: '
                 f"there is no room for {count} more",
                 "actors",
             )
-        if storage is not None and self.storage + max(size, 1) > storage:
-            wanted = f"{_in_words(size)} more" if size else "new actors"
+        if storage is not None and used + max(size, 1) > storage:
+            wanted = f"{_in_words(size)} more" if size else "more"
             raise QuotaExceeded(
                 f'atespace "{atespace}" has a quota of {_in_words(storage)} of storage, and uses '
-                f"{_in_words(self.storage)}: there is no room for {wanted}",
+                f"{_in_words(used)}: there is no room for {wanted}",
                 "storage",
             )
 
@@ -74,25 +75,33 @@ class StoredQuotas:
             return
         tally = await self.tally(atespace) or Tally(Quota())
         count, size = len(actors), sum(actor.held_bytes for actor in actors)
-        try:
-            tally.require_room(atespace, count, size)
-        except QuotaExceeded as error:
-            self._lead.quota_refusals[error.quota] += 1
-            raise
+        self._require_room(tally, atespace, count, size)
         tally.actors, tally.storage = tally.actors + count, tally.storage + size
         try:
             yield
         finally:
             tally.actors, tally.storage = tally.actors - count, tally.storage - size
 
+    async def require_storage(self, atespace: str) -> None:
+        """Raise QuotaExceeded if the atespace may store nothing more."""
+        if tally := await self.tally(atespace):
+            self._require_room(tally, atespace, 0, 0)
+
+    def _require_room(self, tally: Tally, atespace: str, count: int, size: int) -> None:
+        try:
+            tally.require_room(atespace, count, size)
+        except QuotaExceeded as error:
+            self._lead.quota_refusals[error.quota] += 1
+            raise
+
     def on_write(self, before: Actor | None, after: Actor | None) -> None:
         if not (actor := after or before) or not (tally := self._tallies.get(actor.atespace)):
             return
         if tally.sizes is not None:
-            tally.sizes[actor.id] = after.held_bytes if after else None
+            tally.sizes[actor.id] = after.stored_bytes if after else None
         else:
             tally.actors += (after is not None) - (before is not None)
-            tally.storage += (after.held_bytes if after else 0) - (before.held_bytes if before else 0)
+            tally.storage += (after.stored_bytes if after else 0) - (before.stored_bytes if before else 0)
 
     async def _count(self, atespace: str, tally: Tally) -> None:
         """Read the atespace's records, once in a term. What is written meanwhile wins over what is read."""
@@ -100,7 +109,7 @@ class StoredQuotas:
         assert sizes is not None
         while found := await retry(partial(records.page, atespace, None, after, _PAGE)):
             for actor in await retry(partial(records.load, [id for _, _, id in found])):
-                sizes.setdefault(actor.id, actor.held_bytes)
+                sizes.setdefault(actor.id, actor.stored_bytes)
             after = found[-1][:2]
         await self._lead.write(Change())  # Each write that those reads saw has now been reported.
         present = [size for size in sizes.values() if size is not None]

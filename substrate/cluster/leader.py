@@ -179,7 +179,7 @@ class Leader:
         )
         recovery = self._recovery = Recovery(redis, scheduler, repository, guard.tokens.load)
         new_check = partial(Check, scheduler, repository, redis, factory, backups, collection, image_catalog)
-        self._quotas = Quotas(redis, scheduler, ledger)
+        self._quotas = Quotas(redis, scheduler, ledger, factory.stored_bytes)
         proxies = self.proxies = Proxies(hub, secrets, actors.calls_by_tier, ray_nodes)
         shared = guard, actors, scheduler
         self.previews = Previews(seals := Seals(key), scheduler.get_by_id)
@@ -191,12 +191,12 @@ class Leader:
             JobMethods(*shared, repository),
             EntryMethods(*shared),
             PreviewMethods(*shared, seals, settings.preview_base(router_port)),
-            ImageMethods(*shared, image_catalog),
-            CommitMethods(*shared, image_catalog),
+            ImageMethods(*shared, image_catalog, self._quotas),
+            CommitMethods(*shared, image_catalog, self._quotas),
             ProcessMethods(*shared),
             calls := CallMethods(*shared, sessions, python_calls),
             SpawnMethods(*shared, calls),
-            ResourceMethods(*shared, factory, secrets, dialer),
+            ResourceMethods(*shared, factory, secrets, dialer, self._quotas),
             QuotaMethods(*shared, self._quotas, ledger.totals),
             TraceMethods(*shared, tracing.reader),
             StoreMethods(
@@ -218,6 +218,7 @@ class Leader:
             recovery.run,
             images.keep_evicting,
             held.run,
+            self._quotas.keep_recounting,
             *tracing.loops,
             partial(tracing.retention.keep_collecting, collection.refusal),
         )

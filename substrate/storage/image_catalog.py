@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, suppress
 import msgspec
 from redis.asyncio import Redis
 
+from snapshot import Corrupt
 from substrate.errors import ImageError, InvalidArgument, NotFound
 from substrate.images import Image, ImageCache, built_in
 from substrate.images.manifest import DEFAULT_PATH, ImageConfig, Layer, Manifest
@@ -101,6 +102,16 @@ class ImageCatalog:
         if not named or named.digest != image.digest:
             await self.names.put(atespace, name, named := NamedImage(image.digest, time.time()))
         return named
+
+    async def stored_bytes(self, atespace: str) -> int:
+        """The unpacked size of the layers of its named images and cached steps, each counted once."""
+        digests = {named.digest for _, _, named in await self.names.list(atespace)}
+        digests |= {step.digest for _, _, step in await self._steps.list(atespace)}
+        layers: set[Layer] = set()
+        for digest in digests:
+            with suppress(Corrupt):  # It has gone meanwhile, or `ax check` reports it.
+                layers.update(found.layers if (found := await self.images.manifest(digest)) else ())
+        return sum(layer.size for layer in layers)
 
     async def keep_step(self, atespace: str, key: str, image: Image) -> None:
         await self._steps.put(atespace, check_key(key), Step(image.digest, time.time()))

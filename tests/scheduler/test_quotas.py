@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from scheduler import NoCapacity, Quota, QuotaExceeded, State, Timeout
+from scheduler.leader.stored_quotas import ALWAYS_KEPT
 from tests.scheduler.fakes.clock import now, virtual_time, wall
 from tests.scheduler.fakes.records import Connection
 from tests.scheduler.fakes.world import MIB, cluster
@@ -157,13 +158,37 @@ async def test_past_its_storage_an_atespace_saves_and_wakes_but_creates_nothing(
         await world.write(id, turn)
         await scheduler.checkpoint(id)
         await scheduler.suspend(id)
-    assert (await scheduler.quota_use("default"))[0].storage == world.records.actors[id].held_bytes >= 1
+    assert (await scheduler.quota_use("default"))[0].storage == world.records.actors[id].stored_bytes >= 1
     for attempt in (world.create("b"), scheduler.fork(id, ["c"])):
         with pytest.raises(QuotaExceeded, match="a quota of 1 bytes of storage, and uses"):
             await attempt
     assert await world.write(id) == (0, 1) and world.state(id) is State.RUNNING
     await scheduler.delete(id)
     await world.create("b")
+
+
+@virtual_time
+async def test_checkpoints_and_what_is_stored_besides_actors_count_as_storage():
+    async def used():
+        return (await scheduler.quota_use("default"))[0].storage
+
+    async def checkpoint(turn):
+        await world.write(id, turn)
+        return await scheduler.checkpoint(id)
+
+    world, scheduler = await cluster(8)
+    id = await world.create("a")
+    scheduler.set_quota("default", Quota(storage=1 << 40, other_storage=1 << 40))
+    kept = [await checkpoint(turn) for turn in range(ALWAYS_KEPT)]
+    size = world.records.actors[id].held_bytes
+    assert await used() == ALWAYS_KEPT * size > 0
+    with pytest.raises(QuotaExceeded, match="of storage"):
+        await checkpoint("one too many")
+    await scheduler.suspend(id)
+    assert await used() == (ALWAYS_KEPT + 1) * size
+    await scheduler.drop_checkpoint(id, kept[0])
+    await scheduler.rollback(id, kept[1])
+    assert await used() == (ALWAYS_KEPT - 1) * size
 
 
 def test_a_decision_costs_the_same_however_many_actors_run_and_wait():

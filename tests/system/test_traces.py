@@ -169,6 +169,32 @@ def test_quotas_queue_running_work_and_refuse_the_rest(client, ax):
     assert client.quota() is None and client.create()
 
 
+def test_templates_and_images_count_as_storage(client, ax):
+    def used():
+        return client.quota().used.storage
+
+    client.set_quota(storage="10Gi")
+    control, spec = ax.session.control, pb.ActorSpec(for_image=True)
+    made = control.CreateActor(pb.CreateActorRequest(atespace=client.atespace, name="box", spec=spec))
+    box, commit = (
+        client.get("box"),
+        pb.CommitRequest(actor=pb.Ref(atespace=client.atespace, id=made.id, name="box")),
+    )
+    box.exec(["sh", "-c", "head -c 1000000 /dev/zero > /layer"])
+    layers = control.CommitActor(commit, timeout=None).size
+    box.suspend()
+    held = box.info().held_bytes
+    box.save_template("saved")
+    assert used() == layers + 2 * held and layers > 1_000_000
+    client.set_quota(storage=used())
+    for refused in (client.create, lambda: box.save_template("more"), lambda: control.CommitActor(commit)):
+        with pytest.raises(substrate.QuotaExceeded, match="of storage"):
+            refused()
+    client.delete_template("saved")
+    assert client.create() and used() == layers + held
+    client.set_quota(storage=None)
+
+
 def test_a_task_says_that_it_waits_for_the_quota_and_then_runs(client, ax):
     client.set_quota(running=0)
     ax("apply", "-f", "-", input=task("a", "true"))

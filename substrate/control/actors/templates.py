@@ -31,6 +31,7 @@ class Golden(msgspec.Struct):
     needs_timer_wakes: bool = msgspec.field(name="needs_turns")  # As it is stored.
     secrets: bytes = b""  # The fingerprint of the secrets in its RAM.
     saved: bool = False  # It is of a prepared actor, so no boot gives the same state.
+    held_bytes: int = 0
 
 
 class StoredTemplate(msgspec.Struct):
@@ -172,6 +173,12 @@ class ActorFactory:
     async def list_templates(self, atespace: str | None) -> list[pb.Template]:
         return [_shown(stored) for _, _, stored in await self._table.list(atespace)]
 
+    async def stored_bytes(self, atespace: str) -> int:
+        """The size of the atespace's golden snapshots and images."""
+        rows = await self._table.list(atespace)
+        goldens = sum(stored.golden.held_bytes for _, _, stored in rows if stored.golden)
+        return goldens + await self._images.stored_bytes(atespace)
+
     async def golden_holders(self) -> dict[str, str]:
         """`atespace/name` of each golden template, by the holder of its pin."""
         rows = await self._table.list(None)
@@ -207,7 +214,9 @@ class ActorFactory:
     async def _pin(self, actor: Actor, secrets: bytes = b"", *, saved: bool = False) -> Golden:
         assert actor.snapshot
         await self._scheduler.pin(holder := HOLDER_PREFIX + token_hex(10), actor.snapshot)
-        return Golden(holder, actor.snapshot, actor.ram_needs, actor.needs_timer_wakes, secrets, saved)
+        return Golden(
+            holder, actor.snapshot, actor.ram_needs, actor.needs_timer_wakes, secrets, saved, actor.held_bytes
+        )
 
     async def _drop_golden(self, stored: StoredTemplate) -> None:
         if stored.golden:

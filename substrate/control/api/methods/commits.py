@@ -7,6 +7,7 @@ import posixpath
 from dataclasses import dataclass
 from typing import IO
 
+from substrate.control.actors.quotas import Quotas
 from substrate.control.api.methods.base import Context, Methods
 from substrate.control.api.methods.images import show_image
 from substrate.control.streams.processes import read_output, start_request
@@ -29,11 +30,13 @@ BUFFER_BYTES, COMPLAINT_BYTES = 4 << 20, 1000
 @dataclass
 class CommitMethods(Methods):
     catalog: ImageCatalog
+    quotas: Quotas
 
     async def CommitActor(self, request: pb.CommitRequest, context: Context) -> pb.Image:
         actor = await self.allowed_actor(context, request.actor)
         if not (spec := pb.ActorSpec.FromString(actor.spec)).for_image:
             raise InvalidArgument(f"actor {actor} was not created with for_image, so it cannot be committed")
+        await self.quotas.require_storage(actor.atespace)
         command = [EXPORT_CHANGES, *WRITTEN_AT_BOOT, *map(_absolute, request.exclude)]
         export = pb.StartProcessRequest(command=command, cwd="/", user="0:0", env=CLEARED_VARIABLES)
         start, cache = start_request("exec", export), ImageCache()
@@ -42,7 +45,9 @@ class CommitMethods(Methods):
                 async with self.stream_into(context, actor, request.actor, start, pin=True) as stream:
                     await _receive(stream, file, cache.limits)
             layer = await self.catalog.images.put_layer(scratch / "layer")
-        return show_image(await self.catalog.derive(actor.atespace, spec.image_digest, [layer]))
+        image = await self.catalog.derive(actor.atespace, spec.image_digest, [layer])
+        await self.quotas.recount(actor.atespace)
+        return show_image(image)
 
 
 async def _receive(stream: Stream, file: IO[bytes], limits: Limits) -> None:

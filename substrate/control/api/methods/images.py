@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from substrate.control.actors.quotas import Quotas
 from substrate.control.api.methods.base import Context, Methods
 from substrate.errors import InvalidArgument
 from substrate.images import Image
@@ -23,6 +24,7 @@ MAX_CONFIG_BYTES = 512 << 10
 @dataclass
 class ImageMethods(Methods):
     catalog: ImageCatalog
+    quotas: Quotas
 
     async def ResolveImage(self, request: pb.ImageRequest, context: Context) -> pb.Image:
         is_own = image_names.is_internal(request.reference)
@@ -72,6 +74,7 @@ class ImageMethods(Methods):
     async def DeleteImage(self, request: pb.Ref, context: Context) -> pb.Empty:
         atespace = self.allowed_atespace(context, request.atespace)
         await self.catalog.names.remove(atespace, image_names.parse_new_name(request.name))
+        await self.quotas.recount(atespace)
         return pb.Empty()
 
     async def _show_named(self, atespace: str, name: str, named: NamedImage) -> pb.Image:

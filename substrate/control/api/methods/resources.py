@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from dataclasses import dataclass
 
+from substrate.control.actors.quotas import Quotas
 from substrate.control.actors.templates import ActorFactory
 from substrate.control.api.methods.base import Context, Methods
 from substrate.control.auth.tenancy import WHOLE_CLUSTER
@@ -27,15 +28,17 @@ class ResourceMethods(Methods):
     factory: ActorFactory
     secrets: Secrets
     dialer: Dialer
+    quotas: Quotas
 
     async def CreateTemplate(self, request: pb.Template, context: Context) -> pb.Template:
         request.atespace = self.allowed_atespace(context, request.atespace)
         self.guard.caller_of(context).vet(request.spec)
-        return await asyncio.shield(self.factory.create_template(request))
+        return await self.quotas.counting(request.atespace, self.factory.create_template(request))
 
     async def SaveTemplate(self, request: pb.SaveTemplateRequest, context: Context) -> pb.Template:
         actor = await self.allowed_actor(context, request.actor)
-        return await asyncio.shield(self.factory.save_template(actor, request))
+        await self.quotas.require_storage(actor.atespace)
+        return await self.quotas.counting(actor.atespace, self.factory.save_template(actor, request))
 
     async def GetTemplate(self, request: pb.Ref, context: Context) -> pb.Template:
         return await self.factory.get_template(*self._allowed_name(context, request))
@@ -46,7 +49,8 @@ class ResourceMethods(Methods):
         return pb.TemplateList(templates=[each for each in templates if wanted <= dict(each.labels).items()])
 
     async def DeleteTemplate(self, request: pb.Ref, context: Context) -> pb.Empty:
-        await asyncio.shield(self.factory.delete_template(*self._allowed_name(context, request)))
+        atespace, name = self._allowed_name(context, request)
+        await self.quotas.counting(atespace, self.factory.delete_template(atespace, name))
         return pb.Empty()
 
     async def PutSecret(self, request: pb.Secret, context: Context) -> pb.SecretInfo:
