@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 UV := .tools/bin/uv
 
-.PHONY: install demo test quick lint bench generate lock
+.PHONY: install demo test setup quick lint bench generate lock
 
 install: $(INSTALLED)
 
@@ -11,9 +11,12 @@ demo: $(INSTALLED)
 	$(BIN)/ax demo
 
 test: export AX_RUNSC := $(or $(AX_RUNSC),debian)
-test: lint
-	$(BIN)/ax setup
+test: $(INSTALLED)
+	$(MAKE) --jobs 2 --no-print-directory lint setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+setup: $(INSTALLED)
+	$(BIN)/ax setup
 
 quick: $(INSTALLED)
 	$(BIN)/pytest --quiet tests/docs/test_links.py tests/ax_api/resources tests/substrate/model tests/scheduler \

@@ -35,9 +35,9 @@ ORDER = (
     "deploy",
     "bench",
     "ax_api",
-    "substrate",
-    "snapshot",
     "scheduler",
+    "snapshot",
+    "substrate",
     "fuzz",
 )
 
