@@ -7,16 +7,15 @@ import ipaddress
 import select
 import socket
 import struct
-from collections import deque
 from contextlib import suppress
-from typing import Protocol
+from typing import Protocol, cast
 
 from substrate.errors import ConnectionLost
-from substrate.system.background import Background
 
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 _READ_AHEAD = 128 * 1024
+_LARGE_READ = 384 * 1024  # For a reader that is waiting. The last read from the socket may go beyond it.
 _HANGUP_POLL_SECONDS = 1.0
 _LINGER_SECONDS = 30.0
 _KEEPALIVE = ((socket.TCP_KEEPIDLE, 60), (socket.TCP_KEEPINTVL, 15), (socket.TCP_KEEPCNT, 4))
@@ -48,45 +47,86 @@ def tune(transport: asyncio.BaseTransport) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
-class SocketStream:
-    """A `ByteStream` on a socket. It reads ahead, so `ended` is set even while nobody is reading."""
+class SocketStream(asyncio.Protocol):
+    """A `ByteStream` on a socket. It reads ahead, so `ended` is set even while nobody is reading.
+
+    It takes over from `reader`, which would copy each byte three times, and need a task to read ahead.
+    """
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        tune(writer.transport)
-        loop = asyncio.get_running_loop()
-        self.ended: asyncio.Future[None] = loop.create_future()  # The peer will send no more.
-        self.broken: asyncio.Future[None] = loop.create_future()  # Nor will it receive.
-        self._writer = writer
+        self._writer, self._transport = writer, cast(asyncio.Transport, writer.transport)
+        tune(self._transport)
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[None] = self._loop.create_future()  # The peer will send no more.
+        self.broken: asyncio.Future[None] = self._loop.create_future()  # Nor will it receive.
         self._socket = writer.get_extra_info("socket")
-        self._pieces: deque[bytes] = deque()
+        self._pieces: list[bytes] = []
         self._buffered = 0
         self._arrived = asyncio.Event()
-        self._taken = asyncio.Event()
-        self._reading = Background().start(self._read_ahead(reader))
-
-    async def _read_ahead(self, reader: asyncio.StreamReader) -> None:
-        try:
-            while data := await reader.read(_READ_AHEAD):
-                self._pieces.append(data)
-                self._buffered += len(data)
-                self._arrived.set()
-                while self._buffered >= _READ_AHEAD:
-                    await self._wait_for_room()
-        except OSError:
+        self._is_awaited = self._is_paused = self._is_complete = False
+        self._hangup_check: asyncio.TimerHandle | None = None
+        self._reads = 0
+        if not self._transport.is_closing():
+            self._writers_protocol = self._transport.get_protocol()
+            self._transport.set_protocol(self)
+            self._transport.resume_reading()
+            if not self._transport.can_write_eof():
+                # When its socket ends, TLS drops what it has not decrypted. So it must pause when we do.
+                self._transport.set_read_buffer_limits(high=1, low=0)  # type: ignore[attr-defined]
+        # asyncio has no public way to ask what a reader holds without waiting.
+        if early := bytes(reader._buffer):  # type: ignore[attr-defined]
+            self.data_received(early)
+        if reader._eof:  # type: ignore[attr-defined]
+            self._complete()
+        elif self._transport.is_closing():
             self.reset("the peer reset the connection")
-        finally:
-            _resolve(self.ended)
-            self._arrived.set()
 
-    async def _wait_for_room(self) -> None:
-        self._taken.clear()
-        try:
-            async with asyncio.timeout(_HANGUP_POLL_SECONDS):
-                await self._taken.wait()
-        except TimeoutError:
-            # The event loop does not watch a socket that it has stopped reading.
-            if self._writer.is_closing() or self._peer_hung_up():
+    def data_received(self, data: bytes) -> None:
+        self._pieces.append(data)
+        self._buffered += len(data)
+        self._arrived.set()
+        if self._buffered >= (_LARGE_READ if self._is_awaited else _READ_AHEAD):
+            self._set_paused(True)
+
+    def eof_received(self) -> bool | None:
+        self._complete()
+        return cast(asyncio.Protocol, self._writers_protocol).eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._writers_protocol.connection_lost(exc)
+        if exc and not self._is_complete:
+            self.reset("the peer reset the connection")
+        self._complete()
+
+    def pause_writing(self) -> None:
+        self._writers_protocol.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._writers_protocol.resume_writing()
+
+    def _complete(self) -> None:
+        self._is_complete = True
+        _resolve(self.ended)
+        self._arrived.set()
+
+    def _set_paused(self, paused: bool) -> None:
+        if paused != self._is_paused and not self._is_complete:
+            self._is_paused = paused
+            self._transport.pause_reading() if paused else self._transport.resume_reading()
+            if paused and not self._hangup_check:
+                self._check_hangup_later()
+
+    def _check_hangup_later(self) -> None:
+        self._hangup_check = self._loop.call_later(_HANGUP_POLL_SECONDS, self._check_hangup, self._reads)
+
+    def _check_hangup(self, reads_before: int) -> None:
+        """The event loop does not watch a socket that it has stopped reading."""
+        self._hangup_check = None
+        if self._is_paused and not self.ended.done():
+            if self._reads == reads_before and (self._writer.is_closing() or self._peer_hung_up()):
                 _resolve(self.ended)
+            else:
+                self._check_hangup_later()
 
     @property
     def is_local(self) -> bool:
@@ -100,21 +140,24 @@ class SocketStream:
         return bool(poller.poll(0))
 
     async def read(self) -> bytes:
-        while not self.broken.done():
-            if self._pieces:
-                data = self._pieces.popleft()
-                self._buffered -= len(data)
-                self._taken.set()
-                return data
-            if self._reading.done():
-                return b""
+        while not self._pieces and not self._is_complete:
             self._arrived.clear()
-            await self._arrived.wait()
-        raise ConnectionLost("the connection was reset")
+            self._is_awaited = True
+            try:
+                await self._arrived.wait()
+            finally:
+                self._is_awaited = False
+        if self.broken.done():
+            raise ConnectionLost("the connection was reset")
+        data, self._pieces, self._buffered = b"".join(self._pieces), [], 0
+        self._reads += 1
+        self._set_paused(False)
+        return data
 
     def unread(self, data: bytes) -> None:
-        self._pieces.appendleft(data)
-        self._buffered += len(data)
+        if data:
+            self._pieces.insert(0, data)
+            self._buffered += len(data)
 
     async def write(self, data: bytes) -> None:
         if self._writer.is_closing():
@@ -141,10 +184,8 @@ class SocketStream:
             with suppress(OSError):  # Without this the peer would see an ordinary end.
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._writer.transport.abort()
-        self._reading.cancel()
         _resolve(self.broken)
-        _resolve(self.ended)
-        self._arrived.set()
+        self._complete()
 
     async def close(self, *, peer_is_sending: bool = False, seconds: float | None = None) -> None:
         """Close gracefully. Unread input is drained first, or a reset could overtake what was written."""
