@@ -82,7 +82,7 @@ async def _copy(stream: Stream, sock: socket.socket) -> bool:
             pass  # The program may still have a reply to give.
 
     inward = loop.Task(deliver())
-    try:
+    try:  # gVisor's sockets have TCP_NODELAY from the start.
         while data := await descriptors.read(sock.fileno()):
             await stream.write(data)
         ended_first = delivered
