@@ -126,7 +126,7 @@ INTERFACES: dict[str, Interface] = {"`resume`": by_resume, "a request": by_reque
 async def fill(redis: Redis, workers: SimulatedWorkers, size: Size, parked: int) -> None:
     """Leave full workers and parked actors for the server to take over, which is quicker than making them."""
     spec = pb.ActorSpec(sandbox_class="gvisor", command=["server"], port=8080).SerializeToString()
-    actors = []
+    actors: list[Actor] = []
 
     def add(**fields: Any) -> Actor:
         id, snapshot = secrets.token_hex(8), secrets.token_hex(8)

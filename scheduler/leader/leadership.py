@@ -56,7 +56,7 @@ class Leadership:
         self._callers: dict[asyncio.Future[Any], None] = {}
         self._unwritten: list[tuple[Change, asyncio.Future[Outcome]]] = []
         self._writable = asyncio.Event()
-        self._gathering: asyncio.Event | None = None
+        self._gathered: asyncio.Event | None = None
 
     def new_id(self) -> str:
         return base64.b32encode(self.random.randbytes(10)).decode().lower()
@@ -212,17 +212,12 @@ class Leadership:
 
     async def gather(self) -> None:
         """Wait for at most `batch_delay`. All who wait go on together, so that they share round trips."""
-
-        def end() -> None:
-            self._gathering = None
-            gathering.set()
-
         if not (delay := self.batch_delay):
             return
-        if (gathering := self._gathering) is None:
-            gathering = self._gathering = asyncio.Event()
-            asyncio.get_running_loop().call_later(delay, end)
-        await gathering.wait()
+        if self._gathered is None or self._gathered.is_set():
+            self._gathered = asyncio.Event()
+            asyncio.get_running_loop().call_later(delay, self._gathered.set)
+        await self._gathered.wait()
 
     # Writes
 
