@@ -11,15 +11,21 @@ from .paths import ACTOR_ID, FOLDER
 
 class Identity:
     def __init__(self) -> None:
-        self._shown = b""
+        self._shown, self._memory = b"", 0
 
     def show(self, actor: str) -> None:
         """Write the id in place and at once, for programs that hold the file open, map it or watch it."""
         if (line := f"{actor}\n".encode()) == self._shown:
             return
         with suppress(OSError):  # Root in the sandbox may have put something in its way.
-            os.makedirs(FOLDER, 0o755, exist_ok=True)
-            with open(os.open(ACTOR_ID, os.O_WRONLY | os.O_CREAT, 0o444), "wb", buffering=0) as file:
-                file.write(line)
+            if not os.path.isdir(FOLDER):
+                os.makedirs(FOLDER, 0o755, exist_ok=True)
+            file = os.open(ACTOR_ID, os.O_WRONLY | os.O_CREAT, 0o444)
+            try:
+                os.write(file, line)
+            finally:
+                os.close(file)
             self._shown = line
-            limits.show_memory()
+            if (memory := limits.memory()) != self._memory:  # A clone may have a new limit.
+                limits.show_memory(memory)
+                self._memory = memory

@@ -12,9 +12,12 @@ FOLDER = "/sys/fs/cgroup"
 PERIOD_MICROSECONDS = 100_000
 
 
-def show_memory() -> None:
-    """Show the memory limit, which runsc reports as the machine's size. A clone may have a new one."""
-    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def memory() -> int:
+    """The memory limit, which runsc reports as the machine's size."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def show_memory(limit: int) -> None:
     _write({"memory.max": limit, "memory/memory.limit_in_bytes": limit})
 
 

@@ -8,21 +8,13 @@ from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from substrate.provision.gvisor import KNOWN_RELEASE, Runsc
-from substrate.worker.sandbox import SandboxError
 from substrate.worker.sandbox.gvisor.addresses import OUTSIDE_LINK, ipv6_addresses, store_ipv6_addresses
-from substrate.worker.sandbox.gvisor.runsc import (
-    COMMAND_SECONDS,
-    NAME,
-    TRANSFER_SECONDS,
-    Container,
-    parse_error,
-)
+from substrate.worker.sandbox.gvisor.runsc import NAME, TRANSFER_SECONDS, Container
 
 CURRENT_VERSION = "20260714"
 IMAGE_FILES = ("checkpoint.img", "pages_meta.img", "pages.img")
@@ -44,7 +36,7 @@ class SocketContainer(Container):
 
     async def start(self) -> None:
         await self._set_up_loopback()
-        await self._call("containerManager.StartRoot", NAME)
+        await self.call("containerManager.StartRoot", NAME)
 
     async def restore(self, ram_dir: Path) -> None:
         self.ipv6_addresses = ipv6_addresses(self.ipv6_addresses, ram_dir)
@@ -53,10 +45,10 @@ class SocketContainer(Container):
         await self._transfer("containerManager.Restore", options, ram_dir, "rb")
 
     async def pause(self) -> None:
-        await self._call("containerManager.Pause", None)
+        await self.call("containerManager.Pause", None)
 
     async def resume(self) -> None:
-        await self._call("containerManager.Resume", None)
+        await self.call("containerManager.Resume", None)
 
     async def checkpoint(self, ram_dir: Path) -> None:
         options = {"metadata": {"compression": "none"}, "have_pages_file": True, "Resume": True}
@@ -64,7 +56,7 @@ class SocketContainer(Container):
         store_ipv6_addresses(self.ipv6_addresses, ram_dir)
 
     async def _set_up_loopback(self) -> None:
-        await self._call("Network.CreateLinksAndRoutes", {"LoopbackLinks": [self._loopback()]})
+        await self.call("Network.CreateLinksAndRoutes", {"LoopbackLinks": [self._loopback()]})
 
     def _loopback(self, *more: object) -> dict[str, Any]:
         ipv6 = [{"Address": address, "PrefixLen": 128} for address in self.ipv6_addresses]
@@ -73,20 +65,7 @@ class SocketContainer(Container):
     async def _transfer(self, method: str, options: dict[str, Any], ram_dir: Path, mode: str) -> None:
         with ExitStack() as stack:
             files = [stack.enter_context(open(ram_dir / name, mode, buffering=0)) for name in IMAGE_FILES]
-            await self._call(method, options, [file.fileno() for file in files], TRANSFER_SECONDS)
-
-    async def _call(
-        self, method: str, argument: object, files: Sequence[int] = (), deadline: float = COMMAND_SECONDS
-    ) -> None:
-        verb = method.rpartition(".")[2].lower()
-        try:
-            problem = await self._ask(method, argument, files, deadline)
-        except TimeoutError:
-            raise SandboxError(f"runsc {verb} did not finish within {deadline} s") from None
-        except OSError as error:
-            raise SandboxError(f"runsc {verb} failed: {error}") from None
-        if problem:
-            raise parse_error(verb, problem)
+            await self.call(method, options, [file.fileno() for file in files], TRANSFER_SECONDS)
 
 
 class CurrentContainer(SocketContainer):
@@ -98,7 +77,7 @@ class CurrentContainer(SocketContainer):
     async def add_outside_addresses(self) -> None:
         # On one link. With two, about one restore in eight fails to route a local connection, and closes it.
         link = self._loopback(*OUTSIDE_LINK["Addresses"])
-        await self._call("containerManager.SetNetworkArgs", {"LoopbackLinks": [link]})
+        await self.call("containerManager.SetNetworkArgs", {"LoopbackLinks": [link]})
 
     async def restore(self, ram_dir: Path) -> None:
         if (size := (ram_dir / "pages.img").stat().st_size) > BACKGROUND_BYTES:
@@ -107,7 +86,7 @@ class CurrentContainer(SocketContainer):
 
     async def wait_for_pages(self) -> None:
         """Wait for `bytes_loaded_later`, as a checkpoint does by itself. A freeze can hold it up for ever."""
-        await self._call("containerManager.WaitRestore", None, deadline=math.inf)
+        await self.call("containerManager.WaitRestore", None, deadline=math.inf)
 
     async def _set_up_loopback(self) -> None:
         """Send the link again if the actor has IPv6 addresses, which were unknown when it was first sent."""

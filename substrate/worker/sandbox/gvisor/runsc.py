@@ -110,10 +110,24 @@ class Container:
         """Write the RAM image. Requires `pause`. Without --leave-running, a failure kills the sandbox."""
         await self._run("checkpoint", "--leave-running", "--compression=none", "--image-path", ram_dir)
 
+    async def call(
+        self, method: str, argument: object, files: Sequence[int] = (), deadline: float = COMMAND_SECONDS
+    ) -> None:
+        """Make a call on the sandbox's control socket."""
+        verb = method.rpartition(".")[2].lower()
+        try:
+            problem = await self._ask(method, argument, files, deadline)
+        except TimeoutError:
+            raise SandboxError(f"runsc {verb} did not finish within {deadline} s") from None
+        except OSError as error:
+            raise SandboxError(f"runsc {verb} failed: {error}") from None
+        if problem:
+            raise parse_error(verb, problem)
+
     async def _ask(
         self, method: str, argument: object, files: Sequence[int] = (), deadline: float = COMMAND_SECONDS
     ) -> Any:
-        """Make a call on the sandbox's control socket. Returns the text of its error, if it fails."""
+        """Returns the text of the call's error, if it fails."""
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
             sock.connect(str(self._short_folder / f"runsc-{NAME}.sock"))
             socket.send_fds(sock, [json.dumps({"method": method, "arg": argument}).encode()], files)
