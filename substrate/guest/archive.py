@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 MISSING = 2
 BLOCK = 512
 STREAM_BUFFER = 1 << 16
-_PIECE = 1 << 18
+_PIECE, _PIPE_BYTES = 1 << 18, 1 << 20
 _NAME_FIELD, _NUMBER_LIMIT = 100, 8**11
 _SPECIAL = {stat.S_IFIFO: b"6", stat.S_IFCHR: b"3", stat.S_IFBLK: b"4"}
+
+Owner = tuple[int, int]
 
 
 def pack(path: str, name: str, *, special: bool = True) -> Iterator[bytes]:
@@ -154,53 +156,66 @@ def unpack(folder: str) -> None:
 
 def _write_plain_files(archive: TarFile, folder: str) -> Iterator[TarInfo]:
     """Write the plain files of folders that `tarfile` has checked and made, and yield the other members."""
+    from itertools import groupby
+
     checked: set[str] = set()
     os.umask(umask := os.umask(0))
-    for member in archive:
+    owner = (0, os.getgid()) if os.geteuid() == 0 else None
+
+    def checked_parent(member: TarInfo) -> str | None:
         parent, _, leaf = member.name.rpartition("/")
-        if member.isreg() and parent in checked and leaf not in ("", ".", ".."):
-            file, is_new = _open_to_write(f"{folder}/{member.name}", member.mode & 0o777)
-            try:
-                write_content(archive, member, file)
-                if not is_new or member.mode & umask:
-                    _set_owner_and_mode(file, member.mode & 0o777)
-            finally:
-                os.close(file)
+        return parent if member.isreg() and parent in checked and leaf not in ("", ".", "..") else None
+
+    for parent, members in groupby(archive, checked_parent):
+        if parent is None:
+            for member in members:
+                yield member
+                if member.issym() or member.islnk():  # A checked name may now lead elsewhere.
+                    checked.clear()
+                else:
+                    checked.add(member.name if member.isdir() else member.name.rpartition("/")[0])
             continue
-        yield member
-        if member.issym() or member.islnk():  # A checked name may now lead elsewhere.
-            checked.clear()
-        else:
-            checked.add(member.name if member.isdir() else parent)
+        opened = os.open(f"{folder}/{parent}", os.O_PATH)  # gVisor would check a path again for each file.
+        try:
+            for member in members:
+                _write_file(archive, member, opened, umask, owner)
+        except OSError as error:
+            error.filename = f"{folder}/{member.name}"
+            raise
+        finally:
+            os.close(opened)
 
 
-def _open_to_write(path: str, mode: int) -> tuple[int, bool]:
-    """Also says whether the file is new. An older one is written in place, unless it is any kind of link."""
+def _write_file(archive: TarFile, member: TarInfo, folder: int, umask: int, owner: Owner | None) -> None:
+    mode = member.mode & 0o777
+    file, old = _open_to_write(folder, member.name.rpartition("/")[2], mode)
     try:
-        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), True
+        write_content(archive, member, file)
+        try:
+            if owner and old and owner != (old.st_uid, old.st_gid):
+                os.fchown(file, *owner)
+            if mode != (stat.S_IMODE(old.st_mode) if old else mode & ~umask):
+                os.fchmod(file, mode)
+        except PermissionError:
+            return  # Another user's file, which we may only write.
+    finally:
+        os.close(file)
+
+
+def _open_to_write(folder: int, name: str, mode: int) -> tuple[int, os.stat_result | None]:
+    """Also gives an older file's status. That is written in place, unless it is any kind of link."""
+    try:
+        return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder), None
     except FileExistsError:
-        if not _is_link(path):
-            return os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW), False
-    os.unlink(path)
-    return _open_to_write(path, mode)
+        if not _is_link(old := os.lstat(name, dir_fd=folder)):
+            return os.open(name, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW, dir_fd=folder), old
+    os.unlink(name, dir_fd=folder)
+    return _open_to_write(folder, name, mode)
 
 
-def _is_link(path: str) -> bool:
-    """Whether writing to this name would change what another name holds."""
-    try:
-        status = os.lstat(path)
-    except OSError:
-        return False
+def _is_link(status: os.stat_result) -> bool:
+    """Whether writing to its name would change what another name holds."""
     return stat.S_ISLNK(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_nlink > 1)
-
-
-def _set_owner_and_mode(file: int, mode: int) -> None:
-    try:
-        if os.geteuid() == 0:
-            os.fchown(file, 0, os.getgid())
-        os.fchmod(file, mode)
-    except PermissionError:
-        return  # Another user's file, which we may only write.
 
 
 def _as_ours(member: TarInfo, folder: str) -> TarInfo:
@@ -209,7 +224,8 @@ def _as_ours(member: TarInfo, folder: str) -> TarInfo:
     parent = tar_filter(member.replace(name=os.path.dirname(member.name.rstrip("/"))), folder)
     earlier = os.path.join(folder, parent.name, os.path.basename(member.name))
     is_own_link = member.islnk() and member.linkname == member.name
-    if _is_link(earlier) and not (member.isdir() or is_own_link):  # It is replaced, wherever it leads.
+    is_link = os.path.lexists(earlier) and _is_link(os.lstat(earlier))
+    if is_link and not (member.isdir() or is_own_link):  # It is replaced, wherever it leads.
         os.unlink(earlier)
     elif member.islnk() and not is_own_link and os.path.isfile(earlier):
         os.unlink(earlier)  # Or `tarfile` would look back in the stream for the content.
@@ -217,7 +233,18 @@ def _as_ours(member: TarInfo, folder: str) -> TarInfo:
     return checked.replace(mode=member.mode & 0o777, uid=os.getuid(), gid=os.getgid(), uname="", gname="")
 
 
+def _widen_pipe(descriptor: int) -> None:
+    """With more room, this program and the guest wait for each other less often."""
+    import fcntl
+
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    except OSError:
+        return
+
+
 def main(action: str, path: str) -> None:
+    _widen_pipe(1 if action == "pack" else 0)
     try:
         if action == "pack":
             os.stat(path)
