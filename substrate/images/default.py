@@ -6,6 +6,7 @@ import platform
 import shutil
 import stat
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from substrate.errors import SetupError
@@ -15,7 +16,7 @@ from substrate.images.tree import Change, Node, Tree
 from substrate.provision import conda
 
 # Raise this with any change to what the image holds, so that caches build it again.
-RECIPE = 2
+RECIPE = 3
 SOURCE = f"default {RECIPE}"  # Its name in the cache.
 
 PYTHON = "python3.13"  # The guest calls this version's private `_posixsubprocess.fork_exec`.
@@ -54,7 +55,6 @@ UNWANTED_FILES = """
 """
 GLIBC_PARTS = {
     "lib64/*": "lib",
-    "usr/lib64/locale/C.utf8": "lib/locale",
     "usr/bin/getconf": "bin",
     "usr/bin/getent": "bin",
     "usr/bin/ldd": "bin",
@@ -112,7 +112,9 @@ def build(scratch: Path) -> Tree:
     # Installed files are hard links into the package cache: replace them, never edit them.
     _strip(usr)
     _add_glibc(usr)
+    _add_locale(root)
     _prune(usr)
+    _quicken_imports(usr)
     _compile_python(root)
     (root / "etc").mkdir()
     for name, content in ETC.items():
@@ -149,6 +151,21 @@ def _add_glibc(usr: Path) -> None:
         (usr / folder).mkdir(exist_ok=True)
         for path in list(sysroot.glob(pattern)):
             path.rename(usr / folder / path.name)
+
+
+def _add_locale(root: Path) -> None:
+    """As one archive. Loading it from its twelve files takes half of a small program's system calls."""
+    sysroot = next(root.glob("usr/*-conda-*/sysroot"))
+    (root / "usr/lib/locale").mkdir(exist_ok=True)
+    localedef = [*runtime_command(str(root))[:-1], sysroot / "usr/bin/localedef", f"--prefix={root}"]
+    _run([*localedef, "--add-to-archive", sysroot / "usr/lib64/locale/C.utf8"])
+
+
+def _quicken_imports(usr: Path) -> None:
+    module = usr / "lib" / PYTHON / "encodings/__init__.py"
+    text = module.read_text() + "\n" + Path(__file__).with_name("quick_imports.py").read_text()
+    module.unlink()
+    module.write_text(text)
 
 
 def _prune(usr: Path) -> None:
@@ -190,7 +207,7 @@ def _node(path: Path) -> Node:
     return Node(stat.S_IFREG | mode, mtime=MTIME, source=path, size=info.st_size)
 
 
-def _run(command: list[str | Path]) -> None:
+def _run(command: Sequence[str | Path]) -> None:
     done = subprocess.run(command, env={}, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise SetupError(

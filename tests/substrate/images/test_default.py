@@ -96,6 +96,21 @@ def test_the_runtime_runs_on_the_host_from_bytecode(image):
     assert all(line.endswith(".pyc'") for line in loaded)
 
 
+def test_bytecode_of_any_size_is_read_whole_and_without_a_file_object(image, tmp_path):
+    contents = [os.urandom(size) for size in (0, 1, 1 << 16, 200_000)]
+    for content in contents:
+        (tmp_path / f"{len(content)}.pyc").write_bytes(content)
+    program = """if True:
+        import _io, sys
+        from importlib.machinery import SourceFileLoader
+        _io.open_code = _io.FileIO = None
+        sys.stdout.buffer.writelines(SourceFileLoader("", "").get_data(path) for path in sys.argv[1:])
+    """
+    paths = [tmp_path / f"{len(content)}.pyc" for content in contents]
+    command = [*runtime_command(str(image.rootfs)), "-I", "-S", "-B", "-c", program, *paths]
+    assert subprocess.check_output(command) == b"".join(contents)
+
+
 def test_no_program_lost_a_library_to_pruning(image):
     loader = runtime_command(str(image.rootfs))[:-1]
     usr = image.rootfs / "usr"
