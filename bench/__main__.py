@@ -25,7 +25,7 @@ from bench.seaweed import seaweed
 from substrate.provision.cache import cache_dir, remove_tree
 
 BENCHMARKS = (
-    *("traffic", "capacity", "evictions", "create", "imports", "layers", "client"),
+    *("traffic", "capacity", "evictions", "create", "imports", "layers", "client", "transfers"),
     *("small_server", "large_heap", "forks", "command", "tasks", "workspaces", "agents", "python_class"),
     *("swe", "e2b_api", "harnesses", "interpreter", "real_agents", "users"),
     *("egress", "relay", "activations", "failover"),
