@@ -23,22 +23,25 @@ WORDS, WORD_SECONDS = 5, 0.1
 PROGRAM = f"""
 import http.client, itertools, json, os, socket, urllib.parse
 url = urllib.parse.urlsplit(os.environ["ANTHROPIC_BASE_URL"])
-client = socket.create_server(("127.0.0.1", {PORT})).accept()[0]
-name = client.recv(9999).split()[1][1:].decode()
+listener = socket.create_server(("127.0.0.1", {PORT}))
+while not (request := (client := listener.accept()[0]).recv(9999)):
+    pass
+name = request.split()[1][1:].decode()
 client.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\n")
 word = ""
 try:
     for number in itertools.takewhile(lambda _: word != "{LAST}", itertools.count()):
         asked = [dict(role="user", content=f"{{name}}.{{number}}")]
-        body = json.dumps(dict(messages=asked, max_tokens=99, stream=True))
+        body = json.dumps(dict(model="m", messages=asked, max_tokens=99, stream=True))
         line = http.client.HTTPConnection(url.netloc)
         line.request("POST", url.path + "/v1/messages", body)
         if (reply := line.getresponse()).status != 200:
             raise OSError(reply.read())
-        for event in reply:
+        while b"message_stop" not in (event := next(reply)):
             if b"text_delta" in event:
                 word = json.loads(event[5:])["delta"]["text"].strip()
                 client.sendall(word.encode() + b"\\n")
+        reply.read()
         line.close()
 except Exception as error:
     client.sendall(repr(error).encode() + b"\\n")

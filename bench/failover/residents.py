@@ -33,9 +33,9 @@ def count(caller):
             pass
 listener = socket.create_server(("127.0.0.1", {PORT}))
 while caller := listener.accept()[0]:
-    path = caller.recv(9999).split()[1]
-    caller.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\n")
-    threading.Thread(target=count, args=[caller]).start() if path == b"/count" else caller.close()
+    if request := caller.recv(9999):
+        caller.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\n")
+    threading.Thread(target=count, args=[caller]).start() if b" /count " in request else caller.close()
 """
 
 
