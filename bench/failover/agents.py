@@ -12,6 +12,7 @@ from random import Random
 
 from ax_api.demo.fake_provider import Answer, Call
 from bench.chaos.history import Violation
+from bench.chaos.subject import PATIENCE_SECONDS
 from bench.failover.requests import Dial, get
 from substrate.client.blocking import Client
 from substrate.proto import control_pb2 as pb
@@ -78,10 +79,12 @@ class Agents:
         route = pb.ModelRoute(name="m", provider="anthropic", model="m", base_url=provider_url, secret=secret)
         access = pb.Access(models=[route], max_tokens=1_000_000)
         spec = pb.ActorSpec(command=["python3", "-S", "-c", PROGRAM], port=PORT, access=access)
+        spec.start_timeout = PATIENCE_SECONDS
         with client.endpoint.channel() as channel:
-            for name in self._names:
-                request = pb.CreateActorRequest(atespace=client.atespace, name=name, spec=spec)
-                ControlStub(channel).CreateActor(request, metadata=client.endpoint.metadata)
+            template = pb.Template(atespace=client.atespace, name="agent", spec=spec, golden=True)
+            ControlStub(channel).CreateTemplate(template, metadata=client.endpoint.metadata)
+        for name in self._names:
+            client.create(name, template="agent")
 
     def start(self, routers: Sequence[Dial], token: str) -> None:
         threads = ThreadPoolExecutor(len(self._names))
