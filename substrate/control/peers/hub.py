@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from types import NoneType
@@ -24,7 +23,6 @@ from substrate.storage import keys
 from substrate.system.background import Background, is_cancelled
 
 BEAT_SECONDS, PUBLISH_SECONDS = 0.25, 2
-SETTLING_SECONDS = 3  # Into a term. By then every peer that is alive has found the new leader.
 _UNSHARED_EVENTS = ("frozen", "usage")
 
 
@@ -59,27 +57,27 @@ class PeerHub:
         }
         self._watchers: dict[str, set[Rpc]] = {}
         self._watched: dict[Rpc, set[str]] = {}
-        self._settled_at, self._has_stopped = float("inf"), False
+        self._has_stopped = False
         self._background = Background()
 
     async def start(self, host: str) -> None:
         """Listen on `host`, and publish the address. Requires that this server leads."""
+        await self._roster.awaited()  # Before any can link.
         tls = link_tls(self._key, host, dialled=False)
         server = await asyncio.get_running_loop().create_server(self._accept, host, 0, ssl=tls)
         self._background.keep_running(self._keep_beating).add_done_callback(lambda _: server.close())
         self.address = f"{host}:{server.sockets[0].getsockname()[1]}"
         self._background.keep_running(self._keep_publishing)
-        self._settled_at = time.monotonic() + SETTLING_SECONDS
 
     async def stop(self) -> None:
         self._has_stopped = True
         await self._background.cancel()
 
-    def holders(self, actor_id: str) -> list[str] | None:
-        """The peers that may hold connections for an actor. None while some may have yet to find us."""
-        if time.monotonic() < self._settled_at:
+    async def holders(self, actor_id: str) -> list[str] | None:
+        """The peers that may hold connections for an actor, if known. Actors wake before we have started."""
+        if (awaited := await self._roster.awaited()) is None:
             return None
-        return [self.names[peer] for peer in self._watchers.get(actor_id, ())]
+        return [*awaited, *(self.names[peer] for peer in self._watchers.get(actor_id, ()))]
 
     def broadcast(self, method: str, *arguments: object) -> None:
         for peer in self.names:

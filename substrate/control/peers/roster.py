@@ -43,11 +43,21 @@ class Roster:
         self._redis: Any = redis
         self._present = present
         self._missing_since: dict[str, float] = {}
+        self._awaited: set[str] | None = None
         self._writing = asyncio.Lock()
+
+    async def awaited(self) -> set[str] | None:
+        """The peers from before this term that may yet link. None if Redis has yet to say."""
+        if self._awaited is None:
+            async with _if_redis_answers():
+                await self._read()
+        return self._awaited
 
     async def admit(self, name: str) -> None:
         """List a peer that has linked, since it may have been struck off."""
         self._missing_since.pop(name, None)
+        if self._awaited:
+            self._awaited.discard(name)
         async with _if_redis_answers(), self._writing:
             await self._redis.sadd(keys.PEERS, name)
 
@@ -56,8 +66,7 @@ class Roster:
 
     async def is_anyone_missing(self) -> bool:
         """Whether a peer is neither present nor cut off. Raises if Redis does not answer."""
-        listed = {name.decode() for name in await self._redis.smembers(keys.PEERS)}
-        missing, now = listed.difference(self._present), time.monotonic()
+        missing, now = await self._read(), time.monotonic()
         self._missing_since = {name: self._missing_since.get(name, now) for name in missing}
         return len(self._cut_off()) < len(missing)
 
@@ -66,6 +75,12 @@ class Roster:
             await self.is_anyone_missing()
             if cut_off := self._cut_off():
                 await self._redis.srem(keys.PEERS, *cut_off)
+
+    async def _read(self) -> set[str]:
+        """The listed peers that are not present."""
+        missing = {name.decode() for name in await self._redis.smembers(keys.PEERS)}.difference(self._present)
+        self._awaited = missing.intersection(missing if self._awaited is None else self._awaited)
+        return missing
 
     def _cut_off(self) -> list[str]:
         oldest = time.monotonic() - leader_link.CUT_OFF_SECONDS

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from types import NoneType
@@ -48,7 +48,7 @@ class Fleet:
     log_followers: LogFollowers
     # Gets the reason for the save that failed, or None for a wake.
     on_failure: Callable[[Reason | None, BaseException], None]
-    holders: Callable[[str], list[str] | None] = lambda _: None  # See `PeerHub.holders`.
+    holders: Callable[[str], Awaitable[list[str] | None]]  # See `PeerHub.holders`.
 
     async def start(self, launch: Launch) -> Started:
         actor = await self.scheduler.get_by_id(launch.activation_id.actor)
@@ -65,7 +65,7 @@ class Fleet:
             )
         link = await self.links.get(launch.activation_id.worker)
         try:
-            woken = await link.call(messages.Start(launch, self.holders(actor.id)), messages.Woken)
+            woken = await link.call(messages.Start(launch, await self.holders(actor.id)), messages.Woken)
         except Failed as error:
             self.on_failure(None, error)
             raise

@@ -19,7 +19,7 @@ async def test_a_sandbox_that_is_lost_while_it_boots_is_gone_for_the_reason_that
         sessions.lose(activation_id, reason)
         await stream.read()
 
-    fleet = Fleet(scheduler, links, sessions, SimpleNamespace(prepare=prepare), None, None, None)
+    fleet = Fleet(scheduler, links, sessions, SimpleNamespace(prepare=prepare), None, None, None, AsyncMock())
     with pytest.raises(Gone) as raised:
         await fleet.start(SimpleNamespace(activation_id=activation_id, spec=b"", incarnation=1))
     assert str(raised.value) == reason
