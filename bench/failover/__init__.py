@@ -40,7 +40,6 @@ def run(bench: Bench) -> None:
             residents = Residents(client, site, token)
             agents = Agents(client, provider.url, count, model)
         agents.start([partial(node.dial, PROXY_PORT) for node in site.nodes], token)
-        retry(agents.all_have_asked, "every agent has made a model call")
 
         def step(name: str, node: Node | None, action: Callable[[], None]) -> None:
             with residents.in_use(but=node) as waits:

@@ -8,11 +8,12 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from random import Random
 
 from ax_api.demo.fake_provider import Answer, Call
 from bench.chaos.history import Violation
-from bench.chaos.subject import PATIENCE_SECONDS
+from bench.chaos.subject import PATIENCE_SECONDS, retry
 from bench.failover.requests import Dial, get
 from substrate.client.blocking import Client
 from substrate.proto import control_pb2 as pb
@@ -87,14 +88,17 @@ class Agents:
             client.create(name, template="agent")
 
     def start(self, routers: Sequence[Dial], token: str) -> None:
+        """Returns once each has made its first model call."""
         threads = ThreadPoolExecutor(len(self._names))
         for name, dial in zip(self._names, itertools.cycle(routers)):
             self._streams[name] = threads.submit(_read_stream, dial, token, name)
         threads.shutdown(wait=False)
+        for name in self._names:
+            retry(partial(self._has_asked, name), f"{name} has made a model call")
 
-    def all_have_asked(self) -> bool:
+    def _has_asked(self, name: str) -> bool:
         self.require_no_problem()
-        return {f"{name}.0" for name in self._names} <= set(self._model.prompts)
+        return f"{name}.0" in self._model.prompts
 
     def require_no_problem(self) -> None:
         for stream in self._streams.values():
