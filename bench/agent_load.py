@@ -119,15 +119,22 @@ def search(
     agents: Callable[[int], Sequence[Agent]], plan: Plan, alone: Point, step: float, fitting: int, most: int
 ) -> Curves:
     """Measure more and more agents, until a point fails. Pauses are in proportion to `step` seconds."""
+
+    def point(count: int, idle: float) -> Point:
+        chosen = agents(count)
+        for agent in chosen:  # Or one that the point before left stored would count against this one.
+            agent.step()
+        return measure(chosen, step * idle / (1 - idle), plan.seconds, plan.cores)
+
     curves = []
     for idle in plan.idle_shares:
         points: list[Point] = []
         # Start where steps alone would take a fifth of the cores, or where memory is full if that is sooner.
         for count in counts(min(fitting, math.ceil(plan.cores / 5 / (1 - idle))), most):
-            points.append(measure(agents(count), step * idle / (1 - idle), plan.seconds, plan.cores))
+            points.append(point(count, idle))
             if not points[-1].passes(alone):
                 break
         if not points[0].passes(alone) and (half := points[0].agents // 2) > 1:
-            points.insert(0, measure(agents(half), step * idle / (1 - idle), plan.seconds, plan.cores))
+            points.insert(0, point(half, idle))
         curves.append(points)
     return Curves(alone, curves, fitting)

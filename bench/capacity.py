@@ -43,22 +43,24 @@ def ours(bench: Bench, plan: Plan, theirs: Curves) -> Curves:
         raise RuntimeError(
             f"the cluster itself takes {own / MIB:.0f} MiB, which leaves too little for agents"
         )
-    everyone: list[Agent] = []
+    everyone: list[tuple[Actor, Agent]] = []
     with (
         bench.cluster(memory=memory, **settings) as (_, client),
         ThreadPoolExecutor(plan.cores) as threads,
         sampled(lambda: memory_outside(bench.s3.pid), 1) as used,
     ):
 
-        def start(_: int) -> Agent:
+        def start(_: int) -> tuple[Actor, Agent]:
             actor = client.create(template="agent", labels={"bench": "capacity"})
             agent = Agent(partial(request_step, actor))
             agent.step()
-            return agent
+            return actor, agent
 
         def agents(count: int) -> list[Agent]:
+            while len(everyone) > count:
+                everyone.pop()[0].delete()
             everyone.extend(threads.map(start, range(len(everyone), count)))
-            return everyone[:count]
+            return [agent for _, agent in everyone]
 
         alone = measure_alone(agents(1)[0], plan)
         curves = search(agents, plan, alone, theirs.alone.p50, theirs.fitting, plan.most)
