@@ -79,19 +79,21 @@ class Capture:
         async with self.permits.sandbox.permit(self.cost(), self.sandbox.watch_progress()):
             size = self.sandbox.memory() + self.sandbox.root_bytes()
             await make_room(self.snapshots, 2 * size + SAVE_HEADROOM, size + SAVE_HEADROOM)
+            ram_dir = self.checkout.new_ram_dir()
+            if self.reason is Reason.CHECKPOINT and not self._has_begun:
+                await self.sandbox.prepare_save(ram_dir)
             self.lap("queue")
             if not self._has_begun:  # While it queued, it went on serving or stayed frozen.
                 self._has_begun = True
                 await self.apply(BeginCapture())
             try:
-                return await self._write()
+                return await self._write(ram_dir)
             except SandboxError as error:
                 if isinstance(error, Unsaveable) or self.snapshots.free_bytes() < SAVE_HEADROOM:
                     raise
                 raise Unsaveable(str(error)) from error  # Unless it has died, which resuming it finds out.
 
-    async def _write(self) -> tuple[Status, Path]:
-        ram_dir = self.checkout.new_ram_dir()
+    async def _write(self, ram_dir: Path) -> tuple[Status, Path]:
         status = await ask_guest(self.channel, frames.BARRIER)
         if self.reason is Reason.IDLE and status.needs_timer_wakes:
             raise Busy("it may be waiting for a timer")

@@ -44,6 +44,9 @@ class Sandbox(Protocol):
 
     channel: socket.socket  # To the guest. Its end means that the sandbox has ended.
 
+    async def prepare_save(self, ram_dir: Path) -> None:
+        """Do what will shorten the pause of a `save` to the same folder. It runs on meanwhile."""
+
     async def save(self, ram_dir: Path) -> None:
         """Stop every process and write the RAM image. Requires a permit. After an error, `proceed` works."""
 

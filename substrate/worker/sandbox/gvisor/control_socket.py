@@ -6,18 +6,22 @@ gVisor and may change, which is why a build is adopted only after `self_test`.
 
 from __future__ import annotations
 
+import asyncio
 import base64
+import io
 import math
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from substrate.provision.gvisor import KNOWN_RELEASE, Runsc
+from substrate.worker.sandbox.gvisor import pages_file
 from substrate.worker.sandbox.gvisor.addresses import OUTSIDE_LINK, ipv6_addresses, store_ipv6_addresses
 from substrate.worker.sandbox.gvisor.runsc import NAME, TRANSFER_SECONDS, Container
 
 CURRENT_VERSION = "20260714"
-IMAGE_FILES = ("checkpoint.img", "pages_meta.img", "pages.img")
+IMAGE_FILES = ("checkpoint.img", "pages_meta.img", pages_file.NAME)
 BACKGROUND_BYTES = 32 << 20  # Fewer pages are loaded by the time that gVisor's own state is.
 LOOPBACK = {
     "Name": "lo",
@@ -42,7 +46,7 @@ class SocketContainer(Container):
         self.ipv6_addresses = ipv6_addresses(self.ipv6_addresses, ram_dir)
         await self._set_up_loopback()
         options = {"HavePagesFile": True, "Background": self.bytes_loaded_later > 0}
-        await self._transfer("containerManager.Restore", options, ram_dir, "rb")
+        await self._transfer("containerManager.Restore", options, ram_dir, os.O_RDONLY)
 
     async def pause(self) -> None:
         await self.call("containerManager.Pause", None)
@@ -50,9 +54,12 @@ class SocketContainer(Container):
     async def resume(self) -> None:
         await self.call("containerManager.Resume", None)
 
+    async def prepare_checkpoint(self, ram_dir: Path, size: int) -> None:
+        await asyncio.to_thread(pages_file.preallocate, ram_dir, size)
+
     async def checkpoint(self, ram_dir: Path) -> None:
         options = {"metadata": {"compression": "none"}, "have_pages_file": True, "Resume": True}
-        await self._transfer("containerManager.Checkpoint", options, ram_dir, "x+b")
+        await self._transfer("containerManager.Checkpoint", options, ram_dir, os.O_RDWR | os.O_CREAT)
         store_ipv6_addresses(self.ipv6_addresses, ram_dir)
 
     async def _set_up_loopback(self) -> None:
@@ -62,9 +69,11 @@ class SocketContainer(Container):
         ipv6 = [{"Address": address, "PrefixLen": 128} for address in self.ipv6_addresses]
         return LOOPBACK | {"Addresses": [*LOOPBACK["Addresses"], *more, *ipv6]}
 
-    async def _transfer(self, method: str, options: dict[str, Any], ram_dir: Path, mode: str) -> None:
+    async def _transfer(self, method: str, options: dict[str, Any], ram_dir: Path, flags: int) -> None:
         with ExitStack() as stack:
-            files = [stack.enter_context(open(ram_dir / name, mode, buffering=0)) for name in IMAGE_FILES]
+            files = [
+                stack.enter_context(io.FileIO(os.open(ram_dir / name, flags, 0o666))) for name in IMAGE_FILES
+            ]
             await self.call(method, options, [file.fileno() for file in files], TRANSFER_SECONDS)
 
 
@@ -80,7 +89,7 @@ class CurrentContainer(SocketContainer):
         await self.call("containerManager.SetNetworkArgs", {"LoopbackLinks": [link]})
 
     async def restore(self, ram_dir: Path) -> None:
-        if (size := (ram_dir / "pages.img").stat().st_size) > BACKGROUND_BYTES:
+        if (size := pages_file.size(ram_dir)) > BACKGROUND_BYTES:
             self.bytes_loaded_later = size
         await super().restore(ram_dir)
 

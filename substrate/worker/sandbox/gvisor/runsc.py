@@ -106,6 +106,9 @@ class Container:
     async def resume(self) -> None:
         await self._run("resume")
 
+    async def prepare_checkpoint(self, ram_dir: Path, size: int) -> None:
+        """Make ready for about `size` bytes of pages. The command line needs an empty folder."""
+
     async def checkpoint(self, ram_dir: Path) -> None:
         """Write the RAM image. Requires `pause`. Without --leave-running, a failure kills the sandbox."""
         await self._run("checkpoint", "--leave-running", "--compression=none", "--image-path", ram_dir)

@@ -20,7 +20,7 @@ from substrate.system.background import Background
 from substrate.worker.sandbox import HoldsDeletedFiles, SandboxError, Unsaveable, mounts, process_tree
 from substrate.worker.sandbox.admission import Admission, image_bytes
 from substrate.worker.sandbox.cgroups import CpuLimits, lower_priority
-from substrate.worker.sandbox.gvisor import defects, deleted_files, filestores
+from substrate.worker.sandbox.gvisor import defects, deleted_files, filestores, pages_file
 from substrate.worker.sandbox.gvisor.control_socket import CurrentContainer
 from substrate.worker.sandbox.gvisor.freezer import Freezer
 from substrate.worker.sandbox.gvisor.kernel_memory import KernelMemory
@@ -54,7 +54,8 @@ class GvisorSandbox:
         self._memory_file: str | None = None
         self._filestores: frozenset[str] = frozenset()
         self._kernel_memory = KernelMemory(lambda: private_memory(self._tree.root))
-        self._paused = self._confined = False
+        self._paused = self._confined = self._preparing = False
+        self._saved_bytes = 0  # The pages of the last image that it was saved to or restored from.
         self._renames: Renames | None = None
         self._loading_bytes = 0  # Its pages, for as long as some are still being loaded.
         self._background = Background()
@@ -131,6 +132,15 @@ class GvisorSandbox:
                 )
                 self._background.start(self._finish_loading(self._container, permit.pop_all()))
 
+    async def prepare_save(self, ram_dir: Path) -> None:
+        if self._saved_bytes >= pages_file.LEAST_PREALLOCATED:
+            expected = min(self._saved_bytes, self._page_bytes() + self.root_bytes())
+            self._preparing = True
+            try:
+                await self._container.prepare_checkpoint(ram_dir, expected)
+            finally:
+                self._preparing = False
+
     async def save(self, ram_dir: Path) -> None:
         if lacks_descriptors(self._tree.root, FREE_DESCRIPTORS):
             raise Unsaveable("it holds as many files open as the node's `ulimit -Hn` allows. Close some")
@@ -146,6 +156,7 @@ class GvisorSandbox:
             ram_dir = await asyncio.to_thread(defects.repair_stored_image, ram_dir, self._slot / "repaired")
         with self._kernel_memory.transfer():
             await self._container.restore(ram_dir)
+        self._saved_bytes = pages_file.size(ram_dir)
 
     async def _finish_loading(self, container: CurrentContainer, permit: AsyncExitStack) -> None:
         """Hold the permit until the pages are in or the sandbox ends, as it does if one cannot be read."""
@@ -164,6 +175,7 @@ class GvisorSandbox:
                 await self._container.checkpoint(ram_dir)
         except DeletedFilesError:
             raise self._refusal_over_deleted_files() from None
+        self._saved_bytes = pages_file.size(ram_dir)
         if self.layout.has_filestores:
             filestores.record_memory(ram_dir, self.memory())
 
@@ -193,13 +205,12 @@ class GvisorSandbox:
         return self._tree.runnable()
 
     def watch_progress(self) -> Callable[[], bool]:
-        return self._tree.watch_progress()
+        has_worked = self._tree.watch_progress()
+        return lambda: has_worked() or self._preparing
 
     def memory(self) -> int:
         with suppress(OSError):
-            self._memory_file = self._memory_file or find_memory_file(self._tree.root)
-            if self._memory_file:
-                pages = max(os.stat(self._memory_file).st_blocks * 512, self._loading_bytes)
+            if pages := self._page_bytes():
                 return pages + self._kernel_memory.charge()
         return 0
 
@@ -246,6 +257,13 @@ class GvisorSandbox:
         if not self._processes:
             raise SandboxError("the sandbox has ended")
         return self._processes
+
+    def _page_bytes(self) -> int:
+        with suppress(OSError):
+            self._memory_file = self._memory_file or find_memory_file(self._tree.root)
+            if self._memory_file:
+                return max(os.stat(self._memory_file).st_blocks * 512, self._loading_bytes)
+        return 0
 
     def _deleted_files(self, *, only_writable: bool = False) -> list[os.stat_result]:
         return process_tree.deleted_files(self._tree.root, self._filestores, only_writable=only_writable)

@@ -22,6 +22,7 @@ from substrate.worker.sandbox import SandboxError, mounts
 from substrate.worker.sandbox.gvisor.control_socket import container_for
 from substrate.worker.sandbox.gvisor.freezer import Freezer
 from substrate.worker.sandbox.gvisor.layout import PYTHON, Layout
+from substrate.worker.sandbox.gvisor.pages_file import LEAST_PREALLOCATED
 from substrate.worker.sandbox.gvisor.runsc import Container
 from substrate.worker.sandbox.process_tree import ProcessTree
 
@@ -65,6 +66,7 @@ async def self_test(build: Runsc, runtime: Path, folder: Path) -> None:
             await asyncio.sleep(FREEZE_SECONDS)
             freezer.thaw()
             await asyncio.sleep(FREEZE_SECONDS)
+        await container.prepare_checkpoint(folder / "ram", LEAST_PREALLOCATED)  # More than it will write.
         await container.pause()
         await container.checkpoint(folder / "ram")
         await container.resume()

@@ -53,6 +53,9 @@ class PythonSandbox:
             self._processes: ProcessTree = await handshake(self.channel, self._output, LOADING)
             self._resources = kept.pop_all()
 
+    async def prepare_save(self, ram_dir: Path) -> None:
+        pass  # Its pause is the guest's pickling.
+
     async def save(self, ram_dir: Path) -> None:
         """Store the state that the guest pickled at the barrier, unless it is unchanged since the wake."""
         self._processes.stop()

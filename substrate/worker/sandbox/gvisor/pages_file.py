@@ -1,0 +1,26 @@
+"""The file of a RAM image that holds the sandbox's pages."""
+
+from __future__ import annotations
+
+import mmap
+from contextlib import suppress
+from pathlib import Path
+
+NAME = "pages.img"
+LEAST_PREALLOCATED = 64 << 20  # Below that, writing pages is a small part of a pause.
+
+
+def size(ram_dir: Path) -> int:
+    return (ram_dir / NAME).stat().st_size
+
+
+def preallocate(ram_dir: Path, expected: int) -> None:
+    """Make the file, as zeros that are in the page cache and not on the disk. It blocks.
+
+    Allocating the page cache is most of the cost of writing a new file, and this needs no pause. If fewer
+    pages are then written, zeros follow them, which no restore reads and no snapshot stores.
+    """
+    length = max(expected - expected % mmap.PAGESIZE, mmap.PAGESIZE)
+    with suppress(OSError), open(ram_dir / NAME, "x+b", buffering=0) as file:  # The save will meet the cause.
+        file.truncate(length)
+        mmap.mmap(file.fileno(), length, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ).close()
