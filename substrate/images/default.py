@@ -157,7 +157,7 @@ def _add_locale(root: Path) -> None:
     """As one archive. Loading it from its twelve files takes half of a small program's system calls."""
     sysroot = next(root.glob("usr/*-conda-*/sysroot"))
     (root / "usr/lib/locale").mkdir(exist_ok=True)
-    localedef = [*runtime_command(str(root))[:-1], sysroot / "usr/bin/localedef", f"--prefix={root}"]
+    localedef = [*runtime_command(str(root))[:-1], f"{sysroot}/usr/bin/localedef", f"--prefix={root}"]
     _run([*localedef, "--add-to-archive", sysroot / "usr/lib64/locale/C.utf8"])
 
 
