@@ -20,6 +20,7 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", GRPC_ENABLE_FORK_SUPPORT="0"
 from bench.chaos.faults import FAULTS
 from bench.chaos.history import Violation
 from bench.chaos.hooks import SABOTAGE
+from bench.chaos.joined_rig import JoinedRig
 from bench.chaos.overload import CALLERS, Overload, Scale
 from bench.chaos.rig import Rig
 from bench.chaos.subject import SUBJECTS
@@ -28,6 +29,7 @@ from bench.seaweed import seaweed
 from substrate.provision.cache import cache_dir, remove_tree
 
 RESULTS = Path(__file__).parents[1] / "results" / "chaos.json"
+DEFAULT_SETUP = ("embedded", "own-redis", "gvisor", "s3")
 CHECK_STORE_EVERY = 10
 LOST_WORKER, LOST_WORKER_SECONDS = ("kill-worker", "stall-worker"), 15
 
@@ -35,8 +37,10 @@ LOST_WORKER, LOST_WORKER_SECONDS = ("kill-worker", "stall-worker"), 15
 def plan(seed: int, count: int, kinds: tuple[str, ...]) -> list[tuple[str, str, str]]:
     """Each fault comes in its share, and meets a step again only after it has met them all."""
     random = Random(seed)
-    steps = [(operation, step) for operation, steps in STEPS.items() for step in steps]
-    rounds = {kind: itertools.cycle(random.sample(steps, len(steps))) for kind in kinds}
+    rounds = {}
+    for kind in kinds:
+        steps = [(each, step) for each in FAULTS[kind].operations or STEPS for step in STEPS[each]]
+        rounds[kind] = itertools.cycle(random.sample(steps, len(steps)))
     deck = [kind for kind in kinds for _ in range(FAULTS[kind].weight)]
     drawn: list[str] = []
     while len(drawn) < count:
@@ -63,50 +67,71 @@ def _scratch_folder(replay: str = "") -> Iterator[Path]:
 @click.option("--sabotage", type=click.Choice(list(SABOTAGE)), help="Plant a bug, to see it caught.")
 @click.option("--actors", default="gvisor", show_default=True, type=click.Choice(list(SUBJECTS)))
 @click.option("--store", default="s3", show_default=True, type=click.Choice(["s3", "directory"]))
+@click.option("--sentinel", is_flag=True, help="Keep the records in Redis under Sentinel.")
+@click.option("--joined", is_flag=True, help="Three nodes in network namespaces, with S3 and Sentinel.")
 def main(
-    faults: int, seed: int, only: tuple[str, ...], sabotage: str | None, actors: str, store: str
+    faults: int,
+    seed: int,
+    only: tuple[str, ...],
+    sabotage: str | None,
+    actors: str,
+    store: str,
+    sentinel: bool,
+    joined: bool,
 ) -> None:
     if click.get_current_context().invoked_subcommand:
         return
-    began, trials, rollbacks = time.monotonic(), plan(seed, faults, only or tuple(FAULTS)), 0
-    slowest: dict[str, float] = {}
+    if joined and store != "s3":
+        raise click.UsageError("a joined cluster needs --store s3")
+    setup = ["joined" if joined else "embedded", "sentinel" if sentinel or joined else "own-redis", actors]
+    for kind in only:
+        if missing := set(FAULTS[kind].needs) - set(setup):
+            raise click.UsageError(f"{kind} needs a run that is {' and '.join(sorted(missing))}")
+    kinds = only or tuple(kind for kind, fault in FAULTS.items() if set(fault.needs) <= set(setup))
+    began, trials = time.monotonic(), plan(seed, faults, kinds)
     with (
         _scratch_folder(f"The seed was {seed}. ") as folder,
         seaweed(folder) if store == "s3" else nullcontext() as s3,
-        Rig(s3, folder, sabotage or "") as rig,
+        JoinedRig(s3, folder, sabotage or "")
+        if s3 and joined
+        else Rig(s3, folder, sabotage or "", sentinel) as rig,
     ):
-        running = Trials(rig, actors)
-        for number, (fault, operation, step) in enumerate(trials, 1):
-            click.echo(
-                f"{number:4} {time.monotonic() - began:5.0f} s  {fault:14}{operation:8}{step:18}",
-                nl=False,
-            )
-            outcome = running.run(fault, operation, step, number)
-            click.echo(
-                f"{'done' if outcome.acknowledged else 'failed':7}"
-                f"rollbacks {outcome.rollbacks}, all answer after {outcome.recovery:.1f} s"
-            )
-            if fault in LOST_WORKER and outcome.recovery > LOST_WORKER_SECONDS:
-                raise Violation(f"service took over {LOST_WORKER_SECONDS} s to return")
-            rollbacks += outcome.rollbacks
-            slowest[fault] = max(slowest.get(fault, 0), round(outcome.recovery, 1))
-            if number % CHECK_STORE_EVERY == 0:
-                running.require_sound_store()
-        running.finish()
-    result = {
-        "seed": seed,
-        "actors": actors,
-        "store": store,
-        "faults": Counter(fault for fault, _, _ in trials),
-        "announced_rollbacks": rollbacks,
-        "slowest_recovery_seconds": slowest,
-        "seconds": round(time.monotonic() - began),
-    }
+        figures = _run(Trials(rig, actors), trials, began)
+    result = {"seed": seed, "setup": [*setup, store], **figures, "seconds": round(time.monotonic() - began)}
     click.echo(f"No violation. {json.dumps(result)}")
     if faults >= 200 and not (only or sabotage):
         RESULTS.parent.mkdir(exist_ok=True)
-        name = "chaos" if (actors, store) == ("gvisor", "s3") else f"chaos-{actors}-{store}"
+        name = "-".join(["chaos", *(word for word in (*setup, store) if word not in DEFAULT_SETUP)])
         RESULTS.with_stem(name).write_text(json.dumps(result, indent=1) + "\n")
+
+
+def _run(running: Trials, trials: list[tuple[str, str, str]], began: float) -> dict[str, object]:
+    """It prints a line for each fault, so that a run that is cut short still counts."""
+    slowest: dict[str, float] = {}
+    totals: Counter[str] = Counter()
+    for number, (fault, operation, step) in enumerate(trials, 1):
+        click.echo(
+            f"{number:4} {time.monotonic() - began:5.0f} s  {fault:17}{operation:8}{step:18}", nl=False
+        )
+        outcome = running.run(fault, operation, step, number)
+        click.echo(
+            f"{'done' if outcome.acknowledged else 'failed':7}rollbacks {outcome.rollbacks}, "
+            f"connections kept {outcome.kept} ended {outcome.reset}, "
+            f"all answer after {outcome.recovery:.1f} s"
+        )
+        totals.update(
+            announced_rollbacks=outcome.rollbacks,
+            connections_kept=outcome.kept,
+            connections_ended=outcome.reset,
+        )
+        slowest[fault] = max(slowest.get(fault, 0), round(outcome.recovery, 1))
+        if number % CHECK_STORE_EVERY == 0:
+            running.require_sound_store()
+    running.finish()
+    for fault in LOST_WORKER:  # Last, so that a busy machine does not hide what else there is to find.
+        if slowest.get(fault, 0) > LOST_WORKER_SECONDS:
+            raise Violation(f"service took {slowest[fault]} s to return after {fault}")
+    return {"faults": Counter(each[0] for each in trials), **totals, "slowest_recovery_seconds": slowest}
 
 
 @main.command()

@@ -1,8 +1,9 @@
-"""Loaded into a cluster's server and workers from outside, through `sitecustomize`.
+"""Loaded into a cluster's servers, proxies and workers from outside, through `sitecustomize`.
 
 A tripwire holds a process before or after a method while a socket of its name exists, until that socket
 hangs up. A sabotage is a deliberate bug, to show that the checks would notice it. A directory store
-is slow, failing or deaf while a link of the name `STORE_MODE` says so.
+is slow, failing or deaf while a link of the name `STORE_MODE` says so. A proxy and the leader hear nothing of
+each other while a file `CUT_OFF` with the proxy's process id exists.
 """
 
 from __future__ import annotations
@@ -20,7 +21,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-SERVER, WORKER = "ax_api", "substrate.worker"
+SERVER, WORKER, PROXY = "ax_api", "substrate.worker", "substrate.cluster.proxy"
+CUT_OFF = "cut-off-{}"
 STORE_MODE, SLOW_SECONDS = "store-mode", 0.5
 DIRECTORY = "snapshot.stores.directory:DirectoryStore"
 STORES = ("snapshot.stores.s3:S3Store", DIRECTORY)
@@ -52,13 +54,16 @@ TRIPWIRES: dict[str, dict[str, str | list[str]]] = {
 
 
 def install(folder: str, sabotage: str) -> None:
-    role = next((role for role in TRIPWIRES if role in sys.orig_argv), None)
-    if role:
-        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    role = next((role for role in (SERVER, WORKER, PROXY) if role in sys.orig_argv), None)
+    if role and sabotage:
+        SABOTAGE[sabotage](role)
+    if role == PROXY:
+        flag = f"{folder}/{CUT_OFF.format(os.getpid())}"
+        _patch("substrate.net.rpc:Rpc.__init__", functools.partial(_severable, flag))
+    elif role:
         for name in ("put", "get", "delete"):
             _patch(f"{DIRECTORY}.{name}", functools.partial(_spoiled, f"{folder}/{STORE_MODE}"))
-        if sabotage:
-            SABOTAGE[sabotage](role)
         for name, targets in TRIPWIRES[role].items():
             for target in [targets] if isinstance(targets, str) else targets:
                 _patch(
@@ -114,6 +119,38 @@ def _spoiled(link: str, method: Any) -> Any:
     return call
 
 
+def _severable(flag: str, build: Any) -> Any:
+    """The only `Rpc` that a proxy dials is the one to the leader."""
+
+    def call(rpc: Any, *args: Any, dialled: bool) -> None:
+        if dialled:
+            rpc._on_message = _delayed(flag, rpc._on_message)
+        build(rpc, *args, dialled=dialled)
+        if dialled:
+            rpc.link.send = _delayed(flag, rpc.link.send)
+
+    return call
+
+
+def _delayed(flag: str, deliver: Callable[[Any], None]) -> Callable[[Any], None]:
+    """As across a cut cable, messages wait in order until it is mended."""
+    waiting: list[Any] = []
+
+    def flush() -> None:
+        if os.path.exists(flag):
+            asyncio.get_running_loop().call_later(0.1, flush)
+            return
+        while waiting:
+            deliver(waiting.pop(0))
+
+    def take(message: Any) -> None:
+        waiting.append(message)
+        if len(waiting) == 1:
+            flush()
+
+    return take
+
+
 def no_epoch_check(role: str) -> None:
     """Nobody asks whether a copy of an actor is the current one: not its worker, and not the server."""
 
@@ -152,4 +189,10 @@ def pointer_before_data(role: str) -> None:
             _patch(f"{store}.put", lambda put: lambda *args: later.submit(put, *args))
 
 
-SABOTAGE = {bug.__name__: bug for bug in (no_epoch_check, pointer_before_data)}
+def never_cut_off(role: str) -> None:
+    """A proxy that hears nothing from the leader goes on trusting its tokens and rules."""
+    if role == PROXY:
+        _patch("substrate.control.peers.leader_link:LeaderLink.is_cut_off", lambda _: False)
+
+
+SABOTAGE = {bug.__name__: bug for bug in (no_epoch_check, pointer_before_data, never_cut_off)}

@@ -22,9 +22,10 @@ DIRECTORY_DISK = "512m"
 
 
 class RelayedS3:
-    def __init__(self, s3: S3Server) -> None:
+    def __init__(self, s3: S3Server, relay: Relay | None = None) -> None:
+        """With no `relay`, it makes one on loopback."""
         self._s3, address = s3, urlsplit(s3.endpoint)
-        self._relay = Relay(
+        self._relay = relay or Relay(
             socket.create_server(("127.0.0.1", 0)),
             lambda: socket.create_connection((address.hostname, address.port or 0)),
         )

@@ -57,8 +57,10 @@ class Subject:
         self.actor, self.history = actor, history
 
     @classmethod
-    def create(cls, client: Client, name: str) -> Self:
-        return cls(client.create(name, command=["python3", "-S", "-c", PROGRAM], port=PORT), History(name))
+    def create(cls, client: Client, name: str, prologue: str = "") -> Self:
+        """`prologue` runs before the program, in its process."""
+        command = ["python3", "-S", "-c", prologue + PROGRAM]
+        return cls(client.create(name, command=command, port=PORT), History(name))
 
     def call(self, operation: Callable[[], Result]) -> Result:
         try:
@@ -121,7 +123,7 @@ class PythonSubject(Subject):
     _classes = itertools.cycle((TriedWords, Words))
 
     @classmethod
-    def create(cls, client: Client, name: str) -> Self:
+    def create(cls, client: Client, name: str, prologue: str = "") -> Self:
         return cls(client.spawn(next(cls._classes), name=name), History(name))
 
     def try_visit(self, durable: bool = False) -> bool:

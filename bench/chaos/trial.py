@@ -5,17 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import grpc
 import psutil
 
 import substrate
-from bench.chaos.faults import FAULTS, Scene
+from bench.chaos.connections import Connections
+from bench.chaos.edits import Edits
+from bench.chaos.faults import FAULTS
 from bench.chaos.history import Violation
-from bench.chaos.rig import WORKERS, Rig, is_alive, python_processes_of, sandboxes_of, spares_of
+from bench.chaos.lines import PROLOGUE
+from bench.chaos.rig import BaseRig, Router, is_alive, python_processes_of, sandboxes_of, spares_of
+from bench.chaos.scene import Scene
 from bench.chaos.subject import PATIENCE_SECONDS, SUBJECTS, Subject, retry
 from substrate.model.specs import WORKSPACE
 from substrate.proto import control_pb2 as pb
@@ -39,14 +42,16 @@ ACTORS = 3  # With a fork's child, they fill the workers.
 class Outcome:
     acknowledged: bool  # The operation succeeded in spite of the fault.
     rollbacks: int
+    kept: int  # Connections and model calls that outlived the fault.
+    reset: int  # Those that it ended, as it may.
     recovery: float  # Seconds from the fault until every actor had answered again.
 
 
 class Trials:
-    def __init__(self, rig: Rig, sandbox_class: str = "gvisor") -> None:
+    def __init__(self, rig: BaseRig, sandbox_class: str = "gvisor") -> None:
         self._rig, self._client, self._class = rig, rig.client, sandbox_class
-        self._create = SUBJECTS[sandbox_class].create
-        self.subjects = [self._create(rig.client, f"actor-{number}") for number in range(ACTORS)]
+        self._charged: dict[str, range] = {}
+        self.subjects = [self._create(f"actor-{number}") for number in range(ACTORS)]
         self._visit_all()
         for each in self.subjects:  # So that the first fault has something acknowledged to lose.
             each.suspend()
@@ -54,32 +59,47 @@ class Trials:
 
     def run(self, fault: str, operation: str, step: str, number: int = 0) -> Outcome:
         """Raises `Violation`. `number` chooses the actor."""
-        subject = self.subjects[number % ACTORS]
+        subject, *others = self.subjects[number % ACTORS :] + self.subjects[: number % ACTORS]
+        holder = others[0] if operation == "delete" else subject
         subject.visit()
-        worker = next(each for each in self._client.workers() if each.name == subject.actor.info().worker)
+        worker = self._worker_of(subject)
         rollbacks = {each: each.history.rollbacks for each in self.subjects}
-        operate = self._prepare(operation, subject, worker.name)
-        family = self._rig.processes()
+        routers, has_network = self._routers(), self._class == "gvisor"
 
-        with ThreadPoolExecutor(ACTORS + 1) as threads, self._rig.tripwire(step) as reached:
-            operating = threads.submit(_succeeds, operate)
-            with reached() as held:
-                struck = time.monotonic()
-                with FAULTS[fault].strike(Scene(self._rig, worker.pid, operating)):
-                    held.close()
-                    others = [each for each in rollbacks if each is not subject]
-                    visits = [threads.submit(each.visit, durable=each is others[0]) for each in others]
-            acknowledged = operating.result(PATIENCE_SECONDS)
-            for visit in visits:
-                visit.result()
-        if operation == "delete":
-            self._replace_deleted(subject, acknowledged)
-            del rollbacks[subject]
-        self._visit_all()
-        recovery = time.monotonic() - struck
+        with ExitStack() as cleanup:
+            edits = cleanup.enter_context(Edits(self._rig, routers, others[1].actor if has_network else None))
+            connections = cleanup.enter_context(Connections(self._rig, routers, self._charged))
+            if has_network:
+                connections.open(holder.actor, self._worker_of(holder))
+            operate = self._prepare(operation, subject, worker.name)
+            family = self._rig.processes()
 
-        if fault.endswith("-store"):  # Before the next suspend replaces a snapshot that was never written.
-            self.require_sound_store()
+            with ThreadPoolExecutor(ACTORS + 1) as threads, self._rig.tripwire(step) as reached:
+                operating = threads.submit(_succeeds, operate)
+                with reached() as held:
+                    scene = Scene(self._rig, worker, [subject, *others], operating, edits, number)
+                    with FAULTS[fault].strike(scene):
+                        held.close()
+                        connections.use(answer_call=number % 2 == 1)
+                        scene.meanwhile += [threads.submit(edits.make_and_try, scene.is_excused)]
+                        scene.meanwhile += [threads.submit(each.visit, each is others[0]) for each in others]
+                acknowledged = operating.result(PATIENCE_SECONDS)
+                for each_one in scene.meanwhile:
+                    each_one.result()
+            if operation == "delete":
+                self._replace_deleted(subject, acknowledged)
+                del rollbacks[subject]
+            self._visit_all()
+            recovery = time.monotonic() - scene.struck_at
+
+            if fault.endswith(
+                "-store"
+            ):  # Before the next suspend replaces a snapshot that was never written.
+                self.require_sound_store()
+            kept, reset = connections.judge(scene, holder.history.rollbacks > rollbacks[holder])
+        self._await_workers()
+        edits.require_in_force(self._routers())
+
         self._remove_children()
         retry(subject.suspend if subject in self.subjects else lambda: True, "it can be suspended")
         self._visit_all()
@@ -88,9 +108,8 @@ class Trials:
             raise Violation(f"{losers[0].actor.name} lost unsaved work: {losers[0].actor.events()}")
         for each in losers:
             _require_announced(each)
-        self._await_workers()
         self._require_tidy(family)
-        return Outcome(acknowledged, len(losers), recovery)
+        return Outcome(acknowledged, len(losers), kept, reset, recovery)
 
     def recover(self) -> None:
         """After a fault that was not one of `run`'s."""
@@ -110,9 +129,25 @@ class Trials:
             raise Violation(f"{len(left)} packs outlived every actor, such as {min(left)}")
 
     def require_sound_store(self) -> None:
-        for result in self._rig.control.Check(pb.CheckRequest(read_data=True), metadata=self._rig.metadata):
+        for result in self._rig.call("Check", pb.CheckRequest(read_data=True)):
             if result.HasField("damage"):
                 raise Violation(f"the store is damaged: {result.damage.affects}: {result.damage.problem}")
+
+    def _create(self, name: str) -> Subject:
+        subject = SUBJECTS[self._class].create(self._client, name, PROLOGUE)
+        if self._class == "gvisor":
+            Connections.prepare(self._rig, subject.actor)
+        return subject
+
+    def _routers(self) -> list[Router]:
+        return retry(self._rig.routers, "every server and proxy is back, and no other is left")
+
+    def _worker_of(self, subject: Subject) -> pb.Worker:
+        def find() -> list[pb.Worker]:
+            name = subject.actor.info().worker or subject.call(subject.actor.resume).worker
+            return [each for each in self._client.workers() if each.name == name]
+
+        return retry(find, f"{subject.actor.name} is on a worker")[0]
 
     def _prepare(self, operation: str, subject: Subject, worker: str) -> Callable[[], object]:
         match operation:
@@ -136,7 +171,7 @@ class Trials:
         return leave_garbage_and_collect
 
     def _collect(self) -> None:
-        collected = self._rig.control.Collect(pb.CollectRequest(), metadata=self._rig.metadata)
+        collected = self._rig.call("Collect", pb.CollectRequest())
         if collected.refused:
             raise Violation(f"collection has stopped: {collected.refused}")
 
@@ -157,7 +192,7 @@ class Trials:
             return False
 
         retry(is_gone, "the delete is finished")
-        fresh = retry(lambda: self._create(self._client, subject.actor.name), "its name is free")
+        fresh = retry(lambda: self._create(subject.actor.name), "its name is free")
         self.subjects[self.subjects.index(subject)] = fresh
 
     def _remove_children(self) -> None:
@@ -170,7 +205,7 @@ class Trials:
     def _await_workers(self) -> None:
         def all_are_back() -> bool:
             workers = self._client.workers()
-            return len(workers) == WORKERS and all(psutil.pid_exists(each.pid) for each in workers)
+            return len(workers) == self._rig.workers and all(psutil.pid_exists(each.pid) for each in workers)
 
         retry(all_are_back, "every worker is back")
 
@@ -195,7 +230,7 @@ class Trials:
         def no_process_is_left() -> bool:
             strays = set(earlier) - set(self._rig.processes())
             workers = self._rig.processes("substrate.worker")  # Each is `unshare`, a shell and Python.
-            return not any(map(is_alive, strays)) and len(workers) == 3 * WORKERS
+            return not any(map(is_alive, strays)) and len(workers) == 3 * self._rig.workers
 
         for check in (nothing_is_in_between, no_sandbox_is_left, no_process_is_left):
             retry(check, check.__name__.replace("_", " "))
@@ -206,7 +241,7 @@ def _succeeds(operate: Callable[[], object]) -> bool:
         operate()
     except substrate.Corrupt as error:
         raise Violation(f"a snapshot is damaged: {error}") from error
-    except (substrate.Error, grpc.RpcError):
+    except substrate.Error:
         return False
     return True
 

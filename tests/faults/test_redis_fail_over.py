@@ -5,9 +5,9 @@ from contextlib import suppress
 import pytest
 
 import substrate
+from bench.sentinel import Replicated
 from tests.support.cluster import Cluster
 from tests.support.programs import eventually
-from tests.support.sentinel import Replicated
 
 
 def test_lost_writes_hold_the_cluster_and_actors_that_went_back_say_so(tmp_path):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 from redis.exceptions import ConnectionError, ResponseError
 
+from bench.sentinel import Replicated
 from scheduler import RedisRecords, WorkerLease
 from scheduler.errors import Deposed
 from scheduler.fleet import WorkerInfo
@@ -19,7 +20,7 @@ from substrate.storage.backend import connect_redis, redis_address
 from substrate.storage.catalog import RedisCatalog
 from substrate.storage.sentinels import View, choose
 from tests.snapshot.rig import KEY, Rig
-from tests.support.sentinel import Replicated
+from tests.support.certificates import write_certificate
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +68,8 @@ def test_only_a_majority_that_sees_the_primary_lets_writes_skip_a_replica():
 
 
 async def test_over_tls_a_fail_over_keeps_every_acknowledged_write(tmp_path):
-    with Replicated(tmp_path, tls=True) as servers:
+    write_certificate(certificate := tmp_path / "certificate.pem")
+    with Replicated(tmp_path, certificate=certificate) as servers:
         for wrong, right, cause in (
             ("watch%26word", "x", "sentinel_password"),
             ("/ax?", "/other?", "watches no primary of that name"),
