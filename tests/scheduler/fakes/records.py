@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from functools import partial
 
 from scheduler import State, Unavailable
 from scheduler.errors import Deposed
@@ -181,18 +182,17 @@ class Connection:
         self.calls = Counter()
 
     def __getattr__(self, name):
-        method, world = getattr(self.world.records, name), self.world
+        return partial(self.call, getattr(self.world.records, name))
 
-        async def travel():
-            await asyncio.sleep(world.random.uniform(0.0001, 0.001))
-            if now() < max(self.cut_until, world.redis_down_until) or world.loses_message():
-                raise Unavailable("Redis is unavailable: connection lost")
+    async def call(self, method, *args):
+        self.calls[method.__name__] += 1
+        await self._travel()
+        answer = await method(*args)
+        await self._travel()
+        return answer
 
-        async def call(*args):
-            self.calls[name] += 1
-            await travel()
-            answer = await method(*args)
-            await travel()
-            return answer
-
-        return call
+    async def _travel(self):
+        world = self.world
+        await asyncio.sleep(world.random.uniform(0.0001, 0.001))
+        if now() < max(self.cut_until, world.redis_down_until) or world.loses_message():
+            raise Unavailable("Redis is unavailable: connection lost")

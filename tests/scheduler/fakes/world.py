@@ -52,6 +52,8 @@ class FakeFleet:
 
 
 class World:
+    worker_class = FakeWorker
+
     def __init__(self, seed=0, **policy):
         self.random = Random(seed)
         self.policy = Policy(**policy)
@@ -94,7 +96,7 @@ class World:
         info = WorkerInfo(
             id, name, node or name, 1, "", slots, memory, frozenset(offers), max_residents=max_residents
         )
-        worker = self.workers[info.id] = FakeWorker(self, info)
+        worker = self.workers[info.id] = self.worker_class(self, info)
         self.spawn(worker.keep_lease())
         self.spawn(worker.keep_ticking())
         return worker

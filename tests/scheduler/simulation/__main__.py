@@ -5,6 +5,7 @@ import contextlib
 import sys
 
 from tests.scheduler.simulation.load import Load
+from tests.scheduler.simulation.proxies import WithProxies
 from tests.scheduler.simulation.quotas import WithQuotas
 from tests.scheduler.simulation.run import Simulation, simulate
 from tests.scheduler.simulation.sabotage import LOAD_SABOTAGE, SABOTAGE
@@ -19,15 +20,15 @@ def main():
         "--load", action="store_true", help="400 actors on two cores, in place of random faults"
     )
     parser.add_argument("--quotas", action="store_true", help="give the atespaces quotas, which change")
+    parser.add_argument("--proxies", action="store_true", help="add two proxies, and their faults")
     bugs = SABOTAGE | LOAD_SABOTAGE
     parser.add_argument("--sabotage", choices=bugs, help="plant a bug on purpose")
     options = parser.parse_args()
-    failed = 0
+    chosen = {Load: options.load, WithQuotas: options.quotas, WithProxies: options.proxies}
+    scenario, failed = next((each for each in chosen if chosen[each]), Simulation), 0
     with bugs[options.sabotage]() if options.sabotage else contextlib.nullcontext():
         for seed in range(options.first, options.first + options.seeds):
-            simulation = simulate(
-                seed, Load if options.load else WithQuotas if options.quotas else Simulation
-            )
+            simulation = simulate(seed, scenario)
             if options.story:
                 print(*simulation.story, sep="\n")
             if simulation.world.violations:

@@ -28,9 +28,11 @@ class Known:
 
 
 class Simulation:
+    world_class = World
+
     def __init__(self, seed):
         self.seed = seed
-        self.world = World(
+        self.world = self.world_class(
             seed,
             idle_timeout=6,
             checkpoint_every=4,
@@ -66,10 +68,13 @@ class Simulation:
                 self.servers[scheduler] = connection
                 self.world.scheduler = scheduler
                 self.tell(f"term {scheduler.term} leads")
-                await scheduler.deposed()
+                await self.lead(scheduler)
                 del self.servers[scheduler]
             self.schedulers.remove(scheduler)
             await asyncio.sleep(self.random.uniform(0, 2))
+
+    async def lead(self, scheduler):
+        await scheduler.deposed()
 
     async def stored_quotas(self):
         return self.quotas
@@ -312,6 +317,9 @@ class Simulation:
 
     # The whole
 
+    def storm(self):
+        return [self.misbehave(), self.check_sums(), *(self.use() for _ in range(4))]
+
     async def play(self):
         world = self.world
         asyncio.get_running_loop().after_step = self.invariants.after_step
@@ -319,10 +327,7 @@ class Simulation:
             world.spawn(self.supervise(name, max_residents))
         for work in (self.serve(), self.serve(), self.collect()):
             world.spawn(work)
-        storm = [
-            world.spawn(work)
-            for work in (self.misbehave(), self.check_sums(), *(self.use() for _ in range(4)))
-        ]
+        storm = [world.spawn(work) for work in self.storm()]
         done, _ = await asyncio.wait(storm, timeout=STORM_SECONDS)
         for task in done:
             task.result()
@@ -384,7 +389,7 @@ def simulate(seed, scenario=Simulation):
     simulation = scenario(seed)
     crashes, loggers = (
         _Crashes(simulation.world),
-        [logging.getLogger(name) for name in ("scheduler", "asyncio")],
+        [logging.getLogger(name) for name in ("scheduler", "substrate", "asyncio")],
     )
     for logger in loggers:
         logger.addHandler(crashes)
