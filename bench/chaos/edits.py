@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import select
 import threading
-from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from http import HTTPStatus
 from typing import Self
-
-import psutil
 
 import substrate
 from bench.chaos.history import Violation
@@ -60,26 +57,25 @@ class Edits:
         self._revoke()
         self._withdraw()
 
-    def make_and_try(self, is_excused: Callable[[psutil.Process], bool]) -> None:
+    def make_and_try(self) -> None:
         """Each is tried as soon as it has returned."""
         self._revoke()
-        self.try_token(is_excused, patience=0.2)
+        self.try_token()
         self._withdraw()
         self.have_returned.set()
         if self._actor:
             with suppress(substrate.Error):
                 self._try_rule(self._actor)
 
-    def try_token(self, is_excused: Callable[[psutil.Process], bool], patience: float) -> None:
+    def try_token(self, patience: float = 1) -> None:
         for router in self._routers:
-            excused = is_excused(router.process)
-            if self._status(router, patience) == ACCEPTED and not excused:
+            if self._status(router, patience) == ACCEPTED:
                 raise Violation(f"{router.name} accepted a token after its revocation had returned")
 
     def require_in_force(self, routers: list[Router]) -> None:
         """Once the cluster is whole again."""
         self._routers = routers
-        self.try_token(lambda _: False, PATIENCE_SECONDS)
+        self.try_token(PATIENCE_SECONDS)
         self._await_status(routers, REFUSED)
 
     def _revoke(self) -> None:

@@ -52,8 +52,7 @@ def _replace_server(choose: Choice, scene: Scene[JoinedRig]) -> Iterator[None]:
 @contextmanager
 def _stall_leader(scene: Scene[JoinedRig]) -> Iterator[None]:
     """It wakes once another leads."""
-    scene.victims.add(server := server_on(node := _leader(scene)))
-    with stalled(server):
+    with stalled(server_on(node := _leader(scene))):
         yield
         _await_successor(scene.rig, node)
 

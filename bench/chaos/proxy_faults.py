@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from bench.chaos.rig import BaseRig
 from bench.chaos.scene import Fault, Scene, stalled
+from substrate.worker.peers import PAUSE_SECONDS
 
 
 @contextmanager
@@ -19,7 +20,7 @@ def _kill(scene: Scene[BaseRig]) -> Iterator[None]:
 
 @contextmanager
 def _pause(scene: Scene[BaseRig]) -> Iterator[None]:
-    """Too briefly to cost a connection."""
+    """Too briefly to be cut off."""
     with stalled(scene.rig.proxy_of(scene.worker)):
         yield
         time.sleep(2)
@@ -27,16 +28,17 @@ def _pause(scene: Scene[BaseRig]) -> Iterator[None]:
 
 @contextmanager
 def _stall(scene: Scene[BaseRig]) -> Iterator[None]:
-    scene.victims.add(proxy := scene.rig.proxy_of(scene.worker))
-    with stalled(proxy):
+    """Until it has been cut off. It keeps its connections, unless a save has stopped waiting for it."""
+    with stalled(proxy := scene.rig.proxy_of(scene.worker)):
         yield
         scene.lasts_past_edits()
+    if time.monotonic() - scene.struck_at > PAUSE_SECONDS:
+        scene.victims.add(proxy)
 
 
 @contextmanager
 def _cut_off(scene: Scene[BaseRig]) -> Iterator[None]:
-    scene.victims.add(proxy := scene.rig.proxy_of(scene.worker))
-    with scene.rig.cut_off(proxy):
+    with scene.rig.cut_off(scene.rig.proxy_of(scene.worker)):
         yield
         scene.lasts_past_edits()
 

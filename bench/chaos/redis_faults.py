@@ -57,11 +57,11 @@ def _lose_writes(scene: Scene[BaseRig]) -> Iterator[None]:
     with ThreadPoolExecutor() as threads:
         reporting = threads.submit(_fail_over_and_await_report, scene)
         visiting = threads.submit(retry, lambda: _try_visits(scene) and reporting.done(), "it is reported")
-        retry(lambda: scene.edits.try_token(lambda _: False, 0.5) or reporting.done(), "it is reported")
+        retry(lambda: scene.edits.try_token() or reporting.done(), "it is reported")
         reporting.result(), visiting.result()
     if not retry(lambda: rig.call("Collect", pb.CollectRequest()), "it answers").refused:
         raise Violation("snapshots were collected by records that had lost writes")
-    scene.edits.try_token(lambda _: False, 0.5)
+    scene.edits.try_token()
 
     retry(lambda: not rig.call("Collect", pb.CollectRequest(adopt=True)).refused, "the records are accepted")
     scene.edits.make()  # As the manual tells the administrator to.

@@ -81,7 +81,7 @@ class Trials:
                     with FAULTS[fault].strike(scene):
                         held.close()
                         connections.use(answer_call=number % 2 == 1)
-                        scene.meanwhile += [threads.submit(edits.make_and_try, scene.is_excused)]
+                        scene.meanwhile += [threads.submit(edits.make_and_try)]
                         scene.meanwhile += [threads.submit(each.visit, each is others[0]) for each in others]
                 acknowledged = operating.result(PATIENCE_SECONDS)
                 for each_one in scene.meanwhile:
