@@ -129,7 +129,7 @@ class Replicated:
 
     def _start(self, port: int, lines: list[str], *flags: str) -> None:
         (folder := self._folder / str(port)).mkdir(exist_ok=True)
-        lines = [*lines, f"bind {self._host}", f"unixsocket {self._sockets / str(port)}"]
+        lines = [*lines, f"dir {folder}", f"bind {self._host}", f"unixsocket {self._sockets / str(port)}"]
         lines += ["locale-collate C", "hz 50", f"port {0 if self._certificate else port}"]
         if self._certificate:
             lines += [f"tls-port {port}", "tls-replication yes", "tls-auth-clients no"]

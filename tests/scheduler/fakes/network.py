@@ -66,7 +66,8 @@ class _Socket(asyncio.Transport):
 
     def _deliver(self):
         if (wait := max(self.process.cut_until, self.other.process.cut_until) - now()) > 0:
-            return self._deliver_after(wait)
+            self._deliver_after(wait)
+            return
         data = self._on_the_way.popleft()
         if self._on_the_way:  # One write at a time, so that others get their turn in between.
             self._deliver_after(self.latency)

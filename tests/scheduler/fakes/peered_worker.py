@@ -29,7 +29,7 @@ class Guest:
 
     def __init__(self, worker, box, rollbacks):
         self._worker, self._box, self._rollbacks = worker, box, rollbacks
-        self.activation_id, self.inbox = box.id, deque()
+        self.activation_id, self.inbox, self.lock = box.id, deque(), asyncio.Lock()
         self.multiplexer = Multiplexer(
             box.id, box.launch.incarnation, worker.peers.serving, self._receive, lambda: box.frozen
         )
@@ -129,26 +129,29 @@ class PeeredWorker(FakeWorker):
         return started
 
     async def save(self, activation_id, snapshot, reason):
-        box = self.sandbox(activation_id)
         if not (guest := self.guests.get(activation_id)):
             return await super().save(activation_id, snapshot, reason)
-        try:
-            if reason is not Reason.CHECKPOINT:
-                await self.peers.pause(guest, reason)
-                async with box.lock:
+        async with guest.lock:
+            try:
+                self.sandbox(activation_id)
+                if reason is not Reason.CHECKPOINT:
+                    await self.peers.pause(guest, reason)
                     self._proceed(activation_id, committed=False)
-                await guest.take_inbox()
-            saved = await super().save(activation_id, snapshot, reason)
-        except BaseException:
-            guest.multiplexer.resume(now())
-            raise
+                    await guest.take_inbox()
+                saved = await super().save(activation_id, snapshot, reason)
+            except BaseException:
+                guest.multiplexer.resume(now())
+                raise
         self.world.streams[activation_id.actor][activation_id.epoch] = guest.multiplexer.state()
         return saved
 
     async def proceed(self, activation_id, committed):
-        await super().proceed(activation_id, committed)
-        if guest := self.guests.get(activation_id):
+        if not (guest := self.guests.get(activation_id)):
+            await super().proceed(activation_id, committed)
+            return
+        async with guest.lock:
             guest.multiplexer.resume(now())
+            await super().proceed(activation_id, committed)
 
     async def release(self, activation_id, committed):
         if committed and (guest := self.guests.pop(activation_id, None)):

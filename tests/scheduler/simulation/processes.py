@@ -11,13 +11,12 @@ from unittest import mock
 
 from scheduler import Scheduler
 from substrate.control.auth.guard import Guard
-from substrate.control.peers import peer
+from substrate.control.peers import hub, peer
 from substrate.control.peers.hub import PeerHub
 from substrate.control.peers.ledger import LedgerService, RemoteLedger
 from substrate.control.peers.presence import Heartbeat, Presence
 from substrate.control.peers.tokens import TokenFollower, share_tokens
 from substrate.control.workers.python_calls import PythonCalls
-from substrate.net.rpc import Rpc
 from substrate.proxy.outbound import ledger
 from substrate.system.background import Background
 from tests.scheduler.fakes.clock import now, wall
@@ -47,26 +46,35 @@ class PeeredWorld(World):
     def holders(self, actor_id):
         return self.terms[self.scheduler].hub.holders(actor_id)
 
-    @contextlib.contextmanager
-    def in_place_of_the_real_one(self):
-        """Sets of tasks, futures and links get a fixed order too, so that a seed replays."""
-        loop, serials = asyncio.get_running_loop(), itertools.count()
-
-        def serial(self):
-            return self.__dict__.setdefault("serial", next(serials))
-
-        task, future = (
-            type("Ordered", (kind,), {"__hash__": serial}) for kind in (asyncio.Task, asyncio.Future)
-        )
+    def take_over_loop(self):
+        loop = asyncio.get_running_loop()
+        task, future = (self._ordered(kind) for kind in (asyncio.Task, asyncio.Future))
         loop.set_task_factory(lambda loop, work, **options: task(work, loop=loop, **options))
         loop.create_future = lambda: future(loop=loop)
         self.network.install()
-        clock = SimpleNamespace(monotonic=loop.time, time=wall)
+
+    def _ordered(self, kind):
+        """Sets of these have the same order in each run, so that a seed replays."""
+        serials = itertools.count()
+
+        class Ordered(kind):
+            def __init__(self, *args, **options):
+                self.serial = next(serials)
+                super().__init__(*args, **options)
+
+            def __hash__(self):
+                return self.serial
+
+        return Ordered
+
+    @contextlib.contextmanager
+    def patches(self):
+        clock = SimpleNamespace(monotonic=now, time=wall)
         with contextlib.ExitStack() as patches:
             for name, module in list(sys.modules.items()):
                 if name.startswith(READ_THE_CLOCK) and hasattr(module, "time"):
                     patches.enter_context(mock.patch.object(module, "time", clock))
-            patches.enter_context(mock.patch.object(Rpc, "__hash__", serial))
+            patches.enter_context(mock.patch.object(hub, "Rpc", self._ordered(hub.Rpc)))
             patches.enter_context(mock.patch.object(peer, "RedisRecords", lambda redis: redis.records))
             patches.enter_context(mock.patch.object(ledger, "UsageStore", FakeUsageStore))
             yield

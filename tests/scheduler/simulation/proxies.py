@@ -67,7 +67,7 @@ class WithProxies(Simulation):
         self.tell(f"{action.__name__} {id} by {proxy.peer.name}: {outcome}")
 
     async def hold_connection(self, proxy, id):
-        """It is reset only with its proxy or its sandbox, however often the actor moves or the leader changes."""
+        """It ends only with its proxy or its sandbox, whatever moves, and whoever leads."""
         began = now()
         async with proxy.peer.scheduler.acquire(id) as grant:
             session = await proxy.peer.attachments.session(grant.activation_id, grant.incarnation)
@@ -113,7 +113,7 @@ class WithProxies(Simulation):
     async def call_model(self, proxy, _):
         async with proxy.ledger.reserve("caller", [BUDGET], Request("m", 3, 5, 60)) as reservation:
             if not proxy.serves:
-                return "killed"
+                raise errors.Unavailable("its proxy was killed")
             self.calls.append((proxy, used := self.random.randint(1, reservation.tokens)))
             self.world.require(
                 self.used() <= BUDGET.limit, f"{self.used()} tokens were used, past the budget"
@@ -191,13 +191,15 @@ class WithProxies(Simulation):
     def storm(self):
         return [*super().storm(), self.use_proxies(), self.keep_checking_edits()]
 
+    def run(self):
+        with self.world.patches():
+            super().run()
+
     async def play(self):
-        with self.world.in_place_of_the_real_one():
-            for name in ("p0", "p1"):
-                self.world.spawn(self.supervise_proxy(name))
-            await super().play()
-            for proxy in self.serving_proxies():
-                await proxy.kill()
+        self.world.take_over_loop()
+        for name in ("p0", "p1"):
+            self.world.spawn(self.supervise_proxy(name))
+        await super().play()
 
     async def account(self):
         world = self.world

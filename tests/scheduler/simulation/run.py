@@ -317,6 +317,9 @@ class Simulation:
 
     # The whole
 
+    def run(self):
+        clock.run(self.play())
+
     def storm(self):
         return [self.misbehave(), self.check_sums(), *(self.use() for _ in range(4))]
 
@@ -394,7 +397,7 @@ def simulate(seed, scenario=Simulation):
     for logger in loggers:
         logger.addHandler(crashes)
     try:
-        clock.run(simulation.play())
+        simulation.run()
     finally:
         for logger in loggers:
             logger.removeHandler(crashes)
