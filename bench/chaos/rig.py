@@ -66,7 +66,11 @@ def descendants(pid: int, program: str = "") -> list[psutil.Process]:
 
 def proxies_of(pid: int) -> list[psutil.Process]:
     """Without the shells that tie each to its parent, whose command lines hold the same words."""
-    return [each for each in descendants(pid, PROXY_MODULE) if each.name() != "sh"]
+    found = []
+    for process in descendants(pid, PROXY_MODULE):
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * (process.name() != "sh")
+    return found
 
 
 def is_alive(process: psutil.Process) -> bool:
