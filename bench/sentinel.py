@@ -162,6 +162,6 @@ class Replicated:
             password=SENTINEL_PASSWORD if port in self.sentinels else PASSWORD,
             protocol=2,
             decode_responses=True,
-            retry=None,
+            retry=None,  # type: ignore[arg-type]
         ) as client:
-            return client.execute_command(*words)  # type: ignore[no-untyped-call]
+            return client.execute_command(*words)

@@ -46,6 +46,7 @@ def trials(rig):
         ("kill-worker", "suspend", "after-upload", False, True),
         ("kill-worker", "fork", "before-insert", True, True),
         ("stall-worker", "suspend", "after-put", False, True),
+        ("kill-proxy", "suspend", "before-save", True, False),
         ("kill-redis", "suspend", "after-save", True, False),
         ("kill-redis", "delete", "before-remove", True, False),
         ("deaf-store", "collect", "before-erase", None, False),

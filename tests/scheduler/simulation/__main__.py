@@ -8,7 +8,7 @@ from tests.scheduler.simulation.load import Load
 from tests.scheduler.simulation.proxies import WithProxies
 from tests.scheduler.simulation.quotas import WithQuotas
 from tests.scheduler.simulation.run import Simulation, simulate
-from tests.scheduler.simulation.sabotage import LOAD_SABOTAGE, SABOTAGE
+from tests.scheduler.simulation.sabotage import LOAD_SABOTAGE, PROXY_SABOTAGE, SABOTAGE
 
 
 def main():
@@ -21,7 +21,7 @@ def main():
     )
     parser.add_argument("--quotas", action="store_true", help="give the atespaces quotas, which change")
     parser.add_argument("--proxies", action="store_true", help="add two proxies, and their faults")
-    bugs = SABOTAGE | LOAD_SABOTAGE
+    bugs = SABOTAGE | LOAD_SABOTAGE | PROXY_SABOTAGE
     parser.add_argument("--sabotage", choices=bugs, help="plant a bug on purpose")
     options = parser.parse_args()
     chosen = {Load: options.load, WithQuotas: options.quotas, WithProxies: options.proxies}

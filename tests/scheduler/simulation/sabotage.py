@@ -10,7 +10,11 @@ from scheduler.leader.actor_table import ActorTable
 from scheduler.leader.snapshot_commit import Saver
 from scheduler.leader.state import Entry
 from scheduler.placement.room import Room
+from substrate.control.peers.hub import PeerHub
+from substrate.control.peers.leader_link import LeaderLink
+from substrate.proxy.outbound.ledger import Ledger
 from substrate.worker import lifecycle
+from substrate.worker.multiplexer import Multiplexer
 from substrate.worker.sandbox.admission import Admission
 from substrate.worker.unsaved_work import UnsavedWork
 from tests.scheduler.fakes.records import MemoryRecords
@@ -101,6 +105,33 @@ def unpaced():
         yield
 
 
+def never_cut_off():
+    """A proxy that hears nothing from the leader goes on trusting its tokens and records."""
+    return mock.patch.object(LeaderLink, "is_cut_off", False)
+
+
+def unconfirmed_edits():
+    """A revocation or an edit returns before the proxies have it."""
+    return mock.patch.object(PeerHub, "sync", mock.AsyncMock())
+
+
+def forgotten_reservations():
+    """A new leader knows nothing of the model calls that are under way."""
+
+    async def take_over(self):
+        await self._store.take_over()
+
+    return mock.patch.object(Ledger, "take_over", take_over)
+
+
+def unsaved_streams():
+    """A snapshot does not say which proxy holds which connection."""
+    return mock.patch.object(Multiplexer, "state", lambda _: None)
+
+
+PROXY_SABOTAGE = {
+    bug.__name__: bug for bug in (never_cut_off, unconfirmed_edits, forgotten_reservations, unsaved_streams)
+}
 LOAD_SABOTAGE = {unpaced.__name__: unpaced}
 SABOTAGE = {
     bug.__name__: bug
