@@ -57,7 +57,8 @@ def _lose_writes(scene: Scene[BaseRig]) -> Iterator[None]:
     with ThreadPoolExecutor() as threads:
         reporting = threads.submit(_fail_over_and_await_report, scene)
         visiting = threads.submit(retry, lambda: _try_visits(scene) and reporting.done(), "it is reported")
-        retry(lambda: scene.edits.try_token() or reporting.done(), "it is reported")
+        while wait([reporting], 0.05).not_done:
+            scene.edits.try_token()
         reporting.result(), visiting.result()
     if not retry(lambda: rig.call("Collect", pb.CollectRequest()), "it answers").refused:
         raise Violation("snapshots were collected by records that had lost writes")
