@@ -96,9 +96,9 @@ def _fill_disk(scene: Scene[Rig]) -> Iterator[None]:
 _EMBEDDED = ("embedded",)
 FAULTS = {
     "kill-sandbox": Fault(_kill_sandboxes, 20, lossless=False),
-    "kill-worker": Fault(_kill_worker, 14, lossless=False, needs=_EMBEDDED),
+    "kill-worker": Fault(_kill_worker, 14, lossless=False),
     "stall-worker": Fault(_stall_worker, 3, lossless=False),
-    "kill-server": Fault(_kill_server, 4, lossless=False),
+    "kill-server": Fault(_kill_server, 4, lossless=False, needs=_EMBEDDED),
     "kill-driver": Fault(
         partial(_kill_part_of_ray, "substrate.cluster.ray_driver"), 1, lossless=False, needs=_EMBEDDED
     ),
