@@ -126,6 +126,11 @@ class WentBack(Step, frozen=True):
     epoch: int
     reason: str
 
+    def is_news_to(self, actor: Actor) -> bool:
+        """Also if the record has that epoch's wake, but not its success: losing that counts no rollback."""
+        has_not_run = actor.state is State.RESUMING or actor.wake_failed
+        return self.epoch > actor.epoch or (self.epoch == actor.epoch and has_not_run)
+
 
 class Reboot(Step, frozen=True):
     spec: bytes
@@ -386,7 +391,7 @@ def _rollback(actor: Actor, event: Rollback, now: float) -> Actor:
 
 
 def _went_back(actor: Actor, event: WentBack, now: float) -> Actor:
-    if event.epoch <= actor.epoch:
+    if not event.is_news_to(actor):
         return actor
     return replace(
         actor,

@@ -151,7 +151,7 @@ class Operations:
 
     async def went_back(self, entry: Entry, step: lifecycle.WentBack) -> bool:
         async with entry.lock:
-            if step.epoch <= entry.actor.epoch:
+            if not step.is_news_to(entry.actor):
                 return True
             if entry.actor.state is not State.SUSPENDED:
                 return False

@@ -136,6 +136,26 @@ async def test_records_that_went_back_depose_the_leader():
 
 
 @virtual_time
+async def test_an_actor_that_ran_while_its_record_stayed_at_resuming_counts_one_rollback():
+    world, scheduler = await cluster(1)
+    id = await world.create("a")
+    writing = asyncio.create_task(world.write(id, 1))
+    await world.until(id, State.RESUMING, 1)
+    resuming = world.records.actors[id]
+    await writing
+    await scheduler.stop()
+    world.records.actors[id] = resuming
+    world.workers[resuming.worker].die()
+
+    scheduler = await world.lead()
+    await asyncio.sleep(1)
+    await world.until(id, State.SUSPENDED, 30)
+    for _ in range(2):
+        assert await scheduler.went_back(id, resuming.epoch, "lost")
+        assert world.records.actors[id].rollbacks == 1
+
+
+@virtual_time
 async def test_what_park_all_suspended_is_resumed_by_the_next_start():
     world, scheduler = await cluster(3)
     running, stuck, never = (

@@ -63,7 +63,7 @@ def test_every_step_keeps_the_invariants(seed):
     for before, event, after, now in walk(seed):
         if isinstance(event, lc.ActivationStep) and event.epoch != before.epoch:
             assert after is before
-        if isinstance(event, lc.WentBack) and event.epoch > before.epoch:
+        if isinstance(event, lc.WentBack) and event.epoch > before.epoch - before.wake_failed:
             assert (after.epoch, after.rollbacks) == (event.epoch, before.rollbacks + 1)
         else:
             assert after.epoch == before.epoch + isinstance(event, lc.Place)
