@@ -73,13 +73,16 @@ class WithProxies(Simulation):
             session = await proxy.peer.attachments.session(grant.activation_id, grant.incarnation)
             stream = session.open({"op": "connect"})
         epochs, term = set(), self.world.records.term.number
+        # The leader cannot tell a worker to wait for a proxy whose interest it has not heard of.
+        is_unheard = any(each.process.cut_until > began for each in (proxy, *self.world.terms.values()))
         try:
             for _ in range(4):
                 epochs.add(await self.exchange(stream, id, grant))
                 await asyncio.sleep(self.random.choice([0, 0.05, 1, 4]))
         except errors.Error as error:
             self.world.require(
-                self.may_be_reset(proxy, id, grant, began), f"a connection to {id} was reset: {error}"
+                is_unheard or self.may_be_reset(proxy, id, grant, began),
+                f"a connection to {id} was reset: {error}",
             )
             raise
         finally:
@@ -203,6 +206,9 @@ class WithProxies(Simulation):
 
     async def account(self):
         world = self.world
+        for actor in list(world.records.actors.values()):  # A suspend overrules the data that came before it.
+            if actor.explicitly_suspended and actor.spec != b"broken":
+                await world.scheduler.resume(actor.id)
         ours = [task for task, proxy in self.under_way.items() if proxy.serves]
         done, stuck = await asyncio.wait(ours, timeout=PATIENCE) if ours else ((), ())
         for task in done:
