@@ -88,6 +88,9 @@ class PeerHub:
 
         With `even_unlinked`, also wait until each other peer has caught up, or has failed closed.
         """
+        if actor_id and even_unlinked:  # Any peer may have just read the record, and not have said so yet.
+            await asyncio.gather(*(self._refresh(peer, actor_id) for peer in self.names))
+            actor_id = None
         # One that has read nothing for this long has failed closed, and reads our messages in order.
         with suppress(TimeoutError):
             async with asyncio.timeout(CUT_OFF_SECONDS):

@@ -10,6 +10,7 @@ import scheduler
 from scheduler import Actor, Event, RedisRecords
 from substrate.control.peers.leader_link import LeaderLink
 from substrate.net.rpc import Rpc
+from substrate.system.tally import Tally
 
 MOST_RECORDS = 16_384  # Beside those of actors that the peer has a session with.
 PAGE = 500
@@ -30,6 +31,7 @@ class RecordCache:
         self._on_record, self._on_event = on_record, on_event
         self._by_id: OrderedDict[str, Actor] = OrderedDict()  # The least recently used first.
         self._ids: dict[tuple[str, str], str] = {}
+        self._loading: Tally[str] = Tally()
         leader.handlers |= {"record": self._changed, "event": self._happened}
         leader.on_link.insert(0, lambda rpc: rpc.notify("hello", name, list(self._by_id)))
         leader.on_no_leader.append(self._read_again)
@@ -51,11 +53,12 @@ class RecordCache:
     async def get_by_id(self, id: str) -> Actor:
         await self._leader.wait_for_contact()
         if id not in self._by_id:
-            try:
-                async with asyncio.timeout(REDIS_SECONDS):
-                    found = await self._records.load([id])
-            except (TimeoutError, scheduler.Unavailable):
-                found = await self._leader.call("get", list[Actor], id)
+            with self._loading.counting(id):
+                try:
+                    async with asyncio.timeout(REDIS_SECONDS):
+                        found = await self._records.load([id])
+                except (TimeoutError, scheduler.Unavailable):
+                    found = await self._leader.call("get", list[Actor], id)
             if not found:
                 raise scheduler.NotFound(f"the actor with id {id} does not exist")
             if id not in self._by_id:
@@ -95,6 +98,8 @@ class RecordCache:
         if (known := self._by_id.get(actor.id)) and known != actor:
             self._by_id[actor.id] = actor
             self._on_record(actor)
+        elif not known and actor.id in self._loading:  # What Redis is about to answer may be older.
+            self._add(actor)
 
     def _happened(self, _: Rpc | None, id: str, kind: str, detail: str) -> None:
         if actor := self._by_id.get(id):

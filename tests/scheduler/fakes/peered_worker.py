@@ -119,8 +119,9 @@ class PeeredWorker(FakeWorker):
 
     async def start(self, launch):
         world, id = self.world, launch.activation_id
-        actor, holders = world.records.actors.get(id.actor), world.holders(id.actor)
+        actor, asking = world.records.actors.get(id.actor), world.spawn(world.holders(id.actor))
         started = await super().start(launch)
+        holders = asking.result() if asking.done() else None
         guest = self.guests[id] = Guest(self, self.sandboxes[id], actor.rollbacks if actor else 0)
         # They are kept beside the store, whose snapshots hold only the history.
         earlier = [epoch for epoch in world.streams[id.actor] if epoch < id.epoch]

@@ -43,8 +43,8 @@ class PeeredWorld(World):
         self.terms[term.scheduler] = term
         return term.scheduler
 
-    def holders(self, actor_id):
-        return self.terms[self.scheduler].hub.holders(actor_id)
+    async def holders(self, actor_id):
+        return await self.terms[self.scheduler].hub.holders(actor_id)
 
     def take_over_loop(self):
         loop = asyncio.get_running_loop()
