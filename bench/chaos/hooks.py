@@ -134,6 +134,8 @@ def _severable(flag: str, build: Any) -> Any:
 
 def _delayed(flag: str, deliver: Callable[[Any], None]) -> Callable[[Any], None]:
     """As across a cut cable, messages wait in order until it is mended."""
+    import msgspec
+
     waiting: list[Any] = []
 
     def flush() -> None:
@@ -144,7 +146,8 @@ def _delayed(flag: str, deliver: Callable[[Any], None]) -> Callable[[Any], None]
             deliver(waiting.pop(0))
 
     def take(message: Any) -> None:
-        waiting.append(message)
+        # A copy, since its arguments are a view of the link's buffer.
+        waiting.append(msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=type(message)))
         if len(waiting) == 1:
             flush()
 

@@ -16,7 +16,7 @@ import msgspec
 from substrate.guest.frames import ATTACH
 from substrate.guest.receive_buffer import ReceiveBuffer
 from substrate.net.tls import link_tls
-from substrate.protocol.messages import VERSION, Frames, Message
+from substrate.protocol.messages import VERSION, Frames, Message, Reply
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,10 @@ class Link(asyncio.BufferedProtocol):
                 self.close()
             if end > len(incoming):
                 break
-            self._on_message(self._decoder.decode(incoming[start + LENGTH.size : end]))
+            message = self._decoder.decode(incoming[start + LENGTH.size : end])
+            if type(message) is Reply:  # Its result is a view of the buffer, and is decoded only later.
+                message.result = message.result.copy()
+            self._on_message(message)
             start = end
         self._incoming.consume(start)
         if self._incoming.has_grown and not self._shrinking:

@@ -57,3 +57,18 @@ async def test_only_small_adjacent_frames_of_one_activation_are_joined():
         transport.close()
         await other_end.closed.wait()
     assert arrived == [messages.Frames(one, b"abc"), *apart]
+
+
+async def test_a_replys_result_outlives_the_next_read():
+    loop, arrived = asyncio.get_running_loop(), asyncio.Queue()
+    other_end = Link(b"key", msgspec.msgpack.Decoder(messages.Reply), arrived.put_nowait, dialled=False)
+    async with await loop.create_server(lambda: other_end, "127.0.0.1", 0) as server:
+        link = Link(b"key", DECODER, print, dialled=True)
+        await link.dial("{}:{}".format(*server.sockets[0].getsockname()))
+        replies = []
+        for word in ("one", "two", "six"):
+            link.send(messages.Reply(1, msgspec.Raw(msgspec.msgpack.encode(word))))
+            replies.append(await arrived.get())
+        link.close()
+        await other_end.closed.wait()
+    assert [msgspec.msgpack.decode(each.result) for each in replies] == ["one", "two", "six"]
