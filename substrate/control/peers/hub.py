@@ -147,6 +147,8 @@ class PeerHub:
                 self.broadcast("workers", known := workers)
             if self._is_sole or self._scheduler.available:
                 self.broadcast("beat")
+            if not self._scheduler.available:
+                self._roster.restart_waits()
             await asyncio.sleep(BEAT_SECONDS)
 
     # What peers call

@@ -64,6 +64,10 @@ class Roster:
     def on_leave(self, name: str) -> None:
         self._missing_since[name] = time.monotonic()
 
+    def restart_waits(self) -> None:
+        """While our lease is in doubt, a missing peer may read that there is no leader, and trust itself."""
+        self._missing_since.clear()
+
     async def is_anyone_missing(self) -> bool:
         """Whether a peer is neither present nor cut off. Raises if Redis does not answer."""
         missing, now = await self._read(), time.monotonic()
