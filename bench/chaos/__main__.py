@@ -113,7 +113,7 @@ def _run(running: Trials, trials: list[tuple[str, str, str]], began: float) -> d
         click.echo(
             f"{number:4} {time.monotonic() - began:5.0f} s  {fault:17}{operation:8}{step:18}", nl=False
         )
-        outcome = running.run(fault, operation, step, number)
+        outcome = running.run(fault, operation, step, number, connect=True)
         click.echo(
             f"{'done' if outcome.acknowledged else 'failed':7}rollbacks {outcome.rollbacks}, "
             f"connections kept {outcome.kept} ended {outcome.reset}, "

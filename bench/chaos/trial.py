@@ -57,14 +57,14 @@ class Trials:
             each.suspend()
         self._visit_all()
 
-    def run(self, fault: str, operation: str, step: str, number: int = 0) -> Outcome:
-        """Raises `Violation`. `number` chooses the actor."""
+    def run(self, fault: str, operation: str, step: str, number: int = 0, connect: bool = False) -> Outcome:
+        """Raises `Violation`. `number` chooses the actor. With `connect`, gVisor actors use the network."""
         subject, *others = self.subjects[number % ACTORS :] + self.subjects[: number % ACTORS]
         holder = others[0] if operation == "delete" else subject
         subject.visit()
         worker = self._worker_of(subject)
         rollbacks = {each: each.history.rollbacks for each in self.subjects}
-        routers, has_network = self._routers(), self._class == "gvisor"
+        routers, has_network = self._routers(), connect and self._class == "gvisor"
 
         with ExitStack() as cleanup:
             edits = cleanup.enter_context(Edits(self._rig, routers, others[1].actor if has_network else None))

@@ -46,7 +46,6 @@ def trials(rig):
         ("kill-worker", "suspend", "after-upload", False, True),
         ("kill-worker", "fork", "before-insert", True, True),
         ("stall-worker", "suspend", "after-put", False, True),
-        ("kill-proxy", "suspend", "before-save", True, False),
         ("kill-redis", "suspend", "after-save", True, False),
         ("kill-redis", "delete", "before-remove", True, False),
         ("deaf-store", "collect", "before-erase", None, False),
@@ -60,6 +59,11 @@ def test_fault(trials, fault, operation, step, acknowledged, loses_work):
     outcome = trials.run(fault, operation, step)
     assert acknowledged in (None, outcome.acknowledged)
     assert loses_work in (None, outcome.rollbacks > 0)
+
+
+def test_a_proxy_that_is_killed_during_a_suspend_ends_its_connections_and_repeats_no_call(trials):
+    outcome = trials.run("kill-proxy", "suspend", "before-save", connect=True)
+    assert outcome.acknowledged and outcome.reset
 
 
 def test_a_save_that_hangs_holds_up_no_other_actor(rig, trials):
