@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import time
 from collections import Counter
@@ -88,13 +87,17 @@ class Agents:
             client.create(name, template="agent")
 
     def start(self, routers: Sequence[Dial], token: str) -> None:
-        """Returns once each has made its first model call."""
+        """Start one through each router at a time. Returns once all have made a model call."""
         threads = ThreadPoolExecutor(len(self._names))
-        for name, dial in zip(self._names, itertools.cycle(routers)):
-            self._streams[name] = threads.submit(_read_stream, dial, token, name)
-        threads.shutdown(wait=False)
-        for name in self._names:
-            retry(partial(self._has_asked, name), f"{name} has made a model call")
+        try:
+            for first in range(0, len(self._names), len(routers)):
+                names = self._names[first : first + len(routers)]
+                for name, dial in zip(names, routers, strict=False):
+                    self._streams[name] = threads.submit(_read_stream, dial, token, name)
+                for name in names:
+                    retry(partial(self._has_asked, name), f"{name} has made a model call")
+        finally:
+            threads.shutdown(wait=False)
 
     def _has_asked(self, name: str) -> bool:
         self.require_no_problem()
