@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 from bench import released
+from bench.baselines import host_socket
 from bench.file_server import file_server
 from bench.harness import Bench, timed
 from bench.usage import MIB
@@ -23,6 +25,11 @@ from substrate.model.egress_rules import HOST_LOOPBACK
 
 DOWNLOAD_BYTES, WHEEL_BYTES, WHEEL_FILES = 10**9, 200 * MIB, 2000
 WHEEL = "large-1-py3-none-any.whl"
+TARGET = "/workspace/target"
+PIP = [
+    *("-m", "pip", "install", "--quiet", "--no-index", "--no-cache-dir", "--disable-pip-version-check"),
+    *("--root-user-action=ignore", "--target"),
+]
 
 ECHO_SERVER = """
 import socket
@@ -63,6 +70,21 @@ while count := reply.readinto(buffer):
     size += count
 assert size == int(reply.headers["Content-Length"])
 """
+# Prints its port, and serves in the background. Its bytes come from memory, so that no file is measured.
+INNER_SERVER = r"""
+import os, socket, sys
+size, block = int(sys.argv[1]), memoryview(bytes(1 << 20))
+listener = socket.create_server(("127.0.0.1", 0))
+print(listener.getsockname()[1], flush=True)
+os.closerange(0, 3)
+if not os.fork():
+    while True:
+        with listener.accept()[0] as caller:
+            caller.recv(4096)
+            caller.sendall(b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n" % size)
+            for start in range(0, size, len(block)):
+                caller.sendall(block[: size - start])
+"""
 
 
 def run(bench: Bench) -> None:
@@ -87,12 +109,13 @@ def connections(bench: Bench) -> None:
 
 def transfers(bench: Bench) -> None:
     (served := bench.scratch / "served").mkdir()
-    scale = 10 if bench.quick else 1
+    scale, rounds = (10, 1) if bench.quick else (1, 3)
+    size = DOWNLOAD_BYTES // scale
     with open(served / "large", "wb") as file:
-        file.truncate(DOWNLOAD_BYTES // scale)
+        file.truncate(size)
     _write_wheel(served / WHEEL, WHEEL_BYTES // scale, WHEEL_FILES // scale)
     python = runtime_command(str(ImageCache().default().rootfs))
-    pip = ["-m", "pip", "install", "--quiet", "--no-index", "--no-cache-dir", "--disable-pip-version-check"]
+    read, relayed = host_socket.measure(bench.scratch / "bare", size, rounds)
     with (
         file_server(served) as inner,
         bench.cluster(allow_loopback=True) as (_, client),
@@ -100,30 +123,40 @@ def transfers(bench: Bench) -> None:
     ):
         outer = inner.replace(HOST_LOOPBACK, "127.0.0.1")
 
-        def compare(name: str, arguments: list[str]) -> None:
-            def words(host: str, folder: object, number: int) -> list[str]:
-                return [
-                    each.replace("HOST", host).replace("FOLDER", f"{folder}/{number}") for each in arguments
-                ]
+        def inside(*arguments: str) -> float:
+            seconds = timed(partial(_output, box, ["python3", *arguments]))
+            _output(box, ["rm", "-rf", TARGET])
+            return seconds
 
-            pairs = [
-                (
-                    timed(partial(_output, box, ["python3", *words(inner, "/workspace", number)])),
-                    timed(
-                        partial(subprocess.check_call, [*python, "-I", *words(outer, bench.scratch, number)])
-                    ),
-                )
-                for number in range(1 if bench.quick else 3)
-            ]
-            ours, theirs = map(median, zip(*pairs, strict=True))
+        def outside(*arguments: str) -> float:
+            seconds = timed(partial(subprocess.check_call, [*python, "-I", *arguments]))
+            shutil.rmtree(bench.scratch / "target", ignore_errors=True)
+            return seconds
+
+        def compare(name: str, floor_name: str, *runs: Callable[[], float]) -> float:
+            taken = [[run() for run in runs] for _ in range(rounds)]
+            ours, theirs, floor = map(median, zip(*taken, strict=True))
             bench.compare(name, "s", ours, theirs, "the same outside the sandbox", at_most=2)
+            bench.compare("The same", "s", ours, floor, floor_name)
+            return float(ours)
 
-        compare(
-            f"A download of {DOWNLOAD_BYTES // scale / 1e9:g} GB", ["-c", DOWNLOADER, "http://HOST/large"]
+        port = int(_output(box, ["python3", "-c", INNER_SERVER, str(size)]))
+        ours = compare(
+            f"A download of {size / 1e9:g} GB",
+            "loopback inside the sandbox",
+            partial(inside, "-c", DOWNLOADER, f"http://{inner}/large"),
+            partial(outside, "-c", DOWNLOADER, f"http://{outer}/large"),
+            partial(inside, "-c", DOWNLOADER, f"http://127.0.0.1:{port}/large"),
         )
+        bench.compare("The same", "s", ours, read, "a bare sandbox that reads a host socket")
+        bench.compare("The same", "s", ours, relayed, "one that also relays it over loopback")
+        box.write_file(f"/tmp/{WHEEL}", (served / WHEEL).read_bytes())
         compare(
             f"pip install of a wheel of {WHEEL_BYTES // scale // MIB} MiB",
-            [*pip, "--root-user-action=ignore", "--target", "FOLDER", f"http://HOST/{WHEEL}"],
+            "a file inside the sandbox",
+            partial(inside, *PIP, TARGET, f"http://{inner}/{WHEEL}"),
+            partial(outside, *PIP, str(bench.scratch / "target"), f"http://{outer}/{WHEEL}"),
+            partial(inside, *PIP, TARGET, f"/tmp/{WHEEL}"),
         )
 
 
