@@ -98,9 +98,10 @@ def _follow_count(lines: Iterator[bytes], over: threading.Event) -> None:
 @contextmanager
 def _command_in_progress(actor: Actor, threads: ThreadPoolExecutor) -> Iterator[None]:
     pipe = f"/tmp/{secrets.token_hex(4)}"
-    command = threads.submit(actor.exec, ["sh", "-c", f"mkfifo {pipe} && cat {pipe}"])
+    # Opened for writing too, since in gVisor a save interrupts an `open` that waits for the other end.
+    command = threads.submit(actor.exec, ["sh", "-c", f"mkfifo {pipe} && head -n 1 <> {pipe}"])
     retry(lambda: actor.stat(pipe), "the command has begun")
     yield
     actor.exec(["sh", "-c", f"echo done > {pipe}"], timeout=30)
-    if (output := command.result().stdout) != b"done\n":
-        raise Violation(f"a command that was in progress gave {output!r}")
+    if (result := command.result()).stdout != b"done\n":
+        raise Violation(f"a command that was in progress gave {result}")
