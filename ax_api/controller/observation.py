@@ -93,7 +93,9 @@ def ending_of(record: TaskRecord, actor: pb.Actor) -> Ending | None:
     if record.progress.expired:
         reason = (record.intent.timed_out and record.intent.timed_out_reason) or "DeadlineExceeded"
         return Ending(status.FAILED, reason, record.progress.expired, code)
-    limit, has_egress = limits.job_failure(actor.last_error), bool(actor.spec.access.egress)
+    limit = limits.job_failure(actor.last_error)
+    # A Gateway that allows nothing now may have allowed more earlier in the attempt.
+    has_egress = bool(actor.spec.access.egress or record.resource.spec.gateway.name)
     if limit and (code == _KILLED or actor.stopped_by_state_loss):
         is_fault = not limits.is_own(actor.last_error)
         return Ending(status.FAILED, limit, actor.last_error, _KILLED, is_fault, has_egress)

@@ -46,7 +46,7 @@ class LeaderLink:
         self._rpc: Rpc | None = None
         self._linked, self._confirmed = asyncio.Event(), asyncio.Event()
         self._heard_at = self._confirmed_at = time.monotonic()
-        self._no_leader_at = -math.inf
+        self._no_leader_at = self._back_at = -math.inf
         self._is_caught_up = False  # Whether the leader has sent what we missed before this link.
         self._background = Background()
 
@@ -58,6 +58,11 @@ class LeaderLink:
     def is_cut_off(self) -> bool:
         """Whether a leader may have changed things without our hearing of it. With none, nothing changes."""
         return time.monotonic() - self._confirmed_at > CUT_OFF_SECONDS
+
+    @property
+    def was_just_cut_off(self) -> bool:
+        """Whether work that is in hand now may have been held."""
+        return time.monotonic() - self._back_at < CUT_OFF_SECONDS
 
     def require_contact(self) -> None:
         if self.is_cut_off:
@@ -155,6 +160,8 @@ class LeaderLink:
                 async with asyncio.timeout(CUT_OFF_SECONDS):
                     for read_again in self.on_no_leader:
                         await read_again()
+                if self.is_cut_off:  # So that the calls of revoked tokens end before held data moves.
+                    await asyncio.sleep(POLL_SECONDS)
             self._no_leader_at = time.monotonic()
             self._confirm(asked_at)
         if self._rpc and address and address != self.address:
@@ -189,6 +196,8 @@ class LeaderLink:
             self._confirm(asked_at)
 
     def _confirm(self, at: float) -> None:
+        if self.is_cut_off:
+            self._back_at = time.monotonic()
         self._confirmed_at = max(self._confirmed_at, at)
         self._confirmed.set()
         self._confirmed.clear()

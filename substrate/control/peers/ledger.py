@@ -95,7 +95,7 @@ class RemoteLedger:
         leader.on_link.append(self._repeat)
 
     async def wait_until_ready(self) -> bool:
-        waits = not self._leader.is_linked
+        waits = not self._leader.is_linked or self._leader.was_just_cut_off
         await self._leader.linked(PATIENCE_SECONDS)
         return waits
 

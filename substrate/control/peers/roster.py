@@ -47,7 +47,7 @@ class Roster:
         self._writing = asyncio.Lock()
 
     async def awaited(self) -> set[str] | None:
-        """The peers from before this term that may yet link. None if Redis has yet to say."""
+        """The peers that are not linked, and may yet link. None if Redis has yet to say."""
         if self._awaited is None:
             async with _if_redis_answers():
                 await self._read()
@@ -63,6 +63,8 @@ class Roster:
 
     def on_leave(self, name: str) -> None:
         self._missing_since[name] = time.monotonic()
+        if self._awaited is not None:
+            self._awaited.add(name)
 
     def restart_waits(self) -> None:
         """While our lease is in doubt, a missing peer may read that there is no leader, and trust itself."""

@@ -96,7 +96,7 @@ class Ledger:
         return is_new
 
     async def wait_until_ready(self) -> bool:
-        """Wait until calls can be admitted. Returns whether that took an election."""
+        """Wait until calls can be admitted. Returns whether a call may have waited for a leader."""
         await self._has_taken_over.wait()
         return False
 

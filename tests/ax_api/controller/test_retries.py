@@ -72,6 +72,11 @@ def test_without_retries_a_platform_fault_repeats_what_on_state_loss_allows(poli
     assert not retries_after(started(), **LOST)  # The default stops only if the lost work reached outside.
 
 
+def test_a_task_whose_gateway_has_been_emptied_may_still_have_reached_outside():
+    killed = {"exit_code": 137, "last_error": Limit.NODE_MEMORY.reason("short")}
+    assert not retries_after(started(gateway={"name": "emptied"}), **killed)
+
+
 def test_a_deadline_counts_through_retries_and_a_rerun_starts_it_again():
     record = started(deadline="10m", retries=1, ttl_after_finished="1h")
     due = timers.earliest(record)
