@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 MISSING = 2
 BLOCK = 512
 STREAM_BUFFER = 1 << 16
-_PIECE, _PIPE_BYTES = 1 << 18, 1 << 20
+_PIECE = 1 << 18
 _NAME_FIELD, _NUMBER_LIMIT = 100, 8**11
 _SPECIAL = {stat.S_IFIFO: b"6", stat.S_IFCHR: b"3", stat.S_IFBLK: b"4"}
 
@@ -233,18 +233,7 @@ def _as_ours(member: TarInfo, folder: str) -> TarInfo:
     return checked.replace(mode=member.mode & 0o777, uid=os.getuid(), gid=os.getgid(), uname="", gname="")
 
 
-def _widen_pipe(descriptor: int) -> None:
-    """With more room, this program and the guest wait for each other less often."""
-    import fcntl
-
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-    except OSError:
-        return
-
-
 def main(action: str, path: str) -> None:
-    _widen_pipe(1 if action == "pack" else 0)
     try:
         if action == "pack":
             os.stat(path)
