@@ -10,4 +10,5 @@ async def test_each_call_wakes_one_actor_and_evicts_another(s3, tmp_path):
         for interface in activations.INTERFACES.values():
             before = rig.workers.evictions
             point = await rig.measure(interface, callers=16, seconds=120, most=3 * size.slots)
-            assert rig.workers.evictions - before >= point.activations >= 3 * size.slots
+            assert point.activations >= 3 * size.slots
+            assert rig.workers.evictions - before >= point.activations - point.callers

@@ -170,7 +170,8 @@ def is_short_of_cpu() -> bool:
 
 
 def _runnable_threads() -> int:
-    return int(read_proc("/proc/loadavg").split()[3].partition(b"/")[0])
+    fields = read_proc("/proc/loadavg").split()  # None while we are out of descriptors.
+    return int(fields[3].partition(b"/")[0]) if fields else 0
 
 
 def machine_is_busy() -> bool:
