@@ -1,6 +1,7 @@
 """The parts of the traffic, capacity and eviction benchmarks that need no cluster."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 
@@ -43,9 +44,10 @@ def test_the_policy_costs_less_than_least_recently_used(kind):
 )
 def test_the_search_for_capacity_stops_at_the_first_point_that_fails(monkeypatch, carries, tried):
     def measure(agents, *_):
+        assert all(agent.step.call_count == 1 for agent in agents)
         return Point(len(agents), 100, 0.2, 0.4 if len(agents) <= carries else 0.5, 0, 0, 0)
 
     monkeypatch.setattr(agent_load, "measure", measure)
     plan, alone = Plan([0.99], 1, 0, 2, 30), Point(1, 100, 0.2, 0.2, 0, 0, 0)
-    (points,) = agent_load.search(range, plan, alone, 0.2, fitting=8, most=30).points
+    (points,) = agent_load.search(lambda n: [Mock() for _ in range(n)], plan, alone, 0.2, 8, most=30).points
     assert [point.agents for point in points] == tried
