@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 
 from scheduler import Gone, SchedulerError
+from tests.scheduler.fakes import clock
 from tests.scheduler.fakes.clock import now
 from tests.scheduler.fakes.machine import Machine
 from tests.scheduler.fakes.world import MIB, World
@@ -67,6 +68,9 @@ class Load:
         for actor in world.records.actors.values():
             wanted = int(actor.id in lost)
             world.require(actor.rollbacks == wanted, f"{actor} was rolled back {actor.rollbacks} times")
+
+    def run(self):
+        clock.run(self.play())
 
     async def play(self):
         world = self.world
