@@ -56,6 +56,9 @@ class InstantFleet:
         self.saves += 1
         return Saved(True, frozenset(), False, ACTOR_BYTES, 1, 1)
 
+    async def await_start(self, activation_id: ActivationId) -> bool:
+        return True
+
     async def release(self, activation_id: ActivationId, committed: bool) -> None:
         self._held[activation_id.worker].pop(activation_id, None)
 

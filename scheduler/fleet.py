@@ -160,6 +160,9 @@ class Fleet(Protocol):
     async def proceed(self, activation_id: ActivationId, committed: bool) -> None:
         """End a save, and let the actor run on. `committed` says whether its snapshot became the actor's."""
 
+    async def await_start(self, activation_id: ActivationId) -> bool:
+        """Give a `start` whose answer was lost some time to end. False if it never reached the worker."""
+
     async def release(self, activation_id: ActivationId, committed: bool) -> None:
         """End the sandbox, in any state, and free its memory. A committed snapshot stays cached."""
 

@@ -75,6 +75,7 @@ class AbortSave(ActivationStep, frozen=True):
 class Lose(ActivationStep, frozen=True):
     reason: str
     crashed: bool  # The sandbox's own doing, as opposed to its worker's.
+    may_have_run: bool = True  # False if its start never reached the worker.
 
 
 class Pause(Step, frozen=True):
@@ -301,6 +302,8 @@ def _loss_reason(actor: Actor, cause: str) -> str:
 
 
 def _lose(actor: Actor, event: Lose, now: float) -> Actor:
+    if not event.may_have_run:
+        return replace(_parked(actor, now), last_error=event.reason, wake_failed=True, wake_at=now)
     # No caller has seen an actor that was still Resuming, but one that works unprompted may have run.
     lost_work = actor.state is not State.RESUMING or (actor.needs_timer_wakes and not event.crashed)
     reason = _loss_reason(actor, event.reason)

@@ -97,6 +97,9 @@ class Activations:
         activation.stop_serving()
         activation.set_leaving(False)
         try:
+            # A wake that is given up loses the connections that were held for the actor.
+            is_waking = entry.actor.state is State.RESUMING
+            may_have_run = not is_waking or await self._calls.await_start(activation)
             residents = await self._calls.residents(worker, activation)
         except Gone:
             await self.reopen(activation)
@@ -104,7 +107,7 @@ class Activations:
         resident = residents.get(activation.activation_id)
         if (resident is None or resident.booted) and entry.actor.state is State.RESUMING:
             await self._calls.release(activation.worker, activation.activation_id, committed=False)
-            await self._record_loss(activation, cause)
+            await self._record_loss(activation, cause, may_have_run=may_have_run)
             return
         if resident is None:
             activation.crash = activation.crash or f"its sandbox is no longer on worker {worker.info.name}"
@@ -143,11 +146,11 @@ class Activations:
         reason = activation.crash or f"worker {activation.worker.info.name} was lost"
         await self._record_loss(activation, reason)
 
-    async def _record_loss(self, activation: Activation, reason: str) -> None:
+    async def _record_loss(self, activation: Activation, reason: str, *, may_have_run: bool = True) -> None:
         """Put the actor back at its last snapshot. Requires that the sandbox can no longer run."""
         entry, rollbacks = activation.entry, activation.entry.actor.rollbacks
         crashed = activation.crash is not None
-        await self._actors.apply(entry, lifecycle.Lose(activation.epoch, reason, crashed))
+        await self._actors.apply(entry, lifecycle.Lose(activation.epoch, reason, crashed, may_have_run))
         self._placer.vacate(activation)
         if entry.actor.rollbacks > rollbacks:
             self._lead.emit(Event("rolled-back", entry.actor, entry.actor.rollback_reason, lost_work=True))

@@ -140,6 +140,10 @@ class WorkerCalls:
         deadline = self._lead.policy.start_deadline
         return await self.call(activation.worker, lambda: self.fleet.start(launch), deadline, activation)
 
+    async def await_start(self, activation: Activation) -> bool:
+        id = activation.activation_id
+        return await self.retry(activation.worker, lambda: self.fleet.await_start(id), activation)
+
     async def save(self, activation: Activation, snapshot: str, reason: Reason) -> Saved:
         worker, id, deadline = activation.worker, activation.activation_id, self._lead.policy.save_deadline
         return await self.call(worker, lambda: self.fleet.save(id, snapshot, reason), deadline, activation)

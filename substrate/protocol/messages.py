@@ -53,6 +53,12 @@ class Woken(Struct):
     booted: bool  # The guest is new, and waits to be told what to run.
 
 
+class AwaitStart(Message):
+    """A worker of release 0.1.0 cannot decode it."""
+
+    activation_id: ActivationId
+
+
 class Save(Message):
     activation_id: ActivationId
     snapshot: str
@@ -97,7 +103,7 @@ class LogPiece(Struct):
     data: bytes
 
 
-Command = Start | Save | Proceed | Release | Freeze | Thaw | ListResidents | PruneCache | ReadLog
+Command = Start | AwaitStart | Save | Proceed | Release | Freeze | Thaw | ListResidents | PruneCache | ReadLog
 
 
 class Call(Message):

@@ -8,6 +8,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -37,6 +38,8 @@ from substrate.worker.starter import Starter
 
 log = logging.getLogger(__name__)
 
+START_WAIT_SECONDS = 20  # Within the leader's deadline for a call.
+REMEMBERED_STARTS = 4096
 _DECODER = msgspec.msgpack.Decoder(messages.ToWorker)
 
 
@@ -58,6 +61,7 @@ class CommandHandler:
         self._starter = starter
         self._loop = asyncio.get_running_loop()
         self._activations: dict[ActivationId, Activation] = {}
+        self._starts: deque[ActivationId] = deque(maxlen=REMEMBERED_STARTS)
         self._link: Link | None = None
         self._hello = messages.Hello(term=0)
         self._background = Background()
@@ -193,6 +197,8 @@ class CommandHandler:
         match command:
             case messages.Start(launch, peers):
                 return await self._start(launch, peers)
+            case messages.AwaitStart(activation_id):
+                return await self._await_start(activation_id)
             case messages.Release(activation_id, committed):
                 if activation := self._activations.get(activation_id):
                     await self._release(activation, committed)
@@ -235,6 +241,7 @@ class CommandHandler:
             raise
 
     async def _start(self, launch: Launch, peers: list[str] | None) -> messages.Woken:
+        self._starts.append(launch.activation_id)
         spec = ActorSpec.FromString(launch.spec)
         if spec.sandbox_class not in self._classes:
             raise Incompatible(f"this worker does not run the sandbox class {spec.sandbox_class!r}")
@@ -259,6 +266,14 @@ class CommandHandler:
             except BaseException:
                 del self._activations[activation.activation_id]
                 raise
+
+    async def _await_start(self, activation_id: ActivationId) -> bool:
+        if not (activation := self._activations.get(activation_id)):
+            return activation_id in self._starts
+        with suppress(TimeoutError):
+            async with asyncio.timeout(START_WAIT_SECONDS), activation.lock:
+                pass
+        return True
 
     async def _release(self, activation: Activation, committed: bool) -> None:
         id, multiplexer, lost = activation.activation_id, activation.multiplexer, activation.state.lost

@@ -101,6 +101,25 @@ async def test_a_new_leader_settles_what_the_old_one_left(operation, delay):
         assert (operation, world.sandbox(id)) == ("delete", None)
 
 
+@pytest.mark.parametrize("reaches_the_worker", [True, False])
+@virtual_time
+async def test_a_wake_that_a_leader_left_unfinished_resets_no_connection(reaches_the_worker):
+    world, old = await cluster(1)
+    id, worker = await world.create("a"), world.workers["w0.0"]
+    await world.write(id, "saved")
+    await old.suspend(id)
+    before, world.start_seconds = world.records.actors[id], 3
+    worker.deaf_until = 0 if reaches_the_worker else now() + 0.5
+    waking = asyncio.create_task(old.resume(id))
+    await asyncio.sleep(0.2)
+    await old.stop()
+    await asyncio.gather(waking, return_exceptions=True)
+    assert (world.records.actors[id].state, bool(worker.sandboxes)) == (State.RESUMING, reaches_the_worker)
+    await (await world.lead()).resume(id)
+    after = world.records.actors[id]
+    assert (after.incarnation, after.rollbacks, after.last_error) == (before.incarnation, 0, "")
+
+
 @virtual_time
 async def test_a_leader_that_finds_its_successors_work_steps_down():
     world, old = await cluster(1, leader_lease=500)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from scheduler import Busy, Failed, Gone, Launch, Reason, Report, Resident, Saved, Started, Unsaveable, Usage
 from substrate.worker import lifecycle
+from substrate.worker.command_handler import START_WAIT_SECONDS
 from substrate.worker.lifecycle import Effect, Phase
 from substrate.worker.sandbox.admission import TINY_BYTES, Admission
 from substrate.worker.unsaved_work import UnsavedWork
@@ -234,6 +235,12 @@ class FakeWorker:
         box.used_at = now()
         self._wake(box)
         return Started("cached" if launch.snapshot else "new", box.memory)
+
+    async def await_start(self, activation_id):
+        deadline = now() + START_WAIT_SECONDS
+        while (box := self.sandboxes.get(activation_id)) and box.starting and now() < deadline:
+            await asyncio.sleep(0.01)
+        return bool(box) or any(launch.activation_id == activation_id for _, launch in self.world.launches)
 
     async def save(self, activation_id, snapshot, reason):
         world, box = self.world, self.sandbox(activation_id)
