@@ -41,14 +41,14 @@ class Tokens:
         # Gets the added tokens and the removed digests, and returns once every peer has them.
         self.tell_peers: Callable[[list[Row], list[bytes]], Awaitable[None]] | None = None
 
-    async def load(self) -> None:
+    async def load(self, *, only_removals: bool = False) -> None:
         if await lost_writes.reason(self._redis):
             return  # Revoked tokens may be back in the records.
         async with self._changing:
             seen = None
             while seen != self._changes:  # What is read must not undo a change that came meanwhile.
                 seen, rows = self._changes, await self._table.list(None)
-            await self._change_everywhere(rows, self._absent_from(rows))
+            await self._change_everywhere([] if only_removals else rows, self._absent_from(rows))
 
     def rows(self) -> list[Row]:
         return [row for row, _ in self._known.values()]

@@ -183,13 +183,12 @@ class LeaderLink:
 
     def _beat(self, rpc: Rpc) -> None:
         self._heard_at = time.monotonic()
-        if not self.is_cut_off:
-            self._confirm(self._heard_at)
-        elif self._is_caught_up:
+        is_due = self._heard_at - self._confirmed_at > QUIET_SECONDS
+        if is_due and (self._is_caught_up or not self.is_cut_off):
             self._background.start(self._confirm_by_echo(rpc))
 
     async def _confirm_by_echo(self, rpc: Rpc) -> None:
-        """The beat may have been on its way for as long as we were cut off, with changes behind it."""
+        """The beat may have been on its way for long, with changes behind it."""
         asked_at = time.monotonic()
         with suppress(LinkLost):
             await rpc.call("echo", NoneType)

@@ -48,6 +48,18 @@ async def test_a_revoked_calls_own_tasks_end_before_their_held_data_moves(world,
     assert not passed
 
 
+async def test_with_no_leader_a_revocation_that_redis_has_lost_still_holds(world):
+    (proxy,), tokens = await world.linked(), world.leader.guard.tokens
+    token = (await tokens.create("s", "t", [])).secret
+    (row,) = tokens.rows()
+    await tokens.revoke("s", "t")
+    await tokens._table.add(*row)
+    await world.kill_leader()
+    await proxy.link.catch_up()
+    with pytest.raises(errors.Unauthenticated):
+        proxy.guard.identify(token)
+
+
 async def test_an_actor_that_wakes_meanwhile_keeps_its_streams(world, monkeypatch):
     (proxy,), hub = await world.linked(), world.leader.hub
     await until(lambda: proxy.peer.name in hub._caught_up)
