@@ -25,6 +25,7 @@ _UPLOADERS = 4
 # A PUT costs as much CPU as several saves. So if saves have lately overlapped and CPU is short, a pack waits
 # for as long as each pause brings another save.
 _LATELY_SECONDS, _PAUSE_SECONDS, _MOST_PAUSES = 0.5, 0.03, 5
+_MANY_WAITING = 3  # More than a worker's periodic saves, which would only take longer for waiting.
 
 Unplaced = list[tuple[Frame, bytes]]  # frames with their compressed bytes
 
@@ -88,7 +89,7 @@ class Publisher:
         queue = self._queues.setdefault(atespace, _Queue())
         accepted: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         queue.waiting.append((draft, accepted))
-        if queue.uploaders:
+        if queue.uploaders and len(queue.waiting) >= _MANY_WAITING:
             self._crowded_until = time.monotonic() + _LATELY_SECONDS
         if not queue.uploaders or (queue.uploaders < _UPLOADERS and len(queue.waiting) >= _SAVES_PER_PACK):
             queue.uploaders += 1

@@ -8,7 +8,7 @@ from snapshot.transfer import publisher
 
 @pytest.mark.parametrize(
     ("is_short_of_cpu", "at_once", "late", "pauses"),
-    [(True, 2, 2, 3), (True, 2, 9, 5), (True, 16, 0, 0), (True, 1, 0, 0), (False, 4, 0, 0)],
+    [(True, 3, 2, 3), (True, 3, 9, 5), (True, 16, 0, 0), (True, 2, 0, 0), (False, 4, 0, 0)],
 )
 async def test_a_pack_waits_only_while_saves_keep_coming_and_cpu_is_short(
     rig, monkeypatch, is_short_of_cpu, at_once, late, pauses
