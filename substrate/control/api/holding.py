@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import Any
 
+from substrate.control.api.write_override import WriteOverride
 from substrate.control.auth.guard import Context
 
 Behaviour = Callable[[Any, Context], Awaitable[Any]]
@@ -13,7 +14,11 @@ Wait = Callable[[], Awaitable[None]]
 
 def holding(behaviour: Behaviour, wait_for_contact: Wait, *, streams_requests: bool) -> Behaviour:
     async def call(request: Any, context: Context) -> Any:
-        held: Any = _HoldingContext(context, wait_for_contact)
+        async def write(message: object) -> None:
+            await wait_for_contact()
+            await context.write(message)
+
+        held: Any = WriteOverride(context, write)
         reply = await behaviour(_requests(request, wait_for_contact) if streams_requests else request, held)
         await wait_for_contact()
         return reply
@@ -25,15 +30,3 @@ async def _requests(requests: AsyncIterable[Any], wait_for_contact: Wait) -> Asy
     async for request in requests:
         await wait_for_contact()
         yield request
-
-
-class _HoldingContext:
-    def __init__(self, context: Context, wait_for_contact: Wait) -> None:
-        self._context, self._wait_for_contact = context, wait_for_contact
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
-
-    async def write(self, message: object) -> None:
-        await self._wait_for_contact()
-        await self._context.write(message)

@@ -13,6 +13,7 @@ import grpc
 from substrate import errors
 from substrate.control.api.interceptor import shape_of
 from substrate.control.api.server import OPTIONS, STOP_GRACE_SECONDS, Handlers
+from substrate.control.api.write_override import WriteOverride
 from substrate.control.auth.guard import Context
 from substrate.control.peers.leader_link import ELECTION_SECONDS
 from substrate.system.background import Background
@@ -118,20 +119,9 @@ async def _call_here(handler: Any, request: Any, context: Context) -> bytes | No
     request = (decode(each) async for each in request) if handler.request_streaming else decode(request)
     method = getattr(handler, shape_of(handler))
     if handler.response_streaming:
-        await method(request, _Encoding(context, encode))
+        await method(request, WriteOverride(context, lambda message: context.write(encode(message))))
         return None
     return bytes(encode(await method(request, context)))
-
-
-class _Encoding:
-    def __init__(self, context: Context, encode: Any) -> None:
-        self._context, self._encode = context, encode
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
-
-    async def write(self, message: object) -> None:
-        await self._context.write(self._encode(message))
 
 
 async def _whole(requests: AsyncIterator[bytes], context: Context) -> AsyncIterator[bytes]:
