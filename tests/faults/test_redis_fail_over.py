@@ -41,7 +41,8 @@ def test_lost_writes_hold_the_cluster_and_actors_that_went_back_say_so(tmp_path)
         redis.fail_over()
 
         def has_gone_back(name):
-            with suppress(substrate.Unavailable, substrate.NotFound):
+            # The leader's term ends meanwhile, which cuts off a call that is under way.
+            with suppress(substrate.Unavailable, substrate.ConnectionLost, substrate.NotFound):
                 return client.get(name).info().rollbacks
 
         eventually(lambda: has_gone_back("changed") and has_gone_back("deleted"))

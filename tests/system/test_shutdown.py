@@ -48,7 +48,8 @@ def start(rig, server, name, command):
 def apply_task(cluster, server, name, command):
     model = {"provider": "anthropic", "model": "m", "baseURL": server.url}
     model["secretKey"] = {"name": "model", "key": "key"}
-    resources = (("Model", "m", model), ("Task", name, {"command": command}))
+    # By default a Task whose call was cut would start again, and so hide how its command ended.
+    resources = (("Model", "m", model), ("Task", name, {"command": command, "onStateLoss": "Fail"}))
     documents = (
         json.dumps({"apiVersion": "ax.io/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec})
         for kind, name, spec in resources
