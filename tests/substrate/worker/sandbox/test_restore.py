@@ -217,11 +217,14 @@ def test_a_socket_on_an_added_address_never_crashes_a_restore(client):
     finish(process)
 
 
-def test_a_restored_sandbox_caches_little_of_proc(client):
-    actor = client.create()
-    actor.resume()
-    actor.suspend()
-    mount = actor.exec(["grep", " /proc ", "/proc/mounts"]).stdout.decode()
+def test_ended_processes_that_looked_at_proc_do_not_stay_in_the_image(client):
+    plain, looked = client.create(), client.create()
+    plain.exec(["sh", "-c", "for each in $(seq 150); do cat /etc/passwd; done"])
+    looked.exec(["sh", "-c", "for each in $(seq 150); do cat /proc/self/stat; done"])
+    for actor in (plain, looked):
+        actor.suspend()
+    assert looked.info().held_bytes < 1.1 * plain.info().held_bytes
+    mount = looked.exec(["grep", " /proc ", "/proc/mounts"]).stdout.decode()
     assert f"dentry_cache_limit={16 if is_oldest_runsc() else 1000}" in mount
 
 

@@ -1,8 +1,6 @@
-"""Keeps dead processes from piling up in the images of runsc 20240729. No I/O.
+"""Stops the cache of /proc from growing in a sandbox that release 0.1.0 started. No I/O.
 
-It caches a thousand entries of /proc, and saves each with all that lies below it: about 100 KB for a thread
-that ended long ago. The guest looks there at each save, so an actor that starts threads would grow its image
-by tens of megabytes.
+`substrate/guest/procfs.py` says why, and does the same for new ones. The cache keeps the length that it has.
 """
 
 from __future__ import annotations
