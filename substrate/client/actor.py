@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
@@ -299,7 +300,10 @@ class Actor(Identity):
         return self._shells.setdefault((name, user), Shell(self._link, name, user))
 
     async def read_file(self, path: Text, *, user: str | None = None) -> bytes:
-        return b"".join([chunk async for chunk in self.read_chunks(path, user=user)])
+        content = io.BytesIO()  # Joining the chunks would take twice the memory.
+        async for chunk in self.read_chunks(path, user=user):
+            content.write(chunk)
+        return content.getvalue()
 
     def read_chunks(self, path: Text, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
         """A file's content, as it arrives."""

@@ -6,8 +6,9 @@ import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from substrate.client.extract import extract, open_stream
+from substrate.client.extract import extract
 from substrate.errors import Corrupt
+from substrate.guest.tar_reader import open_stream
 
 
 def unpack(chunks: Iterator[bytes], destination: Path, name: str) -> list[str]:

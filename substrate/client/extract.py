@@ -7,25 +7,18 @@ destination or through a link, and nothing changes until the whole archive has a
 from __future__ import annotations
 
 import errno
-import io
 import os
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from substrate.errors import InvalidArgument
-from substrate.guest.archive import STREAM_BUFFER, write_content
+from substrate.guest.tar_reader import write_content
 
 _STAGING = ".ax-download-"
-
-
-def open_stream(chunks: Iterator[bytes]) -> tarfile.TarFile:
-    """Read `chunks` as a tar archive, from front to back."""
-    return tarfile.open(fileobj=io.BufferedReader(_Reader(chunks)), mode="r|", bufsize=STREAM_BUFFER)
 
 
 def extract(
@@ -176,19 +169,3 @@ def _move(source: str, destination: str, *, merge: bool) -> None:
             raise
         with tempfile.TemporaryDirectory(dir=Path(destination).parent, prefix=_STAGING) as staging:
             os.replace(shutil.move(source, Path(staging, "top")), destination)
-
-
-class _Reader(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = filter(None, chunks)
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._chunks, b""))
-        count = min(len(buffer), len(self._rest))
-        buffer[:count] = self._rest[:count]
-        self._rest = self._rest[count:]
-        return count

@@ -21,10 +21,11 @@ from ax_api.cli.resources.tables import phase
 from ax_api.cli.sandbox.target import Target
 from ax_api.cli.session import Session, pass_session
 from ax_api.cli.text import output_to, printable, report
-from substrate.client.extract import extract, open_stream
+from substrate.client.extract import extract
 from substrate.client.link import sending
 from substrate.errors import ConnectionLost, InvalidArgument, Missing, NotFound, PermissionDenied
 from substrate.guest.archive import pack
+from substrate.guest.tar_reader import open_stream
 from substrate.proto import control_pb2 as pb
 
 CHUNK_SIZE = 1 << 18

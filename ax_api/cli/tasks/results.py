@@ -75,7 +75,8 @@ def _request(task: ax.Task) -> ax.ReadOutputsRequest:
 
 
 def _fetch(session: Session, task: ax.Task, folder: Path) -> list[str]:
-    from substrate.client.extract import extract, open_stream  # Late, to start quickly.
+    from substrate.client.extract import extract  # Late, to start quickly.
+    from substrate.guest.tar_reader import open_stream
 
     call = session.extensions.ReadOutputs(_request(task))
     try:

@@ -10,7 +10,7 @@ import tarfile
 from contextlib import suppress
 from typing import IO
 
-from .. import archive
+from .. import tar_reader
 from . import CONTENT, StepError, modes
 
 Owner = tuple[int, int]
@@ -51,7 +51,7 @@ class Placer:
 
     def place(self, stream: IO[bytes]) -> None:
         is_taken = False  # Whether the destination has become a source's new name.
-        with tarfile.open(fileobj=stream, mode="r|", bufsize=archive.STREAM_BUFFER) as files:
+        with tarfile.open(fileobj=stream, mode="r|", bufsize=tar_reader.BUFFER) as files:
             for member in files:
                 kind, _, name = member.name.partition("/")
                 if is_taken:
@@ -80,7 +80,7 @@ class Placer:
         """Unpack and remove the file if it is an archive, which only its content shows."""
         if not tarfile.is_tarfile(path):
             return False
-        with tarfile.open(path, mode="r|*", bufsize=archive.STREAM_BUFFER) as files:
+        with tarfile.open(path, mode="r|*", bufsize=tar_reader.BUFFER) as files:
             if not files.firstmember:  # type: ignore[attr-defined]
                 return False  # Any file that starts with zeros passes for an empty archive.
             for member in files:
@@ -111,7 +111,7 @@ class Placer:
                 self._make_room(path)
                 file = os.open(path, _NEW_FILE, 0o600)
             try:
-                archive.write_content(files, member, file)
+                tar_reader.write_content(files, member, file)
                 self._set_attributes(member, file)
             finally:
                 os.close(file)

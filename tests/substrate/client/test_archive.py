@@ -1,14 +1,18 @@
 import io
 import os
+import random
 import subprocess
 import sys
 import tarfile
+from contextlib import suppress
+from itertools import pairwise
 
 import pytest
 
 import substrate
 from substrate.client import archive
 from substrate.guest import archive as guests
+from substrate.guest.tar_reader import open_stream
 
 
 def tar(*entries):
@@ -149,3 +153,41 @@ def test_an_upload_over_hard_links_changes_only_the_names_that_it_has(tmp_path, 
         == b""
     )
     assert [(tmp_path / name).read_text() for name in ("top/a", "top/b", "outside")] == ["a", "b", "old"]
+
+
+def members_of(open_archive):
+    fields = "name", "type", "mode", "size", "mtime", "linkname", "offset_data"
+    with suppress(tarfile.ReadError), open_archive() as members:
+        return [[getattr(member, field) for field in fields] for member in members]
+    return "damaged"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_reader_agrees_with_tarfile_on_any_chunks_and_any_damaged_header(source, seed):
+    chance = random.Random(seed)
+    data = bytearray(b"".join(guests.pack(str(source), "top")))
+
+    def by_tarfile():
+        return tarfile.open(fileobj=io.BytesIO(data), mode="r|")
+
+    def by_ours():
+        cuts = [0, *sorted(chance.sample(range(len(data)), 40)), len(data)]
+        return open_stream(bytes(data[start:end]) for start, end in pairwise(cuts))
+
+    if seed % 2:
+        *_, content_at = chance.choice(members_of(by_tarfile))
+        data[content_at - 1 - chance.randrange(guests.BLOCK)] ^= 1
+    assert members_of(by_ours) == members_of(by_tarfile)
+
+
+def test_an_upload_leaves_nothing_of_an_earlier_file_whichever_is_longer(tmp_path):
+    sizes = (0, 10, 11, guests.PIECE, guests.PIECE + 1)
+    pairs = {f"top/{old}-{new}": (old, new) for old in (*sizes, None) for new in sizes}
+    (tmp_path / "top").mkdir()
+    for name, (old, _) in pairs.items():
+        if old is not None:
+            (tmp_path / name).write_bytes(b"o" * old)
+    wanted = {name: b"n" * new for name, (_, new) in sorted(pairs.items(), key=lambda pair: pair[1][1])}
+    files = [(name, tarfile.REGTYPE, content) for name, content in wanted.items()]
+    assert unpack_as_the_guest(tar(("top", tarfile.DIRTYPE, ""), *files), tmp_path).stderr == b""
+    assert {name: (tmp_path / name).read_bytes() for name in wanted} == wanted

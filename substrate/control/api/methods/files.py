@@ -37,6 +37,12 @@ _FAILED_WAKES = (
     *(scheduler.StartFailed, scheduler.NoCapacity, scheduler.Timeout),
     *(errors.StartFailed, errors.NoCapacity, errors.Timeout, errors.Corrupt, errors.ImageError),
 )
+_ARCHIVERS_ENV = {
+    "LC_ALL": "C",
+    "LD_PRELOAD": "",
+    # Or malloc unmaps each chunk's memory, and mapping it again is slow in a sandbox.
+    "GLIBC_TUNABLES": f"glibc.malloc.mmap_threshold={4 << 20}:glibc.malloc.trim_threshold={16 << 20}",
+}
 
 
 @dataclass
@@ -136,9 +142,7 @@ def _request(file: pb.FileRequest, *, writing: bool) -> dict[str, Any]:
     if file.user:
         raise InvalidArgument("a user can be named for a plain file, and not for an archive")
     command = [*PYTHON, f"{TOOLS}/guest/archive.py", "unpack" if writing else "pack", file.path]
-    return start_request(
-        "exec", pb.StartProcessRequest(command=command, stdin=writing, env={"LC_ALL": "C", "LD_PRELOAD": ""})
-    )
+    return start_request("exec", pb.StartProcessRequest(command=command, stdin=writing, env=_ARCHIVERS_ENV))
 
 
 async def _pass_content(
