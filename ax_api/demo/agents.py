@@ -30,7 +30,7 @@ from substrate.images.default import PYTHON
 from substrate.model.egress_rules import HOST_LOOPBACK
 from substrate.provision.cache import Report, announce, build_once, cache_dir, remove_tree
 
-PATIENCE_SECONDS = 1800
+PATIENCE_SECONDS = 1800  # With no Task changing its phase.
 PACKAGES = "/workspace/packages"
 
 # An ordinary agent, with nothing in it for this platform.
@@ -154,8 +154,9 @@ def _wait(stub: AXStub, atespace: str, count: int, report: Report | None) -> lis
             return tasks
         if shown != (line := ", ".join(f"{n} {phase}" for phase, n in sorted(phases.items()))):
             announce(report, shown := line)
+            deadline = time.monotonic() + PATIENCE_SECONDS
         time.sleep(0.5)
-    raise Timeout(f"the agents did not finish within {PATIENCE_SECONDS} s: {shown}")
+    raise Timeout(f"the agents made no progress for {PATIENCE_SECONDS} s: {shown}")
 
 
 def _answer_to(question: str) -> str:

@@ -40,7 +40,7 @@ class RunState(Enum):
     UNFROZEN = auto()  # Idle with no slot, and left unfrozen so that a time-out is neither early nor late.
     READY = auto()  # Frozen, and waiting for a slot.
     BLOCKED = auto()  # Frozen, and waiting to be admitted.
-    DEFERRED = auto()  # Batch work that is frozen and saved, and waits for a place in the rotation.
+    DEFERRED = auto()  # Batch work that is frozen, and waits for a place in the rotation.
     AWAITING_TIMER = auto()  # Frozen, and thawed now and then in case it has a timer.
     AWAITING_DATA = auto()  # Frozen until data comes.
 
@@ -76,6 +76,7 @@ class Runner(Generic[T]):
     used: float = 0.0  # CPU seconds since it got its slot, or its latest request.
     virtual_time: float = 0.0  # CPU used, for each core asked for.
     working_samples: int = 0
+    in_rotation: bool = False  # It has queued for a time slice since it was last idle or deferred.
     order: int = 0
 
     def __post_init__(self) -> None:
@@ -239,8 +240,11 @@ class RunQueue(Generic[T]):
             self._enqueue(self._deferred.longest_waiting(), Need.BATCH, now)
 
     def _must_defer(self, runner: Runner[T]) -> bool:
-        """Whether batch work waits outside the rotation, where it needs no further save."""
-        if not (self._rotation_is_full or self._deferred) or self._is_dirty(runner):
+        """Whether batch work waits outside the rotation, where it needs at most one more save."""
+        may_be_awaited = runner.streams is not Streams.NONE
+        if not (self._rotation_is_full or self._deferred):
+            return False
+        if self._is_dirty(runner) and (runner.in_rotation or may_be_awaited):
             return False
         first = self._ready[Need.BATCH].first_of(runner.atespace)
         return first is not None and first.priority >= runner.priority
@@ -310,7 +314,8 @@ class RunQueue(Generic[T]):
 
     def _sleep(self, runner: Runner[T], now: float) -> None:
         self._move(runner, RunState.AWAITING_DATA, now)
-        runner.need, runner.working_samples, quiet = Need.TIMER, 0, now - runner.active_at
+        runner.need, runner.working_samples, runner.in_rotation = Need.TIMER, 0, False
+        quiet = now - runner.active_at
         if runner.streams is not Streams.NONE or runner.has_timers:
             runner.until = now + _sleep_seconds(quiet, len(self._asleep))
         elif runner.only_serves_calls or (runner.idle and runner.probed and quiet >= self.freeze_after):
@@ -324,7 +329,7 @@ class RunQueue(Generic[T]):
     def _make_ready(self, runner: Runner[T], need: Need, now: float) -> None:
         if need is Need.BATCH and self._must_defer(runner):
             self._move(runner, RunState.DEFERRED, now)
-            runner.need, runner.idle = need, False
+            runner.need, runner.idle, runner.in_rotation = need, False, False
             self._rotated_at = self._rotated_at if self._deferred else now
             self._deferred.add(runner)
         else:
@@ -335,6 +340,7 @@ class RunQueue(Generic[T]):
             self._rotated_at = now
         self._move(runner, RunState.BLOCKED, now)
         runner.need, runner.idle = need, False
+        runner.in_rotation |= need is Need.BATCH
         if not self._admit(runner):
             if need is Need.BATCH:
                 self._blocked_batch.add(runner)

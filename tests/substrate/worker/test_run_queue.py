@@ -138,6 +138,26 @@ def test_much_batch_work_takes_turns_in_groups_so_that_few_need_saving():
     assert all(worker.ran[job] > before[job] for job in jobs)
 
 
+def test_a_crowd_of_new_jobs_finishes_in_groups_and_not_all_at_the_end():
+    worker = Worker(2)
+    jobs = [worker.add(5) for _ in range(60)]
+    worker.run(75)
+    assert sum(not worker.work[job] for job in jobs) >= 16
+    assert all(worker.ran[job] for job in jobs)
+    worker.run(130)
+    assert not any(worker.work.values())
+
+
+def test_a_command_joins_the_rotation_however_full_that_is():
+    worker = Worker(1)
+    for _ in range(20):
+        worker.add(1e9)
+    worker.run(12)
+    worker.send(command := worker.add(1), Streams.CALL)
+    worker.run(5)
+    assert not worker.work[command]
+
+
 def test_saved_batch_work_does_not_wait_behind_a_lower_priority_another_atespace_or_for_a_request():
     worker = Worker(1)
     crowd = [worker.add(1e9) for _ in range(20)]
@@ -155,7 +175,7 @@ def test_saved_batch_work_does_not_wait_behind_a_lower_priority_another_atespace
 def test_saved_batch_work_is_not_starved_by_work_that_is_never_saved():
     worker = Worker(1)
     job, *_ = (worker.add(1e9) for _ in range(10))
-    worker.run(10)
+    worker.run(120)  # All have joined the rotation.
     worker.save(job)
     ran = worker.ran[job]
     worker.run(25)
