@@ -52,12 +52,13 @@ def accounting_of(activation: Activation, now: float, policy: Policy) -> Account
         starts=prompt and not leaving,
         background_starts=prompt and not leaving and activation.background,
         newcomers=new and not wanted,
+        popular=now < activation.popular_until,
         idle_memory=memory * (evictable and not wanted),
         in_demand_memory=memory * (evictable and wanted),
         lasting_memory=memory * (not (evictable or leaving or new)),
     )
     until = math.inf
-    for at in (evictable_at, in_demand_until, new_until, slow_at, timeout_at):
+    for at in (evictable_at, in_demand_until, activation.popular_until, new_until, slow_at, timeout_at):
         if now < at < until:
             until = at
     return Accounting(

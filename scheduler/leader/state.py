@@ -14,6 +14,9 @@ from scheduler.placement.packing import Demand
 from scheduler.placement.room import Room
 
 _REPEATED_CALLS, _DEMAND_SECONDS = 4, 0.5
+# An actor is popular after this many gaps between uses, if they are this short. It is then expected back
+# within a few of them.
+_POPULAR_GAPS, _POPULAR_GAP_SECONDS, _EXPECTED_WITHIN_GAPS = 3, 2.5, 3
 
 
 @dataclass(slots=True)
@@ -75,6 +78,7 @@ class Activation:
     crash: str | None = None
     open_calls: int = 0  # Calls that pin it now: acquired and not yet released.
     calls: int = 0  # Calls so far.
+    popular_until: float = -math.inf
     usage: Usage | None = None  # As last reported.
     frozen: bool = False  # Reported so, and not touched since.
     unsaved_since: float = 0.0  # Roughly when its oldest unsaved work was done, unless it is clean.
@@ -117,7 +121,15 @@ class Activation:
     @property
     def in_demand_until(self) -> float:
         """Until when calls count as still coming, so that an eviction would be undone at once."""
-        return self.wanted_at + _DEMAND_SECONDS if self.calls >= _REPEATED_CALLS else -math.inf
+        repeated = self.wanted_at + _DEMAND_SECONDS if self.calls >= _REPEATED_CALLS else -math.inf
+        return max(repeated, self.popular_until) if self.idle_until is None else repeated
+
+    def review_popularity(self, now: float) -> None:
+        """Call this at each use. At most half a worker's residents are popular, so that the rest turn over."""
+        history, load = self.entry.history, self.worker.room.load
+        has_place = now < self.popular_until or 2 * (load.popular + 1) <= load.activations
+        if has_place and history.gaps >= _POPULAR_GAPS and history.usual_gap <= _POPULAR_GAP_SECONDS:
+            self.popular_until = now + _EXPECTED_WITHIN_GAPS * history.usual_gap
 
     def evictable_at(self) -> float:
         if self.open_calls or not self.undisturbed or self.unsaveable:

@@ -65,6 +65,7 @@ class Waker:
         activation.frozen, activation.idle_refusals = False, 0
         if activation.entry.history.use(now, continued=continued):
             activation.idle_until = None
+            activation.review_popularity(now)
         activation.changed()
         if now < activation.extendable_until:
             until = min(now + self._lead.policy.min_residency, activation.extendable_until)

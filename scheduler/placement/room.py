@@ -35,6 +35,7 @@ class Load(NamedTuple):
     background_starts: int = 0
 
     newcomers: int = 0  # Placed lately, and not in demand.
+    popular: int = 0
     idle_memory: int = 0  # Of those in `Room.idle`.
     in_demand_memory: int = 0  # Of those in `Room.in_demand`.
     lasting_memory: int = 0  # Of those that have been here a while and cannot be evicted.

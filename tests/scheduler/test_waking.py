@@ -1,6 +1,7 @@
 """Wakes, packing, eviction and the queue, on virtual time."""
 
 import asyncio
+import itertools
 
 import pytest
 
@@ -257,6 +258,31 @@ async def test_an_actor_in_demand_stays_while_others_come_and_go_but_starves_nob
         world.spawn(keep_calling(id, 0.1))
     await asyncio.sleep(3)
     await world.write(others[2], timeout=1)
+
+
+@virtual_time
+async def test_a_popular_actor_keeps_its_place_between_its_calls_until_they_end():
+    world, scheduler = await cluster(3)
+    popular, *others = [await world.create(f"a{n}") for n in range(40)]
+
+    async def call_in_turn(ids):
+        for id in itertools.cycle(ids):
+            await world.write(id)
+            await asyncio.sleep(0.25)
+
+    async def wakes_in(calls):
+        before = (await scheduler.get_by_id(popular)).epoch
+        for _ in range(calls):
+            await world.write(popular)
+            await asyncio.sleep(1)
+        return (await scheduler.get_by_id(popular)).epoch - before
+
+    for lane in range(3):
+        world.spawn(call_in_turn(others[lane::3]))
+    assert await wakes_in(4) > 1
+    assert await wakes_in(10) == 0
+    await asyncio.sleep(10)
+    assert await wakes_in(1) == 1
 
 
 async def small_and_large(count):
