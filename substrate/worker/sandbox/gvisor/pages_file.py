@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 NAME = "pages.img"
-LEAST_PREALLOCATED = 64 << 20  # Below that, writing pages is a small part of a pause.
+LEAST_PREALLOCATED = 32 << 20  # Below that, writing pages is a small part of a pause.
 
 
 def size(ram_dir: Path) -> int:

@@ -133,8 +133,9 @@ class GvisorSandbox:
                 self._background.start(self._finish_loading(self._container, permit.pop_all()))
 
     async def prepare_save(self, ram_dir: Path) -> None:
-        if self._saved_bytes >= pages_file.LEAST_PREALLOCATED:
-            expected = min(self._saved_bytes, self._page_bytes() + self.root_bytes())
+        expected = self._page_bytes() + self.root_bytes()
+        expected = min(self._saved_bytes or expected, expected)  # An image leaves out pages of zeros.
+        if expected >= pages_file.LEAST_PREALLOCATED:
             self._preparing = True
             try:
                 await self._container.prepare_checkpoint(ram_dir, expected)
