@@ -104,6 +104,13 @@ def measure(bench: Bench, **options: object) -> dict[str, Any]:
     help="For `capacity`: how long each number of agents is measured.",
 )
 @click.option(
+    "--edits",
+    type=click.IntRange(1),
+    default=1,
+    show_default=True,
+    help="For `capacity`: how many modules an agent edits and tests in a step.",
+)
+@click.option(
     "--results",
     type=click.Path(file_okay=False, path_type=Path),
     default=Path(__file__).parent / "results",
@@ -119,12 +126,13 @@ def main(
     agent_counts: tuple[int, ...],
     memory_mib: int,
     point_seconds: float,
+    edits: int,
     results: Path,
     names: tuple[str, ...],
 ) -> None:
     options: dict[str, dict[str, object]] = {
         "agents": {"counts": agent_counts},
-        "capacity": {"memory_mib": memory_mib, "point_seconds": point_seconds},
+        "capacity": {"memory_mib": memory_mib, "point_seconds": point_seconds, "edits": edits},
         "soak": {"minutes": soak_minutes},
         "programs": {"programs": chosen, "count": count, "seed": seed},
     }

@@ -102,6 +102,11 @@ class Plan:
     memory: int
     cores: int
     most: int  # No curve goes past this many agents.
+    edits: int = 1  # In a step.
+
+    @property
+    def path(self) -> str:
+        return f"/step/{self.edits}"
 
 
 @dataclass(frozen=True)

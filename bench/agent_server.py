@@ -1,6 +1,7 @@
 """Runs in a sandbox: a coding agent's working set, which is a heap and a small repository with tests.
 
-A request for /step reads every page of the heap, rewrites part of it, edits a module and runs its tests.
+A request for /step/N reads every page of the heap and rewrites part of it. It then edits N modules in turn,
+and runs each one's tests.
 """
 
 import json
@@ -48,7 +49,7 @@ def write_repository() -> None:
         Path(f"tests/test_{number}.py").write_text(f"{imports}class Test(unittest.TestCase):{tests}")
 
 
-def step() -> bool:
+def step(edits: int) -> bool:
     """Whether the heap was intact and the tests passed."""
     global count
     count += 1
@@ -56,18 +57,22 @@ def step() -> bool:
     for block in random.sample(range(HEAP_MIB), REWRITTEN_MIB):
         heap[block][:] = random.randbytes(MIB)
         sums[block] = zlib.crc32(heap[block][::PAGE])
-    write_module(count % MODULES, count)
-    command = [sys.executable, "-m", "unittest", f"tests.test_{count % MODULES}"]
+    return all(edit_and_test((count + each) % MODULES) for each in range(edits)) and intact
+
+
+def edit_and_test(module: int) -> bool:
+    write_module(module, count)
+    command = [sys.executable, "-m", "unittest", f"tests.test_{module}"]
     tests = subprocess.run(
         command, env={"REVISION": str(count)}, stdin=subprocess.DEVNULL, capture_output=True
     )
-    return intact and tests.returncode == 0
+    return tests.returncode == 0
 
 
 class Agent(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         self.rfile.read(int(self.headers["Content-Length"]))
-        right = self.path != "/step" or step()
+        right = not self.path.startswith("/step/") or step(int(self.path.removeprefix("/step/")))
         reply = json.dumps({"count": count, "right": right}).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(reply)))

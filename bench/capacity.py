@@ -27,8 +27,8 @@ LEAST_FOR_A_WORKER = 192 * MIB
 BASELINE = "always running"
 
 
-def request_step(actor: Actor) -> tuple[dict[str, Any], bool]:
-    reply = actor.request("POST", "/step", content=b"01234567")
+def request_step(actor: Actor, path: str) -> tuple[dict[str, Any], bool]:
+    reply = actor.request("POST", path, content=b"01234567")
     return reply.json(), reply.headers["ate-tier"] not in ("running", "frozen")
 
 
@@ -52,7 +52,7 @@ def ours(bench: Bench, plan: Plan, theirs: Curves) -> Curves:
 
         def start(_: int) -> tuple[Actor, Agent]:
             actor = client.create(template="agent", labels={"bench": "capacity"})
-            agent = Agent(partial(request_step, actor))
+            agent = Agent(partial(request_step, actor, plan.path))
             agent.step()
             return actor, agent
 
@@ -92,12 +92,17 @@ def ending(curves: Curves, points: list[Point]) -> str:
     )
 
 
-def run(bench: Bench, memory_mib: int = MEMORY_MIB, point_seconds: float = POINT_SECONDS) -> None:
+def run(
+    bench: Bench, memory_mib: int = MEMORY_MIB, point_seconds: float = POINT_SECONDS, edits: int = 1
+) -> None:
     cores = len(os.sched_getaffinity(0))
-    plan = Plan(IDLE_SHARES, point_seconds, memory_mib * MIB, cores, MOST_AGENTS)
+    plan = Plan(IDLE_SHARES, point_seconds, memory_mib * MIB, cores, MOST_AGENTS, edits)
     if bench.quick:
-        plan = Plan((0.5, 0.87), 2, plan.memory, cores, 3)
-    notes = bench.series["notes"] = [f"Each side had {memory_mib} MiB. A point lasted {plan.seconds:g} s."]
+        plan = Plan((0.5, 0.87), 2, plan.memory, cores, 3, edits)
+    notes = bench.series["notes"] = [
+        f"Each side had {memory_mib} MiB. A step tested {edits} of the modules. "
+        f"A point lasted {plan.seconds:g} s, or one pause if that is longer."
+    ]
     theirs = always_running.curves(bench.scratch / "always-running", plan)
     sides = {"ours": ours(bench, plan, theirs), BASELINE: theirs}
     bench.compare(

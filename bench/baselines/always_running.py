@@ -33,7 +33,7 @@ def _measure(folder: str, plan: Plan) -> Curves:
         sandbox.runsc("create", new=True)
         sandbox.attach()
         sandbox.runsc("start")
-        agent = Agent(lambda: (sandbox.request("/step"), False))
+        agent = Agent(lambda: (sandbox.request(plan.path), False))
         agent.step()
         return sandbox, agent
 
