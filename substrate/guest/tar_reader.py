@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 BUFFER = 1 << 16
+_LONGEST_READ, _FURTHEST_SEEK = 16 << 20, 1 << 62
 # A pax header that holds only a time with a fraction, and a plain file's name, mode, size and time.
 _EXACT_TIME = re.compile(re.escape(pax_block(30)) + rb"30 mtime=(\d{10}\.\d{9})\n\0{%d}" % (BLOCK - 30))
 _FIELDS = re.compile(rb"(.{100})([0-7]{7}).{17}([0-7]{11})\0([0-7]{11})", re.DOTALL)
@@ -26,7 +27,7 @@ _FIELDS = re.compile(rb"(.{100})([0-7]{7}).{17}([0-7]{11})\0([0-7]{11})", re.DOT
 
 def open_stream(chunks: Iterator[bytes]) -> tarfile.TarFile:
     """Read `chunks` as a tar archive, from front to back."""
-    return tarfile.TarFile(fileobj=io.BufferedReader(_Chunks(chunks), BUFFER), tarinfo=_Member)
+    return tarfile.TarFile(fileobj=_Stream(_Chunks(chunks), BUFFER), tarinfo=_Member)
 
 
 def write_content(archive: tarfile.TarFile, member: tarfile.TarInfo, file: int) -> None:
@@ -34,6 +35,9 @@ def write_content(archive: tarfile.TarFile, member: tarfile.TarInfo, file: int) 
     # `extractfile` builds a buffered reader, which costs more than a small file's system calls.
     source = archive.extractfile(member) if member.issparse() else archive.fileobj
     left = member.size
+    archive.fileobj.seek(
+        member.offset_data
+    )  # It raises if `tarfile` has read on, to look for a link's target.
     while left > 0:
         if not (source and (piece := memoryview(source.read(min(left, PIECE))))):
             raise tarfile.ReadError("unexpected end of data")
@@ -58,15 +62,27 @@ class _Member(tarfile.TarInfo):
             return super().fromtarfile(archive)
         member = cls(name.decode(archive.encoding, archive.errors))
         member.mode, member.size, member.mtime = mode, size, float(exact_time[1]) if exact_time else seconds
-        member.offset_data = archive.fileobj.seek(start + BLOCK, io.SEEK_CUR)
-        member.offset = member.offset_data - start - BLOCK
+        member.offset = archive.fileobj.tell()
+        member.offset_data = member.offset + len(archive.fileobj.read(start + BLOCK))
         archive.offset = member.offset_data + size + -size % BLOCK
         return member
 
 
-class _Chunks(io.RawIOBase):
-    """A file that can seek only forward."""
+class _Stream(io.BufferedReader):
+    """Refuses what only a malformed size makes `tarfile` ask for. Going back could make it loop for ever."""
 
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence != io.SEEK_SET or not self.tell() <= offset <= _FURTHEST_SEEK:
+            raise tarfile.StreamError("an entry lies outside the rest of the stream")
+        return super().seek(offset)
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= _LONGEST_READ:
+            raise tarfile.ReadError("a header has an impossible size")
+        return super().read(size)
+
+
+class _Chunks(io.RawIOBase):
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = filter(None, chunks)
         self._rest, self._position = memoryview(b""), 0
@@ -81,10 +97,7 @@ class _Chunks(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        target = offset + self._position if whence == io.SEEK_CUR else offset
-        if target < self._position or whence == io.SEEK_END:
-            raise tarfile.StreamError("an entry needs an earlier part of the stream")
-        while self._position < target and self._take(target - self._position):
+        while self._position < offset and self._take(offset - self._position):
             pass
         return self._position
 

@@ -100,6 +100,8 @@ def _as_ours(member: TarInfo, folder: str) -> TarInfo:
     earlier = os.path.join(folder, parent.name, os.path.basename(member.name))
     is_own_link = member.islnk() and member.linkname == member.name
     is_link = os.path.lexists(earlier) and _is_link(os.lstat(earlier))
+    if (member.issym() or member.islnk()) and not is_link and os.path.isdir(earlier):
+        raise IsADirectoryError(f"{earlier} is a folder, so a link cannot replace it")
     if is_link and not (member.isdir() or is_own_link):  # It is replaced, wherever it leads.
         os.unlink(earlier)
     elif member.islnk() and not is_own_link and os.path.isfile(earlier):

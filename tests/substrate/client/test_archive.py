@@ -191,3 +191,24 @@ def test_an_upload_leaves_nothing_of_an_earlier_file_whichever_is_longer(tmp_pat
     files = [(name, tarfile.REGTYPE, content) for name, content in wanted.items()]
     assert unpack_as_the_guest(tar(("top", tarfile.DIRTYPE, ""), *files), tmp_path).stderr == b""
     assert {name: (tmp_path / name).read_bytes() for name in wanted} == wanted
+
+
+@pytest.mark.parametrize("size", [-2048, -512, 2**62, 2**70])
+@pytest.mark.parametrize("kind", [b"Z", tarfile.REGTYPE, tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME])
+def test_an_impossible_size_is_refused(tmp_path, kind, size):
+    top, member = tarfile.TarInfo("top"), tarfile.TarInfo("top/entry")
+    top.type, member.type, member.size = tarfile.DIRTYPE, kind, size
+    data = b"".join(each.tobuf(tarfile.GNU_FORMAT) for each in (top, member)) + bytes(2048)
+    with suppress(substrate.Corrupt):  # A later tarfile takes a negative size for the archive's end.
+        archive.unpack(iter([data]), tmp_path / "out", "top")
+    assert list(tmp_path.rglob("entry")) == []
+
+
+@pytest.mark.parametrize("kind", [tarfile.SYMTYPE, tarfile.LNKTYPE])
+def test_a_link_that_cannot_be_made_fails_the_upload_and_spoils_no_later_file(tmp_path, kind):
+    (tmp_path / "top/link").mkdir(parents=True)
+    (tmp_path / "top/later").write_text("old")
+    files = [(f"top/{name}", tarfile.REGTYPE, b"new") for name in ("first", "later")]
+    data = tar(("top", tarfile.DIRTYPE, ""), files[0], ("top/link", kind, "top/first"), files[1])
+    assert b"is a folder, so a link cannot replace it" in unpack_as_the_guest(data, tmp_path).stderr
+    assert (tmp_path / "top/later").read_text() == "old"
