@@ -19,13 +19,16 @@ def shrink_cache() -> None:
     if not os.path.exists(SETUID_STUB):  # Only that release has the stub.
         return
     if child := os.fork():
-        os.waitpid(child, 0)
+        if os.waitpid(child, 0)[1]:
+            raise OSError("/proc could not be mounted again")
         return
+    status = 0
     try:
         if _call_libc("umount2", b"/proc", _DETACH) == 0:
-            _call_libc("mount", b"proc", b"/proc", b"proc", None, b"dentry_cache_limit=%d" % CACHED_ENTRIES)
+            options = b"dentry_cache_limit=%d" % CACHED_ENTRIES
+            status = _call_libc("mount", b"proc", b"/proc", b"proc", None, options)
     finally:
-        os._exit(0)
+        os._exit(bool(status))
 
 
 def _call_libc(name: str, *arguments: object) -> int:
