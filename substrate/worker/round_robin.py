@@ -48,5 +48,9 @@ class RoundRobin(Generic[T]):
     def first_of(self, atespace: str) -> T | None:
         return self._lanes[atespace][0] if atespace in self._lanes else None
 
+    def firsts(self) -> list[T]:
+        """The first item of each atespace."""
+        return [lane[0] for lane in self._lanes.values()]
+
     def longest_waiting(self) -> T:
         return next(iter(self._arrivals))

@@ -76,7 +76,7 @@ class Runner(Generic[T]):
     used: float = 0.0  # CPU seconds since it got its slot, or its latest request.
     virtual_time: float = 0.0  # CPU used, for each core asked for.
     working_samples: int = 0
-    in_rotation: bool = False  # It has queued for a time slice since it was last idle or deferred.
+    has_rotated: bool = False  # It has had a place in the rotation at some time.
     order: int = 0
 
     def __post_init__(self) -> None:
@@ -236,18 +236,28 @@ class RunQueue(Generic[T]):
     def _fill_rotation(self, now: float) -> None:
         while self._deferred and not self._rotation_is_full:
             self._enqueue(self._deferred.next(), Need.BATCH, now)
+        for runner in self._deferred.firsts():
+            if not self._is_behind_its_own(runner):
+                self._enqueue(runner, Need.BATCH, now)
         if self._deferred and now - self._rotated_at >= _LONGEST_DEFERRAL:
             self._enqueue(self._deferred.longest_waiting(), Need.BATCH, now)
 
     def _must_defer(self, runner: Runner[T]) -> bool:
         """Whether batch work waits outside the rotation, where it needs at most one more save."""
-        may_be_awaited = runner.streams is not Streams.NONE
-        if not (self._rotation_is_full or self._deferred):
-            return False
-        if self._is_dirty(runner) and (runner.in_rotation or may_be_awaited):
-            return False
-        first = self._ready[Need.BATCH].first_of(runner.atespace)
-        return first is not None and first.priority >= runner.priority
+        is_new_job = not runner.has_rotated and runner.streams is Streams.NONE
+        is_crowded = self._rotation_is_full or bool(self._deferred)
+        return is_crowded and (is_new_job or not self._is_dirty(runner)) and self._is_behind_its_own(runner)
+
+    def _is_behind_its_own(self, runner: Runner[T]) -> bool:
+        """Whether batch work of its atespace, with at least its priority, waits in the rotation."""
+        waiting = (self._ready[Need.BATCH].first_of(runner.atespace), *self._blocked_batch)
+        return any(
+            each
+            and each is not runner
+            and each.atespace == runner.atespace
+            and each.priority >= runner.priority
+            for each in waiting
+        )
 
     def _grant_one(self, now: float) -> bool:
         if self._grant_overdue(Need.BATCH, SHORT_SLICE_SECONDS, now):
@@ -314,8 +324,7 @@ class RunQueue(Generic[T]):
 
     def _sleep(self, runner: Runner[T], now: float) -> None:
         self._move(runner, RunState.AWAITING_DATA, now)
-        runner.need, runner.working_samples, runner.in_rotation = Need.TIMER, 0, False
-        quiet = now - runner.active_at
+        runner.need, runner.working_samples, quiet = Need.TIMER, 0, now - runner.active_at
         if runner.streams is not Streams.NONE or runner.has_timers:
             runner.until = now + _sleep_seconds(quiet, len(self._asleep))
         elif runner.only_serves_calls or (runner.idle and runner.probed and quiet >= self.freeze_after):
@@ -329,7 +338,7 @@ class RunQueue(Generic[T]):
     def _make_ready(self, runner: Runner[T], need: Need, now: float) -> None:
         if need is Need.BATCH and self._must_defer(runner):
             self._move(runner, RunState.DEFERRED, now)
-            runner.need, runner.idle, runner.in_rotation = need, False, False
+            runner.need, runner.idle = need, False
             self._rotated_at = self._rotated_at if self._deferred else now
             self._deferred.add(runner)
         else:
@@ -340,7 +349,7 @@ class RunQueue(Generic[T]):
             self._rotated_at = now
         self._move(runner, RunState.BLOCKED, now)
         runner.need, runner.idle = need, False
-        runner.in_rotation |= need is Need.BATCH
+        runner.has_rotated |= need is Need.BATCH
         if not self._admit(runner):
             if need is Need.BATCH:
                 self._blocked_batch.add(runner)

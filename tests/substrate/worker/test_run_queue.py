@@ -148,6 +148,29 @@ def test_a_crowd_of_new_jobs_finishes_in_groups_and_not_all_at_the_end():
     assert not any(worker.work.values())
 
 
+@pytest.mark.parametrize("kind", [{"priority": 5}, {"atespace": "b"}])
+def test_new_jobs_do_not_wait_for_places_that_a_lower_priority_or_another_atespace_holds(kind):
+    worker = Worker(1)
+    for _ in range(4):
+        worker.add(1e9)
+    worker.run(5)
+    jobs = [worker.add(2, **kind) for _ in range(8)]
+    worker.run(40)
+    assert not any(worker.work[job] for job in jobs)
+
+
+def test_only_an_actors_first_burst_of_work_waits_for_a_place():
+    worker = Worker(1)
+    for _ in range(4):
+        worker.add(1e9)
+    poller = worker.add(0.7)
+    worker.run(25)
+    for _ in range(4):
+        assert not worker.work[poller]
+        worker.work[poller] = 0.7
+        worker.run(5)
+
+
 def test_a_command_joins_the_rotation_however_full_that_is():
     worker = Worker(1)
     for _ in range(20):
