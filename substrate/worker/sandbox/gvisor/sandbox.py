@@ -157,7 +157,7 @@ class GvisorSandbox:
             ram_dir = await asyncio.to_thread(defects.repair_stored_image, ram_dir, self._slot / "repaired")
         with self._kernel_memory.transfer():
             await self._container.restore(ram_dir)
-        self._saved_bytes = pages_file.size(ram_dir)
+        self._saved_bytes = pages_file.written_bytes(ram_dir)
 
     async def _finish_loading(self, container: CurrentContainer, permit: AsyncExitStack) -> None:
         """Hold the permit until the pages are in or the sandbox ends, as it does if one cannot be read."""
@@ -176,7 +176,7 @@ class GvisorSandbox:
                 await self._container.checkpoint(ram_dir)
         except DeletedFilesError:
             raise self._refusal_over_deleted_files() from None
-        self._saved_bytes = pages_file.size(ram_dir)
+        self._saved_bytes = pages_file.written_bytes(ram_dir)
         if self.layout.has_filestores:
             filestores.record_memory(ram_dir, self.memory())
 
