@@ -125,9 +125,9 @@ class Activation:
         return max(repeated, self.popular_until) if self.idle_until is None else repeated
 
     def review_popularity(self, now: float) -> None:
-        """Call this at each use. At most half a worker's residents are popular, so that the rest turn over."""
+        """Call this at each use. Up to half a worker's residents are popular, so that the rest turn over."""
         history, load = self.entry.history, self.worker.room.load
-        has_place = now < self.popular_until or 2 * (load.popular + 1) <= load.activations
+        has_place = 2 * (load.popular + (now >= self.popular_until)) <= load.activations
         if has_place and history.gaps >= _POPULAR_GAPS and history.usual_gap <= _POPULAR_GAP_SECONDS:
             self.popular_until = now + _EXPECTED_WITHIN_GAPS * history.usual_gap
 
