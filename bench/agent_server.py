@@ -5,6 +5,7 @@ and runs each one's tests.
 """
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -35,7 +36,8 @@ count = 0
 def write_module(number: int, revision: int) -> None:
     functions = "".join(FUNCTION.format(n=n) for n in range(FUNCTIONS))
     source = f"import collections, json, re\nREVISION = {revision}\n{functions}"
-    Path(f"project/module_{number}.py").write_text(source)
+    (file := Path(f"project/module_{number}.py")).write_text(source)
+    os.utime(file, (revision, revision))  # Python would miss an edit within the same second.
 
 
 def write_repository() -> None:
