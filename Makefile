@@ -13,7 +13,7 @@ demo: $(INSTALLED)
 test: export AX_RUNSC := $(or $(AX_RUNSC),debian)
 test: $(INSTALLED)
 	$(MAKE) --jobs 2 --no-print-directory lint setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 setup: $(INSTALLED)
 	$(BIN)/ax setup

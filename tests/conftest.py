@@ -27,7 +27,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = ["tests.support.servers", "tests.support.cluster"]
 
-# The slow folders go first, so that the two test processes end together.
+# The slow folders go first, so that the test processes end together.
 ORDER = (
     "system",
     "faults",

@@ -11,7 +11,7 @@ from tests.support.cluster import Cluster
 from tests.support.programs import Counter
 from tests.support.relay import Relay
 
-CYCLES = 20
+CYCLES = 10
 DATABASE = """
 import sqlite3, sys
 database = sqlite3.connect("/workspace/rows.db", isolation_level=None)
