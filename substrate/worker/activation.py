@@ -32,7 +32,7 @@ from substrate.worker.lifecycle import Effect
 from substrate.worker.limit_checks import LimitChecks
 from substrate.worker.multiplexer import Multiplexer, Peer, StoredStreams
 from substrate.worker.permits import Permits
-from substrate.worker.run_queue import Runner
+from substrate.worker.run_queue import Need, Runner
 from substrate.worker.sandbox import SandboxClass, SandboxError
 from substrate.worker.sandbox.log_files import LogFiles
 from substrate.worker.starter import Starter
@@ -161,7 +161,10 @@ class Activation:
         """The CPU that it has used since the last sample, and whether it is working."""
         used, elapsed = self.cpu.record(self._sandbox.cpu_seconds(), now)
         # On a crowded machine a working process may have had no CPU at all.
-        return used, used > WORKING_SHARE * elapsed or self.state.resuming or bool(self._sandbox.runnable())
+        if used > WORKING_SHARE * elapsed or self.state.resuming or self._sandbox.runnable():
+            return used, True
+        # Batch work that passed for idle would come back by a timer thaw, ahead of all that is deferred.
+        return used, self.runner.need is Need.BATCH and self._sandbox.has_active_thread()
 
     def probe(self) -> None:
         if self.state.takes_frames:

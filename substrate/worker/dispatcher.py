@@ -114,6 +114,8 @@ class Dispatcher:
 
     def on_status(self, activation: Activation, status: Status) -> None:
         self.queue.on_status(activation.runner, status.needs_timer_wakes, status.timing, time.monotonic())
+        if status.working:
+            self.queue.on_seen_working(activation.runner)
         if activation.runner.run_state is not RunState.UNQUEUED:
             self._schedule_tick(0.0)
 

@@ -171,6 +171,11 @@ class RunQueue(Generic[T]):
         runner.probed, runner.probed_at = True, now
         self._rest_if_quiet(runner, now)
 
+    def on_seen_working(self, runner: Runner[T]) -> None:
+        """Its guest has found a process at work during a save, which the host can miss on a busy machine."""
+        if runner.run_state is RunState.UNQUEUED and runner.need is Need.TIMER:
+            runner.need, runner.idle = Need.BATCH, False
+
     def on_sample(self, runner: Runner[T], used: float, working: bool, now: float) -> None:
         """It has used `used` seconds of CPU since the last sample."""
         runner.used += used

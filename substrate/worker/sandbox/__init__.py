@@ -67,6 +67,9 @@ class Sandbox(Protocol):
     def runnable(self) -> set[int]:
         """Its processes that are running, or waiting for a core."""
 
+    def has_active_thread(self) -> bool:
+        """Whether any thread of its first process wants a core or the disk. Slower than `runnable`."""
+
     def watch_progress(self) -> Callable[[], bool]:
         """Gives a function that says whether the sandbox has worked since it was last called."""
 

@@ -60,10 +60,17 @@ class ProcessTree:
         """The processes whose main thread is running, or waiting for a core."""
         return {pid for pid in self.members() if _state(f"/proc/{pid}") == b"R"}
 
+    def has_active_thread(self) -> bool:
+        """Whether any of the root's threads is running, or waiting for a core or the disk."""
+        with suppress(OSError):
+            threads = os.listdir(folder := f"/proc/{self.root}/task")
+            return any(_state(f"{folder}/{thread}") in (b"R", b"D") for thread in threads)
+        return False
+
     def watch_progress(self) -> Callable[[], bool]:
         """Gives a function that says whether the root has used CPU since, or waits for a core or the disk."""
         used_cpu = watch_cpu(lambda: _cpu_seconds([self.root]))
-        return lambda: used_cpu() or _has_active_thread(self.root)
+        return lambda: used_cpu() or self.has_active_thread()
 
     def forget(self) -> None:
         """Release the handle without waiting, in place of `kill`, for processes that end by themselves."""
@@ -103,13 +110,6 @@ def watch_cpu(cpu_clock: Callable[[], float]) -> Callable[[], bool]:
         return before is None or last[0] - before[0] > PROGRESS_SHARE * (last[1] - before[1])
 
     return used_cpu
-
-
-def _has_active_thread(pid: int) -> bool:
-    with suppress(OSError):
-        threads = os.listdir(f"/proc/{pid}/task")
-        return any(_state(f"/proc/{pid}/task/{thread}") in (b"R", b"D") for thread in threads)
-    return False
 
 
 def private_memory(pid: int) -> int:

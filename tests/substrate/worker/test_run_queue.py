@@ -171,6 +171,21 @@ def test_only_an_actors_first_burst_of_work_waits_for_a_place():
         worker.run(5)
 
 
+def test_a_job_that_looked_idle_does_not_pass_the_deferred_by_way_of_a_timer_thaw():
+    worker = Worker(1)
+    for _ in range(10):
+        worker.add(1e9)
+    worker.run(10)
+    (job,) = worker.queue.running
+    worker.queue.on_sample(job, 0, False, worker.now + MOMENT_SECONDS)
+    assert job.idle
+    worker.queue.hold(job, worker.now)
+    worker.queue.on_seen_working(job)
+    worker.clean.add(job)
+    worker.queue.release(job, worker.now)
+    assert job.run_state is RunState.DEFERRED
+
+
 def test_a_command_joins_the_rotation_however_full_that_is():
     worker = Worker(1)
     for _ in range(20):

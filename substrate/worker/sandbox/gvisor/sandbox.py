@@ -205,6 +205,9 @@ class GvisorSandbox:
     def runnable(self) -> set[int]:
         return self._tree.runnable()
 
+    def has_active_thread(self) -> bool:
+        return self._tree.has_active_thread()
+
     def watch_progress(self) -> Callable[[], bool]:
         has_worked = self._tree.watch_progress()
         return lambda: has_worked() or self._preparing

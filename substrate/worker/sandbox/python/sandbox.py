@@ -93,6 +93,9 @@ class PythonSandbox:
     def runnable(self) -> set[int]:
         return self._processes.runnable()
 
+    def has_active_thread(self) -> bool:
+        return self._processes.has_active_thread()
+
     def watch_progress(self) -> Callable[[], bool]:
         own = self._processes.watch_progress()
         return lambda: own() or (self._trial_channel is not None and machine_is_busy())
