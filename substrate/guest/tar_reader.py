@@ -35,11 +35,11 @@ def write_content(archive: tarfile.TarFile, member: tarfile.TarInfo, file: int) 
     # `extractfile` builds a buffered reader, which costs more than a small file's system calls.
     source = archive.extractfile(member) if member.issparse() else archive.fileobj
     left = member.size
-    archive.fileobj.seek(
-        member.offset_data
-    )  # It raises if `tarfile` has read on, to look for a link's target.
+    # This raises if `tarfile` has read on, to look for a link's target.
+    archive.fileobj.seek(member.offset_data)
     while left > 0:
-        if not (source and (piece := memoryview(source.read(min(left, PIECE))))):
+        piece = memoryview(source.read(min(left, PIECE)) if source else b"")
+        if len(piece) < min(left, PIECE):  # Part of it could end up mixed with an earlier file's content.
             raise tarfile.ReadError("unexpected end of data")
         left -= len(piece)
         while piece:

@@ -193,6 +193,14 @@ def test_an_upload_leaves_nothing_of_an_earlier_file_whichever_is_longer(tmp_pat
     assert {name: (tmp_path / name).read_bytes() for name in wanted} == wanted
 
 
+def test_a_cut_off_upload_does_not_mix_a_file_with_the_earlier_one(tmp_path):
+    (tmp_path / "top").mkdir()
+    (tmp_path / "top/file").write_bytes(b"o" * 1000)
+    data = tar(("top", tarfile.DIRTYPE, ""), ("top/file", tarfile.REGTYPE, b"n" * 1000))
+    assert unpack_as_the_guest(data[: 2 * guests.BLOCK + 400], tmp_path).returncode
+    assert (tmp_path / "top/file").read_bytes() == b"o" * 1000
+
+
 @pytest.mark.parametrize("size", [-2048, -512, 2**62, 2**70])
 @pytest.mark.parametrize("kind", [b"Z", tarfile.REGTYPE, tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME])
 def test_an_impossible_size_is_refused(tmp_path, kind, size):
