@@ -21,11 +21,11 @@ from ax_api.cli.resources.tables import phase
 from ax_api.cli.sandbox.target import Target
 from ax_api.cli.session import Session, pass_session
 from ax_api.cli.text import output_to, printable, report
+from substrate.client.archive import received
 from substrate.client.extract import extract
 from substrate.client.link import sending
-from substrate.errors import ConnectionLost, InvalidArgument, Missing, NotFound, PermissionDenied
+from substrate.errors import InvalidArgument, Missing, NotFound, PermissionDenied
 from substrate.guest.archive import pack
-from substrate.guest.tar_reader import open_stream
 from substrate.proto import control_pb2 as pb
 
 CHUNK_SIZE = 1 << 18
@@ -108,10 +108,8 @@ def _download(session: Session, file: pb.FileRequest, destination: str) -> None:
 def _remote_archive(session: Session, file: pb.FileRequest) -> Iterator[tarfile.TarFile]:
     call = session.control.ReadFile(pb.FileRequest(actor=file.actor, path=file.path, archive=True))
     try:
-        with session.calls(), open_stream(chunk.data for chunk in call) as archive:
+        with session.calls(), received((chunk.data for chunk in call), file.path) as archive:
             yield archive
-    except tarfile.TarError as error:
-        raise ConnectionLost(f"the sandbox sent a damaged archive: {error}") from None
     finally:
         call.cancel()
 

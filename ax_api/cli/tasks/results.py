@@ -75,12 +75,12 @@ def _request(task: ax.Task) -> ax.ReadOutputsRequest:
 
 
 def _fetch(session: Session, task: ax.Task, folder: Path) -> list[str]:
-    from substrate.client.extract import extract  # Late, to start quickly.
-    from substrate.guest.tar_reader import open_stream
+    from substrate.client.archive import received  # Late, to start quickly.
+    from substrate.client.extract import extract
 
     call = session.extensions.ReadOutputs(_request(task))
     try:
-        with session.calls(), open_stream(message.data for message in call) as archive:
+        with session.calls(), received((message.data for message in call), "its outputs") as archive:
             for name in extract(archive, folder.resolve()):
                 report(f"Note: left out {printable(name)}, a special file or a link out of the copy.")
     finally:
