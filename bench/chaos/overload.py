@@ -32,8 +32,6 @@ from substrate.system.child_process import ChildProcess
 
 WORKERS, CALLERS = 2, 8
 RECOVERY_SECONDS = 1800
-# Work may stay unsaved for this many intervals, and for as long again as one slow save takes.
-LATE_SHARE, LATE_SECONDS = 1.1, 10
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,7 @@ class Scale:
     actors: int = 400
     traffic_seconds: float = 300
     checkpoint_every: float = 60
+    most_unsaved_seconds: float = 76  # A tenth over the interval, and one slow save.
 
 
 class Overload:
@@ -140,16 +139,15 @@ class Overload:
 
     @contextmanager
     def _watching_saves(self, client: Client) -> Iterator[None]:
-        before = sum(info.generation for info in _infos(client).values())
+        began, before = time.monotonic(), _saves(client)
         with sampled(lambda: max(worker.oldest_unsaved for worker in client.workers()), 1) as ages:
             yield
+            retry(lambda: _saves(client) > before, "a periodic save is made")
         self._record("oldest_unsaved_seconds", max(ages))
-        if max(ages) > (limit := LATE_SHARE * self._scale.checkpoint_every + LATE_SECONDS):
+        if max(ages) > (limit := self._scale.most_unsaved_seconds):
             raise Violation(f"work was unsaved for {max(ages):.0f} s, which is over {limit:.0f} s")
-        saves = sum(info.generation for info in _infos(client).values()) - before
-        if not saves:
-            raise Violation("no periodic save was made")
-        self._record("seconds_between_saves", self._scale.traffic_seconds * self._scale.actors / saves)
+        saves = _saves(client) - before
+        self._record("seconds_between_saves", (time.monotonic() - began) * self._scale.actors / saves)
 
     def _require(self, client: Client, pids: Mapping[str, int], rolled_back: set[str]) -> None:
         if (now := _pids(client)) != pids:
@@ -165,6 +163,10 @@ def _pids(client: Client) -> dict[str, int]:
 
 def _infos(client: Client) -> dict[str, substrate.ActorInfo]:
     return {actor.name: actor.info() for actor in client.actors()}
+
+
+def _saves(client: Client) -> int:
+    return sum(info.generation for info in _infos(client).values())
 
 
 def _await_resumed(client: Client, names: set[str]) -> None:
