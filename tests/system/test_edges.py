@@ -1,5 +1,6 @@
 """Moments at which one thing happens in the middle of another."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,6 +21,17 @@ def test_an_image_over_the_memory_limit_is_never_committed(client):
             box.checkpoint()
     assert all(event.kind != "wake-failed" for event in box.events())
     assert box.info().held_bytes < (64 + 4) << 20  # The image also holds gVisor's own state.
+
+
+def test_a_sleeping_job_ends_although_one_checkpoint_follows_another(client):
+    job = client.create(command=["sleep", "2"])
+    job.resume()
+    time.sleep(0.5)  # Only one that has been seen idle stays frozen after a save.
+    for _ in range(5000):
+        job.drop_checkpoint(job.checkpoint())
+        if job.info().exit_code is not None:
+            break
+    assert job.info().exit_code == 0
 
 
 def test_a_command_that_ends_does_not_park_an_exec(client):
