@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -16,6 +17,7 @@ import httpx
 import substrate
 from bench.chaos.namespace import Namespace
 from bench.chaos.rig import AX_UP, await_up, descendants
+from bench.chaos.subject import retry
 from bench.joined import ray_node
 from substrate.client.blocking import Client
 from substrate.provision.cache import cache_dir
@@ -79,7 +81,8 @@ class Node:
         if not (self.ray.stdout and self.ray.stdout.readline()):
             raise RuntimeError(f"Ray did not start: {(self.folder / 'ray.log').read_text()}")
         # A driver looks for its raylet among all the machine's processes.
-        (raylet,) = descendants(self.ray.pid, "raylet")
+        # One scan can miss it while its parent exits, and can list its forks after it.
+        raylet = retry(partial(descendants, self.ray.pid, "raylet"), "the raylet is found")[0]
         for other in site.nodes:
             if other is not self:
                 other.namespace.run("mount", "--bind", os.devnull, f"/proc/{raylet.pid}/cmdline")

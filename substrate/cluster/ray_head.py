@@ -14,7 +14,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 import traceback
 from typing import Any
 
@@ -102,14 +101,14 @@ def main() -> None:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     _start_in_child()
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    for task in (_reap_until_alone, _terminate_at_end_of_input):
-        threading.Thread(target=task, daemon=True).start()
+    (reaper := threading.Thread(target=_reap_until_alone, daemon=True)).start()
+    threading.Thread(target=_terminate_at_end_of_input, daemon=True).start()
     signal.sigwait({signal.SIGTERM})
-    while descendants := psutil.Process().children(recursive=True):
-        for process in descendants:
+    while reaper.is_alive():  # An empty scan proves nothing: it misses the children of one that exits.
+        for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        time.sleep(0.01)
+        reaper.join(0.01)
 
 
 if __name__ == "__main__":
