@@ -160,8 +160,11 @@ class Fleet(Protocol):
     async def proceed(self, activation_id: ActivationId, committed: bool) -> None:
         """End a save, and let the actor run on. `committed` says whether its snapshot became the actor's."""
 
-    async def await_start(self, activation_id: ActivationId) -> bool:
-        """Give a `start` whose answer was lost some time to end. False if it never reached the worker."""
+    async def await_start(self, activation_id: ActivationId) -> bool | None:
+        """Give a `start` whose answer was lost some time to end.
+
+        Returns whether it reached the worker, or None if it is still under way.
+        """
 
     async def release(self, activation_id: ActivationId, committed: bool) -> None:
         """End the sandbox, in any state, and free its memory. A committed snapshot stays cached."""

@@ -141,8 +141,16 @@ class WorkerCalls:
         return await self.call(activation.worker, lambda: self.fleet.start(launch), deadline, activation)
 
     async def await_start(self, activation: Activation) -> bool:
+        """Whether its start reached the worker. Waits for its end, which an overloaded worker puts off."""
+        is_adopted = activation.placed_at == -math.inf
+        deadline = (
+            self._lead.now() if is_adopted else activation.placed_at
+        ) + self._lead.policy.start_deadline
         id = activation.activation_id
-        return await self.retry(activation.worker, lambda: self.fleet.await_start(id), activation)
+        while True:
+            reached = await self.retry(activation.worker, lambda: self.fleet.await_start(id), activation)
+            if reached is not None or self._lead.now() >= deadline:
+                return reached is not False
 
     async def save(self, activation: Activation, snapshot: str, reason: Reason) -> Saved:
         worker, id, deadline = activation.worker, activation.activation_id, self._lead.policy.save_deadline

@@ -267,13 +267,13 @@ class CommandHandler:
                 del self._activations[activation.activation_id]
                 raise
 
-    async def _await_start(self, activation_id: ActivationId) -> bool:
+    async def _await_start(self, activation_id: ActivationId) -> bool | None:
         if not (activation := self._activations.get(activation_id)):
             return activation_id in self._starts
         with suppress(TimeoutError):
             async with asyncio.timeout(START_WAIT_SECONDS), activation.lock:
-                pass
-        return True
+                return True
+        return None
 
     async def _release(self, activation: Activation, committed: bool) -> None:
         id, multiplexer, lost = activation.activation_id, activation.multiplexer, activation.state.lost

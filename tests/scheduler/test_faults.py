@@ -101,23 +101,40 @@ async def test_a_new_leader_settles_what_the_old_one_left(operation, delay):
         assert (operation, world.sandbox(id)) == ("delete", None)
 
 
-@pytest.mark.parametrize("reaches_the_worker", [True, False])
-@virtual_time
-async def test_a_wake_that_a_leader_left_unfinished_resets_no_connection(reaches_the_worker):
-    world, old = await cluster(1)
+async def left_waking(seconds, reaches_the_worker=True, **policy):
+    """An actor whose wake takes `seconds`, and whose leader stops during it. Returns its earlier record."""
+    world, old = await cluster(1, **policy)
     id, worker = await world.create("a"), world.workers["w0.0"]
     await world.write(id, "saved")
     await old.suspend(id)
-    before, world.start_seconds = world.records.actors[id], 3
+    before, world.start_seconds = world.records.actors[id], seconds
     worker.deaf_until = 0 if reaches_the_worker else now() + 0.5
     waking = asyncio.create_task(old.resume(id))
     await asyncio.sleep(0.2)
     await old.stop()
     await asyncio.gather(waking, return_exceptions=True)
     assert (world.records.actors[id].state, bool(worker.sandboxes)) == (State.RESUMING, reaches_the_worker)
-    await (await world.lead()).resume(id)
-    after = world.records.actors[id]
+    return world, before
+
+
+@pytest.mark.parametrize(("seconds", "reaches_the_worker"), [(3, True), (3, False), (60, True), (300, True)])
+@virtual_time
+async def test_a_wake_that_a_leader_left_unfinished_resets_no_connection(seconds, reaches_the_worker):
+    world, before = await left_waking(seconds, reaches_the_worker)
+    await world.lead()
+    assert await world.write(before.id, timeout=2 * seconds) == ("saved",)
+    after = world.records.actors[before.id]
     assert (after.incarnation, after.rollbacks, after.last_error) == (before.incarnation, 0, "")
+
+
+@virtual_time
+async def test_a_new_leader_gives_up_a_wake_that_passes_the_deadline_for_starts():
+    world, before = await left_waking(1000, start_deadline=100)
+    world.start_seconds = 1
+    await world.lead()
+    await asyncio.sleep(90)
+    assert world.records.actors[before.id].incarnation == before.incarnation
+    assert await world.write(before.id, timeout=60) == ("saved",)
 
 
 @virtual_time

@@ -87,11 +87,12 @@ class Fleet:
             woken.started, needs_timer_wakes=woken.booted and specs.runs_unprompted(spec) and not finished
         )
 
-    async def await_start(self, activation_id: ActivationId) -> bool:
+    async def await_start(self, activation_id: ActivationId) -> bool | None:
         workers = self.scheduler.worker_infos()
         if not any(info.id == activation_id.worker and info.max_residents for info in workers):
             return True  # A worker of release 0.1.0 cannot say.
-        return await self.links.call(activation_id.worker, messages.AwaitStart(activation_id), bool)
+        answer = await self.links.call(activation_id.worker, messages.AwaitStart(activation_id), object)
+        return None if answer is None else bool(answer)
 
     async def save(self, activation_id: ActivationId, snapshot: str, reason: Reason) -> Saved:
         is_python = (await self.scheduler.get_by_id(activation_id.actor)).kind == specs.PYTHON

@@ -240,6 +240,8 @@ class FakeWorker:
         deadline = now() + START_WAIT_SECONDS
         while (box := self.sandboxes.get(activation_id)) and box.starting and now() < deadline:
             await asyncio.sleep(0.01)
+        if box and box.starting:
+            return None
         return bool(box) or any(launch.activation_id == activation_id for _, launch in self.world.launches)
 
     async def save(self, activation_id, snapshot, reason):
