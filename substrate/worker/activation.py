@@ -190,7 +190,8 @@ class Activation:
         if self.state.clean and reason is not Reason.FILES and is_as_saved:
             if reason is Reason.IDLE and self._saved.needs_timer_wakes:
                 raise Busy("it may be waiting for a timer")
-            self.apply(lifecycle.SkipSave(snapshot))
+            # A hold would restart its waits, so that frequent checkpoints would keep it frozen for ever.
+            self.apply(lifecycle.SkipSave(snapshot, hold=reason is not Reason.CHECKPOINT))
             return replace(self._saved, changed=False, uploaded_bytes=0)
         try:
             self._saved: Saved = await self._write_snapshot(snapshot, reason)

@@ -127,6 +127,8 @@ class Dispatcher:
             case lifecycle.Start():
                 self.unsaved.resize(activation, activation.size)
                 runner.active_at = now
+            case lifecycle.SkipSave(hold=False):
+                self.unsaved.renew(activation, now)
             case lifecycle.FinishCapture(files_only=False) | lifecycle.SkipSave():
                 self.unsaved.capture(activation)
                 if runner.only_serves_calls and not state.held:

@@ -106,9 +106,10 @@ class FinishSave(Event, frozen=True):
 
 
 class SkipSave(Event, frozen=True):
-    """A clean sandbox needs no new snapshot."""
+    """A clean sandbox needs no new snapshot. With `hold`, no `Thaw` may follow until the save is over."""
 
     snapshot: str
+    hold: bool = True
 
 
 class AbortSave(Event, frozen=True):
@@ -198,7 +199,8 @@ def _finish_save(state: State, event: FinishSave) -> Outcome:
 def _skip_save(state: State, event: SkipSave) -> Outcome:
     if not state.clean:
         raise IllegalStep("only a clean sandbox can skip a save")
-    return replace(state, phase=_SAVED, snapshot=event.snapshot, frozen=True, held=True), ()
+    saved = replace(state, phase=_SAVED, snapshot=event.snapshot)
+    return replace(saved, frozen=True, held=True) if event.hold else saved, ()
 
 
 def _resolve_snapshot(committed: bool) -> Effect:

@@ -45,9 +45,6 @@ class RunState(Enum):
     AWAITING_DATA = auto()  # Frozen until data comes.
 
 
-_WAITING = (RunState.READY, RunState.BLOCKED, RunState.DEFERRED, RunState.AWAITING_TIMER)
-
-
 class Need(Enum):
     REQUEST = auto()
     TIMER = auto()  # Nothing, unless a timer of its own is due.
@@ -81,7 +78,6 @@ class Runner(Generic[T]):
     working_samples: int = 0
     has_rotated: bool = False  # It has had a place in the rotation at some time.
     order: int = 0
-    keeps_place: bool = False  # A save with nothing to write has interrupted its wait.
 
     def __post_init__(self) -> None:
         self.has_timers = not self.only_serves_calls
@@ -206,19 +202,16 @@ class RunQueue(Generic[T]):
     def hold(self, runner: Runner[T], now: float) -> None:
         """Take it out of the queue, until `release` or for good."""
         has_served = runner.only_serves_calls and runner.streams is Streams.NONE
-        runner.keeps_place = runner.run_state in _WAITING and not self._is_dirty(runner)
         self._move(runner, RunState.UNQUEUED, now)
         if runner.idle or has_served:
             runner.need = Need.TIMER
 
     def release(self, runner: Runner[T], now: float) -> None:
         """Put it back. One that was waiting for nothing but a timer or data remains frozen."""
-        is_due = runner.keeps_place and runner.until <= now
-        if runner.need is Need.TIMER and not runner.is_timed and not is_due:
+        if runner.need is Need.TIMER and not runner.is_timed:
             self._sleep(runner, now)
         else:
             self._make_ready(runner, runner.need, now)
-        runner.keeps_place = False
 
     def unblock(self, runner: Runner[T], now: float) -> None:
         if runner.run_state is RunState.BLOCKED:
@@ -338,13 +331,12 @@ class RunQueue(Generic[T]):
         self._move(runner, RunState.AWAITING_DATA, now)
         runner.need, runner.working_samples, quiet = Need.TIMER, 0, now - runner.active_at
         if runner.streams is not Streams.NONE or runner.has_timers:
-            until = now + _sleep_seconds(quiet, len(self._asleep))
+            runner.until = now + _sleep_seconds(quiet, len(self._asleep))
         elif runner.only_serves_calls or (runner.idle and runner.probed and quiet >= self.freeze_after):
             return
         else:  # A server that has replied gets one more look, for what it does afterwards.
             wait = max(self.freeze_after, len(self._asleep) / _LOOKS_PER_SECOND)
-            until = max(runner.active_at + wait, now + _SHORTEST_SLEEP)
-        runner.until = min(until, runner.until) if runner.keeps_place else until
+            runner.until = max(runner.active_at + wait, now + _SHORTEST_SLEEP)
         runner.run_state = RunState.AWAITING_TIMER
         self._asleep.add(runner)
 
@@ -387,8 +379,7 @@ class RunQueue(Generic[T]):
             table.pop(runner, None)
             if run_state is its_state:
                 table[runner] = None
-        runner.run_state, runner.since = run_state, now
-        runner.order = runner.order if runner.keeps_place else next(self._orders)
+        runner.run_state, runner.since, runner.order = run_state, now, next(self._orders)
         self._changed[runner] = None
 
 

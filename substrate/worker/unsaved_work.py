@@ -187,6 +187,11 @@ class UnsavedWork(Generic[Key]):
         if work := self._take_dirty(key) or self._retrying.pop(key, None):
             self._captured[key] = work
 
+    def renew(self, key: Key, now: float) -> None:
+        """A save found nothing to write. If the resident was admitted, it still is, as from now."""
+        if work := self._take_dirty(key) or self._retrying.pop(key, None):
+            self._add(key, work.size, now)
+
     def commit(self, key: Key, now: float) -> None:
         work, request = self._captured.pop(key, None), self._requests.get(key)
         if work and request and request.began_at is not None:

@@ -259,7 +259,7 @@ class FakeWorker:
                 raise Unsaveable("it holds something", has_files=True)
             if box.state.clean and not box.was_refused:
                 box.wrote = False
-                self.apply(box, lifecycle.SkipSave(snapshot))
+                self.apply(box, lifecycle.SkipSave(snapshot, hold=reason is not Reason.CHECKPOINT))
             else:
                 await self._capture_and_store(box, snapshot, reason)
             return Saved(box.wrote, world.ram_needs, box.needs_timer_wakes, box.memory, 1000, 100 * box.wrote)

@@ -33,6 +33,7 @@ EVENTS = [
     Start(), *SAVED, FinishCapture(hold=False), FinishCapture(hold=True, files_only=True), SkipSave("s"),
     AbortSave(), Proceed(True), Proceed(False), FinishResume(), Freeze(), Thaw(), Fence(), Unfence(),
     Release(True), Release(False), Lose("lost"), Kill("killed"), InterruptSave("interrupted"),
+    SkipSave("s", hold=False),
 ]  # fmt: skip
 
 
@@ -64,6 +65,13 @@ def test_a_clean_sandbox_is_released_with_no_capture_and_keeps_its_cache_entry()
     effects = run(*SAVED, Proceed(True), SkipSave("t"), Release(True))[1]
     assert effects[len(before) :] == [Effect.DESTROY, Effect.ADOPT_SNAPSHOT]
     assert run(*SAVED, Proceed(True), SkipSave("t"), Proceed(False))[0].clean
+
+
+def test_a_clean_sandbox_may_run_during_a_checkpoint_and_is_then_dirty():
+    skipped = (*SAVED, Proceed(True), SkipSave("t", hold=False))
+    assert run(*skipped, Proceed(True))[0].clean
+    assert run(*skipped, Thaw())[0].takes_frames
+    assert not run(*skipped, Thaw(), FinishResume(), Freeze(), Proceed(True))[0].clean
 
 
 def test_a_sandbox_is_not_stopped_half_way_through_resuming():

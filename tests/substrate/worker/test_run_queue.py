@@ -186,35 +186,6 @@ def test_a_job_that_looked_idle_does_not_pass_the_deferred_by_way_of_a_timer_tha
     assert job.run_state is RunState.DEFERRED
 
 
-@pytest.mark.parametrize("others", [0, 100])
-def test_saves_that_write_nothing_put_off_no_timer_thaw(others):
-    worker = Worker(1)
-    sleeper, *_ = [worker.add(timers=True) for _ in range(1 + others)]
-    worker.run(1)
-    worker.save(sleeper)
-    worker.thaws.clear()
-    for _ in range(1500):
-        worker.queue.hold(sleeper, worker.now)
-        worker.awake.discard(sleeper)
-        worker.clean.add(sleeper)
-        worker.queue.release(sleeper, worker.now)
-        worker.run(MOMENT_SECONDS)
-    assert worker.thaws[sleeper] >= 3
-
-
-def test_a_save_that_writes_nothing_leaves_a_request_its_place():
-    worker = Worker(1)
-    first, second, third = (worker.add() for _ in range(3))
-    worker.run(10)
-    for server in (first, second, third):
-        worker.send(server)
-    worker.clean.add(second)
-    worker.queue.hold(second, worker.now)
-    worker.queue.release(second, worker.now)
-    worker.run(MOMENT_SECONDS)
-    assert [*worker.queue.running] == [second]
-
-
 def test_a_command_joins_the_rotation_however_full_that_is():
     worker = Worker(1)
     for _ in range(20):

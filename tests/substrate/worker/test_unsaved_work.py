@@ -41,6 +41,15 @@ class Worker:
                 self.queue += [key] * (key not in self.stuck)
 
 
+def test_a_save_that_writes_nothing_neither_admits_a_resident_nor_ends_its_admission():
+    unsaved = UnsavedWork(INTERVAL, 2)
+    assert unsaved.admit("ready", SIZE, 0)
+    for key in ("ready", "asleep"):
+        unsaved.renew(key, 50)
+        unsaved.commit(key, 50)
+    assert (unsaved.is_dirty("ready"), unsaved.is_dirty("asleep"), unsaved.oldest(60)) == (True, False, 10)
+
+
 def test_one_actor_is_saved_once_just_within_the_interval():
     worker = Worker(0.1)
     worker.use("a")
