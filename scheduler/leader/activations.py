@@ -99,7 +99,8 @@ class Activations:
         try:
             # A wake that is given up loses the connections that were held for the actor.
             is_waking = entry.actor.state is State.RESUMING
-            may_have_run = not is_waking or await self._calls.await_start(activation)
+            restores = not (boot or entry.actor.boot or entry.actor.snapshot is None)
+            may_have_run = not is_waking or await self._calls.await_start(activation, restores=restores)
             residents = await self._calls.residents(worker, activation)
         except Gone:
             await self.reopen(activation)

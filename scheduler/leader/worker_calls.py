@@ -140,12 +140,10 @@ class WorkerCalls:
         deadline = self._lead.policy.start_deadline
         return await self.call(activation.worker, lambda: self.fleet.start(launch), deadline, activation)
 
-    async def await_start(self, activation: Activation) -> bool:
-        """Whether its start reached the worker. Waits for its end, which an overloaded worker puts off."""
-        is_adopted = activation.placed_at == -math.inf
-        deadline = (
-            self._lead.now() if is_adopted else activation.placed_at
-        ) + self._lead.policy.start_deadline
+    async def await_start(self, activation: Activation, *, restores: bool) -> bool:
+        """Whether its start reached the worker. A restore is awaited however overload delays it."""
+        began = self._lead.now() if activation.placed_at == -math.inf else activation.placed_at
+        deadline = began + self._lead.policy.start_deadline if restores else -math.inf
         id = activation.activation_id
         while True:
             reached = await self.retry(activation.worker, lambda: self.fleet.await_start(id), activation)

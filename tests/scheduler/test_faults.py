@@ -138,6 +138,19 @@ async def test_a_new_leader_gives_up_a_wake_that_passes_the_deadline_for_starts(
 
 
 @virtual_time
+async def test_a_new_leader_does_not_wait_long_for_a_boot_that_it_must_repeat():
+    world, old = await cluster(1)
+    id, world.start_seconds = await world.create("a"), 1000
+    waking = asyncio.create_task(old.resume(id))
+    await asyncio.sleep(0.2)
+    await old.stop()
+    await asyncio.gather(waking, return_exceptions=True)
+    world.start_seconds = 1
+    await world.lead()
+    assert await world.write(id, "first", timeout=30) == ("first",)
+
+
+@virtual_time
 async def test_a_leader_that_finds_its_successors_work_steps_down():
     world, old = await cluster(1, leader_lease=500)
     id = await world.create("a")
