@@ -141,7 +141,7 @@ class WorkerCalls:
         return await self.call(activation.worker, lambda: self.fleet.start(launch), deadline, activation)
 
     async def await_start(self, activation: Activation, *, restores: bool) -> bool:
-        """Whether its start reached the worker. A restore is awaited however overload delays it."""
+        """Whether its start reached the worker. A restore is awaited until the deadline for starts."""
         began = self._lead.now() if activation.placed_at == -math.inf else activation.placed_at
         deadline = began + self._lead.policy.start_deadline if restores else -math.inf
         id = activation.activation_id

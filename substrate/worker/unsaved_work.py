@@ -184,12 +184,12 @@ class UnsavedWork(Generic[Key]):
 
     def capture(self, key: Key) -> None:
         """A save holds all the resident's work so far. To run on, it must be admitted again."""
-        if work := self._take_dirty(key) or self._retrying.pop(key, None):
+        if work := self._take_uncaptured(key):
             self._captured[key] = work
 
     def renew(self, key: Key, now: float) -> None:
         """A save found nothing to write. If the resident was admitted, it still is, as from now."""
-        if work := self._take_dirty(key) or self._retrying.pop(key, None):
+        if work := self._take_uncaptured(key):
             self._add(key, work.size, now)
 
     def commit(self, key: Key, now: float) -> None:
@@ -207,7 +207,7 @@ class UnsavedWork(Generic[Key]):
         """A save failed or was not committed, so its work is still unsaved."""
         self._requests.pop(key, None)
         self._progress_at = now
-        newer = self._take_dirty(key) or self._retrying.pop(key, None)
+        newer = self._take_uncaptured(key)
         if work := self._captured.pop(key, newer):
             work.retry_at = now + backoff(work.failures, min(RETRY_SECONDS, self.interval), self.interval)
             work.failures += 1
@@ -222,6 +222,9 @@ class UnsavedWork(Generic[Key]):
         if work := self._dirty.pop(key, None):
             self._backlog -= self._cost(work.size)
         return work
+
+    def _take_uncaptured(self, key: Key) -> _Work | None:
+        return self._take_dirty(key) or self._retrying.pop(key, None)
 
     def _unrequested(self) -> Iterator[Key]:
         return (key for key in self._dirty if key not in self._requests)

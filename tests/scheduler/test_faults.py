@@ -101,6 +101,13 @@ async def test_a_new_leader_settles_what_the_old_one_left(operation, delay):
         assert (operation, world.sandbox(id)) == ("delete", None)
 
 
+async def stop_during_wake(leader, id):
+    waking = asyncio.create_task(leader.resume(id))
+    await asyncio.sleep(0.2)
+    await leader.stop()
+    await asyncio.gather(waking, return_exceptions=True)
+
+
 async def left_waking(seconds, reaches_the_worker=True, **policy):
     """An actor whose wake takes `seconds`, and whose leader stops during it. Returns its earlier record."""
     world, old = await cluster(1, **policy)
@@ -109,10 +116,7 @@ async def left_waking(seconds, reaches_the_worker=True, **policy):
     await old.suspend(id)
     before, world.start_seconds = world.records.actors[id], seconds
     worker.deaf_until = 0 if reaches_the_worker else now() + 0.5
-    waking = asyncio.create_task(old.resume(id))
-    await asyncio.sleep(0.2)
-    await old.stop()
-    await asyncio.gather(waking, return_exceptions=True)
+    await stop_during_wake(old, id)
     assert (world.records.actors[id].state, bool(worker.sandboxes)) == (State.RESUMING, reaches_the_worker)
     return world, before
 
@@ -141,10 +145,7 @@ async def test_a_new_leader_gives_up_a_wake_that_passes_the_deadline_for_starts(
 async def test_a_new_leader_does_not_wait_long_for_a_boot_that_it_must_repeat():
     world, old = await cluster(1)
     id, world.start_seconds = await world.create("a"), 1000
-    waking = asyncio.create_task(old.resume(id))
-    await asyncio.sleep(0.2)
-    await old.stop()
-    await asyncio.gather(waking, return_exceptions=True)
+    await stop_during_wake(old, id)
     world.start_seconds = 1
     await world.lead()
     assert await world.write(id, "first", timeout=30) == ("first",)
